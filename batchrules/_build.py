@@ -1,0 +1,115 @@
+"""Compiles csrc/ against the installed torch, once, into a cache."""
+
+import hashlib
+import os
+import platform
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+
+from batchrules import _toolchain
+from batchrules._toolchain import BuildError
+
+_PACKAGE = Path(__file__).parent
+# Inside the package when installed, beside it in a checkout.
+CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
+_INCLUDE = re.compile(rb'^#include "(.+)"', re.MULTILINE)
+_MAX_JOBS = 8  # each compiler takes most of a gigabyte
+
+
+def library() -> Path:
+    """The path of the compiled library, which is built first if no cache holds it."""
+    objects = {source: f"{source.stem}-{_key(source)}.o" for source in sorted(CSRC.rglob("*.cpp"))}
+    name = f"libbatchrules-{_digest(name.encode() for name in objects.values())}.so"
+    preferred, spare = _cache_folders()
+    if (preferred / name).is_file():
+        return preferred / name
+    if _writable(preferred):
+        return _build(objects, preferred / name, where=str(preferred))
+    if _writable(spare) and _private(spare):
+        where = f"{spare}, as {preferred} is not writable (XDG_CACHE_HOME can name another place)"
+        return spare / name if (spare / name).is_file() else _build(objects, spare / name, where)
+    raise BuildError(
+        f"batchrules has to compile, but can use neither {preferred} nor {spare}. "
+        "Set XDG_CACHE_HOME to a folder that you can write to."
+    )
+
+
+def _digest(parts: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:20]
+
+
+def _key(source: Path) -> str:
+    """Covers all that an object file depends on. The flags carry the CPU's vector features."""
+    files = [source]
+    texts = []
+    for file in files:  # grows as it goes
+        texts.append(file.read_bytes())
+        for include in map(bytes.decode, _INCLUDE.findall(texts[-1])):
+            header = file.parent / include if (file.parent / include).exists() else CSRC / include
+            if header not in files:
+                files.append(header)
+    host = (torch.__version__, torch.version.git_version, platform.machine(), platform.libc_ver())
+    return _digest([repr((host, _toolchain.compile_flags(source))).encode(), *texts])
+
+
+def _cache_folders() -> tuple[Path, Path]:
+    root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    spare = Path(os.environ.get("TMPDIR") or "/tmp") / f"batchrules-{os.getuid()}"
+    return Path(root).absolute() / "batchrules", spare
+
+
+def _writable(folder: Path) -> bool:
+    try:
+        folder.mkdir(mode=0o755, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        return False
+    return True
+
+
+def _private(folder: Path) -> bool:
+    """Whether no other user could have put a library there."""
+    status = folder.lstat()
+    return status.st_uid == os.getuid() and not status.st_mode & 0o022
+
+
+def _build(objects: dict[Path, str], target: Path, where: str) -> Path:
+    # Imported here because an import that finds the library must stay quick.
+    from concurrent.futures import ThreadPoolExecutor
+
+    from filelock import FileLock
+
+    compiler = _toolchain.find_compiler()
+    cache = target.parent
+    message = f"batchrules: compiling C++ once (about a minute) into {where}"
+    print(message, file=sys.stderr, flush=True)
+
+    def produce(output: Path, arguments: list[str]) -> None:
+        """A file appears whole or not at all, so a killed build resumes from what it finished."""
+        if not output.is_file():
+            _toolchain.run([*compiler, *arguments, "-o", str(scratch / output.name)])
+            os.replace(scratch / output.name, output)
+
+    def compile_source(source: Path) -> None:
+        flags = _toolchain.compile_flags(source) + _toolchain.include_flags(CSRC)
+        produce(cache / objects[source], [*flags, "-c", str(source)])
+
+    with FileLock(cache / "lock"):  # the system releases it if this process dies
+        if target.is_file():
+            return target
+        for leftover in cache.glob("scratch-*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        scratch = Path(tempfile.mkdtemp(prefix="scratch-", dir=cache))
+        try:
+            with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_JOBS)) as pool:
+                list(pool.map(compile_source, objects))
+            produce(target, [*(str(cache / o) for o in objects.values()), *_toolchain.link_flags()])
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+    return target

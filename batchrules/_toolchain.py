@@ -1,0 +1,67 @@
+"""The compiler and its flags."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+_TORCH = Path(torch.__file__).parent
+_VECTOR_FLAGS = {
+    "AVX2": ["-mavx2", "-mfma"],
+    "AVX512": ["-mavx2", "-mfma", "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"],
+}
+# at::parallel_for is serial without OpenMP, which Apple's compiler lacks.
+_OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
+
+
+class BuildError(ImportError):
+    """The C++ library could not be built. The message says what to do."""
+
+
+def _user_flags() -> list[str]:
+    return shlex.split(os.environ.get("BATCHRULES_CXXFLAGS", ""))
+
+
+def compile_flags(source: Path) -> list[str]:
+    """Files named *kernel.cpp hold the arithmetic. The rest is glue, which -O1 compiles sooner."""
+    if source.stem.endswith("kernel"):
+        speed = ["-O3", *_VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), [])]
+    else:
+        speed = ["-O1"]
+    common = ["-std=c++20", "-fPIC", "-fvisibility=hidden", "-DNDEBUG", "-Wall", "-Wextra"]
+    return [*common, *_OPENMP, *speed, *_user_flags()]
+
+
+def include_flags(csrc: Path) -> list[str]:
+    return ["-I", str(csrc), "-isystem", str(_TORCH / "include"), "-idirafter", str(csrc / "shim")]
+
+
+def link_flags() -> list[str]:
+    # No rpath: torch's libraries are loaded first, from whichever environment is running.
+    return ["-shared", *_OPENMP, *_user_flags(), f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10"]
+
+
+def find_compiler() -> list[str]:
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    for command in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
+        if shutil.which(command[0]):
+            return command
+    problem = f"CXX names {chosen[0]!r}, which was not found" if chosen else "none was found"
+    raise BuildError(
+        f"batchrules needs a C++20 compiler once, but {problem}. Install one (on Debian or Ubuntu: "
+        "apt install g++) or point CXX at one, then run `python -m batchrules build`."
+    )
+
+
+def run(command: list[str]) -> None:
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise BuildError(
+            f"batchrules failed to compile against torch {torch.__version__}. It needs a C++20 "
+            "compiler (GCC 12 is tested), which CXX can name.\n"
+            f"$ {shlex.join(command)}\n{done.stderr[:6000]}"
+        )

@@ -1,0 +1,24 @@
+import pytest
+import torch
+from hypothesis import settings
+
+import batchrules
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def seeded_with_rules_on():
+    torch.manual_seed(0)
+    yield
+    batchrules.enable()
+
+
+@pytest.fixture
+def no_fallback():
+    """Makes vmap raise where it would loop over the batch."""
+    torch._C._functorch._set_vmap_fallback_enabled(False)
+    yield
+    torch._C._functorch._set_vmap_fallback_enabled(True)
