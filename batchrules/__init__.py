@@ -1,8 +1,18 @@
 """Fast, exact vmap batch rules for PyTorch. Importing this package turns them on."""
 
 from batchrules import fallbacks
+from batchrules._per_sample import clipped_grad, per_sample_grad
 from batchrules._registry import disable, disabled, enable, is_enabled, rules
 
-__all__ = ["disable", "disabled", "enable", "fallbacks", "is_enabled", "rules"]
+__all__ = [
+    "clipped_grad",
+    "disable",
+    "disabled",
+    "enable",
+    "fallbacks",
+    "is_enabled",
+    "per_sample_grad",
+    "rules",
+]
 
 enable()

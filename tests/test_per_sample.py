@@ -1,0 +1,250 @@
+import math
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.func import functional_call, grad, jvp, vmap
+from torch.testing import assert_close
+from torch.utils import _pytree as pytree
+
+import batchrules
+from batchrules import clipped_grad, per_sample_grad
+
+both = pytest.mark.parametrize(
+    "make",
+    [per_sample_grad, lambda loss_fn, *args, **kwargs: clipped_grad(loss_fn, 1.0, *args, **kwargs)],
+    ids=["per_sample_grad", "clipped_grad"],
+)
+
+
+def rand(*shape):
+    return torch.randn(shape, dtype=torch.float64)
+
+
+def problem(size):
+    params = {"layer": [rand(4, 3), rand(4)], "scale": rand(), "unused": rand(2), "none": rand(0)}
+    return params, rand(size, 2, 3), {"target": rand(size, 4)}
+
+
+def loss_fn(params, x, extra):
+    hidden = F.linear(x, *params["layer"]).tanh() * params["scale"]
+    return (hidden - extra["target"]).square().sum()
+
+
+def dot(w, x):
+    return (w * x).sum()
+
+
+def loop(fn, params, *batch):
+    """Each example's loss and list of gradients, by plain autograd."""
+    leaves, structure = pytree.tree_flatten(params)
+    for i in range(len(batch[0])):
+        inputs = [leaf.detach().requires_grad_() for leaf in leaves]
+        example = pytree.tree_map(lambda t, i=i: t[i], batch)
+        loss = fn(pytree.tree_unflatten(inputs, structure), *example)
+        yield loss.detach(), torch.autograd.grad(loss, inputs, materialize_grads=True)
+
+
+@given(size=st.integers(1, 7), chunk_size=st.none() | st.integers(1, 8))
+def test_per_sample_grad_equals_a_loop(size, chunk_size):
+    params, *batch = problem(size)
+    got = per_sample_grad(loss_fn, chunk_size)(params, *batch)
+    _, rows = zip(*loop(loss_fn, params, *batch), strict=True)
+    assert pytree.tree_structure(got) == pytree.tree_structure(params)
+    assert_close(pytree.tree_leaves(got), [torch.stack(g) for g in zip(*rows, strict=True)])
+
+
+@given(
+    size=st.integers(1, 7),
+    chunk_size=st.none() | st.integers(1, 8),
+    max_norm=st.sampled_from([0.01, 8, 15.0, math.inf]),
+)
+def test_clipped_grad_equals_a_loop(size, chunk_size, max_norm):
+    params, *batch = problem(size)
+    got = clipped_grad(loss_fn, max_norm, chunk_size)(params, *batch)
+    losses, rows = zip(*loop(loss_fn, params, *batch), strict=True)
+    flat = torch.stack([torch.cat([g.flatten() for g in row]) for row in rows])
+    want = sum(row * min(1, max_norm / row.norm()) for row in flat)
+    assert_close(torch.cat([g.flatten() for g in pytree.tree_leaves(got.grads)]), want)
+    assert_close(got.norms, flat.norm(dim=1))
+    assert_close(got.losses, torch.stack(losses))
+
+
+def test_a_module_with_common_layers_needs_no_fallback(no_fallback):
+    layers = nn.Conv1d(2, 4, 3), nn.GroupNorm(2, 4), nn.SiLU(), nn.Linear(3, 2), nn.GELU()
+    model = nn.Sequential(*layers).double()
+    params, x = dict(model.named_parameters()), rand(5, 2, 5)
+    fn = lambda params, x: functional_call(model, params, x[None]).square().sum()
+    with batchrules.disabled():
+        want = vmap(grad(fn), (None, 0))(params, x)
+    assert_close(per_sample_grad(fn, 2)(params, x), want)
+    assert_close(clipped_grad(fn, math.inf, 2)(params, x).grads, {k: want[k].sum(0) for k in want})
+    assert all(param.grad is None for param in model.parameters())
+
+
+def test_an_empty_batch_gives_zeros():
+    params, *batch = problem(0)
+    stacked = pytree.tree_map(lambda p: p.new_zeros(0, *p.shape), params)
+    assert_close(per_sample_grad(loss_fn, 2)(params, *batch), stacked)
+    zeros = pytree.tree_map(torch.zeros_like, params)
+    assert_close(tuple(clipped_grad(loss_fn, 1.0)(params, *batch)), (zeros, rand(0), rand(0)))
+
+
+@both
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_results_carry_no_graph_in_any_grad_mode(make, mode):
+    w, x, shared = rand(3).requires_grad_(), rand(4, 3), rand(3).requires_grad_()
+    fn = make(lambda w, x: dot(w.sin() * shared, x), 3)
+    with mode():
+        got = fn(w, x)
+    assert not any(t.requires_grad for t in pytree.tree_leaves(got))
+    assert_close(got, fn(w.detach(), x))
+
+
+@both
+def test_loss_fn_may_edit_its_example_in_place(make):
+    w, x = rand(3), rand(4, 3)
+    assert_close(make(lambda w, x: dot(w, x.abs_()))(w, x.clone()), make(dot)(w, x.abs()))
+
+
+@pytest.mark.parametrize("chunk_size", [None, 2])
+@pytest.mark.parametrize("outer", ["grad", "jvp", "vmap"])
+def test_enclosing_transforms_see_through_both_functions(outer, chunk_size):
+    w, x = rand(3), rand(5, 3) * torch.tensor([0, 0.1, 1, 3, 9])[:, None]
+    fn = lambda w, x: F.silu(w * x).sum()
+
+    def ours(w):
+        clipped = clipped_grad(fn, 1.0, chunk_size)(w, x)
+        each = per_sample_grad(fn, chunk_size, randomness="same")(w, x)
+        return each.sin().sum() + clipped.grads.sin().sum() + clipped.norms.sum()
+
+    def reference(w):
+        each = vmap(grad(fn), (None, 0))(w, x)
+        norms = each.norm(dim=1, keepdim=True)
+        return each.sin().sum() + (each / norms.clamp(min=1)).sum(0).sin().sum() + norms.sum()
+
+    transform = {
+        "grad": lambda f: grad(f)(w),
+        "jvp": lambda f: jvp(f, (w,), (w.cos(),)),
+        "vmap": lambda f: vmap(f)(torch.stack([w, w.cos()])),
+    }[outer]
+    assert_close(transform(ours), transform(reference))
+
+
+def dropped(w, x):
+    return F.dropout(w * x).sum() * torch.rand(())
+
+
+@pytest.mark.parametrize("chunk_size", [1, 2, 4])
+def test_same_randomness_holds_across_chunks_and_moves_on_afterwards(chunk_size):
+    w, x = torch.ones(64), torch.ones(5, 64)
+
+    def draws(fn):
+        torch.manual_seed(1)
+        return fn(w, x), fn(w, x)
+
+    first, second = draws(vmap(grad(dropped), (None, 0), randomness="same"))
+    assert not first.equal(second)
+    assert_close(draws(per_sample_grad(dropped, chunk_size, randomness="same")), (first, second))
+    clipped, _ = draws(clipped_grad(dropped, math.inf, chunk_size, randomness="same"))
+    assert_close(clipped.grads, first.sum(0))
+
+
+def test_different_randomness_differs_across_chunks():
+    got = per_sample_grad(dropped, 2, randomness="different")(torch.ones(64), torch.ones(5, 64))
+    assert len((got != 0).unique(dim=0)) == 5
+
+
+@both
+def test_randomness_is_an_error_by_default(make):
+    with pytest.raises(RuntimeError, match="randomness"):
+        make(dropped)(torch.ones(3), torch.ones(2, 3))
+
+
+def test_each_chunk_is_freed_before_the_next_starts(monkeypatch):
+    seen, real = [], batchrules._per_sample.clip_and_sum
+
+    def watching(grads, *args, **kwargs):
+        seen.extend(weakref.ref(g.untyped_storage()) for g in grads)
+        return real(grads, *args, **kwargs)
+
+    def fn(w, x):
+        assert all(storage() is None for storage in seen)
+        return dot(w, x)
+
+    monkeypatch.setattr(batchrules._per_sample, "clip_and_sum", watching)
+    clipped_grad(fn, 1.0, 2)(rand(3), rand(6, 3))
+    assert len(seen) == 3
+
+
+def test_summed_gradients_are_laid_out_like_their_parameters():
+    params = [rand(4, 3), rand(3, 4).T, rand(3).expand(4, 3)]
+    fn = lambda params, x: sum((x @ w.T).sin().sum() for w in params)
+    grads = clipped_grad(fn, 1.0)(params, rand(5, 2, 3)).grads
+    assert [g.stride() for g in grads] == [(3, 1), (1, 4), (3, 1)]
+
+
+@both
+def test_progress_is_shown_only_on_request(make, capsys):
+    make(dot, 2)(rand(3), rand(5, 3))
+    assert capsys.readouterr() == ("", "")
+    make(dot, 2, progress=True)(rand(3), rand(5, 3))
+    assert "5/5" in capsys.readouterr().err
+
+
+@both
+def test_an_error_in_a_later_chunk_says_where_the_chunk_starts(make):
+    with pytest.raises((IndexError, RuntimeError)) as caught:
+        make(lambda w, i: w.gather(0, i).sum(), 2)(rand(3), torch.tensor([[0], [1], [2], [3]]))
+    assert "example 0 of this chunk is 2 of the batch" in caught.value.__notes__[0]
+
+
+@both
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"loss_fn": None}, TypeError, "loss_fn must be callable"),
+        ({"chunk_size": 0}, ValueError, "chunk_size must be at least 1, but is 0"),
+        ({"chunk_size": 2.0}, TypeError, "chunk_size must be an int"),
+        ({"chunk_size": True}, TypeError, "chunk_size must be an int"),
+        ({"randomness": "any"}, ValueError, "randomness must be one of"),
+    ],
+)
+def test_a_bad_option_is_named(make, options, error, message):
+    with pytest.raises(error, match=message):
+        make(**{"loss_fn": dot} | options)
+
+
+@pytest.mark.parametrize("max_norm", [0, -1.0, math.nan, None, "1", True, torch.ones(2)])
+def test_max_norm_must_be_a_positive_number(max_norm):
+    with pytest.raises((TypeError, ValueError), match="max_norm must be"):
+        clipped_grad(dot, max_norm)
+
+
+@both
+@pytest.mark.parametrize(
+    ("args", "error", "message"),
+    [
+        ((rand(3),), TypeError, "no batch"),
+        (({}, rand(2, 3)), ValueError, "params is empty"),
+        (({"n": torch.tensor(1)}, rand(2)), TypeError, r"params\['n'\] is a torch.int64 tensor"),
+        ((nn.Linear(1, 1), rand(2)), TypeError, "params is of type Linear"),
+        ((rand(3), rand(2, 3), 0.5), TypeError, r"batch\[1\] is of type float"),
+        ((rand(3), rand()), TypeError, r"batch\[0\] is a torch.float64 tensor of shape \(\)"),
+        ((rand(3), rand(2), {"y": rand(4)}), ValueError, r"batch\[1\]\['y'\] has 4 examples"),
+    ],
+)
+def test_a_bad_argument_is_named(make, args, error, message):
+    with pytest.raises(error, match=message):
+        make(dot)(*args)
+
+
+@both
+@pytest.mark.parametrize("fn", [torch.mul, lambda w, x: (dot(w, x), x), lambda w, x: x.argmax()])
+def test_the_loss_must_be_a_scalar(make, fn):
+    with pytest.raises(ValueError, match="loss_fn must return one example's loss"):
+        make(fn)(rand(3), rand(2, 3))
