@@ -1,10 +1,12 @@
 """Fast, exact vmap batch rules for PyTorch. Importing this package turns them on."""
 
-from batchrules import fallbacks
+from batchrules import fallbacks, testing
+from batchrules._audit import audit
 from batchrules._per_sample import clipped_grad, per_sample_grad
 from batchrules._registry import disable, disabled, enable, is_enabled, rules
 
 __all__ = [
+    "audit",
     "clipped_grad",
     "disable",
     "disabled",
@@ -13,6 +15,7 @@ __all__ = [
     "is_enabled",
     "per_sample_grad",
     "rules",
+    "testing",
 ]
 
 enable()

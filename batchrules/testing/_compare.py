@@ -1,0 +1,169 @@
+"""Compares vmap with a Python loop over stock torch."""
+
+import contextlib
+import functools
+import re
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.func import vmap
+
+from batchrules import _registry, _watch
+from batchrules.testing import _layouts
+from batchrules.testing._example import ROWS, Example
+from batchrules.testing._layouts import Layout
+from batchrules.testing._transforms import TRANSFORMS, Function, Problem
+
+OUTCOMES = ("n/a", "ok", "fallback", "error", "wrong", "crash")  # best to worst
+# Relative to each element plus the result's scale, as rounding follows the terms of a sum.
+_TOLERANCES = {torch.float64: 1e-8, torch.float32: 5e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+_IN_PLACE = re.compile(r"in.?place|out-of-place", re.IGNORECASE)
+
+
+class Result(NamedTuple):
+    outcome: str
+    detail: str = ""
+    error: Exception | None = None
+
+
+def worst(results: Iterable[Result]) -> Result:
+    return max(results, key=lambda result: OUTCOMES.index(result.outcome), default=Result("n/a"))
+
+
+@dataclass
+class Trial:
+    """One vmap call, and what the loop gave."""
+
+    problem: Problem
+    layout: Layout
+    expected: Sequence[Tensor]
+
+    def run(self) -> Result:
+        looped: list[str] = []
+        arguments = self.arguments()
+        versions = [tensor._version for tensor in arguments]
+        try:
+            with _watch.fallbacks(looped.append):
+                actual = self.mapped()(*arguments)
+        except Exception as error:
+            if self._writes_batch_into_shared(error):
+                return Result("n/a")
+            return Result("error", f"{type(error).__name__}: {error}", error)
+        if versions != [tensor._version for tensor in arguments]:
+            return Result("wrong", "vmap wrote to an argument that the loop leaves alone")
+        if difference := _difference(actual, self.expected):
+            return Result("wrong", difference)
+        if looped:
+            return Result("fallback", f"vmap looped over {', '.join(sorted(set(looped)))}")
+        return Result("ok")
+
+    def arguments(self) -> list[Tensor]:
+        return [_layouts.argument(rows, i, self.layout) for i, rows in enumerate(self.problem.rows)]
+
+    def mapped(self) -> Function:
+        fn = self.problem.build()
+        for level in reversed(self.layout):
+            fn = vmap(fn, level.in_dims)
+        return fn
+
+    def _writes_batch_into_shared(self, error: Exception) -> bool:
+        """No rule can help if the function's own code does that."""
+        shared = any(None in level.in_dims for level in self.layout)
+        return shared and self.problem.example.calls_in_place and bool(_IN_PLACE.search(str(error)))
+
+
+def plan(problem: Problem, layouts: Iterable[Layout]) -> list[Trial]:
+    """Runs the loop for each layout, and leaves out those where it fails. The rules must be off."""
+    fn = problem.build()
+
+    @functools.cache
+    def loop(layout: Layout, rows: tuple[int, ...]) -> Sequence[Tensor]:
+        if not layout:
+            return fn(*(each[row] for each, row in zip(problem.rows, rows, strict=True)))
+        size, in_dims = layout[0]
+        steps = list(zip(rows, (dim is not None for dim in in_dims), strict=True))
+        parts = [
+            loop(layout[1:], tuple((row + i * step) % ROWS for row, step in steps))
+            for i in range(size or 1)
+        ]
+        return [_layouts.stack(list(column), size) for column in zip(*parts, strict=True)]
+
+    trials = []
+    for layout in layouts:
+        with contextlib.suppress(Exception):
+            if expected := loop(layout, (0,) * len(problem.rows)):
+                trials.append(Trial(problem, layout, expected))
+    return trials
+
+
+def pose(example: Example, transform: str) -> Problem | None:
+    """None if stock torch cannot run the transform on one example. The rules must be off."""
+    try:
+        problem = TRANSFORMS[transform](example)
+    except Exception:
+        return None
+    return problem if problem.rows else None
+
+
+def _difference(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> str:
+    if len(actual) != len(expected):
+        return f"vmap gave {len(actual)} results and the loop {len(expected)}"
+    for i, (got, want) in enumerate(zip(actual, expected, strict=True)):
+        if (got.shape, got.dtype) != (want.shape, want.dtype):
+            return (
+                f"result {i} is {got.dtype} {tuple(got.shape)}, "
+                f"but the loop's is {want.dtype} {tuple(want.shape)}"
+            )
+        got, want = got.detach().to_dense(), want.detach().to_dense()
+        if got.equal(want):
+            continue
+        tolerance = _TOLERANCES.get(want.dtype.to_real(), 0.0)
+        scale = float(want.abs().nan_to_num(0, 0).median().clamp(min=1)) if tolerance else 0.0
+        close = got.isclose(want, tolerance, tolerance * scale, equal_nan=True)
+        if not close.all():
+            place = tuple((~close).nonzero()[0].tolist())
+            return (
+                f"result {i} differs in {int((~close).sum())} of {close.numel()} elements: "
+                f"at {place} vmap gave {got[place].item()} and the loop {want[place].item()}"
+            )
+    return ""
+
+
+def assert_vmap_matches_loop(fn: Callable[..., Any], *args: Any) -> None:
+    """Check that vmap over `fn` equals a loop over stock torch, and that no op falls back.
+
+    `args` are one example, and every tensor in them is batched, with rows that differ as far as
+    `fn` accepts. The checks cover `vmap`, `vmap(vjp)`, `jacrev` and `vmap(jvp)`, each with every
+    mix of batched arguments, batch dims away from the front, nested vmap, and batch sizes 0 and 1.
+    A transform that the loop cannot run is skipped. A failure raises `AssertionError`.
+    """
+    __tracebackhide__ = True
+    with _registry.disabled(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the trials show those that matter
+        example = Example(fn, args)
+        if not example.rows or not (example.results or example.mutated):
+            raise ValueError("assert_vmap_matches_loop: fn must take a tensor and return a tensor")
+        trials = [
+            (transform, trial)
+            for transform in TRANSFORMS
+            if (problem := pose(example, transform))
+            for trial in plan(problem, [_layouts.basic(problem), *_layouts.harder(problem)])
+        ]
+    if not trials:
+        raise ValueError("assert_vmap_matches_loop: the results of fn cannot be stacked")
+    results = [(transform, trial, trial.run()) for transform, trial in trials]
+    failures = [each for each in results if each[2].outcome not in ("ok", "n/a")]
+    if failures:
+        transform, trial, result = max(failures, key=lambda each: OUTCOMES.index(each[2].outcome))
+        names = example.names[: trial.problem.primals]
+        if transform != "vmap":
+            names.append("the tangents" if transform == "vmap_jvp" else "the cotangents")
+        raise AssertionError(
+            f"{transform}: {result.detail}\n"
+            f"with {_layouts.describe(trial.layout)} over {', '.join(names)}\n"
+            f"({len(failures)} of {len(trials)} checks failed)"
+        ) from result.error

@@ -1,0 +1,80 @@
+// Tells Python what the dispatcher does on this thread, and on autograd's threads on its behalf.
+#include <ATen/functorch/BatchedFallback.h>
+#include <ATen/record_function.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include <atomic>
+#include <memory>
+#include <string>
+#include <string_view>
+
+namespace batchrules {
+namespace {
+
+using Listener = void (*)(const char* op);
+using Context = std::unique_ptr<at::ObserverContext>;
+
+// RecordFunction takes plain functions, so the listeners cannot be captured.
+std::atomic<Listener> on_fallback, on_op;
+
+// A warning is the one sign that every loop gives, in both vmaps, whether it is the default kernel
+// or a stock rule calls it. Each of torch's entry points brings its own warning handler, so ours is
+// put in front again for the span of each op.
+struct FallbackFilter final : at::ObserverContext, c10::WarningHandler {
+  void process(const c10::Warning& warning) override {
+    constexpr std::string_view lead = "batching rule for ";
+    const std::string& text = warning.msg();
+    const size_t found = text.find(lead);
+    if (found == std::string::npos || !text.starts_with("There is a performance drop")) {
+      return outer->process(warning);
+    }
+    const size_t start = found + lead.size();
+    on_fallback.load()(text.substr(start, text.find(". ", start) - start).c_str());
+  }
+
+  c10::WarningHandler* outer = c10::WarningUtils::get_warning_handler();
+  c10::WarningUtils::WarningHandlerGuard guard{this};
+};
+
+Context filter_fallbacks(const at::RecordFunction&) { return std::make_unique<FallbackFilter>(); }
+
+// Below the last transform the key is off, so what a backend's kernel calls is left out.
+Context report_op(const at::RecordFunction& call) {
+  if (c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode)) {
+    const std::string overload = call.overload_name();
+    on_op.load()((call.name() + (overload.empty() ? "" : "." + overload)).c_str());
+  }
+  return nullptr;
+}
+
+at::CallbackHandle watch(at::RecordFunctionCallback::StartCallback start) {
+  return at::addThreadLocalCallback(
+      at::RecordFunctionCallback(start).scopes({at::RecordScope::FUNCTION}));
+}
+
+}  // namespace
+
+// Python calls these through ctypes.
+extern "C" {
+
+// The listener hears of each op that loops over a batch, in place of the warning.
+C10_EXPORT uint64_t batchrules_watch_fallbacks(Listener listener) {
+  on_fallback = listener;
+  return watch(filter_fallbacks);
+}
+
+// The listener hears of each op that is dispatched under a transform.
+C10_EXPORT uint64_t batchrules_watch_ops(Listener listener) {
+  on_op = listener;
+  return watch(report_op);
+}
+
+C10_EXPORT void batchrules_unwatch(uint64_t handle) { at::removeCallback(handle); }
+
+// Python can set this flag but not read it.
+C10_EXPORT bool batchrules_fallback_warns() {
+  return at::functorch::isVmapFallbackWarningEnabled();
+}
+}
+
+}  // namespace batchrules
