@@ -1,12 +1,12 @@
 """Compares vmap with a Python loop over stock torch."""
 
 import contextlib
-import functools
 import re
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,23 +15,13 @@ from torch.func import vmap
 from batchrules import _registry, _watch
 from batchrules.testing import _layouts
 from batchrules.testing._example import ROWS, Example
-from batchrules.testing._layouts import Layout
+from batchrules.testing._layouts import Layout, Level
+from batchrules.testing._outcomes import FAILURES, OUTCOMES, Result
 from batchrules.testing._transforms import TRANSFORMS, Function, Problem
 
-OUTCOMES = ("n/a", "ok", "fallback", "error", "wrong", "crash")  # best to worst
 # Relative to each element plus the result's scale, as rounding follows the terms of a sum.
 _TOLERANCES = {torch.float64: 1e-8, torch.float32: 5e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 _IN_PLACE = re.compile(r"in.?place|out-of-place", re.IGNORECASE)
-
-
-class Result(NamedTuple):
-    outcome: str
-    detail: str = ""
-    error: Exception | None = None
-
-
-def worst(results: Iterable[Result]) -> Result:
-    return max(results, key=lambda result: OUTCOMES.index(result.outcome), default=Result("n/a"))
 
 
 @dataclass
@@ -44,11 +34,11 @@ class Trial:
 
     def run(self) -> Result:
         looped: list[str] = []
-        arguments = self.arguments()
+        arguments = self._arguments(self.layout)
         versions = [tensor._version for tensor in arguments]
         try:
             with _watch.fallbacks(looped.append):
-                actual = self.mapped()(*arguments)
+                actual = self._mapped()(*arguments)
         except Exception as error:
             if self._writes_batch_into_shared(error):
                 return Result("n/a")
@@ -61,10 +51,29 @@ class Trial:
             return Result("fallback", f"vmap looped over {', '.join(sorted(set(looped)))}")
         return Result("ok")
 
-    def arguments(self) -> list[Tensor]:
-        return [_layouts.argument(rows, i, self.layout) for i, rows in enumerate(self.problem.rows)]
+    def run_and_grow(self) -> tuple[Result, list[str]]:
+        """As `run`, with the ops dispatched. More on a larger batch is a loop inside a rule."""
+        ops: list[str] = []
+        with _watch.ops(ops.append):
+            result = self.run()
+        (size, in_dims), *nested = self.layout
+        if result.outcome != "ok" or size != ROWS or nested:
+            return result, ops
+        more: list[str] = []
+        try:
+            with _watch.ops(more.append):
+                self._mapped()(*self._arguments((Level(2 * ROWS + 1, in_dims),)))
+        except Exception as error:
+            return Result("error", f"on a larger batch, {type(error).__name__}: {error}"), ops
+        if len(more) > len(ops):
+            grown = ", ".join(sorted(Counter(more) - Counter(ops)))
+            return Result("fallback", f"a larger batch dispatched more of {grown}"), ops
+        return result, ops
 
-    def mapped(self) -> Function:
+    def _arguments(self, layout: Layout) -> list[Tensor]:
+        return [_layouts.argument(rows, i, layout) for i, rows in enumerate(self.problem.rows)]
+
+    def _mapped(self) -> Function:
         fn = self.problem.build()
         for level in reversed(self.layout):
             fn = vmap(fn, level.in_dims)
@@ -78,12 +87,10 @@ class Trial:
 
 def plan(problem: Problem, layouts: Iterable[Layout]) -> list[Trial]:
     """Runs the loop for each layout, and leaves out those where it fails. The rules must be off."""
-    fn = problem.build()
 
-    @functools.cache
     def loop(layout: Layout, rows: tuple[int, ...]) -> Sequence[Tensor]:
         if not layout:
-            return fn(*(each[row] for each, row in zip(problem.rows, rows, strict=True)))
+            return problem.reference(rows)
         size, in_dims = layout[0]
         steps = list(zip(rows, (dim is not None for dim in in_dims), strict=True))
         parts = [
@@ -156,7 +163,7 @@ def assert_vmap_matches_loop(fn: Callable[..., Any], *args: Any) -> None:
     if not trials:
         raise ValueError("assert_vmap_matches_loop: the results of fn cannot be stacked")
     results = [(transform, trial, trial.run()) for transform, trial in trials]
-    failures = [each for each in results if each[2].outcome not in ("ok", "n/a")]
+    failures = [each for each in results if each[2].outcome in FAILURES]
     if failures:
         transform, trial, result = max(failures, key=lambda each: OUTCOMES.index(each[2].outcome))
         names = example.names[: trial.problem.primals]

@@ -28,6 +28,11 @@ def basic(problem: Problem) -> Layout:
     return (Level(ROWS, (0,) * len(problem.rows)),)
 
 
+def empty(problem: Problem) -> list[Layout]:
+    """The same with no examples."""
+    return [(Level(0, (0,) * len(problem.rows)),)]
+
+
 def harder(problem: Problem) -> list[Layout]:
     """Other mixes of batched arguments, other batch dims, batch sizes 0 and 1, and nesting."""
     count = len(problem.rows)

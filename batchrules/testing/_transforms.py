@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
@@ -24,6 +24,14 @@ class Problem:
     build: Callable[[], Function]  # called anew with the rules on and off
     rows: list[Rows]
     primals: int
+    _references: dict[tuple[int, ...], Sequence[Tensor]] = field(default_factory=dict)
+
+    def reference(self, chosen: tuple[int, ...]) -> Sequence[Tensor]:
+        """The results for one row of each argument. The rules must be off."""
+        if chosen not in self._references:
+            arguments = (rows[row] for rows, row in zip(self.rows, chosen, strict=True))
+            self._references[chosen] = self.build()(*arguments)
+        return self._references[chosen]
 
 
 def _plain(example: Example) -> Problem:
