@@ -33,23 +33,11 @@ class Trial:
     expected: Sequence[Tensor]
 
     def run(self) -> Result:
-        looped: list[str] = []
-        arguments = self._arguments(self.layout)
-        versions = [tensor._version for tensor in arguments]
-        try:
-            with _watch.fallbacks(looped.append):
-                actual = self._mapped()(*arguments)
-        except Exception as error:
-            if self._writes_batch_into_shared(error):
-                return Result("n/a")
-            return Result("error", f"{type(error).__name__}: {error}", error)
-        if versions != [tensor._version for tensor in arguments]:
-            return Result("wrong", "vmap wrote to an argument that the loop leaves alone")
-        if difference := _difference(actual, self.expected):
-            return Result("wrong", difference)
-        if looped:
-            return Result("fallback", f"vmap looped over {', '.join(sorted(set(looped)))}")
-        return Result("ok")
+        result = self._compare()
+        excused = result.outcome in ("error", "wrong") and (
+            self._writes_batch_into_shared(result) or self._loop_minds_strides()
+        )
+        return Result("n/a") if excused else result
 
     def run_and_grow(self) -> tuple[Result, list[str]]:
         """As `run`, with the ops dispatched. More on a larger batch is a loop inside a rule."""
@@ -70,6 +58,23 @@ class Trial:
             return Result("fallback", f"a larger batch dispatched more of {grown}"), ops
         return result, ops
 
+    def _compare(self) -> Result:
+        looped: list[str] = []
+        arguments = self._arguments(self.layout)
+        versions = [tensor._version for tensor in arguments]
+        try:
+            with _watch.fallbacks(looped.append):
+                actual = self._mapped()(*arguments)
+        except Exception as error:
+            return Result("error", f"{type(error).__name__}: {error}", error)
+        if versions != [tensor._version for tensor in arguments]:
+            return Result("wrong", "vmap wrote to an argument that the loop leaves alone")
+        if difference := _difference(actual, self.expected):
+            return Result("wrong", difference)
+        if looped:
+            return Result("fallback", f"vmap looped over {', '.join(sorted(set(looped)))}")
+        return Result("ok")
+
     def _arguments(self, layout: Layout) -> list[Tensor]:
         return [_layouts.argument(rows, i, layout) for i, rows in enumerate(self.problem.rows)]
 
@@ -79,10 +84,26 @@ class Trial:
             fn = vmap(fn, level.in_dims)
         return fn
 
-    def _writes_batch_into_shared(self, error: Exception) -> bool:
+    def _writes_batch_into_shared(self, result: Result) -> bool:
         """No rule can help if the function's own code does that."""
         shared = any(None in level.in_dims for level in self.layout)
-        return shared and self.problem.example.calls_in_place and bool(_IN_PLACE.search(str(error)))
+        in_place = self.problem.example.calls_in_place and _IN_PLACE.search(result.detail)
+        return shared and bool(in_place)
+
+    def _loop_minds_strides(self) -> bool:
+        """An example of a batch that is not at the front has gaps, which `view`, say, refuses."""
+        if not any(dim for level in self.layout for dim in level.in_dims):
+            return False
+        example = self._arguments(self.layout)
+        for _, dims in self.layout:
+            pairs = zip(example, dims, strict=True)
+            example = [tensor if dim is None else tensor.select(dim, 0) for tensor, dim in pairs]
+        with _registry.disabled():
+            expected = self.problem.reference((0,) * len(example))
+            try:
+                return bool(_difference(self.problem.build()(*example), expected))
+            except Exception:
+                return True
 
 
 def plan(problem: Problem, layouts: Iterable[Layout]) -> list[Trial]:
