@@ -159,7 +159,9 @@ def _samples(name: str, dtype: torch.dtype) -> list[tuple[int, tuple[Any, ...]]]
     if not entry.supports_dtype(dtype, "cpu"):
         return []
     torch.manual_seed(0)
-    samples = [(s.input, s.args, s.kwargs) for s in entry.sample_inputs("cpu", dtype, set_seed=False)]
+    samples = [
+        (s.input, s.args, s.kwargs) for s in entry.sample_inputs("cpu", dtype, set_seed=False)
+    ]
     return [(i, sample) for i, sample in enumerate(samples) if _size(sample) <= _MAX_ELEMENTS]
 
 
