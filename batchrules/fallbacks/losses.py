@@ -1,0 +1,202 @@
+"""The losses of torch.nn.functional that stock vmap loops over or refuses."""
+
+import math
+import sys
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._ops import OpOverload
+
+from batchrules._plumbing import Batched, intercept
+from batchrules.fallbacks._aten import aten
+from batchrules.fallbacks._bounds import require_range
+from batchrules.fallbacks._layers import composite, is_batched
+
+NONE, MEAN, SUM = range(3)
+
+
+def _reduce(losses: Tensor, reduction: int, shape: tuple[int, ...]) -> Tensor:
+    """From (batch, terms). `shape` is an example's unreduced loss's."""
+    if reduction == NONE:
+        return losses.reshape(losses.shape[0], *shape)
+    return losses.mean(1) if reduction == MEAN else losses.sum(1)
+
+
+def _spread(grad: Batched, reduction: int, terms: int) -> Tensor:
+    """The gradient of each term of the loss: (batch, terms)."""
+    spread = grad.flat() / terms if reduction == MEAN else grad.flat()
+    return spread.expand(grad.batch_size, terms)
+
+
+def soft_margin(op: OpOverload, scores: Batched, target: Batched, reduction: int) -> Tensor:
+    losses = op(scores.front(), target.aligned(scores.rank), NONE)
+    return _reduce(
+        losses.reshape(scores.batch_size, math.prod(scores.shape)), reduction, scores.shape
+    )
+
+
+def soft_margin_backward(
+    op: OpOverload, grad: Batched, scores: Batched, target: Batched, reduction: int
+) -> Tensor:
+    grads = grad.aligned(scores.rank)
+    if reduction == MEAN:
+        grads = grads / math.prod(scores.shape)
+    return op(grads, scores.front(), target.aligned(scores.rank), NONE)
+
+
+def _frames(scores: Batched) -> tuple[int, int]:
+    """The margin losses see an example as (frames, classes)."""
+    frames, classes = (1, 1, *scores.shape)[-2:]
+    return frames, classes
+
+
+def _rows(arg: Batched) -> Tensor:
+    frames, classes = _frames(arg)
+    return arg.front().reshape(arg.batch_size * frames, classes)
+
+
+def _fits_multi_margin(scores: Batched, target: Batched, weight: Batched | None) -> bool:
+    """If not, stock's loop explains what is wrong."""
+    frames, classes = _frames(scores)
+    return (
+        scores.rank <= 2
+        and target.shape in ((frames,), () if frames == 1 else None)
+        and (weight is None or _frames(weight) == (1, classes))
+    )
+
+
+def _class_weights(weight: Batched, target: Batched) -> Tensor:
+    """The kernel takes one set of weights, so these scale its result: (batch, frames)."""
+    return weight.flat().gather(1, target.flat())
+
+
+def multi_margin(
+    op: OpOverload,
+    scores: Batched,
+    target: Batched,
+    p: int,
+    margin: float,
+    weight: Batched | None,
+    reduction: int,
+) -> Any:
+    if not _fits_multi_margin(scores, target, weight):
+        return NotImplemented
+    frames, classes = _frames(scores)
+    require_range(target, 0, classes, "multi_margin_loss: target")
+    losses = op(_rows(scores), target.front().flatten(), p, margin, None, NONE)
+    losses = losses.view(scores.batch_size, frames)
+    if weight is not None:
+        losses = losses * _class_weights(weight, target)
+    return _reduce(losses, reduction, target.shape)
+
+
+def multi_margin_backward(
+    op: OpOverload,
+    grad: Batched,
+    scores: Batched,
+    target: Batched,
+    p: int,
+    margin: float,
+    weight: Batched | None,
+    reduction: int,
+) -> Any:
+    if not _fits_multi_margin(scores, target, weight):
+        return NotImplemented
+    grads = _spread(grad, reduction, _frames(scores)[0])
+    if weight is not None:
+        grads = grads * _class_weights(weight, target)
+    rows = op(grads.flatten(), _rows(scores), target.front().flatten(), p, margin, None, NONE)
+    return rows.view(scores.batch_size, *scores.shape)
+
+
+def multilabel_margin(op: OpOverload, scores: Batched, target: Batched, reduction: int) -> Any:
+    if (
+        scores.rank > 2
+        or scores.shape[:-1] != target.shape[:-1]
+        or _frames(scores) != _frames(target)
+    ):
+        return NotImplemented
+    frames, classes = _frames(scores)
+    require_range(target, -1, classes, "multilabel_margin_loss: target")
+    losses, is_target = op(_rows(scores), _rows(target), NONE)
+    return (
+        _reduce(losses.view(scores.batch_size, frames), reduction, scores.shape[:-1]),
+        is_target.view(scores.batch_size, *target.shape),
+    )
+
+
+def multilabel_margin_backward(
+    op: OpOverload,
+    grad: Batched,
+    scores: Batched,
+    target: Batched,
+    reduction: int,
+    is_target: Batched,
+) -> Tensor:
+    grads = _spread(grad, reduction, _frames(scores)[0]).flatten()
+    rows = op(grads, _rows(scores), _rows(target), NONE, _rows(is_target))
+    return rows.view(scores.batch_size, *scores.shape)
+
+
+def smoothed_cross_entropy(
+    scores: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignore_index: int,
+    smoothing: float,
+) -> Any:
+    """Stock masks and selects by the labels in ways that vmap cannot follow if they are batched."""
+    if not 0 < smoothing <= 1 or target.shape == scores.shape or not is_batched(target):
+        return NotImplemented
+    if torch.is_autocast_enabled(scores.device.type):  # which has not seen the call yet
+        scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+        weight = None if weight is None else weight.to(scores.dtype)
+    dim = min(scores.dim() - 1, 1)
+    log_probs = scores.log_softmax(dim)
+    labelled = aten.nll_loss_nd.default(log_probs, target, weight, reduction, ignore_index)
+
+    counted = target != ignore_index
+    if weight is not None:
+        log_probs = log_probs * weight.view(*weight.shape, *[1] * (scores.dim() - 2))
+    uniform = log_probs.mean(dim).where(counted, 0)
+    if reduction != NONE:
+        uniform = uniform.sum()
+    if reduction == MEAN:
+        shares = (
+            counted if weight is None else weight.gather(0, (target.long() * counted).flatten())
+        )
+        uniform = uniform / (shares.flatten() * counted.flatten()).sum()
+    return (1 - smoothing) * labelled - smoothing * uniform
+
+
+def variance_check(condition: Tensor) -> Any:
+    """Answers `if torch.any(var < 0): raise` in `F.gaussian_nll_loss` for the batch as a whole.
+
+    That loss is Python code, and this `if` is all that keeps vmap from it. Any other branch on a
+    batched value remains an error, as its answer could differ between examples.
+    """
+    frame: Any = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").startswith(("batchrules.", "torch.utils.")):
+        frame = frame.f_back
+    if frame and frame.f_code is F.gaussian_nll_loss.__code__ and is_batched(condition):
+        return bool(torch._is_any_true(condition))
+    return NotImplemented
+
+
+RULES = {
+    aten.soft_margin_loss.default: soft_margin,
+    aten.soft_margin_loss_backward.default: soft_margin_backward,
+    aten.multi_margin_loss.default: multi_margin,
+    aten.multi_margin_loss_backward.default: multi_margin_backward,
+    aten.multilabel_margin_loss.default: composite(aten.multilabel_margin_loss.default),
+    aten.multilabel_margin_loss_forward.default: multilabel_margin,
+    aten.multilabel_margin_loss_backward.default: multilabel_margin_backward,
+    aten.kl_div.default: composite(aten.kl_div.default),
+    aten.margin_ranking_loss.default: composite(aten.margin_ranking_loss.default),
+    aten.triplet_margin_loss.default: composite(aten.triplet_margin_loss.default),
+    aten.cross_entropy_loss.default: intercept(smoothed_cross_entropy),
+    aten.is_nonzero.default: intercept(variance_check),
+}

@@ -1,0 +1,214 @@
+"""Batch, instance, group, layer and weight norm.
+
+Stock's rules run each kernel without its weight and bias, and add passes over the data for those.
+Here the kernels keep them: with the batch folded into the channels, a kernel's sum for each channel
+is already a gradient for each example.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from batchrules._plumbing import Batched, decompose, intercept
+from batchrules.fallbacks._aten import aten
+from batchrules.fallbacks._layers import composite, fold, or_empty, unfold
+
+
+def _all_shared(*args: Batched | None) -> bool:
+    return all(arg is None or arg.bdim is None for arg in args)
+
+
+def _values(*args: Batched | None) -> list[Tensor | None]:
+    return [None if arg is None else arg.value for arg in args]
+
+
+def _into_channels(arg: Batched) -> Tensor:
+    """(batch, N, C, ...) as (N, batch * C, ...), which is a view when N is 1."""
+    return arg.front().transpose(0, 1).flatten(1, 2)
+
+
+def _from_channels(tensor: Tensor | None, like: Batched) -> Batched | None:
+    if tensor is None:
+        return None
+    return Batched(tensor.unflatten(1, (like.batch_size, like.shape[1])), 1)
+
+
+def _per_channel(*args: Batched | None) -> list[Tensor | None]:
+    """Each (batch, C) as (batch * C,)."""
+    return [None if arg is None else arg.front().flatten().contiguous() for arg in args]
+
+
+def _per_example(tensor: Tensor | None, batch: int) -> Tensor | None:
+    return None if tensor is None else tensor.view(batch, tensor.shape[0] // batch)
+
+
+def _has_channels(x: Batched, *vectors: Batched | None) -> bool:
+    """If not, stock explains what is wrong."""
+    return x.rank >= 2 and all(v is None or v.shape == x.shape[1:2] for v in vectors)
+
+
+def batch_norm(op: OpOverload, x: Batched, *args: Any) -> Any:
+    _, _, mean, var, training, _, _ = args
+    running = [arg for arg in (mean, var) if arg is not None]
+    if training and any(map(_all_shared, running)) and not _all_shared(x, *running):
+        return NotImplemented  # examples cannot share an update: stock refuses, with advice
+    return _batch_norm(op, x, *args)
+
+
+@or_empty
+def _batch_norm(
+    op: OpOverload,
+    x: Batched,
+    weight: Batched | None,
+    bias: Batched | None,
+    mean: Batched | None,
+    var: Batched | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Any:
+    if not _has_channels(x, weight, bias, mean, var):
+        return NotImplemented
+    if _all_shared(x, mean, var):
+        return NotImplemented  # stock normalises once for the whole batch
+    if not training and _all_shared(weight, bias, mean, var):
+        y, *saved = op(fold(x), *_values(weight, bias, mean, var), False, momentum, eps)
+        return unfold(y, x), *(Batched(each, None) for each in saved)
+    vectors = _per_channel(weight, bias, mean, var)
+    y, *saved = op(_into_channels(x), *vectors, training, momentum, eps)
+    for arg, updated in zip((mean, var), vectors[2:], strict=True):
+        if training and arg is not None and updated is not None and not arg.front().is_contiguous():
+            arg.front().detach().copy_(updated.view_as(arg.front()).detach())
+    return _from_channels(y, x), *(_per_example(each, x.batch_size) for each in saved)
+
+
+@or_empty
+def batch_norm_backward(op: OpOverload, grad: Batched, x: Batched, *args: Any) -> Any:
+    *vectors, training, eps, mask = args
+    if grad.value.dtype != x.value.dtype or (vectors[0] is None and not x.value.is_cpu):
+        return NotImplemented
+    grad_x, *grads = op(
+        _into_channels(grad), _into_channels(x), *_per_channel(*vectors), training, eps, mask
+    )
+    return _from_channels(grad_x, x), *(_per_example(each, x.batch_size) for each in grads)
+
+
+def _with_reserve(x: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    """Batch norm, and the workspace that only cuDNN would fill."""
+    reserve = torch.empty(0, dtype=torch.uint8, device=x.device)
+    return *aten.native_batch_norm.default(x, *args), reserve
+
+
+def batch_norm_with_update(*args: Any) -> tuple[Tensor, ...]:
+    return _with_reserve(*args[:5], True, *args[5:])
+
+
+def batch_norm_no_update(*args: Any) -> tuple[Tensor, ...]:
+    return _with_reserve(*args[:5], False, *args[5:])
+
+
+def batch_norm_no_training(*args: Any) -> tuple[Tensor, ...]:
+    return aten.native_batch_norm.default(*args[:5], False, *args[5:])
+
+
+def batch_norm_functional(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, var: Tensor, *options: Any
+) -> tuple[Tensor, ...]:
+    zero = x.new_zeros((), dtype=mean.dtype) + mean.new_zeros(()) + var.new_zeros(())
+    mean, var = mean + zero, var + zero  # copies, batched if any of the three is
+    return *aten.native_batch_norm.default(x, weight, bias, mean, var, *options), mean, var
+
+
+def batch_norm_backward_with_reserve(*args: Any) -> tuple[Tensor, ...]:
+    return aten.native_batch_norm_backward.default(*args[:-1])
+
+
+@or_empty
+def group_norm(
+    op: OpOverload,
+    x: Batched,
+    weight: Batched | None,
+    bias: Batched | None,
+    n: int,
+    channels: int,
+    area: int,
+    groups: int,
+    eps: float,
+) -> Any:
+    if x.bdim is None or not _has_channels(x, weight, bias):
+        return NotImplemented
+    batch = x.batch_size
+    if _all_shared(weight, bias):
+        images = fold(x).contiguous()
+        results = op(images, *_values(weight, bias), batch * n, channels, area, groups, eps)
+        return tuple(unfold(each, x) for each in results)
+    images, affine = _into_channels(x).contiguous(), _per_channel(weight, bias)
+    y, *saved = op(images, *affine, n, batch * channels, area, batch * groups, eps)
+    saved = [each.view(n, batch, groups).transpose(0, 1).contiguous() for each in saved]
+    return _from_channels(y, x), *saved
+
+
+@or_empty
+def group_norm_backward(
+    op: OpOverload,
+    grad: Batched,
+    x: Batched,
+    mean: Batched,
+    rstd: Batched,
+    weight: Batched | None,
+    n: int,
+    channels: int,
+    area: int,
+    groups: int,
+    mask: list[bool],
+) -> Any:
+    if grad.value.dtype != x.value.dtype:
+        return NotImplemented
+    batch = x.batch_size
+    tensors = [_into_channels(each).contiguous() for each in (grad, x, mean, rstd)]
+    grad_x, *grads = op(
+        *tensors, *_per_channel(weight), n, batch * channels, area, batch * groups, mask
+    )
+    return _from_channels(grad_x, x), *(_per_example(each, batch) for each in grads)
+
+
+def _other_dims(v: Tensor, dim: int) -> list[int]:
+    """Of `v.unsqueeze(-1)`, which has one even if `v` is a vector."""
+    return [each for each in range(v.dim() + 1) if each != dim]
+
+
+def weight_norm(v: Tensor, g: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    dtype = torch.promote_types(v.dtype, torch.float32)
+    norms = v.unsqueeze(-1).norm(2, _other_dims(v, dim), keepdim=True, dtype=dtype).squeeze(-1)
+    return (v * (g.reshape(norms.shape) / norms)).to(v.dtype), norms.reshape(g.shape)
+
+
+def weight_norm_backward(
+    grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int
+) -> tuple[Tensor, Tensor]:
+    dots = (grad * v).unsqueeze(-1).sum(_other_dims(v, dim), keepdim=True).squeeze(-1)
+    norms = norms.reshape(dots.shape).to(v.dtype)
+    grad_g, scale = dots / norms, g.reshape(dots.shape) / norms
+    grad_v = torch.addcmul(grad * scale, v, -scale * grad_g / norms)
+    return grad_v, grad_g.reshape(g.shape)
+
+
+RULES = {
+    aten.native_batch_norm.default: batch_norm,
+    aten._native_batch_norm_legit.default: batch_norm,
+    aten.native_batch_norm_backward.default: batch_norm_backward,
+    aten._batch_norm_with_update.default: decompose(batch_norm_with_update),
+    aten._batch_norm_no_update.default: decompose(batch_norm_no_update),
+    aten._native_batch_norm_legit_no_training.default: decompose(batch_norm_no_training),
+    aten._native_batch_norm_legit_functional.default: decompose(batch_norm_functional),
+    aten.batch_norm_backward.default: decompose(batch_norm_backward_with_reserve),
+    aten.native_group_norm.default: group_norm,
+    aten.native_group_norm_backward.default: group_norm_backward,
+    aten._weight_norm.default: composite(aten._weight_norm.default),
+    aten.norm_except_dim.default: composite(aten.norm_except_dim.default),
+    aten._weight_norm_interface.default: decompose(weight_norm),
+    aten._weight_norm_interface_backward.default: decompose(weight_norm_backward),
+    aten._weight_norm_differentiable_backward.default: intercept(weight_norm_backward),
+}

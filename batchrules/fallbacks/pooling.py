@@ -1,0 +1,84 @@
+"""Pooling and unpooling."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from batchrules._plumbing import Batched, intercept
+from batchrules.fallbacks._aten import aten
+from batchrules.fallbacks._bounds import require_range
+from batchrules.fallbacks._layers import or_empty, stock
+
+
+def _images(arg: Batched, dims: int) -> Tensor:
+    """(batch * N, C, *dims), whether or not an example has an N."""
+    return arg.front(dims + 2).flatten(0, 1)
+
+
+@or_empty
+def fractional(
+    op: OpOverload, x: Batched, kernel: list[int], size: list[int], samples: Batched
+) -> Any:
+    dims = len(size)
+    count = x.shape[0] if x.rank == dims + 2 else 1
+    if x.rank - dims not in (1, 2) or samples.rank != 3 or samples.shape[0] < count:
+        return NotImplemented
+    results = op(_images(x, dims), kernel, size, samples.front()[:, :count].flatten(0, 1))
+    return tuple(each.view(x.batch_size, *x.shape[:-dims], *size) for each in results)
+
+
+@or_empty
+def fractional_backward(
+    op: OpOverload, grad: Batched, x: Batched, kernel: list[int], size: list[int], indices: Batched
+) -> Tensor:
+    dims = len(size)
+    return _scatter_planes(grad.front(), indices.front(), x.shape[-dims:], accumulate=True)
+
+
+def _scatter_planes(
+    values: Tensor, indices: Tensor, size: tuple[int, ...], accumulate: bool
+) -> Tensor:
+    """Zeros with trailing dims of `size`, and `values` at their `indices` into each such plane."""
+    first = values.dim() - len(size)
+    zeros = values.new_zeros(()).expand(*values.shape[:first], math.prod(size))
+    scatter = torch.scatter_add if accumulate else torch.scatter
+    planes = scatter(zeros, first, indices.flatten(first), values.flatten(first))
+    return planes.unflatten(first, size)
+
+
+def unpool(x: Tensor, indices: Tensor, size: list[int], *window: list[int]) -> Any:
+    """An intercept, as vmap cannot run the op's own backward on channels-last indices."""
+    if not (
+        x.shape == indices.shape
+        and x.dim() - len(size) in (1, 2)
+        and len(size) == (3 if window else 2)
+        and indices.dtype == torch.long
+        and x.is_floating_point()
+        and all(each > 0 for each in (*x.shape[1:], *size, *(window[0] if window else ())))
+    ):
+        return NotImplemented
+    require_range(indices, 0, math.prod(size), "max_unpool: indices")
+    return _scatter_planes(x, indices, tuple(size), accumulate=False)
+
+
+RULES = {
+    aten.fractional_max_pool2d.default: fractional,
+    aten.fractional_max_pool3d.default: fractional,
+    aten.fractional_max_pool2d_backward.default: fractional_backward,
+    aten.fractional_max_pool3d_backward.default: fractional_backward,
+    aten.max_unpool2d.default: intercept(unpool),
+    aten.max_unpool3d.default: intercept(unpool),
+} | {
+    getattr(aten, name.format(dims) + direction).default: stock
+    for name in (
+        "avg_pool{}d",
+        "_adaptive_avg_pool{}d",
+        "adaptive_max_pool{}d",
+        "max_pool{}d_with_indices",
+    )
+    for dims in (2, 3)
+    for direction in ("", "_backward")
+}

@@ -1,0 +1,60 @@
+"""Interpolation, sampling on a grid, and the padding modes."""
+
+from typing import Any
+
+from torch import Tensor
+from torch._ops import OpOverload
+
+from batchrules._plumbing import Batched
+from batchrules.fallbacks._aten import aten
+from batchrules.fallbacks._layers import composite, fold, or_empty, stock, unfold
+from batchrules.fallbacks._shapes import fold_into_dim0
+
+
+def _folded_size(arg: Batched, size: list[int]) -> list[int]:
+    return [arg.batch_size * size[0], *size[1:]]
+
+
+@or_empty
+def upsample_backward(
+    op: OpOverload, grad: Batched, output_size: list[int], input_size: list[int], *options: Any
+) -> Tensor:
+    return unfold(op(fold(grad), output_size, _folded_size(grad, input_size), *options), grad)
+
+
+@or_empty
+def affine_grid(op: OpOverload, arg: Batched, size: list[int], align_corners: bool) -> Tensor:
+    """Forward, `arg` is the matrices; backward, the grid's gradient."""
+    return unfold(op(fold(arg), _folded_size(arg, size), align_corners), arg)
+
+
+@or_empty
+def grid_sample(op: OpOverload, x: Batched, grid: Batched, *options: Any) -> Any:
+    """Stock takes the wrong batch size if the two batch dims differ."""
+    if x.bdim is None or grid.bdim is None:
+        return NotImplemented
+    return fold_into_dim0(op, x, grid, *options)
+
+
+_LOOPED_BY_STOCK = [*(f"_upsample_nearest_exact{d}d" for d in (1, 2, 3)), "_upsample_lanczos2d_aa"]
+_BATCHED_BY_STOCK = [
+    *(f"upsample_nearest{d}d" for d in (1, 2, 3)),
+    *(f"upsample_{mode}" for mode in ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d")),
+    *(f"_upsample_{mode}2d_aa" for mode in ("bilinear", "bicubic")),
+    *(f"{mode}_pad{d}d" for mode in ("reflection", "replication") for d in (1, 2, 3)),
+]
+
+RULES = {
+    aten.affine_grid_generator.default: affine_grid,
+    aten.affine_grid_generator_backward.default: affine_grid,
+    aten.grid_sampler_2d.default: grid_sample,
+    aten.grid_sampler_3d.default: grid_sample,
+    aten.grid_sampler_2d_backward.default: stock,
+    aten.grid_sampler_3d_backward.default: stock,
+}
+for _name in _LOOPED_BY_STOCK:
+    RULES[getattr(aten, _name).vec] = composite(getattr(aten, _name).vec)
+    RULES[getattr(aten, _name).default] = or_empty(fold_into_dim0)
+    RULES[getattr(aten, f"{_name}_backward").default] = upsample_backward
+for _name in _BATCHED_BY_STOCK:
+    RULES[getattr(aten, _name).default] = RULES[getattr(aten, f"{_name}_backward").default] = stock
