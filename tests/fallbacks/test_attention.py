@@ -1,0 +1,349 @@
+import itertools
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
+from torch.func import grad, hessian, jacrev, jvp, vjp, vmap
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.testing import assert_close
+
+from batchrules.testing import assert_vmap_matches_loop
+
+pytestmark = pytest.mark.usefixtures("no_fallback")
+sdpa = F.scaled_dot_product_attention
+rnd = partial(torch.randn, dtype=torch.float64)
+aten = torch.ops.aten
+FORWARD = "aten::_scaled_dot_product_flash_attention_for_cpu"
+
+
+def plain(q, k, v, mask=None, is_causal=False, scale=None, enable_gqa=False):
+    """Attention from its definition, in ops that have every derivative."""
+    if enable_gqa:
+        k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if mask is not None:
+        scores = scores + (mask if mask.is_floating_point() else mask.to(q.dtype).log())
+    odds = scores.exp().tril() if is_causal else scores.exp()
+    total = odds.sum(-1, keepdim=True)
+    return odds / (total + (total == 0)) @ v
+
+
+def qkv(*lead, groups=None, dtype=torch.float64):
+    shared = lead if groups is None else (*lead[:-1], groups)
+    shapes = (*lead, 3, 4), (*shared, 5, 4), (*shared, 5, 4)
+    return [torch.randn(shape, dtype=dtype) for shape in shapes]
+
+
+def with_an_empty_row(*lead):
+    mask = torch.rand(*lead, 3, 5) < 0.7
+    mask[..., 1, :] = False
+    return mask
+
+
+def gradients(attention, count=3):
+    return grad(lambda *args: attention(*args).sin().sum(), tuple(range(count)))
+
+
+def ops_of(run):
+    with torch.autograd.profiler.profile() as profile:
+        run()
+    return [event.name for event in profile.function_events]
+
+
+CASES = {
+    "plain": lambda: (qkv(2, 2), {}),
+    "causal": lambda: (qkv(2, 2), {"is_causal": True, "scale": 0.3}),
+    "grouped": lambda: (qkv(2, 4, groups=2), {"enable_gqa": True}),
+    "bool mask": lambda: ([*qkv(2, 2), with_an_empty_row(2, 1)], {}),
+    "float mask": lambda: ([*qkv(2, 2), rnd(3, 5)], {}),
+    "padding mask": lambda: ([*qkv(2, 2), rnd(2, 1, 1, 5)], {}),
+    "3-D mask": lambda: ([*qkv(2, 2), rnd(2, 3, 5)], {}),
+    "no heads": lambda: (qkv(), {}),
+    "no batch": lambda: ([*qkv(4, groups=1), with_an_empty_row()], {"enable_gqa": True}),
+    "five dims": lambda: ([*qkv(2, 3, 2), with_an_empty_row(3, 1)], {}),
+    "broadcast keys": lambda: (qkv(2, 2, groups=1), {}),
+    "narrow values": lambda: ([*qkv(2, 2)[:2], rnd(2, 2, 5, 2)], {}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_matches_the_loop(case):
+    args, options = CASES[case]()
+    assert_vmap_matches_loop(partial(sdpa, **options), *args)
+
+
+def derivative(mode, f, xs):
+    """A function of the same arguments: one derivative of f along a fixed direction."""
+    generator = torch.Generator().manual_seed(0)
+    like = lambda tensors: tuple(rnd(x.shape, generator=generator) for x in tensors)
+    if mode == "f":
+        tangents = like(xs)
+        return lambda *args: jvp(f, args, tangents)[1]
+    return grad(lambda *args: sum(y.sin().sum() for y in f(*args)), tuple(range(len(xs))))
+
+
+@pytest.mark.parametrize("case", ["causal", "grouped", "bool mask", "padding mask", "five dims"])
+@pytest.mark.parametrize("modes", ["f", "r", "ff", "fr", "rf", "rr", "rrr", "rfr", "frf"])
+def test_derivatives_of_every_order_follow_the_definition(case, modes):
+    args, options = CASES[case]()
+    xs = [x for x in args if x.is_floating_point()]
+    batch = [torch.stack([x, x.flip(-1)]) for x in xs]
+
+    def derived(attention):
+        f = lambda *floats: (attention(*floats, *args[len(xs) :], **options),)
+        for mode in modes:
+            f = derivative(mode, f, xs)
+        return f
+
+    expected = [derived(plain)(*row) for row in zip(*batch, strict=True)]
+    assert_close(derived(sdpa)(*xs), expected[0])
+    assert_close(vmap(derived(sdpa))(*batch), list(map(torch.stack, zip(*expected, strict=True))))
+
+
+@pytest.mark.parametrize("argnum", range(4))
+def test_hessian_in_one_argument_alone(argnum):
+    args = *qkv(1, 2), rnd(3, 5)
+    loss = lambda attention: lambda *xs: attention(*xs).sin().sum()
+    expected = hessian(loss(plain), argnum)(*args)
+    assert_close(hessian(loss(sdpa), argnum)(*args), expected)
+    assert_close(jacrev(jacrev(loss(sdpa), argnum), argnum)(*args), expected)
+
+
+def test_plain_autograd_around_vmap_reaches_a_mask_that_hides_its_need_for_grad():
+    args = [x.requires_grad_() for x in (*qkv(2, 1, 2), rnd(2, 3, 5))]
+    assert torch.autograd.gradcheck(vmap(sdpa), args, fast_mode=True, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(
+        vmap(sdpa), args, fast_mode=True, check_fwd_over_rev=True, check_batched_grad=True
+    )
+
+
+@pytest.mark.parametrize("case", ["plain", "causal", "grouped", "bool mask", "no batch"])
+def test_per_sample_gradients_call_each_fused_kernel_once(case):
+    args, options = CASES[case]()
+    batch = [torch.stack([x] * 3) for x in args]
+    ops = ops_of(lambda: vmap(gradients(partial(sdpa, **options)))(*batch))
+    assert ops.count(FORWARD) == ops.count(FORWARD + "_backward") == 1
+    assert "aten::bmm" not in ops
+
+
+def test_sdpa_kernel_still_selects_math():
+    with sdpa_kernel(SDPBackend.MATH):
+        assert FORWARD not in ops_of(lambda: vmap(sdpa)(*qkv(3, 1, 2)))
+
+
+def test_eager_attention_is_stock():
+    out = sdpa(*(x.requires_grad_() for x in qkv(2, 2)))
+    assert out.grad_fn.name() == "ScaledDotProductFlashAttentionForCpuBackward0"
+
+
+@pytest.mark.parametrize("case", ["causal", "grouped", "bool mask", "float mask"])
+def test_batched_backward_after_an_eager_forward(case):
+    args, options = CASES[case]()
+    leaves = [x.requires_grad_() for x in args[:3]]
+    out = sdpa(*args, **options)
+    cotangents = rnd(3, *out.shape)
+    backward = partial(torch.autograd.grad, out, leaves, retain_graph=True)
+    expected = list(map(torch.stack, zip(*map(backward, cotangents), strict=True)))
+    assert_close(vmap(backward)(cotangents), expected)
+    assert_close(backward(cotangents, is_grads_batched=True), expected)
+
+
+def test_stock_fused_op_called_directly():
+    op = aten._scaled_dot_product_flash_attention_for_cpu
+    mask = rnd(3, 5)
+    assert_vmap_matches_loop(lambda *xs: op(*xs, attn_mask=mask), *qkv(2, 2))
+
+
+def test_mask_and_is_causal_combine_where_stock_lets_them():
+    mask = with_an_empty_row()
+    args = qkv(3, 1, 2)
+    assert_close(
+        vmap(partial(sdpa, attn_mask=mask, is_causal=True))(*args), plain(*args, mask, True)
+    )
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.3])
+def test_causal_with_a_scale_that_is_not_positive(scale):
+    args = qkv(3, 1, 2)
+    ours, expected = (gradients(partial(f, is_causal=True, scale=scale)) for f in (sdpa, plain))
+    assert_close(vmap(ours)(*args), expected(*args))
+
+
+def test_a_row_of_huge_negative_numbers_keeps_the_gradient_of_stocks_math():
+    mask = torch.zeros(3, 5, dtype=torch.float64)
+    mask[1] = torch.finfo(mask.dtype).min
+    assert_vmap_matches_loop(lambda *xs: sdpa(*xs, mask), *qkv(2))
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        lambda x: x.mT.contiguous().mT,
+        lambda x: x[..., :1, :].expand(x.shape),
+        lambda x: x[..., :1].expand(x.shape),
+        lambda x: x.as_strided(x.shape, (20, 10, 1, x.shape[-1], 1)),
+        lambda x: x.permute(1, 2, 3, 4, 0).contiguous().permute(4, 0, 1, 2, 3),
+    ],
+)
+def test_any_strides(layout):
+    args = [layout(x) for x in (*qkv(3, 2, 2), with_an_empty_row(3, 2, 2))]
+    assert_close(vmap(gradients(sdpa))(*args), gradients(plain)(*args))
+
+
+def test_result_may_be_viewed_and_written_where_stocks_may():
+    def f(attention, x):
+        heads = x.transpose(0, 1)
+        return attention(heads, heads, heads).mul_(2).view(-1)
+
+    xs = rnd(3, 5, 2, 4)
+    assert_close(*(vmap(gradients(partial(f, each), 1))(xs) for each in (sdpa, plain)))
+
+
+@pytest.mark.parametrize("lead", [(0, 2, 2), (3, 0, 2), (1, 1, 1)])
+def test_empty_and_single_batches(lead):
+    args = qkv(*lead)
+    assert_close(vmap(gradients(sdpa))(*args), gradients(plain)(*args))
+    assert_close(*(jvp(vmap(f), (*args,), (*args,)) for f in (sdpa, plain)))
+
+
+def test_dropout_follows_vmaps_randomness():
+    args = [x.expand(8, *x.shape) for x in qkv(2, 2)]
+    dropped = gradients(partial(sdpa, dropout_p=0.5))
+    same, different = (vmap(dropped, randomness=mode)(*args)[2] for mode in ("same", "different"))
+    assert_close(same, same[:1].expand_as(same))
+    assert len(different.unique(dim=0)) == 8
+    assert not torch.allclose(same, vmap(gradients(sdpa))(*args)[2])
+    with pytest.raises(RuntimeError, match="randomness"):
+        vmap(dropped)(*args)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_autocast_gives_the_loops_dtype_and_values(dtype):
+    args = *qkv(3, 1, 2, dtype=dtype), torch.randn(3, 3, 5, dtype=dtype)
+    with torch.autocast("cpu"):
+        expected = torch.stack([sdpa(*row) for row in zip(*args, strict=True)])
+        assert_close(vmap(sdpa)(*args), expected)
+        tangent = jvp(vmap(sdpa), args, args)[1]
+    assert tangent.dtype == expected.dtype
+    assert_close(tangent.to(dtype), jvp(vmap(plain), args, args)[1], atol=0.05, rtol=0.05)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_float32_mask_with_any_dtype(dtype):
+    args = [torch.randn(3, 1, 2, 40, 8, dtype=dtype) for _ in range(3)]
+    mask = torch.randn(3, 1, 1, 40, 40)
+    expected = plain(*(x.double() for x in args), mask).to(dtype)
+    loose = {"atol": 0.02, "rtol": 0.02} if dtype == torch.bfloat16 else {}
+    assert_close(vmap(sdpa)(*args, mask), expected, **loose)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda q, k, v: sdpa(q.float(), k, v),
+        lambda q, k, v: sdpa(q[..., :2], k, v),
+        lambda q, k, v: sdpa(q, k[:, :2], v[:, :2]),
+        lambda q, k, v: sdpa(q, k[:, :2], v[:, :2], enable_gqa=True),
+        lambda q, k, v: sdpa(q, k, v, q[0, 0]),
+        lambda q, k, v: sdpa(q, k, v, torch.ones(3, 5, dtype=torch.long)),
+        lambda q, k, v: sdpa(q, k, v[:, :, :4]),
+    ],
+)
+def test_bad_arguments_raise(spoil):
+    with pytest.raises(RuntimeError, match=r"dtype|size|heads"):
+        vmap(spoil)(*qkv(2, 1, 3))
+
+
+def test_a_trace_keeps_the_batch_size_symbolic():
+    f = vmap(gradients(sdpa))
+    traced = make_fx(lambda q, k, v: f(q, k, v), tracing_mode="symbolic")(*qkv(7, 2, 2))
+    args = qkv(9, 2, 2)
+    assert_close(traced(*args), gradients(plain)(*args))
+
+
+def test_compiles():
+    args = qkv(3, 1, 2)
+    compiled = torch.compile(vmap(gradients(sdpa)), backend="aot_eager", fullgraph=True)
+    assert_close(compiled(*args), gradients(plain)(*args))
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_our_ops_pass_opcheck_and_fill_their_outs(backward):
+    op = torch.ops.batchrules.attention
+    args = *qkv(2, 4, groups=2), rnd(1, 1, 3, 5), True, 0.4
+    if backward:
+        op, args = torch.ops.batchrules.attention_backward, (*args, *op(*args), rnd(2, 4, 3, 4))
+    outs = {a.name: rnd(0) for a in op.out._schema.arguments if a.is_out}
+    op.out(*args, **outs)
+    assert_close(list(outs.values()), op(*args))
+    args[0].requires_grad_()
+    torch.library.opcheck(op.default, args)
+
+
+def test_our_ops_refuse_shapes_that_the_kernel_would_overrun():
+    q, k, v = qkv(2, 2)
+    with pytest.raises(RuntimeError, match="key and value"):
+        torch.ops.batchrules.attention(q, k[:1], v[:1], None, False, None)
+    with pytest.raises(RuntimeError, match="mask must"):
+        torch.ops.batchrules.attention(q, k, v, rnd(1, 1, 3, 2), False, None)
+    with pytest.raises(RuntimeError, match="do not fit"):
+        torch.ops.batchrules.attention_backward(q, k, v, None, False, None, q, q[0], q)
+
+
+DEVICE_OPS = {
+    "flash": lambda q, k, v, bias: aten._scaled_dot_product_flash_attention(q, k, v),
+    "efficient": lambda *xs: aten._scaled_dot_product_efficient_attention(*xs, True),
+    "cudnn": lambda *xs: aten._scaled_dot_product_cudnn_attention(*xs, True),
+}
+
+
+@pytest.mark.parametrize("kernel", DEVICE_OPS)
+@pytest.mark.parametrize("bias_dim", [0, None])
+def test_device_kernels_fold_to_the_right_shapes_on_meta_tensors(kernel, bias_dim):
+    q, k, v = (torch.empty(3, 2, 4, n, 8, device="meta") for n in (6, 10, 10))
+    bias = torch.empty(3, 2, 1, 6, 10, device="meta").expand(3, 2, 4, 6, 10)
+    f = gradients(lambda *xs: DEVICE_OPS[kernel](*xs)[0])
+    results = vmap(f, (0, None, 0, bias_dim))(q, k[0], v, bias[0] if bias_dim is None else bias)
+    assert [x.shape for x in results] == [q.shape, k.shape, v.shape]
+
+
+def test_backward_with_dropout_is_not_folded_unless_forward_was():
+    q = torch.empty(2, 4, 6, 8, device="meta")
+    f = lambda q: aten._scaled_dot_product_efficient_attention(q, q, q, None, True, 0.5)[0]
+    with pytest.raises(RuntimeError, match=r"fallback|random"):
+        vmap(vjp(f, q)[1], randomness="same")(q.expand(3, *q.shape))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(
+    ("backend", "mask_dim"),
+    [
+        (SDPBackend.FLASH_ATTENTION, "no mask"),
+        *itertools.product(
+            [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION], ["no mask", 0, None]
+        ),
+    ],
+)
+def test_cuda_kernels_match_the_definition(backend, mask_dim):
+    args = list(torch.randn(3, 3, 2, 4, 70, 64, device="cuda", dtype=torch.float16))
+    masks = torch.rand(3, 2, 1, 70, 70, device="cuda") < 0.8
+    mask = {"no mask": None, 0: masks, None: masks[0]}[mask_dim]
+    in_dims = 0, 0, 0, 0 if mask_dim == 0 else None
+    with sdpa_kernel(backend):
+        try:
+            sdpa(*(x[0] for x in args), None if mask is None else masks[0])
+        except RuntimeError:
+            pytest.skip("this GPU lacks the kernel")
+        inner = vmap(gradients(sdpa), in_dims)(*args, mask)
+        outer = gradients(vmap(sdpa, in_dims))(*args, mask)
+    expected = gradients(plain)(*(x.double() for x in args), mask)
+    assert_close([inner, outer], [expected] * 2, atol=0.02, rtol=0.02, check_dtype=False)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_cuda_has_forward_mode_and_second_order():
+    args = [x.cuda() for x in qkv(1, 2, dtype=torch.float32)]
+    assert_close(*(hessian(lambda *xs, f=f: f(*xs).sin().sum())(*args) for f in (sdpa, plain)))
