@@ -5,6 +5,7 @@ python benchmarks/models.py [MODEL ...] [--only ours,loop] [--profile]
 
 import argparse
 import contextlib
+import copy
 import itertools
 import os
 import sys
@@ -25,9 +26,18 @@ Run = Callable[[], dict[str, Tensor]]
 def opacus(work: Workload) -> Run:
     """Opacus's hooks, on a copy of the model in which it has put its own layers."""
     from opacus import GradSampleModule
+    from opacus.layers import DPMultiheadAttention
     from opacus.validators import ModuleValidator
 
-    fixed = ModuleValidator.fix(work.model).train()
+    def boolean_mask(module, args, kwargs):  # nn.TransformerEncoder hands its attention floats
+        return args, kwargs | {"key_padding_mask": kwargs["key_padding_mask"].bool()}
+
+    fixed = copy.deepcopy(work.model).train()
+    if not ModuleValidator.is_valid(fixed):
+        fixed = ModuleValidator.fix(fixed)
+    for module in fixed.modules():
+        if isinstance(module, DPMultiheadAttention):
+            module.register_forward_pre_hook(boolean_mask, with_kwargs=True)
     model = GradSampleModule(fixed, loss_reduction="sum", strict=False)
 
     def run() -> dict[str, Tensor]:
@@ -66,7 +76,7 @@ def norms(grads: dict[str, Tensor]) -> Tensor:
 
 
 def working(work: Workload, names: list[str]) -> tuple[dict[str, Run], dict[str, str]]:
-    """The contenders that give the loop's gradients, and what is the matter with each other."""
+    """The contenders that run, and a remark on each that fails or differs from the loop."""
     expected = norms(work.by_loop())
     runs, faults = {}, {}
     for name in names:
@@ -75,9 +85,8 @@ def working(work: Workload, names: list[str]) -> tuple[dict[str, Run], dict[str,
                 run = CONTENDERS[name](work)
                 grads = run()
             if name in PER_SAMPLE and not torch.allclose(norms(grads), expected, rtol=1e-3):
-                faults[name] = "wrong"
-            else:
-                runs[name] = run
+                faults[name] = ", differs"
+            runs[name] = run
         except Exception as error:
             faults[name] = "not installed" if isinstance(error, ImportError) else "raises"
             print(f"{name}: {str(error).splitlines()[0]}", file=sys.stderr)
@@ -153,9 +162,8 @@ def main() -> None:
             continue
         ms = best_milliseconds(runs, args.seconds)
         for name, run in runs.items():
-            cells[name] = f"{ms[name]:,.{int(ms[name] < 20)}f} ms"
-            if not args.no_memory:
-                cells[name] += f" ({peak_megabytes(name, run):,.0f} MB)"
+            memory = "" if args.no_memory else f" ({peak_megabytes(name, run):,.0f} MB)"
+            cells[name] = f"{ms[name]:,.{int(ms[name] < 20)}f} ms{memory}{cells.get(name, '')}"
         parameters = sum(p.numel() for p in work.model.parameters())
         print_row(
             [model, f"{parameters / 1e6:.2f}M", len(work.batch[0])]
