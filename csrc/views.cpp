@@ -1,12 +1,48 @@
-// Rules for the backward ops of views. Each writes a gradient into zeros of input_sizes.
+// Rules for ops that only move elements: writes through a view or a mask, and their backwards.
+#include <ATen/EmptyTensor.h>
+#include <ATen/ExpandUtils.h>
+#include <ATen/Parallel.h>
+#include <ATen/ops/_assert_async.h>
+#include <ATen/ops/_to_copy.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/diagonal_backward.h>
 #include <ATen/ops/select_backward.h>
 #include <ATen/ops/slice_backward.h>
+#include <ATen/ops/unfold_backward.h>
 
 #include "plumbing.h"
+#include "views_kernel.h"
 
 namespace batchrules {
 namespace {
+
+// Whether a kernel may work on this tensor's memory, unseen by autograd, tracers and transforms.
+bool is_plain(const Tensor& tensor) {
+  using c10::DispatchKey;
+  constexpr c10::DispatchKeySet observers(
+      {DispatchKey::Python, DispatchKey::PreDispatch, DispatchKey::Tracer});
+  const auto keys = tensor.key_set() - c10::autograd_dispatch_keyset_with_ADInplaceOrView -
+                    c10::autocast_dispatch_keyset;
+  return keys.highestPriorityTypeId() == DispatchKey::CPU &&
+         !c10::impl::tls_local_dispatch_key_set().included_.has_any(observers) &&
+         !(tensor.requires_grad() && c10::GradMode::is_enabled()) &&
+         !tensor._fw_grad(/*level=*/0).defined();
+}
+
+// Fills a new tensor by calling fill(pointer to row i, i). Not through the dispatcher, where an
+// outer transform would wrap it.
+template <class T, class Fill>
+Tensor from_rows(SymIntArrayRef sizes, at::ScalarType dtype, int64_t rows, const Fill& fill) {
+  Tensor result = at::detail::empty_cpu(C10_AS_INTARRAYREF_SLOW(sizes), dtype);
+  T* data = static_cast<T*>(result.mutable_data_ptr());
+  const int64_t width = result.numel() / std::max<int64_t>(rows, 1);
+  at::parallel_for(0, rows, (1 << 15) / (width + 1) + 1, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) fill(data + i * width, i);
+  });
+  return result;
+}
+
+// ---- Views ----
 
 // The result has input_sizes' rank, so dims wrap against that, not against the gradient's. The
 // gradient is padded to the view's rank, lest its batch dim broadcast against an example's dims.
@@ -35,11 +71,222 @@ Batched diagonal_backward_rule(Batched grad, SymIntArrayRef input_sizes, int64_t
                                                shifted(dim1, rank), shifted(dim2, rank)));
 }
 
-const Family views("views", {
-                                batch_rule<select_backward_rule>("aten::select_backward"),
-                                batch_rule<slice_backward_rule>("aten::slice_backward"),
-                                batch_rule<diagonal_backward_rule>("aten::diagonal_backward"),
-                            });
+template <class Real>
+Tensor overlap_add(const Tensor& grad, SymIntArrayRef sizes, int64_t dim, int64_t step) {
+  const int64_t inner = c10::multiply_integers(grad.sizes().slice(dim + 1, grad.dim() - dim - 2));
+  const views::Windows windows{sizes[dim].expect_int(), inner, grad.size(dim), grad.size(-1), step};
+  const Real* in = grad.const_data_ptr<Real>();
+  const int64_t rows = c10::multiply_integers(grad.sizes().slice(0, dim));
+  return from_rows<Real>(sizes, grad.scalar_type(), rows, [&](Real* out, int64_t i) {
+    views::overlap_add(out, in + i * windows.count * inner * windows.size, windows);
+  });
+}
+
+Batched unfold_backward_rule(Batched grad, SymIntArrayRef input_sizes, int64_t dim, int64_t size,
+                             int64_t step) {
+  SymDimVector sizes = prepend(grad.batch_size(), input_sizes);
+  dim = shifted(dim, input_sizes.size());
+  if (input_sizes.empty()) sizes.emplace_back(1);  // a scalar unfolds as a vector of one
+  Tensor windows = grad.front(sizes.size());
+
+  TORCH_CHECK(step > 0 && size >= 0 && sizes[dim] >= size, "unfold_backward: no windows of size ",
+              size, " and step ", step, " fit a dim of size ", sizes[dim]);
+  SymDimVector expected = sizes;
+  expected[dim] = size == 0 && input_sizes.empty() ? 1 : (sizes[dim] - size) / step + 1;
+  expected.emplace_back(size);
+  windows = windows.expand_symint(expected);
+
+  const bool single = windows.scalar_type() == at::kFloat;
+  const bool has_kernel = (single || windows.scalar_type() == at::kDouble) && is_plain(windows);
+  if (has_kernel) windows = windows.contiguous();
+  Tensor result;
+  if (has_kernel && is_plain(windows) && size > 0) {
+    result = (single ? overlap_add<float> : overlap_add<double>)(windows, sizes, dim, step);
+  } else {
+    result = at::unfold_backward_symint(windows, sizes, dim, size, step);
+  }
+  return at_front(input_sizes.empty() ? result.squeeze(1) : result);
+}
+
+// Stock's rules scatter by index, which is slow and takes only bounds inside the tensor.
+
+Batched select_scatter_rule(Batched self, Batched src, int64_t dim, SymInt index) {
+  TORCH_CHECK_INDEX(self.rank() > 0, "select_scatter: self is a scalar, so there is no dim ", dim);
+  return at_front(
+      self.front().select_scatter_symint(src.front(), shifted(dim, self.rank()), index));
+}
+
+Batched slice_scatter_rule(Batched self, Batched src, int64_t dim, std::optional<SymInt> start,
+                           std::optional<SymInt> end, SymInt step) {
+  TORCH_CHECK_INDEX(self.rank() > 0, "slice_scatter: self is a scalar, so there is no dim ", dim);
+  return at_front(
+      self.front().slice_scatter_symint(src.front(), shifted(dim, self.rank()), start, end, step));
+}
+
+// ---- Masks ----
+
+SymDimVector shape(const Batched& tensor) {
+  SymDimVector sizes(tensor.value.sym_sizes());
+  if (tensor.bdim) sizes.erase(sizes.begin() + *tensor.bdim);
+  return sizes;
+}
+
+// A contiguous row for each example, broadcast to `to`. A shared tensor has one row.
+Tensor rows(const Batched& tensor, SymIntArrayRef to) {
+  const Tensor aligned = tensor.aligned(to.size());
+  return aligned.expand_symint(prepend(aligned.sym_size(0), to))
+      .reshape_symint({aligned.sym_size(0), c10::multiply_integers(to)})
+      .contiguous();
+}
+
+template <class T>
+const T* row(const Tensor& rows, int64_t i) {
+  return static_cast<const T*>(rows.const_data_ptr()) + (rows.size(0) == 1 ? 0 : i * rows.size(1));
+}
+
+// Calls fn with an unsigned integer as wide as an element. Undefined if no kernel is that wide.
+template <class Fn>
+Tensor with_word(const Tensor& tensor, const Fn& fn) {
+  const auto width = tensor.element_size();
+  return width == 2   ? fn(uint16_t())
+         : width == 4 ? fn(uint32_t())
+         : width == 8 ? fn(uint64_t())
+                      : Tensor();
+}
+
+int64_t checked_count(const Tensor& mask, int64_t example, int64_t available) {
+  const int64_t count = views::count_set(row<uint8_t>(mask, example), mask.size(1));
+  TORCH_CHECK(count <= available, "masked_scatter: mask of example ", example, " selects ", count,
+              " elements, but source has only ", available);
+  return count;
+}
+
+// For each element, how many are set up to and including it.
+Tensor checked_places(const Tensor& mask, const SymInt& available) {
+  Tensor places = mask.cumsum(1);
+  at::_assert_async(places.slice(1, -1).le(available).all(),
+                    "masked_scatter: mask selects more elements than source has");
+  return places;
+}
+
+void check_mask(const Batched& mask) {
+  TORCH_CHECK(mask.value.scalar_type() == at::kBool,
+              "masked_scatter only supports boolean masks, but got ", mask.value.scalar_type());
+}
+
+Batched masked_scatter_rule(Batched self, Batched mask, Batched source) {
+  check_mask(mask);
+  const auto dtype = self.value.scalar_type();
+  TORCH_CHECK(source.value.scalar_type() == dtype, "masked_scatter: expected self and source to ",
+              "have same dtypes but got ", dtype, " and ", source.value.scalar_type());
+  const SymDimVector to = at::infer_size_symdimvector(shape(self), shape(mask));
+  const SymDimVector sizes = prepend(self.batch_size(), to);
+  const Tensor kept = rows(self, to), set = rows(mask, to), given = rows(source, shape(source));
+
+  if (is_plain(kept) && is_plain(set) && is_plain(given)) {
+    const Tensor result = with_word(kept, [&]<class Word>(Word) {
+      return from_rows<Word>(sizes, dtype, sizes[0].expect_int(), [&](Word* out, int64_t i) {
+        checked_count(set, i, given.size(1));
+        views::spread(out, row<uint8_t>(set, i), row<Word>(given, i), row<Word>(kept, i),
+                      set.size(1));
+      });
+    });
+    if (result.defined()) return at_front(result);
+  }
+  // Place 0 is padding, read before the first element that is set.
+  const Tensor places = checked_places(set, given.sym_size(1)).expand_symint({sizes[0], -1});
+  const Tensor padded = at::constant_pad_nd(given, {1, 0}).expand_symint({sizes[0], -1});
+  return at_front(padded.gather(1, places).where(set, kept).reshape_symint(sizes));
+}
+
+Batched masked_scatter_backward_rule(Batched grad, Batched mask, SymIntArrayRef source_sizes) {
+  check_mask(mask);
+  const SymDimVector from = at::infer_size_symdimvector(shape(grad), shape(mask));
+  const SymDimVector sizes = prepend(grad.batch_size(), source_sizes);
+  const SymInt available = c10::multiply_integers(source_sizes);
+  const Tensor in = rows(grad, from), set = rows(mask, from);
+
+  if (is_plain(in) && is_plain(set)) {
+    const Tensor result = with_word(in, [&]<class Word>(Word) {
+      const int64_t width = available.expect_int();
+      const auto fill = [&](Word* out, int64_t i) {
+        std::fill(out + checked_count(set, i, width), out + width, Word(0));
+        views::pack(out, row<uint8_t>(set, i), row<Word>(in, i), set.size(1));
+      };
+      return from_rows<Word>(sizes, in.scalar_type(), sizes[0].expect_int(), fill);
+    });
+    if (result.defined()) return at_front(result);
+  }
+  // Place 0 takes the elements that are not set, and is dropped.
+  const Tensor places = checked_places(set, available).mul(set).expand_symint({sizes[0], -1});
+  const Tensor packed = in.new_zeros_symint({sizes[0], available + 1})
+                            .scatter(1, places, in.expand_symint({sizes[0], -1}));
+  return at_front(packed.slice(1, 1).reshape_symint(sizes).contiguous());
+}
+
+// The result has the shape that input and mask broadcast to. Autograd sums it down.
+Batched masked_select_backward_rule(Batched grad, Batched input, Batched mask) {
+  const SymDimVector to = at::infer_size_symdimvector(shape(input), shape(mask));
+  const Tensor zeros = grad.value.new_zeros_symint(to);
+  return masked_scatter_rule({zeros, std::nullopt, grad.batch_size()}, mask, grad);
+}
+
+// ---- Cases that stock's rules get wrong. The rest is left to them. ----
+
+// Stock rolls a batch of scalars along the batch.
+std::optional<Batched> roll_rule(Batched self, SymIntArrayRef shifts, at::IntArrayRef dims) {
+  if (self.rank() > 0) return std::nullopt;
+  TORCH_CHECK_INDEX(dims.empty(), "Dimension specified as ", dims[0],
+                    " but tensor has no dimensions");
+  TORCH_CHECK(shifts.size() == 1, "roll: a scalar takes one shift, but got ", shifts.size());
+  return Batched{self.value.clone(), self.bdim};
+}
+
+bool is_channels_last(std::optional<at::MemoryFormat> format) {
+  return format == at::MemoryFormat::ChannelsLast || format == at::MemoryFormat::ChannelsLast3d;
+}
+
+// Stock applies the format to the whole batch, which has one dim too many. This gives it to each
+// example: copy(tensor) must return a contiguous copy.
+template <class Copy>
+Batched channels_last(const Batched& self, at::MemoryFormat format, const Copy& copy) {
+  const int64_t rank = format == at::MemoryFormat::ChannelsLast ? 4 : 5;
+  TORCH_CHECK(self.rank() == rank, "required rank ", rank, " tensor to use ",
+              rank == 4 ? "channels_last" : "channels_last_3d", " format");
+  return at_front(copy(self.front().movedim(2, -1)).movedim(-1, 2));
+}
+
+std::optional<Batched> clone_rule(Batched self, std::optional<at::MemoryFormat> format) {
+  if (!is_channels_last(format)) return std::nullopt;
+  return channels_last(self, *format,
+                       [](const Tensor& t) { return t.clone(at::MemoryFormat::Contiguous); });
+}
+
+std::optional<Batched> to_copy_rule(Batched self, std::optional<at::ScalarType> dtype,
+                                    std::optional<at::Layout> layout,
+                                    std::optional<at::Device> device, std::optional<bool> pin,
+                                    bool non_blocking, std::optional<at::MemoryFormat> format) {
+  if (!is_channels_last(format)) return std::nullopt;
+  return channels_last(self, *format, [&](const Tensor& t) {
+    return at::_to_copy(t, dtype, layout, device, pin, non_blocking, at::MemoryFormat::Contiguous);
+  });
+}
+
+const Family family("views",
+                    {
+                        batch_rule<select_backward_rule>("aten::select_backward"),
+                        batch_rule<slice_backward_rule>("aten::slice_backward"),
+                        batch_rule<diagonal_backward_rule>("aten::diagonal_backward"),
+                        batch_rule<unfold_backward_rule>("aten::unfold_backward"),
+                        batch_rule<select_scatter_rule>("aten::select_scatter"),
+                        batch_rule<slice_scatter_rule>("aten::slice_scatter"),
+                        batch_rule<masked_scatter_rule>("aten::masked_scatter"),
+                        batch_rule<masked_scatter_backward_rule>("aten::masked_scatter_backward"),
+                        batch_rule<masked_select_backward_rule>("aten::masked_select_backward"),
+                        batch_rule<roll_rule>("aten::roll"),
+                        batch_rule<clone_rule>("aten::clone"),
+                        batch_rule<to_copy_rule>("aten::_to_copy"),
+                    });
 
 }  // namespace
 }  // namespace batchrules

@@ -1,11 +1,18 @@
-"""Rule shapes: each serves every op that treats its dims in one way."""
+"""Rule shapes: each serves every op that treats its dims in one way.
 
+A rule that finds bad input may return NotImplemented: stock's loop then raises the op's own error.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch._C import DispatchKey
 from torch._ops import OpOverload
 
-from batchrules._plumbing import Batched
+from batchrules._plumbing import Batched, decompose
 
 
 def shifted(dim: int, rank: int) -> int:
@@ -19,19 +26,141 @@ def shifted(dim: int, rank: int) -> int:
     return dim % size + 1
 
 
+def result_type(tensors: Sequence[Batched]) -> torch.dtype:
+    """As `torch.result_type` on one example, where a scalar counts only if of a higher kind."""
+    ranked = [tensor.value.dtype for tensor in tensors if tensor.rank]
+    everything = functools.reduce(torch.promote_types, (tensor.value.dtype for tensor in tensors))
+    dtype = functools.reduce(torch.promote_types, ranked) if ranked else everything
+    if torch.can_cast(everything, dtype):
+        return dtype
+    return dtype.to_complex() if dtype.is_floating_point else everything
+
+
+def check_writable(op: OpOverload, tensors: Sequence[Batched]) -> None:
+    """An in-place op cannot write a batch of results to a tensor that the examples share."""
+    if tensors[0].bdim is None and _is_in_place(op):
+        raise RuntimeError(
+            f"vmap: {op.name()} would write in-place to a tensor that is not batched, but another "
+            "of its arguments is. Use the out-of-place op, or batch the tensor that it writes to."
+        )
+
+
 def pointwise(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    """For an op that broadcasts its tensors and works element by element."""
-    rank = max(arg.rank for arg in args if isinstance(arg, Batched))
-    return op(*(arg.aligned(rank) if isinstance(arg, Batched) else arg for arg in args), **kwargs)
+    """For an op that broadcasts its tensors and works element by element, in place or not."""
+    tensors = _tensors(args, kwargs)
+    check_writable(op, tensors)
+    rank = max(tensor.rank for tensor in tensors)
+    if tensors[0].rank < rank and _is_in_place(op):
+        raise RuntimeError(
+            f"{op.name()}: output with shape {list(tensors[0].shape)} doesn't match the "
+            f"broadcast shape, which has {rank} dims"
+        )
+    scalars = any(tensor.rank == 0 and tensor.bdim is not None for tensor in tensors)
+    if not scalars or len({tensor.value.dtype for tensor in tensors}) == 1:
+        return _call(op, args, kwargs, lambda t: t.value if t.bdim is None else t.aligned(rank))
+
+    # A batch of scalars has a dim, which would give it a say in the result's dtype.
+    dtype = result_type(tensors)
+
+    def demoted(tensor: Batched) -> Tensor:
+        value = tensor.aligned(rank)
+        return value if torch.promote_types(value.dtype, dtype) == dtype else value.to(dtype)
+
+    return _call(op, args, kwargs, demoted)
+
+
+def leading_dims(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """For an op that takes any number of leading dims, if all its tensors have the same ones."""
+    check_writable(op, _tensors(args, kwargs))
+    return _call(op, args, kwargs, Batched.front)
+
+
+def matrices(op: OpOverload, first: Batched, *args: Any, **kwargs: Any) -> Any:
+    """As `leading_dims`, for an op that would take a batch of vectors for one matrix."""
+    return leading_dims(op, first, *args, **kwargs) if first.rank >= 2 else NotImplemented
 
 
 def fold_into_dim0(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """For an op whose tensors and results all start with a dim of independent items."""
-    first = next(arg for arg in args if isinstance(arg, Batched))
-    folded = (arg.front().flatten(0, 1) if isinstance(arg, Batched) else arg for arg in args)
-    result = op(*folded, **kwargs)
+    first = _tensors(args, kwargs)[0]
+    result = _call(op, args, kwargs, lambda tensor: tensor.front().flatten(0, 1))
 
     def unfold(tensor: Tensor) -> Tensor:
         return tensor.unflatten(0, (first.batch_size, first.shape[0]))
 
     return unfold(result) if isinstance(result, Tensor) else tuple(map(unfold, result))
+
+
+def along_dim(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """For an op that works along its argument `dim`, and keeps the rank of its first tensor."""
+    tensors = _tensors(args, kwargs)
+    check_writable(op, tensors)
+    rank, at = tensors[0].rank, _position(op, "dim")
+    args = (*args[:at], shifted(args[at], rank), *args[at + 1 :])
+    result = _call(op, args, kwargs, lambda tensor: tensor.front(1))
+    return result if rank else result.squeeze(1)
+
+
+def reduction(op: OpOverload, self: Batched, *args: Any, **kwargs: Any) -> Tensor:
+    """For an op that reduces its list `dim`, or all dims if that is empty."""
+    at = _position(op, "dim") - 1
+    dims = [shifted(dim, self.rank) for dim in args[at] or range(max(self.rank, 1))]
+    result = op(self.front(1), *args[:at], dims, *args[at + 1 :], **kwargs)
+    return result if self.rank else result.reshape(self.batch_size)
+
+
+def through_copy(functional: Callable[..., Tensor]) -> decompose:
+    """For an in-place op whose out-of-place form does not keep `self` for its backward."""
+    return decompose(lambda self, *args, **kwargs: self.copy_(functional(self, *args, **kwargs)))
+
+
+def composites(*ops: OpOverload) -> dict[OpOverload, decompose]:
+    """Entries for ops that torch itself defines by other ops, yet loops over."""
+
+    def definition(op: OpOverload) -> decompose:
+        # Not op.decompose, which changes once torch._decomp has been imported.
+        key = DispatchKey.CompositeImplicitAutograd
+        return decompose(lambda *args, **kwargs: op._op_dk(key, *args, **kwargs))
+
+    return {op: definition(op) for op in ops}
+
+
+def common(values: Tensor, complaint: str, if_none: int = 0) -> int:
+    """The one integer that every example has, in every enclosing vmap."""
+    values = torch.func.debug_unwrap(values)
+    if values.numel() == 0:
+        return if_none
+    low, high = map(int, values.aminmax())
+    if low != high:
+        raise RuntimeError(f"vmap: {complaint} (from {low} to {high}).")
+    return low
+
+
+def common_length(op: OpOverload, lengths: Tensor, if_none: int = 0) -> int:
+    """The length of a result that depends on values, which must not differ between examples."""
+    return common(lengths, f"{op.name()} gives the examples differently shaped results", if_none)
+
+
+def _is_in_place(op: OpOverload) -> bool:
+    return torch.Tag.inplace in op.tags
+
+
+@functools.cache
+def _position(op: OpOverload, name: str) -> int:
+    return [argument.name for argument in op._schema.arguments].index(name)
+
+
+def _tensors(args: Iterable[Any], kwargs: Mapping[str, Any]) -> list[Batched]:
+    return [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Batched)]
+
+
+def _call(
+    op: OpOverload,
+    args: Iterable[Any],
+    kwargs: Mapping[str, Any],
+    convert: Callable[[Batched], Tensor],
+) -> Any:
+    return op(
+        *[convert(arg) if isinstance(arg, Batched) else arg for arg in args],
+        **{name: convert(arg) if isinstance(arg, Batched) else arg for name, arg in kwargs.items()},
+    )

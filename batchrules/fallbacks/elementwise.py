@@ -1,0 +1,94 @@
+"""Ops that work element by element."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch._ops import OpOverload
+
+from batchrules._plumbing import Batched, decompose, intercept
+from batchrules.fallbacks._aten import aten
+from batchrules.fallbacks._shapes import composites, leading_dims, pointwise, through_copy
+
+
+def copy(op: OpOverload, self: Batched, src: Batched, non_blocking: bool) -> Any:
+    if src.rank > self.rank:
+        return NotImplemented
+    return op(self.front(), src.aligned(self.rank), non_blocking)
+
+
+def fill(op: OpOverload, self: Batched, value: Batched) -> Any:
+    if value.rank:
+        return NotImplemented
+    filled = value.front(self.rank).expand(-1, *self.shape)
+    return filled.to(self.value, memory_format=torch.contiguous_format, copy=True)
+
+
+def masked_fill(self: Tensor, mask: Tensor, value: Tensor) -> Any:
+    if value.dim() or mask.dtype != torch.bool or value.is_complex() > self.is_complex():
+        return NotImplemented
+    return torch.where(mask, value.to(self), self)
+
+
+def rrelu(self: Tensor, lower: float, upper: float, training: bool, generator: Any) -> Any:
+    """Stock refuses under vmap, even in eval mode, which draws nothing."""
+    transforms = [each.key() for each in _functorch.get_interpreter_stack() or ()]
+    if _functorch.TransformType.Vmap not in transforms or lower > upper:
+        return NotImplemented
+    if not training:
+        return torch.nn.functional.leaky_relu(self, (lower + upper) / 2)
+    draws = torch.rand(self.shape, generator=generator, dtype=self.dtype, device=self.device)
+    return self * torch.where(self <= 0, lower + (upper - lower) * draws, 1)
+
+
+def rrelu_(self: Tensor, *args: Any) -> Any:
+    result = rrelu(self.clone(), *args)
+    return result if result is NotImplemented else self.copy_(result)
+
+
+def _overloads(names: str, *overloads: str) -> list[OpOverload]:
+    return [getattr(getattr(aten, name), each) for name in names.split() for each in overloads]
+
+
+_POLYNOMIALS = """
+    special_chebyshev_polynomial_t special_shifted_chebyshev_polynomial_t
+    special_chebyshev_polynomial_u special_shifted_chebyshev_polynomial_u
+    special_chebyshev_polynomial_v special_shifted_chebyshev_polynomial_v
+    special_chebyshev_polynomial_w special_shifted_chebyshev_polynomial_w
+    special_hermite_polynomial_h special_hermite_polynomial_he
+    special_laguerre_polynomial_l special_legendre_polynomial_p
+"""
+_POINTWISE = [
+    *_overloads(_POLYNOMIALS, "default", "n_scalar", "x_scalar"),
+    *_overloads("special_airy_ai special_log_ndtr _conj_physical _neg_view zero", "default"),
+    *_overloads("addcdiv_ addcmul_ conj_physical_ gelu_ heaviside_ hypot_", "default"),
+    *_overloads("igamma_ igammac_ ldexp_ nextafter_ polygamma_", "default"),
+    *_overloads("eq_ ne_ ge_ gt_ le_ lt_", "Scalar", "Tensor"),
+    *_overloads("floor_divide_ fmod_ lerp_ remainder_", "Scalar", "Tensor"),
+    *_overloads("xlogy_", "Scalar_Other", "Tensor"),
+    aten.div_.Scalar_mode,
+    aten.fill.Scalar,
+    aten.mish_backward.default,
+    aten.pow_.Tensor,
+]
+
+RULES = {
+    **dict.fromkeys(_POINTWISE, pointwise),
+    aten._dirichlet_grad.default: leading_dims,
+    aten._standard_gamma_grad.default: leading_dims,
+    aten.rrelu_with_noise_backward.default: leading_dims,
+    aten.copy.default: copy,
+    aten.fill.Tensor: fill,
+    aten.masked_fill.Tensor: decompose(masked_fill),
+    aten.masked_fill_.Tensor: through_copy(torch.masked_fill),
+    aten.rrelu.default: intercept(rrelu),
+    aten.rrelu_.default: intercept(rrelu_),
+    **composites(
+        *_overloads("chalf conj fix_ isclose negative_ square_", "default"),
+        *_overloads("greater_ greater_equal_ less_ less_equal_ not_equal_", "Scalar", "Tensor"),
+        *_overloads("float_power_ subtract_", "Scalar", "Tensor"),
+        *_overloads("clip_", "default", "Tensor"),
+        *_overloads("divide_ subtract", "Scalar"),
+    ),
+}

@@ -1,0 +1,12 @@
+"""Fourier transforms."""
+
+from batchrules.fallbacks._aten import aten
+from batchrules.fallbacks._shapes import composites
+
+RULES = composites(
+    aten.fft_ihfft2.default,
+    aten.fft_ihfftn.default,
+    aten.istft.default,
+    aten.stft.center,
+    aten.stft.default,
+)

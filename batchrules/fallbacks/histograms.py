@@ -1,0 +1,178 @@
+"""Histograms. Each finds a bin for every value, with the kernel's own rounding, and adds them up."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from batchrules._plumbing import Batched
+from batchrules.fallbacks._aten import aten
+from batchrules.fallbacks._shapes import common_length, composites
+
+_DTYPES = (torch.float32, torch.float64)  # narrower ones round at every step of the kernel
+
+
+def _totals(places: Tensor, weights: Tensor, bins: int) -> Tensor:
+    """Sums each row's weights by place. Place `bins` is for what no bin holds."""
+    zeros = weights.new_zeros(places.shape[0], bins + 1)
+    return zeros.scatter_add(1, places, weights.expand_as(places))[:, :bins].contiguous()
+
+
+def _limits(op: OpOverload, values: Tensor, margin: float) -> tuple[Tensor, Tensor]:
+    """The range of each row, widened if it is one point."""
+    low, high = values.amin(1, keepdim=True), values.amax(1, keepdim=True)
+    finite = low.isfinite() & high.isfinite()
+    torch._assert_async(finite.all(), f"{op.name()}: the range of an example is not finite")
+    point = low == high
+    return torch.where(point, low - margin, low), torch.where(point, high + margin, high)
+
+
+def _even_edges(op: OpOverload, values: Tensor, bins: int, span: Sequence[float] | None) -> Tensor:
+    if span is not None or not values.shape[1]:
+        edges = torch.histogram(torch.empty(0, dtype=values.dtype), bins, range=span).bin_edges
+        return edges.to(values.device).repeat(values.shape[0], 1)
+    # As linspace does it: outwards from the nearer end.
+    low, high = _limits(op, values, 0.5)
+    index = torch.arange(bins + 1, dtype=values.dtype, device=values.device)
+    lower = index < (bins + 1) // 2
+    ends, steps = torch.where(lower, low, high), torch.where(lower, index, index - bins)
+    return torch.addcmul(ends, (high - low) / bins, steps)
+
+
+def _count(
+    columns: Sequence[Tensor], edges: Sequence[Tensor], weight: Batched | None, density: bool
+) -> Tensor:
+    """`columns` and `edges` have an entry for each coordinate, with a row for each example."""
+    bins = [each.shape[1] - 1 for each in edges]
+    places = outside = None
+    for values, bounds, count in zip(columns, edges, bins, strict=True):
+        inner = bounds[:, 1:-1].contiguous()  # the last bin includes its right edge
+        place = torch.searchsorted(inner, values.contiguous(), right=True)
+        beyond = ~((values >= bounds[:, :1]) & (values <= bounds[:, -1:]))
+        places = place if places is None else place.add(places, alpha=count)
+        outside = beyond if outside is None else outside | beyond
+    assert places is not None and outside is not None
+    weights = columns[0].new_ones(()) if weight is None else weight.flat()
+    counts = _totals(places.masked_fill(outside, math.prod(bins)), weights, math.prod(bins))
+    if density:
+        counts = counts / counts.sum(1, keepdim=True)
+    counts = counts.unflatten(1, bins)
+    for dim, bounds in enumerate(edges if density else ()):
+        sizes = [count if d == dim else 1 for d, count in enumerate(bins)]
+        counts = counts / bounds.diff().unflatten(1, sizes)
+    return counts
+
+
+def _valid(points: Batched, bins: Sequence[int | Batched], weight: Batched | None) -> bool:
+    dtype = points.value.dtype
+    edges = [each for each in bins if isinstance(each, Batched)]
+    return (
+        dtype in _DTYPES
+        and all(each > 0 for each in bins if not isinstance(each, Batched))
+        and all(e.rank == 1 and e.shape[0] > 1 and e.value.dtype == dtype for e in edges)
+        and (weight is None or weight.value.dtype == dtype)
+        and (weight is None or math.prod(weight.shape) * len(bins) == math.prod(points.shape))
+    )
+
+
+def histogram(
+    op: OpOverload,
+    self: Batched,
+    bins: int | Batched,
+    *,
+    weight: Batched | None,
+    density: bool,
+    range: list[float] | None = None,
+) -> Any:
+    if not _valid(self, [bins], weight):
+        return NotImplemented
+    values = self.flat()
+    edges = (
+        bins.front().clone() if isinstance(bins, Batched) else _even_edges(op, values, bins, range)
+    )
+    return _count([values], [edges], weight, density), edges
+
+
+def _columns(points: Batched) -> Sequence[Tensor]:
+    return points.front().flatten(1, -2).unbind(2)
+
+
+def edges_dd(op: OpOverload, self: Batched, bins: list[int], *, range: Any, **kwargs: Any) -> Any:
+    if self.rank < 2 or not 0 < len(bins) == self.shape[-1] or not _valid(self, bins, None):
+        return NotImplemented
+    if range is not None and len(range) != 2 * len(bins):
+        return NotImplemented
+    return [
+        _even_edges(op, values, count, range and range[2 * d : 2 * d + 2])
+        for d, (values, count) in enumerate(zip(_columns(self), bins, strict=True))
+    ]
+
+
+def histogram_dd(
+    op: OpOverload,
+    self: Batched,
+    bins: list[Any],
+    *,
+    weight: Batched | None,
+    density: bool,
+    range: list[float] | None = None,
+) -> Any:
+    if self.rank < 2 or not 0 < len(bins) == self.shape[-1] or not _valid(self, bins, weight):
+        return NotImplemented
+    if isinstance(bins[0], Batched):
+        edges = [each.front() for each in bins]
+    elif (edges := edges_dd(op, self, bins, range=range)) is NotImplemented:
+        return NotImplemented
+    return _count(_columns(self), edges, weight, density)
+
+
+def histc(op: OpOverload, self: Batched, bins: int, lowest: float, highest: float) -> Any:
+    if not _valid(self, [bins], None) or not -math.inf < lowest <= highest < math.inf:
+        return NotImplemented
+    values = self.flat().detach()
+    if not values.shape[1]:
+        return values.new_zeros(self.batch_size, bins)
+    if lowest == highest:  # each example's own range, which leaves nothing outside
+        low, high = _limits(op, values, 1)
+    else:
+        low, high = values.new_full((), lowest), values.new_full((), highest)
+    places = ((values - low) * bins / (high - low)).clamp(max=bins - 1)
+    if lowest != highest:
+        places = torch.where((values >= low) & (values <= high), places, bins)
+    return _totals(places.long(), values.new_ones(()), bins)
+
+
+def bincount(op: OpOverload, self: Batched, weights: Batched | None, minlength: int) -> Any:
+    dtype = self.value.dtype
+    if self.rank != 1 or dtype == torch.bool or dtype.is_floating_point or dtype.is_complex:
+        return NotImplemented
+    if minlength < 0 or (weights is not None and weights.shape != self.shape):
+        return NotImplemented
+    places = self.front().long()
+    if not self.shape[0]:
+        return places.new_zeros(self.batch_size, minlength)
+    torch._assert_async((places.amin(1) >= 0).all(), "bincount: input must not be negative")
+    bins = common_length(op, (places.amax(1) + 1).clamp(min=minlength), if_none=minlength)
+    if weights is None:
+        return _totals(places, places.new_ones(()), bins)
+    amounts = weights.front()
+    return _totals(places, amounts if amounts.dtype == torch.float32 else amounts.double(), bins)
+
+
+RULES = {
+    aten.bincount.default: bincount,
+    aten.histc.default: histc,
+    aten.histogram.bin_ct: histogram,
+    aten.histogram.bins_tensor: histogram,
+    aten._histogramdd_bin_edges.default: edges_dd,
+    aten._histogramdd_from_bin_cts.default: histogram_dd,
+    aten._histogramdd_from_bin_tensors.default: histogram_dd,
+    **composites(
+        aten.histogramdd.default,
+        aten.histogramdd.int_bins,
+        aten.histogramdd.TensorList_bins,
+    ),
+}

@@ -1,0 +1,210 @@
+"""Ops that read or write by index or by mask, and ops that find indices."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from batchrules._plumbing import Batched, decompose
+from batchrules.fallbacks._aten import aten
+from batchrules.fallbacks._shapes import (
+    along_dim,
+    check_writable,
+    common_length,
+    composites,
+    result_type,
+    shifted,
+    through_copy,
+)
+
+
+@contextlib.contextmanager
+def _flat_index(op: OpOverload, index: Batched, size: int) -> Iterator[Tensor]:
+    """A row of indices for each example, none negative. Explains it if using them fails."""
+    rows = index.aligned().flatten(1) if index.rank else index.aligned(1)
+    try:
+        yield rows.add(rows < 0, alpha=size).expand(index.batch_size, -1)
+    except (RuntimeError, IndexError) as error:
+        if "out of bounds" not in str(error):
+            raise
+        culprit = "an index"
+        if not torch._C._functorch.is_functorch_wrapped_tensor(rows):
+            example, place = map(int, ((rows < -size) | (rows >= size)).nonzero()[0])
+            culprit = f"index {int(rows[example, place])} of example {example}"
+        raise IndexError(f"{op.name()}: {culprit} is out of range for {size} elements") from None
+
+
+def take(op: OpOverload, self: Batched, index: Batched) -> Any:
+    if self.bdim is None:
+        return Batched(op(self.value, index.value), index.bdim)
+    if index.value.dtype != torch.long:
+        return NotImplemented
+    with _flat_index(op, index, math.prod(self.shape)) as rows:
+        return self.flat().gather(1, rows).reshape(self.batch_size, *index.shape)
+
+
+def put(op: OpOverload, self: Batched, index: Batched, source: Batched, accumulate: bool) -> Any:
+    if index.value.dtype != torch.long or math.prod(index.shape) != math.prod(source.shape):
+        return NotImplemented
+    scatter = torch.scatter_add if accumulate else torch.scatter
+    with _flat_index(op, index, math.prod(self.shape)) as rows:
+        return scatter(self.flat(), 1, rows, source.flat()).reshape(self.batch_size, *self.shape)
+
+
+def put_(op: OpOverload, self: Batched, index: Batched, source: Batched, accumulate: bool) -> Any:
+    check_writable(op, [self])
+    target = self.front()
+    if not target.is_contiguous():  # so it has no flat view
+        result = put(op, self, index, source, accumulate)
+        return result if result is NotImplemented else target.copy_(result)
+    if index.value.dtype != torch.long or math.prod(index.shape) != math.prod(source.shape):
+        return NotImplemented
+    scatter_ = Tensor.scatter_add_ if accumulate else Tensor.scatter_
+    with _flat_index(op, index, math.prod(self.shape)) as rows:
+        return scatter_(self.flat(), 1, rows, source.flat())
+
+
+def by_slices(scatter: OpOverload) -> Any:
+    """For index_copy and its kin. If the examples' indices differ, `scatter` does the same job."""
+
+    def rule(
+        op: OpOverload,
+        self: Batched,
+        dim: int,
+        index: Batched,
+        source: Batched,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        check_writable(op, [self])
+        dim = shifted(dim, self.rank)
+        target, slices, count = self.front(1), source.front(1), math.prod(index.shape)
+        if index.rank > 1 or slices.shape != (*target.shape[:dim], count, *target.shape[dim + 1 :]):
+            return NotImplemented
+        if index.bdim is None:
+            result = op(target, dim, index.value, slices, *args, **kwargs)
+        else:
+            sizes = [self.batch_size] + [count if d == dim else 1 for d in range(1, target.dim())]
+            places = index.front().reshape(sizes).long().expand_as(slices)
+            result = scatter(target, dim, places, slices, *args, **kwargs)
+        return result if self.rank else result.squeeze(1)
+
+    return rule
+
+
+def masked_select(op: OpOverload, self: Batched, mask: Batched) -> Any:
+    """Stock searches the shared mask once for each example, and fails on an empty batch."""
+    if mask.bdim is not None or mask.value.dtype != torch.bool:
+        return NotImplemented
+    values, chosen = torch.broadcast_tensors(self.front(mask.rank), mask.aligned(self.rank))
+    places = mask.value.expand(chosen.shape[1:]).flatten().nonzero().squeeze(1)
+    return Batched(values, 0, self.batch_size).flat().index_select(1, places)
+
+
+def isin(op: OpOverload, elements: Batched, tests: Any, *, invert: bool, **kwargs: Any) -> Any:
+    if not isinstance(tests, Batched):
+        return Batched(op(elements.value, tests, invert=invert, **kwargs), elements.bdim)
+    if any(t.value.dtype == torch.bool or t.value.is_complex() for t in (elements, tests)):
+        return NotImplemented
+    dtype = result_type([elements, tests])
+    if tests.bdim is None:  # assume_unique holds for an example, not for the batch
+        found = op(elements.value.to(dtype), tests.value.to(dtype), invert=invert)
+        return Batched(found, elements.bdim)
+    wanted, known = elements.flat().to(dtype), tests.flat().to(dtype)
+    if known.shape[1] <= 16:
+        found = (wanted.unsqueeze(1) == known.unsqueeze(2)).any(1)
+    else:
+        known = known.sort().values
+        # NaN sorts last, but would mislead the search.
+        ordered = known.nan_to_num(math.inf, math.inf, -math.inf)[:, :-1].contiguous()
+        found = known.gather(1, torch.searchsorted(ordered, wanted.contiguous())) == wanted
+    return (~found if invert else found).reshape(elements.batch_size, *elements.shape)
+
+
+def scalar_isin(element: float, tests: Tensor, *, assume_unique: bool, invert: bool) -> Tensor:
+    return (tests != element).all() if invert else (tests == element).any()
+
+
+def searchsorted(sequence: Tensor, value: float, **kwargs: Any) -> Any:
+    if sequence.dim() != 1:
+        return NotImplemented
+    dtype = torch.result_type(sequence, value)
+    values = torch.full((1,), value, dtype=dtype, device=sequence.device)
+    return torch.searchsorted(sequence, values, **kwargs).squeeze(0)
+
+
+def nonzero_static(op: OpOverload, self: Batched, *, size: int, fill_value: int) -> Any:
+    if size < 0:
+        return NotImplemented
+    seen = (self.flat() != 0).cumsum(1)
+    if not self.rank or not seen.shape[1]:
+        return seen.new_full((self.batch_size, size, self.rank), fill_value)
+    wanted = torch.arange(1, size + 1, device=seen.device).repeat(self.batch_size, 1)
+    places = torch.searchsorted(seen.contiguous(), wanted)
+    strides = [math.prod(self.shape[d + 1 :]) for d in range(self.rank)]
+    coordinates = [places // step % n for step, n in zip(strides, self.shape, strict=True)]
+    return torch.stack(coordinates, 2).masked_fill((places == seen.shape[1])[..., None], fill_value)
+
+
+# The shapes of the next results depend on values. Like stock's loop, they need examples that agree.
+
+
+def argwhere(op: OpOverload, self: Batched) -> Tensor:
+    size = common_length(op, self.flat().count_nonzero(1))
+    return nonzero_static(op, self, size=size, fill_value=0)
+
+
+def unique(op: OpOverload, self: Batched, sort: bool, return_inverse: bool) -> Any:
+    ordered, order = self.flat().sort()
+    changes = ordered[:, 1:] != ordered[:, :-1]
+    groups = torch.constant_pad_nd(changes, (1, 0)).cumsum(1)[:, : ordered.shape[1]]
+    size = common_length(op, changes.sum(1) + 1) if ordered.shape[1] else 0
+    values = ordered.new_empty(self.batch_size, size).scatter(1, groups, ordered)
+    if not return_inverse:
+        return values, groups.new_empty(self.batch_size, 0)
+    return values, groups.scatter(1, order, groups).reshape(self.batch_size, *self.shape)
+
+
+def repeat_interleave(op: OpOverload, repeats: Batched, *, output_size: int | None) -> Any:
+    if repeats.rank != 1 or repeats.value.dtype not in (torch.int, torch.long):
+        return NotImplemented
+    counts = repeats.front()
+    totals = counts.sum(1)
+    size = common_length(op, totals) if output_size is None else output_size
+    torch._assert_async((counts >= 0).all(), "repeat_interleave: repeats cannot be negative")
+    torch._assert_async((totals == size).all(), "repeat_interleave: output_size is not their sum")
+    # The index goes up by one wherever a run ends.
+    ends = counts.cumsum(1)
+    steps = counts.new_zeros(repeats.batch_size, size + 1).scatter_add(
+        1, ends, counts.new_ones(()).expand_as(ends)
+    )
+    return steps[:, :size].cumsum(1, dtype=counts.dtype)
+
+
+RULES = {
+    aten.take.default: take,
+    aten.put.default: put,
+    aten.put_.default: put_,
+    aten.index_copy_.default: by_slices(aten.scatter_.src),
+    aten.index_reduce.default: by_slices(aten.scatter_reduce.two),
+    aten.index_reduce_.default: by_slices(aten.scatter_reduce_.two),
+    aten.scatter_.reduce: along_dim,
+    aten.scatter_.src: along_dim,
+    aten.scatter_.value: along_dim,
+    aten.scatter_.value_reduce: along_dim,
+    aten.masked_scatter_.default: through_copy(torch.masked_scatter),
+    aten.masked_select.default: masked_select,
+    aten.isin.Scalar_Tensor: decompose(scalar_isin),
+    aten.isin.Tensor_Scalar: isin,
+    aten.isin.Tensor_Tensor: isin,
+    aten.searchsorted.Scalar: decompose(searchsorted),
+    aten.nonzero_static.default: nonzero_static,
+    aten.argwhere.default: argwhere,
+    aten._unique.default: unique,
+    aten.repeat_interleave.Tensor: repeat_interleave,
+    **composites(aten.cummaxmin_backward.default),
+}

@@ -1,0 +1,101 @@
+"""Linear algebra and distances."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from batchrules._plumbing import Batched, decompose
+from batchrules.fallbacks._aten import aten
+from batchrules.fallbacks._shapes import composites, matrices
+
+_EXACT = 2  # cdist's compute_mode that takes differences, not a matrix product
+
+
+def accumulate(product: Callable[[Tensor, Tensor], Tensor]) -> decompose:
+    """For addmm_ and its kin. With beta=0 the old values are ignored, even NaN."""
+
+    def fn(self: Tensor, a: Tensor, b: Tensor, *, beta: Any, alpha: Any) -> Any:
+        update = product(a, b)
+        if (update.shape, update.dtype) != (self.shape, self.dtype) or self.dtype == torch.bool:
+            return NotImplemented
+        if beta == 1:
+            return self.add_(update, alpha=alpha)
+        return self.copy_(update * alpha if beta == 0 else (self * beta).add(update, alpha=alpha))
+
+    return decompose(fn)
+
+
+def ldl_solve(op: OpOverload, factors: Batched, pivots: Batched, b: Batched, **kwargs: Any) -> Any:
+    if min(factors.rank, b.rank) < 2 or pivots.shape != factors.shape[:-1]:
+        return NotImplemented
+    rank = max(factors.rank, b.rank)
+    return op(factors.front(rank), pivots.front(rank - 1), b.front(rank), **kwargs)
+
+
+def cdist_backward(
+    op: OpOverload, grad: Batched, x1: Batched, x2: Batched, p: float, distances: Batched
+) -> Tensor:
+    """Stock's rule reads one gradient if only `grad` is batched, and returns it for all."""
+    rank = max(x1.rank, x2.rank)
+    leading = (grad.batch_size, *distances.shape[:-2])
+    g, a, b, d = (
+        each.front(rank).expand(*leading, -1, -1).contiguous() for each in (grad, x1, x2, distances)
+    )
+    return op(g, a, b, p, d)
+
+
+def _pairs(points: Batched) -> Tensor:
+    """The two ends of each distance, in pdist's order."""
+    return torch.triu_indices(points.shape[0], points.shape[0], 1, device=points.value.device)
+
+
+def pdist(op: OpOverload, self: Batched, p: float) -> Any:
+    if self.rank != 2:
+        return NotImplemented
+    points, (i, j) = self.front(), _pairs(self)
+    distances = aten._cdist_forward.default(points, points, p, _EXACT)
+    return distances.flatten(1).index_select(1, i * self.shape[0] + j)
+
+
+def pdist_backward(
+    op: OpOverload, grad: Batched, self: Batched, p: float, distances: Batched
+) -> Tensor:
+    points, (i, j), n = self.front(), _pairs(self), self.shape[0]
+
+    def symmetric(condensed: Batched) -> Tensor:
+        zeros = points.new_zeros(self.batch_size, n * n)
+        upper = zeros.index_copy(1, i * n + j, condensed.front()).unflatten(1, (n, n))
+        return upper + upper.mT
+
+    return aten._cdist_backward.default(symmetric(grad), points, points, p, symmetric(distances))
+
+
+RULES = {
+    aten.linalg_lu.default: matrices,
+    aten.ormqr.default: matrices,
+    aten.tril_.default: matrices,
+    aten.triu_.default: matrices,
+    aten.linalg_ldl_solve.default: ldl_solve,
+    aten.addbmm_.default: accumulate(lambda a, b: torch.bmm(a, b).sum(0, dtype=a.dtype)),
+    aten.addmm_.default: accumulate(torch.mm),
+    aten.addmv_.default: accumulate(torch.mv),
+    aten.addr_.default: accumulate(torch.outer),
+    aten.baddbmm_.default: accumulate(torch.bmm),
+    aten._cdist_backward.default: cdist_backward,
+    aten._pdist_forward.default: pdist,
+    aten._pdist_backward.default: pdist_backward,
+    **composites(
+        aten.chain_matmul.default,
+        aten.linalg_cond.p_str,
+        aten.linalg_matrix_rank.default,
+        aten.linalg_matrix_rank.tol_tensor,
+        aten.linalg_pinv.rcond_tensor,
+        aten.linalg_tensorsolve.default,
+        aten.lu_solve.default,
+        aten.pdist.default,
+        aten.vander.default,
+    ),
+}

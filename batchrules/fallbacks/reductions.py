@@ -1,0 +1,91 @@
+"""Reductions and scans."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from batchrules._plumbing import Batched, decompose
+from batchrules.fallbacks._aten import aten
+from batchrules.fallbacks._shapes import along_dim, common, composites, reduction, shifted
+
+
+def equal(op: OpOverload, self: Batched, other: Batched) -> bool:
+    """One bool can answer for a batch only if its examples agree, as they do in torch's checks."""
+    if self.shape != other.shape:
+        return False
+    same = (self.flat() == other.flat()).all(1)
+    complaint = "torch.equal is data-dependent control flow, and the examples' answers differ"
+    # No example has an answer in an empty batch, and torch's checks ask whether input is valid.
+    return bool(common(same, complaint, if_none=True))
+
+
+def assert_async(op: OpOverload, self: Batched, *message: str) -> Any:
+    if any(size != 1 for size in self.shape):
+        return NotImplemented
+    return op(self.value.all(), *message)
+
+
+def norm(self: Tensor, p: float | None, *, dtype: torch.dtype) -> Tensor:
+    return aten.norm.ScalarOpt_dim_dtype(self, p, [], False, dtype=dtype)
+
+
+def renorm(op: OpOverload, self: Batched, p: float, dim: int, maxnorm: float) -> Any:
+    if self.rank < 2:
+        return NotImplemented
+    dim = shifted(dim, self.rank)
+    slices = self.front().movedim(dim, 1)
+    return op(slices.flatten(0, 1), p, 0, maxnorm).reshape(slices.shape).movedim(1, dim)
+
+
+def renorm_(self: Tensor, *args: Any) -> Tensor:
+    return self.copy_(self.clone().renorm(*args))  # the backward reads the old values
+
+
+def segments(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """For segment_reduce and its backward, whose last tensor by position is the data."""
+    *tensors, reduce = args
+    data = tensors[-1]
+    if not data.rank:
+        return NotImplemented
+    kwargs = {k: v.front().contiguous() if isinstance(v, Batched) else v for k, v in kwargs.items()}
+    axis = kwargs["axis"] = shifted(kwargs["axis"], data.rank)
+    # The kernel trusts its bounds, and past an example's end lies the next example.
+    if (offsets := kwargs["offsets"]) is not None:
+        inside = (offsets >= 0) & (offsets <= data.shape[axis - 1])
+        torch._assert_async(inside.all(), "segment_reduce: offsets must lie inside data")
+    elif (lengths := kwargs["lengths"]) is not None and kwargs.get("unsafe", True):
+        inside = (lengths >= 0) & (lengths.cumsum(-1) <= data.shape[axis - 1])
+        torch._assert_async(inside.all(), "segment_reduce: lengths must lie inside data")
+    if data.batch_size == 0:  # the kernel divides by the number of rows
+        if "unsafe" not in kwargs:
+            return data.front().clone()
+        count = lengths.shape[-1] if offsets is None else offsets.shape[-1] - 1
+        return data.value.new_empty(0, *data.shape[: axis - 1], count, *data.shape[axis:])
+    return op(*(tensor.front().contiguous() for tensor in tensors), reduce, **kwargs)
+
+
+RULES = {
+    aten.cumprod_.default: along_dim,
+    aten.cumsum_.default: along_dim,
+    aten.glu_backward_jvp.default: along_dim,
+    aten.glu_jvp.default: along_dim,
+    aten.hash_tensor.default: reduction,
+    aten.linalg__powsum.default: reduction,
+    aten.norm.ScalarOpt_dim_dtype: reduction,
+    aten.norm.ScalarOpt_dtype: decompose(norm),
+    aten.equal.default: equal,
+    aten._assert_async.default: assert_async,
+    aten._assert_async.msg: assert_async,
+    aten.renorm.default: renorm,
+    aten.renorm_.default: decompose(renorm_),
+    aten.segment_reduce.default: segments,
+    aten._segment_reduce_backward.default: segments,
+    **composites(
+        aten.nanquantile.default,
+        aten.nanquantile.scalar,
+        aten.quantile.default,
+        aten.quantile.scalar,
+    ),
+}
