@@ -22,6 +22,7 @@ from batchrules.testing._transforms import TRANSFORMS, Function, Problem
 # Relative to each element plus the result's scale, as rounding follows the terms of a sum.
 _TOLERANCES = {torch.float64: 1e-8, torch.float32: 5e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 _IN_PLACE = re.compile(r"in.?place|out-of-place", re.IGNORECASE)
+_EMPTY_LOOP = re.compile(r"not implemented for (\S+)\. The fallback path .* size 0")
 
 
 @dataclass
@@ -66,6 +67,8 @@ class Trial:
             with _watch.fallbacks(looped.append):
                 actual = self._mapped()(*arguments)
         except Exception as error:
+            if no_loop := _EMPTY_LOOP.search(str(error)):
+                return Result("fallback", f"vmap looped over {no_loop[1]}")
             return Result("error", f"{type(error).__name__}: {error}", error)
         if versions != [tensor._version for tensor in arguments]:
             return Result("wrong", "vmap wrote to an argument that the loop leaves alone")

@@ -1,0 +1,37 @@
+"""The harness: one test for each OpInfo entry. Run one with `-k "entry[take]"`."""
+
+import pytest
+
+from batchrules.testing._ledger import UNEXPLAINED, Ledger
+from batchrules.testing._transforms import TRANSFORMS
+from batchrules.testing._worker import Worker
+
+LEDGER = Ledger.load()
+with Worker() as _worker:
+    NAMES = _worker.names()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_entry(worker, name):
+    """It equals the loop, falls back nowhere, and dispatches no more ops as the batch grows."""
+    if changes := LEDGER.changes(name, worker.check(name)):
+        pytest.fail("\n".join(["The results differ from the ledger:", *changes]), pytrace=False)
+
+
+def test_the_ledger_names_only_opinfo_entries():
+    assert LEDGER.unknown(NAMES) == []
+
+
+def test_every_expected_failure_is_explained():
+    assert [xfail.op for xfail in LEDGER.xfails if xfail.reason.startswith(UNEXPLAINED)] == []
+
+
+@pytest.mark.parametrize("name", ["sin", "select", "nn.functional.linear", "linalg.cholesky"])
+def test_a_differentiable_entry_is_checked_under_every_transform(worker, name):
+    passed = {finding.transform for finding in worker.check(name) if finding.outcome == "ok"}
+    assert passed == set(TRANSFORMS)
+
+
+@pytest.mark.parametrize("name", ["rand_like", "nonzero", "empty_like"])
+def test_what_vmap_refuses_by_design_is_not_applicable(worker, name):
+    assert {finding.outcome for finding in worker.check(name)} <= {"n/a"}
