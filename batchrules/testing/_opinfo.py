@@ -29,7 +29,9 @@ _REPEATS = 6  # the least number of samples that each harder layout is tried on
 _UNINITIALIZED = re.compile(r"resize_")
 # What vmap refuses by design: a random op that was given no `randomness`, and a result whose shape
 # depends on the data.
-_BY_DESIGN = re.compile(r"randomness|random operation|dynamic shape|differently shaped")
+_BY_DESIGN = re.compile(
+    r"randomness error mode|random operation|dynamic shape|differently shaped|aten::nonzero_numpy"
+)
 
 
 @dataclass
