@@ -1,0 +1,114 @@
+"""Packing and padding sequences whose lengths all examples share.
+
+Stock reads the lengths through a pointer, which a transform's wrapper lacks, and copies into
+unbatched buffers.
+"""
+
+import itertools
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._C import _functorch
+
+from batchrules._plumbing import intercept
+from batchrules.fallbacks._aten import aten
+
+
+def shared_integers(tensor: Tensor, name: str) -> list[int]:
+    """The values of a vector of sizes, which under vmap must be the same in every example."""
+    if tensor.dim() != 1 or not tensor.is_cpu or tensor.dtype != torch.int64 or not len(tensor):
+        raise RuntimeError(
+            f"'{name}' must be a non-empty 1D CPU int64 tensor, but is {tensor.dtype} "
+            f"on {tensor.device} with shape {tuple(tensor.shape)}"
+        )
+    dim, size = 0, len(tensor)
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        if _functorch.is_functionaltensor(tensor):
+            torch._sync(tensor)
+        dim += 0 <= _functorch.maybe_get_bdim(tensor) <= dim
+        tensor = _functorch.get_unwrapped(tensor)
+    with torch._C._DisableFuncTorch():
+        rows = tensor.movedim(dim, -1).reshape(-1, size).tolist()
+    if not rows:
+        raise RuntimeError(f"'{name}' is mapped over no examples, so it gives no packed shape")
+    for example, row in enumerate(rows):
+        if row != rows[0]:
+            raise RuntimeError(
+                f"'{name}' of example {example} is {row}, but that of example 0 is {rows[0]}. "
+                "Under vmap, packed sequences must share their lengths, which set their shape. "
+                "Run the layer on the padded input instead: see docs/recurrent.md in batchrules."
+            )
+    return rows[0]
+
+
+def runs_of(batch_sizes: list[int]) -> list[tuple[int, int]]:
+    """The number of steps and the batch size of each stretch in which no sequence ends."""
+    if batch_sizes != sorted(batch_sizes, reverse=True) or batch_sizes[-1] < 1:
+        raise RuntimeError(f"'batch_sizes' must be positive and never grow, but is {batch_sizes}")
+    return [(len(list(run)), batch) for batch, run in itertools.groupby(batch_sizes)]
+
+
+def _transposed(sizes: list[int]) -> list[int]:
+    """Batch sizes from lengths, or lengths from batch sizes. Both descend."""
+    result: list[int] = []
+    for count in range(len(sizes), 0, -1):
+        result += [count] * (sizes[count - 1] - len(result))
+    return result
+
+
+def _sizes_tensor(sizes: list[int]) -> Tensor:
+    """Without a wrapper, so that stock's code can read it too."""
+    with torch._C._DisableFuncTorch():
+        return torch.tensor(sizes, device="cpu")
+
+
+def _pack(input: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+    sizes = shared_integers(lengths, "lengths")
+    input = input.transpose(0, 1) if batch_first else input
+    steps, batch = input.shape[:2]
+    if len(sizes) != batch or not 0 < min(sizes) <= max(sizes) <= steps:
+        raise RuntimeError(f"'lengths' must be {batch} numbers from 1 to {steps}, but is {sizes}")
+    if sizes != sorted(sizes, reverse=True):
+        raise RuntimeError(
+            f"'lengths' must be sorted in decreasing order, but is {sizes}. "
+            "Pass enforce_sorted=False to have it sorted."
+        )
+    batch_sizes = _transposed(sizes)
+    runs = runs_of(batch_sizes)
+    pieces = input[: sizes[0]].split([steps for steps, _ in runs])
+    rows = [piece[:, :batch].flatten(0, 1) for piece, (_, batch) in zip(pieces, runs, strict=True)]
+    return torch.cat(rows), _sizes_tensor(batch_sizes)
+
+
+def _pad(
+    data: Tensor, batch_sizes: Tensor, batch_first: bool, padding_value: float, total_length: int
+) -> tuple[Tensor, Tensor]:
+    sizes = shared_integers(batch_sizes, "batch_sizes")
+    if 0 < total_length < len(sizes):
+        raise RuntimeError(f"total_length is {total_length}, but a sequence has {len(sizes)} steps")
+    runs = runs_of(sizes)
+    if total_length > len(sizes):
+        runs.append((total_length - len(sizes), 0))
+    features = (0, 0) * (data.dim() - 1)
+    pieces = data.split([steps * batch for steps, batch in runs])
+    padded = torch.cat(
+        [
+            F.pad(piece.unflatten(0, run), (*features, 0, sizes[0] - run[1]), value=padding_value)
+            for piece, run in zip(pieces, runs, strict=True)
+        ]
+    )
+    return padded.transpose(0, 1) if batch_first else padded, _sizes_tensor(_transposed(sizes))
+
+
+def _pack_backward(
+    grad: Tensor, input_size: list[int], batch_sizes: Tensor, batch_first: bool
+) -> Tensor:
+    return _pad(grad, batch_sizes, batch_first, 0, input_size[batch_first])[0]
+
+
+RULES = {
+    aten._pack_padded_sequence_backward.default: intercept(_pack_backward),
+    aten._pack_padded_sequence.default: intercept(_pack),
+    aten._pad_packed_sequence.default: intercept(_pad),
+}
