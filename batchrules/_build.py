@@ -20,6 +20,7 @@ _PACKAGE = Path(__file__).parent
 CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
 _INCLUDE = re.compile(rb'^#include "(.+)"', re.MULTILINE)
 _MAX_JOBS = 8  # each compiler takes most of a gigabyte
+_FEWEST_TO_PRECOMPILE = 4
 
 
 def library() -> Path:
@@ -80,36 +81,66 @@ def _private(folder: Path) -> bool:
 
 
 def _build(objects: dict[Path, str], target: Path, where: str) -> Path:
-    # Imported here because an import that finds the library must stay quick.
-    from concurrent.futures import ThreadPoolExecutor
-
-    from filelock import FileLock
+    from filelock import FileLock  # here, because an import that finds the library must be quick
 
     compiler = _toolchain.find_compiler()
     cache = target.parent
     message = f"batchrules: compiling C++ once (about a minute) into {where}"
     print(message, file=sys.stderr, flush=True)
-
-    def produce(output: Path, arguments: list[str]) -> None:
-        """A file appears whole or not at all, so a killed build resumes from what it finished."""
-        if not output.is_file():
-            _toolchain.run([*compiler, *arguments, "-o", str(scratch / output.name)])
-            os.replace(scratch / output.name, output)
-
-    def compile_source(source: Path) -> None:
-        flags = _toolchain.compile_flags(source) + _toolchain.include_flags(CSRC)
-        produce(cache / objects[source], [*flags, "-c", str(source)])
-
     with FileLock(cache / "lock"):  # the system releases it if this process dies
         if target.is_file():
             return target
         for leftover in cache.glob("scratch-*"):
             shutil.rmtree(leftover, ignore_errors=True)
-        scratch = Path(tempfile.mkdtemp(prefix="scratch-", dir=cache))
-        try:
-            with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_JOBS)) as pool:
-                list(pool.map(compile_source, objects))
-            produce(target, [*(str(cache / o) for o in objects.values()), *_toolchain.link_flags()])
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+        outputs = {source: cache / name for source, name in objects.items()}
+        with tempfile.TemporaryDirectory(prefix="scratch-", dir=cache) as scratch:
+            job = _Job(compiler, Path(scratch))
+            job.compile({source: path for source, path in outputs.items() if not path.is_file()})
+            job.produce(target, [*map(str, outputs.values()), *_toolchain.link_flags()])
     return target
+
+
+class _Job:
+    def __init__(self, compiler: list[str], scratch: Path) -> None:
+        self._compiler, self._scratch = compiler, scratch
+
+    def produce(self, output: Path, arguments: list[str]) -> None:
+        """A file appears whole or not at all, so a killed build resumes from what it finished."""
+        partial = self._scratch / f"partial-{output.name}"
+        _toolchain.run([*self._compiler, *arguments, "-o", str(partial)])
+        os.replace(partial, output)
+
+    def compile(self, outputs: dict[Path, Path]) -> None:
+        from concurrent.futures import ThreadPoolExecutor
+
+        glue = [source for source in outputs if not _toolchain.is_kernel(source)]
+        kernels = [source for source in outputs if _toolchain.is_kernel(source)]
+        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_JOBS))
+        try:
+            # The kernels need no header of torch's, so they compile while those are parsed.
+            precompiled = pool.submit(self._precompile, len(glue))
+
+            def compile_one(source: Path) -> None:
+                header = precompiled.result() if source in glue else []
+                self.produce(outputs[source], [*_flags(source), *header, "-c", str(source)])
+
+            list(pool.map(compile_one, kernels + glue))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _precompile(self, users: int) -> list[str]:
+        """Flags that spare each file the parsing of torch's headers, where that pays."""
+        if users < _FEWEST_TO_PRECOMPILE:
+            return []
+        header = Path(shutil.copy(CSRC / "precompiled.h", self._scratch))
+        try:
+            self.produce(
+                header.with_suffix(".h.gch"), [*_flags(header), "-xc++-header", str(header)]
+            )
+        except BuildError:
+            return []  # it takes 300 MB of disk, and the build can do without
+        return ["-include", str(header)]
+
+
+def _flags(source: Path) -> list[str]:
+    return _toolchain.compile_flags(source) + _toolchain.include_flags(CSRC)

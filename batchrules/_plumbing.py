@@ -82,10 +82,7 @@ Entry = Callable[..., Any] | decompose | intercept
 def install(library: torch.library.Library, op: OpOverload, entry: Entry) -> None:
     key = "FuncTorchDynamicLayerFrontMode" if isinstance(entry, intercept) else "FuncTorchBatched"
     replaced = torch.library.get_kernel(op, key)
-    if isinstance(entry, intercept):
-        run = entry.fn
-    else:
-        run = functools.partial(_run_batched, op, entry)
+    run = entry.fn if isinstance(entry, intercept) else functools.partial(_run_batched, op, entry)
 
     def kernel(keys: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         # The dispatcher drops trailing arguments that equal their defaults.

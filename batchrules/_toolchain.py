@@ -26,9 +26,13 @@ def _user_flags() -> list[str]:
     return shlex.split(os.environ.get("BATCHRULES_CXXFLAGS", ""))
 
 
-def compile_flags(source: Path) -> list[str]:
+def is_kernel(source: Path) -> bool:
     """Files named *kernel.cpp hold the arithmetic. The rest is glue, which -O1 compiles sooner."""
-    if source.stem.endswith("kernel"):
+    return source.stem.endswith("kernel")
+
+
+def compile_flags(source: Path) -> list[str]:
+    if is_kernel(source):
         speed = ["-O3", *_VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), [])]
     else:
         speed = ["-O1"]

@@ -1,0 +1,5 @@
+// The headers that nearly every file includes. The build parses them once, which halves its time.
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/functorch/PlumbingHelper.h>
+#include <torch/library.h>
