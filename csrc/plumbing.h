@@ -198,6 +198,12 @@ Kernel legacy_batch_rule(const char* op) {
   return {op, c10::DispatchKey::Batched, detail::plumb<rule, detail::LegacyLevel>};
 }
 
+// Runs fn on the op's arguments as one example sees them. vmap batches the ops that it calls.
+template <auto fn>
+Kernel decomposition(const char* op, c10::DispatchKey key = c10::DispatchKey::FuncTorchBatched) {
+  return {op, key, detail::forward<fn>};
+}
+
 // Runs fn on the op's own arguments, before any transform has seen the call, and never in eager
 // code. This is how to replace a composite op: grad takes it apart before a batch rule could fire.
 // fn may return an optional, empty to decline.

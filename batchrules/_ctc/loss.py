@@ -1,0 +1,73 @@
+"""CTC loss with the true derivative."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+_REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
+Lengths = Tensor | Sequence[int] | int
+
+
+def ctc_loss(
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Lengths,
+    target_lengths: Lengths,
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+) -> Tensor:
+    """As `torch.nn.functional.ctc_loss`, but with the true derivative in `log_probs`.
+
+    Stock's gradient has an extra `exp(log_probs)`, which only a `log_softmax` cancels. Here
+    `log_probs` may be any scores: shifted by a label prior, or not normalised at all. It works
+    inside and outside transforms, with the rules on or off.
+    """
+    if reduction not in _REDUCTIONS:
+        raise ValueError(f"ctc_loss: reduction must be 'none', 'mean' or 'sum', not {reduction!r}")
+    for name, value in (("log_probs", log_probs), ("targets", targets)):
+        if not isinstance(value, Tensor):
+            raise TypeError(f"ctc_loss: {name} must be a tensor, not {type(value).__name__}")
+    if log_probs.is_floating_point() and log_probs.dtype != torch.float64:
+        log_probs = log_probs.float()
+    device = log_probs.device
+    return torch.ops.batchrules.ctc_loss.default(
+        log_probs,
+        targets.to(device),
+        _as_tensor(input_lengths).to(device),
+        _as_tensor(target_lengths).to(device),
+        blank,
+        _REDUCTIONS[reduction],
+        zero_infinity,
+        stock_gradient=False,
+        vmap_dims=0,
+    )
+
+
+def _as_tensor(lengths: Lengths) -> Tensor:
+    if isinstance(lengths, Tensor):
+        return lengths
+    if isinstance(lengths, list | tuple):
+        if not lengths:
+            return torch.zeros(0, dtype=torch.long)
+        if any(isinstance(length, Tensor) for length in lengths):  # vmap may be batching them
+            return torch.stack([_as_tensor(length).reshape(()) for length in lengths])
+    return torch.tensor(lengths)
+
+
+class CTCLoss(nn.CTCLoss):
+    """As `torch.nn.CTCLoss`, but with the true derivative. See `batchrules.ctc_loss`."""
+
+    def forward(
+        self, log_probs: Tensor, targets: Tensor, input_lengths: Lengths, target_lengths: Lengths
+    ) -> Tensor:
+        return ctc_loss(
+            log_probs,
+            targets,
+            input_lengths,
+            target_lengths,
+            self.blank,
+            self.reduction,
+            self.zero_infinity,
+        )

@@ -1,0 +1,219 @@
+// The ops' CPU kernels. One thread does all of an utterance, so the bits do not depend on how many
+// threads there are.
+#include <ATen/EmptyTensor.h>
+#include <ATen/Parallel.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+#include <atomic>
+#include <cmath>
+#include <numeric>
+
+#include "batch.h"
+
+namespace batchrules::ctc {
+namespace {
+
+// Less work than this, in cells or in scores, does not repay waking another thread.
+constexpr double kWorkPerThread = 16384;
+
+// Calls f(i, workspace) for i in [0, count). Threads take turns at the list, as lengths differ.
+template <class F>
+void for_each(int64_t count, double work, F f) {
+  const int64_t threads = std::min<double>(
+      {double(at::get_num_threads()), double(count), std::max(work / kWorkPerThread, 1.0)});
+  if (threads == 0) return;
+  const int64_t turn = std::max<int64_t>(count / (threads * 16), 1);
+  std::atomic<int64_t> next = 0;
+  at::parallel_for(0, threads, 1, [&](int64_t /*begin*/, int64_t /*end*/) {
+    Workspace workspace;
+    for (int64_t begin; (begin = next.fetch_add(turn)) < count;) {
+      for (int64_t i = begin; i < std::min(begin + turn, count); ++i) f(i, workspace);
+    }
+  });
+}
+
+// The kernels need the entries of a row side by side. A dim that is only expanded is not copied.
+Tensor with_dense_rows(const Tensor& tensor) {
+  if (!tensor.defined() || tensor.stride(-1) == 1 || tensor.size(-1) == 1) return tensor;
+  Tensor distinct = tensor;
+  for (int64_t d = 0; d < tensor.dim() - 1; ++d) {
+    if (tensor.stride(d) == 0 && tensor.size(d) > 1) distinct = distinct.narrow(d, 0, 1);
+  }
+  return distinct.contiguous().expand(tensor.sizes());
+}
+
+template <class T>
+void fill(Rows<T> rows, int64_t begin, int64_t end, int64_t width, T value) {
+  if (begin >= end) return;
+  if (rows.stride == width) return void(std::fill_n(rows[begin], (end - begin) * width, value));
+  for (int64_t t = begin; t < end; ++t) std::fill_n(rows[t], width, value);
+}
+
+template <class T>
+class Cpu {
+ public:
+  Cpu(const Problem& p, const Operands& operands, const Shapes& shapes)
+      : p_(p),
+        shapes_(shapes),
+        batch_(p, shapes),
+        log_probs_(with_dense_rows(p.log_probs)),
+        direction_(with_dense_rows(operands.direction)),
+        occupancy_(with_dense_rows(operands.occupancy)),
+        grad_(operands.grad) {}
+
+  // The occupancy is undefined unless it is wanted.
+  std::pair<Tensor, Tensor> forward(bool want_occupancy) const {
+    const Tensor occupancy = want_occupancy ? empty(shapes_.occupancy()) : Tensor();
+    std::vector<double> losses(batch_.size());
+    for_each(batch_.size(), batch_.cells(), [&](int64_t i, Workspace& workspace) {
+      const Utterance& u = batch_[i];
+      const Rows<T> rows = want_occupancy ? batch_.occupancy<T>(occupancy, i) : Rows<T>();
+      if (want_occupancy) fill<T>(rows, 0, batch_.frames(), u.slots, 0);
+      T loss = Kernels<T>::align(u, scores(log_probs_, i), rows, workspace);
+      if (!std::isfinite(loss)) {
+        const bool dropped = p_.zero_infinity && loss > 0;
+        if (dropped) loss = 0;
+        if (want_occupancy) fill<T>(rows, 0, u.frames, u.slots, dropped ? 0 : NAN);
+      }
+      losses[i] = loss;
+    });
+    return {reduce(losses), occupancy};
+  }
+
+  Tensor backward() const {
+    return spread_each(0, [&](int64_t i, T weight, Rows<T> out, bool add, Workspace&) {
+      Kernels<T>::spread(batch_[i], softmax_term(i), {}, occupancy(i), weight, out, add);
+    });
+  }
+
+  Tensor jvp() const {
+    std::vector<double> slopes(batch_.size());
+    for_each(batch_.size(), score_count(), [&](int64_t i, Workspace&) {
+      const T total = mass(i);
+      slopes[i] = total > 0 ? Kernels<T>::contract(batch_[i], softmax_term(i), occupancy(i),
+                                                   scores(direction_, i))
+                            : total;
+    });
+    return reduce(slopes);
+  }
+
+  Tensor hvp() const {
+    return spread_each(
+        batch_.cells(), [&](int64_t i, T weight, Rows<T> out, bool add, Workspace& workspace) {
+          const Utterance& u = batch_[i];
+          std::vector<T> tangent(u.frames * u.slots);
+          Kernels<T>::differentiate(u, scores(log_probs_, i), occupancy(i), scores(direction_, i),
+                                    {tangent.data(), u.slots}, workspace);
+          Kernels<T>::spread(u, softmax_term(i),
+                             p_.stock_gradient ? scores(direction_, i) : Rows<const T>(),
+                             {tangent.data(), u.slots}, weight, out, add);
+        });
+  }
+
+ private:
+  Tensor empty(c10::SymIntArrayRef sizes) const {
+    return at::detail::empty_cpu(C10_AS_INTARRAYREF_SLOW(sizes), shapes_.dtype);
+  }
+
+  Rows<const T> scores(const Tensor& tensor, int64_t i) const {
+    return batch_.scores<const T>(tensor, i);
+  }
+  Rows<const T> occupancy(int64_t i) const { return batch_.occupancy<const T>(occupancy_, i); }
+  Rows<const T> softmax_term(int64_t i) const {
+    return p_.stock_gradient ? scores(log_probs_, i) : Rows<const T>();
+  }
+  double score_count() const {
+    return double(batch_.size()) * batch_.frames() * shapes_.classes.expect_int();
+  }
+
+  // A frame's occupancy adds up to 1, but is zero where zero_infinity has dropped the utterance
+  // and NaN where its loss is not finite. Every derivative then has that value too.
+  T mass(int64_t i) const {
+    const Utterance& u = batch_[i];
+    return u.frames ? std::accumulate(occupancy(i)[0], occupancy(i)[0] + u.slots, T(0)) : 0;
+  }
+
+  Tensor reduce(const std::vector<double>& values) const {
+    const Tensor result = empty(shapes_.loss());
+    T* const out = result.mutable_data_ptr<T>();
+    const int64_t terms = shapes_.reduced ? batch_.per_call() : 1;
+    const bool mean_of_none = terms == 0 && p_.reduction == at::Reduction::Mean;
+    for (int64_t j = 0; j < result.numel(); ++j) {
+      double total = mean_of_none ? NAN : 0;
+      for (int64_t i = j * terms; i < (j + 1) * terms; ++i) total += values[i] / batch_.divisor(i);
+      out[j] = total;
+    }
+    return result;
+  }
+
+  // A tensor shaped as log_probs, whose valid frames write(i, weight, rows, add, workspace) fills.
+  // Utterances that share their scores, as hypotheses do, go one after another and add up.
+  template <class F>
+  Tensor spread_each(double cells, F write) const {
+    const Tensor result = empty(log_probs_.sym_sizes());
+    if (batch_.size() == 0 || result.numel() == 0) return result.zero_();
+    const int64_t classes = result.size(-1);
+    const int64_t tables = result.numel() / (batch_.frames() * classes);
+    const int64_t sharing = batch_.size() / tables;
+    std::vector<int64_t> order(batch_.size());
+    std::iota(order.begin(), order.end(), 0);
+    if (sharing > 1) {
+      std::ranges::stable_sort(order, {}, [&](int64_t i) { return scores(result, i).data; });
+    }
+
+    for_each(tables, cells + score_count(), [&](int64_t table, Workspace& workspace) {
+      const Rows<T> out = batch_.scores<T>(result, order[table * sharing]);
+      for (int64_t k = 0; k < sharing; ++k) {
+        const int64_t i = order[table * sharing + k];
+        const T total = mass(i);
+        if (k == 0) fill<T>(out, total > 0 ? batch_[i].frames : 0, batch_.frames(), classes, 0);
+        if (total > 0) {
+          write(i, T(batch_.entry<T>(grad_, i) / batch_.divisor(i)), out, k > 0, workspace);
+        } else if (std::isnan(total)) {
+          fill<T>(out, 0, batch_[i].frames, classes, total);
+        }
+      }
+    });
+    return result;
+  }
+
+  const Problem& p_;
+  const Shapes& shapes_;
+  const Batch batch_;
+  const Tensor log_probs_, direction_, occupancy_, grad_;
+};
+
+// `method` takes a Cpu<T> and pushes the op's results.
+template <auto method>
+void kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto args = torch::jit::pop(*stack, op.schema().arguments().size());
+  const Problem p = Problem::from(args);
+  const Operands operands = Operands::from(op.schema(), args);
+  const Shapes shapes(p, operands);
+  if (shapes.dtype == at::kFloat) {
+    method(Cpu<float>(p, operands, shapes), *stack);
+  } else {
+    method(Cpu<double>(p, operands, shapes), *stack);
+  }
+}
+
+template <class Method>
+torch::CppFunction boxed(Method /*stateless*/) {
+  return torch::CppFunction::makeFromBoxedFunction<kernel<Method{}>>();
+}
+
+TORCH_LIBRARY_IMPL(batchrules, CPU, m) {
+  using torch::jit::push;
+  m.impl("ctc_loss", boxed([](auto&& cpu, auto& out) { push(out, cpu.forward(false).first); }));
+  m.impl("ctc_loss_forward", boxed([](auto&& cpu, auto& out) {
+           const auto [loss, occupancy] = cpu.forward(true);
+           push(out, loss, occupancy);
+         }));
+  m.impl("ctc_loss_backward", boxed([](auto&& cpu, auto& out) { push(out, cpu.backward()); }));
+  m.impl("ctc_loss_jvp", boxed([](auto&& cpu, auto& out) { push(out, cpu.jvp()); }));
+  m.impl("ctc_loss_hvp", boxed([](auto&& cpu, auto& out) { push(out, cpu.hvp()); }));
+}
+
+}  // namespace
+}  // namespace batchrules::ctc

@@ -1,0 +1,71 @@
+// The batchrules::ctc_* ops. Each takes a Problem's fields, in order, after any tensors of its own.
+//
+//   ctc_loss()                                     -> loss
+//   ctc_loss_forward()                             -> loss, occupancy
+//   ctc_loss_backward(grad, occupancy)             -> grad times the Jacobian of the loss
+//   ctc_loss_jvp(direction, occupancy)             -> the Jacobian times direction
+//   ctc_loss_hvp(grad, direction, occupancy)       -> grad times the Hessian times direction
+//
+// grad is shaped as the loss, and direction as log_probs. The occupancy only saves work: all
+// derivatives go to log_probs. Shapes depend on the arguments' shapes alone.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
+
+#include <tuple>
+#include <vector>
+
+namespace batchrules::ctc {
+
+using at::Tensor;
+
+// The arguments of F.ctc_loss. Every tensor has `vmap_dims` more dims in front, which broadcast.
+// A result shaped as log_probs is summed over those that log_probs broadcasts.
+struct Problem {
+  Tensor log_probs, targets, input_lengths, target_lengths;
+  int64_t blank;
+  int64_t reduction;
+  bool zero_infinity;
+  bool stock_gradient;  // the true one plus exp(log_probs)
+  int64_t vmap_dims;
+
+  static constexpr size_t kFields = 9;
+
+  // From the end of an op's arguments.
+  static Problem from(c10::ArrayRef<c10::IValue> args) {
+    const c10::IValue* a = args.end() - kFields;
+    return {a[0].toTensor(), a[1].toTensor(), a[2].toTensor(), a[3].toTensor(), a[4].toInt(),
+            a[5].toInt(),    a[6].toBool(),   a[7].toBool(),   a[8].toInt()};
+  }
+};
+
+// The tensors that an op takes before the Problem. Those that it does not take are undefined.
+struct Operands {
+  Tensor grad, direction, occupancy;
+
+  static Operands from(const c10::FunctionSchema&, c10::ArrayRef<c10::IValue> args);
+};
+
+Tensor loss(const Problem&);
+std::tuple<Tensor, Tensor> forward(const Problem&);
+Tensor backward(const Tensor& grad, const Tensor& occupancy, const Problem&);
+Tensor jvp(const Tensor& direction, const Tensor& occupancy, const Problem&);
+Tensor hvp(const Tensor& grad, const Tensor& direction, const Tensor& occupancy, const Problem&);
+
+// The sizes of a call, checked as far as shapes and dtypes allow.
+struct Shapes {
+  explicit Shapes(const Problem&, const Operands& = {});
+
+  c10::SymDimVector loss() const;       // (vmap..., N) or, if reduced or unbatched, (vmap...)
+  c10::SymDimVector occupancy() const;  // (vmap..., N, T, slots)
+
+  c10::SymDimVector vmap;
+  c10::SymInt frames, utterances, classes, slots;
+  bool batched;       // log_probs has an N dim
+  bool concatenated;  // targets has none
+  bool reduced;
+  c10::ScalarType dtype;  // of the loss and the occupancy
+};
+
+}  // namespace batchrules::ctc
