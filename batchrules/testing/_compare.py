@@ -90,8 +90,8 @@ class Trial:
     def _writes_batch_into_shared(self, result: Result) -> bool:
         """No rule can help if the function's own code does that."""
         shared = any(None in level.in_dims for level in self.layout)
-        in_place = self.problem.example.calls_in_place and _IN_PLACE.search(result.detail)
-        return shared and bool(in_place)
+        writes = self.problem.example.calls_in_place or self.problem.example.mutated
+        return bool(shared and writes and _IN_PLACE.search(result.detail))
 
     def _loop_minds_strides(self) -> bool:
         """An example of a batch that is not at the front has gaps, which `view`, say, refuses."""
