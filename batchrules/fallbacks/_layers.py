@@ -39,12 +39,6 @@ def or_empty(rule: Rule) -> Rule:
     return run
 
 
-@or_empty
-def stock(op: OpOverload, *args: Any) -> Any:
-    """For an op whose stock rule is right and fast, except that it fails on an empty batch."""
-    return NotImplemented
-
-
 def composite(op: OpOverload) -> decompose:
     """For a composite op that stock vmap loops over, though it can batch all of the parts."""
     return decompose(functools.partial(op._op_dk, DispatchKey.CompositeImplicitAutograd))

@@ -5,7 +5,6 @@ from torch import Tensor
 
 from batchrules._plumbing import decompose, intercept
 from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._layers import stock
 
 
 def conv_tbc(x: Tensor, weight: Tensor, bias: Tensor, pad: int) -> Tensor:
@@ -25,10 +24,6 @@ def conv_tbc_backward(
 
 
 RULES = {
-    aten.convolution.default: stock,
-    aten.convolution_backward.default: stock,
     aten.conv_tbc.default: intercept(conv_tbc),  # its own backward accumulates in place
     aten.conv_tbc_backward.default: decompose(conv_tbc_backward),
-    aten.im2col.default: stock,
-    aten.col2im.default: stock,
 }

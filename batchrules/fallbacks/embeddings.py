@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 from batchrules._plumbing import Batched, decompose
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require, require_range
-from batchrules.fallbacks._layers import composite, fold, is_constant, or_empty, stock
+from batchrules.fallbacks._layers import composite, fold, is_constant, or_empty
 
 SUM, MEAN, MAX = range(3)
 NO_PADDING = -1
@@ -252,7 +252,6 @@ def bag_weights_backward(
 RULES = {
     aten.embedding.default: embedding,
     aten.embedding_backward.default: decompose(embedding_backward),
-    aten.embedding_dense_backward.default: stock,
     aten.embedding_renorm_.default: renorm_,
     aten.embedding_renorm.default: decompose(renorm),
     aten.embedding_bag.default: composite(aten.embedding_bag.default),

@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 from batchrules._plumbing import Batched, intercept
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require_range
-from batchrules.fallbacks._layers import or_empty, stock
+from batchrules.fallbacks._layers import or_empty
 
 
 def _images(arg: Batched, dims: int) -> Tensor:
@@ -71,14 +71,4 @@ RULES = {
     aten.fractional_max_pool3d_backward.default: fractional_backward,
     aten.max_unpool2d.default: intercept(unpool),
     aten.max_unpool3d.default: intercept(unpool),
-} | {
-    getattr(aten, name.format(dims) + direction).default: stock
-    for name in (
-        "avg_pool{}d",
-        "_adaptive_avg_pool{}d",
-        "adaptive_max_pool{}d",
-        "max_pool{}d_with_indices",
-    )
-    for dims in (2, 3)
-    for direction in ("", "_backward")
 }

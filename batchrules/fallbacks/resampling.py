@@ -1,4 +1,4 @@
-"""Interpolation, sampling on a grid, and the padding modes."""
+"""Interpolation, and sampling on a grid."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from torch._ops import OpOverload
 
 from batchrules._plumbing import Batched
 from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._layers import composite, fold, or_empty, stock, unfold
+from batchrules.fallbacks._layers import composite, fold, or_empty, unfold
 from batchrules.fallbacks._shapes import fold_into_dim0
 
 
@@ -37,24 +37,14 @@ def grid_sample(op: OpOverload, x: Batched, grid: Batched, *options: Any) -> Any
 
 
 _LOOPED_BY_STOCK = [*(f"_upsample_nearest_exact{d}d" for d in (1, 2, 3)), "_upsample_lanczos2d_aa"]
-_BATCHED_BY_STOCK = [
-    *(f"upsample_nearest{d}d" for d in (1, 2, 3)),
-    *(f"upsample_{mode}" for mode in ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d")),
-    *(f"_upsample_{mode}2d_aa" for mode in ("bilinear", "bicubic")),
-    *(f"{mode}_pad{d}d" for mode in ("reflection", "replication") for d in (1, 2, 3)),
-]
 
 RULES = {
     aten.affine_grid_generator.default: affine_grid,
     aten.affine_grid_generator_backward.default: affine_grid,
     aten.grid_sampler_2d.default: grid_sample,
     aten.grid_sampler_3d.default: grid_sample,
-    aten.grid_sampler_2d_backward.default: stock,
-    aten.grid_sampler_3d_backward.default: stock,
 }
 for _name in _LOOPED_BY_STOCK:
     RULES[getattr(aten, _name).vec] = composite(getattr(aten, _name).vec)
     RULES[getattr(aten, _name).default] = or_empty(fold_into_dim0)
     RULES[getattr(aten, f"{_name}_backward").default] = upsample_backward
-for _name in _BATCHED_BY_STOCK:
-    RULES[getattr(aten, _name).default] = RULES[getattr(aten, f"{_name}_backward").default] = stock
