@@ -1,16 +1,18 @@
 """Rule shapes for the ops of neural network layers."""
 
 import functools
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, _functorch
+from torch._C import _functorch
 from torch._ops import OpOverload
 from torch.autograd import forward_ad
 
-from batchrules._plumbing import Batched, decompose
+from batchrules._plumbing import Batched
 
 Rule = Callable[..., Any]
 
@@ -39,11 +41,6 @@ def or_empty(rule: Rule) -> Rule:
     return run
 
 
-def composite(op: OpOverload) -> decompose:
-    """For a composite op that stock vmap loops over, though it can batch all of the parts."""
-    return decompose(functools.partial(op._op_dk, DispatchKey.CompositeImplicitAutograd))
-
-
 def fold(arg: Batched) -> Tensor:
     """(batch, N, ...) as (batch * N, ...)."""
     return arg.front().flatten(0, 1)
@@ -52,6 +49,20 @@ def fold(arg: Batched) -> Tensor:
 def unfold(tensor: Tensor, like: Batched) -> Tensor:
     """The inverse of `fold(like)`."""
     return tensor.unflatten(0, (like.batch_size, like.shape[0]))
+
+
+def into_channels(arg: Batched) -> Tensor:
+    """(batch, N, C, ...) as (N, batch * C, ...), which is a view when N is 1."""
+    return arg.front().transpose(0, 1).flatten(1, 2)
+
+
+def caller(skipping: str) -> FrameType:
+    """The nearest Python frame outside this package and the modules that start with `skipping`."""
+    frame = sys._getframe()
+    skipped = ("batchrules.", skipping)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(skipped):
+        frame = frame.f_back
+    return frame
 
 
 def is_constant(*tensors: Tensor) -> bool:

@@ -1,14 +1,159 @@
-"""Convolutions."""
+"""Convolutions. Stock's rules are right, and stay in charge wherever they are also fast."""
 
+import math
+from typing import Any, NamedTuple
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._ops import OpOverload
 
-from batchrules._plumbing import decompose, intercept
+from batchrules._plumbing import Batched, decompose, intercept
 from batchrules.fallbacks._aten import aten
+from batchrules.fallbacks._layers import fold, into_channels, or_empty, unfold
 
 
-def conv_tbc(x: Tensor, weight: Tensor, bias: Tensor, pad: int) -> Tensor:
+class Geometry(NamedTuple):
+    """The arguments that a convolution and its backward have in common."""
+
+    stride: list[int]
+    padding: list[int]
+    dilation: list[int]
+    transposed: bool
+    output_padding: list[int]
+    groups: int
+
+    def fits(self, x: Batched, weight: Batched) -> bool:
+        """Whether this is a plain call on the CPU with a shared weight, which we have tuned."""
+        return (
+            x.value.is_cpu
+            and weight.bdim is None
+            and x.rank == weight.rank == len(self.stride) + 2
+            and len(self.stride) == len(self.padding) == len(self.dilation)
+            and 0 not in (x.batch_size, *x.shape)
+        )
+
+    def is_depthwise(self, weight: Batched) -> bool:
+        return not self.transposed and self.groups > 1 and weight.shape[:2] == (self.groups, 1)
+
+
+def convolution(
+    op: OpOverload, x: Batched, weight: Batched, bias: Batched | None, *options: Any
+) -> Any:
+    """oneDNN's depthwise kernel takes little padding along a row, so time runs down a column."""
+    geometry = Geometry(*options)
+    if not (
+        x.rank == 3
+        and geometry.fits(x, weight)
+        and geometry.is_depthwise(weight)
+        and geometry.padding[0] > 3
+        and (bias is None or bias.bdim is None)
+    ):
+        return NotImplemented
+    stride, padding, dilation = (each[0] for each in geometry[:3])  # type: ignore[index]
+    upright = Geometry([stride, 1], [padding, 0], [dilation, 1], False, [0, 0], geometry.groups)
+    y = op(fold(x).unsqueeze(3), weight.value.unsqueeze(3), bias and bias.value, *upright)
+    return unfold(y.squeeze(3).contiguous(), x)
+
+
+def _padded(images: Tensor, padding: list[int]) -> Tensor:
+    sides = [amount for amount in reversed(padding) for _ in range(2)]
+    return F.pad(images, sides) if any(sides) else images
+
+
+def _by_columns(grad: Tensor, x: Tensor, kernel: tuple[int, ...], geometry: Geometry) -> Tensor:
+    """Per-sample weight gradients as one matrix product for each example and group.
+
+    `grad` is (batch, N, out, *positions) and `x` (batch, N, in, *sizes).
+    """
+    (batch, n, outputs, *positions), groups, dims = grad.shape, geometry.groups, len(kernel)
+    windows = _padded(x, geometry.padding).unflatten(2, (groups, x.shape[2] // groups))
+    for i, (size, step, gap) in enumerate(
+        zip(kernel, geometry.stride, geometry.dilation, strict=True)
+    ):
+        windows = windows.unfold(4 + i, (size - 1) * gap + 1, step)[..., ::gap]
+        windows = windows.narrow(4 + i, 0, positions[i])  # output_padding can leave more
+    places, taps = range(4, 4 + dims), range(4 + dims, 4 + 2 * dims)
+    count, width = n * math.prod(positions), windows.shape[3] * math.prod(kernel)
+    # The copy is quickest with its inner loop on a long run of adjacent elements.
+    if kernel[-1] >= 8 and geometry.dilation[-1] == 1:
+        columns = windows.permute(0, 2, 1, *places, 3, *taps).reshape(batch * groups, count, width)
+    else:
+        columns = (
+            windows.permute(0, 2, 3, *taps, 1, *places).reshape(batch * groups, width, count).mT
+        )
+    rows = grad.movedim(1, 2).reshape(batch * groups, outputs // groups, count)
+    return rows.bmm(columns).view(batch, outputs, windows.shape[3], *kernel)
+
+
+def _columns_pay(grad: Batched, x: Batched, weight: Batched, groups: int) -> bool:
+    """Columns repeat the input once for each tap. A grouped kernel instead reorders all it touches,
+    and is slowest on its result; without oneDNN it makes the same columns, a group at a time."""
+    if x.value.dtype not in (torch.float32, torch.float64):
+        return False
+    columns = math.prod(grad.shape) // (weight.shape[0] // groups) * math.prod(weight.shape[1:])
+    data = math.prod(grad.shape) + math.prod(x.shape)
+    allowance = 1 if x.value.dtype == torch.float32 else 8
+    return columns <= allowance * (8 * math.prod(weight.shape) + data)
+
+
+def _by_correlation(grad: Tensor, x: Tensor, kernel: tuple[int, ...], geometry: Geometry) -> Tensor:
+    """For a depthwise layer: each channel of `grad` is a filter for that channel of `x`."""
+    planes, filters = _padded(x, geometry.padding).flatten(0, 2), grad.flatten(0, 2)
+    swapped = geometry._replace(
+        stride=geometry.dilation,
+        dilation=geometry.stride,
+        padding=[0] * len(kernel),
+        groups=planes.shape[0],
+    )
+    taps = aten.convolution.default(planes.unsqueeze(0), filters.unsqueeze(1), None, *swapped)[0]
+    for i, size in enumerate(kernel):
+        taps = taps.narrow(1 + i, 0, size)
+    return taps.unflatten(0, grad.shape[:3]).sum(1).unsqueeze(2)
+
+
+def _weight_grads(
+    op: OpOverload, grad: Batched, x: Batched, weight: Batched, geometry: Geometry
+) -> Tensor:
+    kernel = weight.shape[2:]
+    # oneDNN's depthwise backward takes rows of three taps at most, and its forward unrolls a row.
+    if geometry.is_depthwise(weight) and kernel[-1] > 3 and grad.shape[-1] <= 2048:
+        return _by_correlation(grad.front(), x.front(), kernel, geometry)
+    small, large = (x, grad) if geometry.transposed else (grad, x)
+    if _columns_pay(small, large, weight, geometry.groups):
+        return _by_columns(small.front(), large.front(), kernel, geometry)
+    unread = weight.value.new_empty(x.batch_size * weight.shape[0], *weight.shape[1:])
+    grouped = geometry._replace(groups=x.batch_size * geometry.groups)
+    _, grads, _ = op(
+        into_channels(grad), into_channels(x), unread, None, *grouped, [False, True, False]
+    )
+    return grads.unflatten(0, (x.batch_size, weight.shape[0]))
+
+
+def convolution_backward(
+    op: OpOverload, grad: Batched, x: Batched, weight: Batched, bias_sizes: Any, *options: Any
+) -> Any:
+    """Per-sample gradients of a shared weight."""
+    geometry, (wants_x, wants_weight, wants_bias) = Geometry(*options[:-1]), options[-1]
+    if grad.bdim is None or x.bdim is None or not geometry.fits(x, weight):
+        return NotImplemented
+    # Once, for the three kernels that would each make their own copy.
+    grad, x = (Batched(each.front().contiguous(), 0, x.batch_size) for each in (grad, x))
+    grad_x = grad_weight = grad_bias = None
+    if wants_x:
+        only_x = [True, False, False]
+        grad_x = unfold(op(fold(grad), fold(x), weight.value, None, *geometry, only_x)[0], x)
+    if wants_weight:
+        grad_weight = _weight_grads(op, grad, x, weight, geometry)
+    if wants_bias:
+        grad_bias = grad.value.sum([1, *range(3, grad.rank + 1)])
+    return grad_x, grad_weight, grad_bias
+
+
+def conv_tbc(x: Tensor, weight: Tensor, bias: Tensor, pad: int) -> Any:
     """`x` is (time, N, in) and `weight` (kernel, in, out)."""
+    if (x.dim(), weight.dim(), bias.dim()) != (3, 3, 1):
+        return NotImplemented
     y = F.conv1d(x.permute(1, 2, 0), weight.permute(2, 1, 0), bias, padding=pad)
     return y.permute(2, 0, 1).contiguous()
 
@@ -18,12 +163,22 @@ def conv_tbc_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     operands = grad.permute(1, 2, 0), x.permute(1, 2, 0), weight.permute(2, 1, 0)
     grad_x, grad_weight, grad_bias = aten.convolution_backward.default(
-        *operands, bias.shape, [1], [pad], [1], False, [0], 1, [True] * 3
+        *operands, bias.shape, *Geometry([1], [pad], [1], False, [0], 1), [True] * 3
     )
     return grad_x.permute(2, 0, 1), grad_weight.permute(2, 1, 0), grad_bias
 
 
+@or_empty
+def patches(op: OpOverload, *args: Any) -> Any:
+    """Stock's rules for `F.fold` and `F.unfold` fail only on an empty batch."""
+    return NotImplemented
+
+
 RULES = {
+    aten.convolution.default: convolution,
+    aten.convolution_backward.default: convolution_backward,
     aten.conv_tbc.default: intercept(conv_tbc),  # its own backward accumulates in place
     aten.conv_tbc_backward.default: decompose(conv_tbc_backward),
+    aten.im2col.default: patches,
+    aten.col2im.default: patches,
 }

@@ -10,7 +10,8 @@ from torch._ops import OpOverload
 from batchrules._plumbing import Batched, decompose
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require, require_range
-from batchrules.fallbacks._layers import composite, fold, is_constant, or_empty
+from batchrules.fallbacks._layers import fold, is_constant, or_empty
+from batchrules.fallbacks._shapes import composites
 
 SUM, MEAN, MAX = range(3)
 NO_PADDING = -1
@@ -250,12 +251,11 @@ def bag_weights_backward(
 
 
 RULES = {
+    **composites(aten.embedding_bag.default, aten.embedding_bag.padding_idx),
     aten.embedding.default: embedding,
     aten.embedding_backward.default: decompose(embedding_backward),
     aten.embedding_renorm_.default: renorm_,
     aten.embedding_renorm.default: decompose(renorm),
-    aten.embedding_bag.default: composite(aten.embedding_bag.default),
-    aten.embedding_bag.padding_idx: composite(aten.embedding_bag.padding_idx),
     aten._embedding_bag.default: bag,
     aten._embedding_bag_forward_only.default: bag,
     aten._embedding_bag_backward.default: decompose(bag_backward),

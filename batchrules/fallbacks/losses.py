@@ -1,7 +1,6 @@
 """The losses of torch.nn.functional that stock vmap loops over or refuses."""
 
 import math
-import sys
 from typing import Any
 
 import torch
@@ -12,7 +11,8 @@ from torch._ops import OpOverload
 from batchrules._plumbing import Batched, intercept
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require_range
-from batchrules.fallbacks._layers import composite, is_batched
+from batchrules.fallbacks._layers import caller, is_batched
+from batchrules.fallbacks._shapes import composites
 
 NONE, MEAN, SUM = range(3)
 
@@ -178,25 +178,25 @@ def variance_check(condition: Tensor) -> Any:
     That loss is Python code, and this `if` is all that keeps vmap from it. Any other branch on a
     batched value remains an error, as its answer could differ between examples.
     """
-    frame: Any = sys._getframe()
-    while frame and frame.f_globals.get("__name__", "").startswith(("batchrules.", "torch.utils.")):
-        frame = frame.f_back
-    if frame and frame.f_code is F.gaussian_nll_loss.__code__ and is_batched(condition):
+    frame = caller(skipping="torch.utils.")
+    if frame.f_code is F.gaussian_nll_loss.__code__ and is_batched(condition):
         return bool(torch._is_any_true(condition))
     return NotImplemented
 
 
 RULES = {
+    **composites(
+        aten.multilabel_margin_loss.default,
+        aten.kl_div.default,
+        aten.margin_ranking_loss.default,
+        aten.triplet_margin_loss.default,
+    ),
     aten.soft_margin_loss.default: soft_margin,
     aten.soft_margin_loss_backward.default: soft_margin_backward,
     aten.multi_margin_loss.default: multi_margin,
     aten.multi_margin_loss_backward.default: multi_margin_backward,
-    aten.multilabel_margin_loss.default: composite(aten.multilabel_margin_loss.default),
     aten.multilabel_margin_loss_forward.default: multilabel_margin,
     aten.multilabel_margin_loss_backward.default: multilabel_margin_backward,
-    aten.kl_div.default: composite(aten.kl_div.default),
-    aten.margin_ranking_loss.default: composite(aten.margin_ranking_loss.default),
-    aten.triplet_margin_loss.default: composite(aten.triplet_margin_loss.default),
     aten.cross_entropy_loss.default: intercept(smoothed_cross_entropy),
     aten.is_nonzero.default: intercept(variance_check),
 }

@@ -5,6 +5,7 @@ Here the kernels keep them: with the batch folded into the channels, a kernel's 
 is already a gradient for each example.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -13,7 +14,15 @@ from torch._ops import OpOverload
 
 from batchrules._plumbing import Batched, decompose, intercept
 from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._layers import composite, fold, or_empty, unfold
+from batchrules.fallbacks._layers import (
+from batchrules.fallbacks._shapes import composites
+    composite,
+    fold,
+    into_channels,
+    is_constant,
+    or_empty,
+    unfold,
+)
 
 
 def _all_shared(*args: Batched | None) -> bool:
@@ -22,11 +31,6 @@ def _all_shared(*args: Batched | None) -> bool:
 
 def _values(*args: Batched | None) -> list[Tensor | None]:
     return [None if arg is None else arg.value for arg in args]
-
-
-def _into_channels(arg: Batched) -> Tensor:
-    """(batch, N, C, ...) as (N, batch * C, ...), which is a view when N is 1."""
-    return arg.front().transpose(0, 1).flatten(1, 2)
 
 
 def _from_channels(tensor: Tensor | None, like: Batched) -> Batched | None:
@@ -77,7 +81,7 @@ def _batch_norm(
         y, *saved = op(fold(x), *_values(weight, bias, mean, var), False, momentum, eps)
         return unfold(y, x), *(Batched(each, None) for each in saved)
     vectors = _per_channel(weight, bias, mean, var)
-    y, *saved = op(_into_channels(x), *vectors, training, momentum, eps)
+    y, *saved = op(into_channels(x), *vectors, training, momentum, eps)
     for arg, updated in zip((mean, var), vectors[2:], strict=True):
         if training and arg is not None and updated is not None and not arg.front().is_contiguous():
             arg.front().detach().copy_(updated.view_as(arg.front()).detach())
@@ -90,7 +94,7 @@ def batch_norm_backward(op: OpOverload, grad: Batched, x: Batched, *args: Any) -
     if grad.value.dtype != x.value.dtype or (vectors[0] is None and not x.value.is_cpu):
         return NotImplemented
     grad_x, *grads = op(
-        _into_channels(grad), _into_channels(x), *_per_channel(*vectors), training, eps, mask
+        into_channels(grad), into_channels(x), *_per_channel(*vectors), training, eps, mask
     )
     return _from_channels(grad_x, x), *(_per_example(each, x.batch_size) for each in grads)
 
@@ -144,7 +148,7 @@ def group_norm(
         images = fold(x).contiguous()
         results = op(images, *_values(weight, bias), batch * n, channels, area, groups, eps)
         return tuple(unfold(each, x) for each in results)
-    images, affine = _into_channels(x).contiguous(), _per_channel(weight, bias)
+    images, affine = into_channels(x).contiguous(), _per_channel(weight, bias)
     y, *saved = op(images, *affine, n, batch * channels, area, batch * groups, eps)
     saved = [each.view(n, batch, groups).transpose(0, 1).contiguous() for each in saved]
     return _from_channels(y, x), *saved
@@ -167,35 +171,92 @@ def group_norm_backward(
     if grad.value.dtype != x.value.dtype:
         return NotImplemented
     batch = x.batch_size
-    tensors = [_into_channels(each).contiguous() for each in (grad, x, mean, rstd)]
+    tensors = [into_channels(each).contiguous() for each in (grad, x, mean, rstd)]
     grad_x, *grads = op(
         *tensors, *_per_channel(weight), n, batch * channels, area, batch * groups, mask
     )
     return _from_channels(grad_x, x), *(_per_example(each, batch) for each in grads)
 
 
-def _other_dims(v: Tensor, dim: int) -> list[int]:
-    """Of `v.unsqueeze(-1)`, which has one even if `v` is a vector."""
-    return [each for each in range(v.dim() + 1) if each != dim]
+def _normalised(x: Tensor, rstd: Tensor) -> Tensor:
+    """As in layer norm's forward, with its derivatives: the saved statistics carry none."""
+    centred = x - x.mean(-1, keepdim=True)
+    variance = centred.square().mean(-1, keepdim=True)
+    return centred * rstd * (1 + rstd.square() * (variance - variance.detach())).rsqrt()
+
+
+def layer_norm_backward(
+    op: OpOverload,
+    grad: Batched,
+    x: Batched,
+    shape: list[int],
+    mean: Batched,
+    rstd: Batched,
+    weight: Batched | None,
+    bias: Batched | None,
+    mask: list[bool],
+) -> Any:
+    """From outside the vmap, stock's weight gradient has a wrong derivative."""
+    batch, count, width = x.batch_size, math.prod(x.shape[: -len(shape)]), math.prod(shape)
+    if grad.shape != x.shape or count * width == 0:
+        return NotImplemented
+
+    def rows(arg: Batched, size: int) -> Tensor:
+        return arg.aligned().reshape(1 if arg.bdim is None else batch, count, size).contiguous()
+
+    grads, xs, means, rstds = rows(grad, width), rows(x, width), rows(mean, 1), rows(rstd, 1)
+    grad_x = grad_weight = grad_bias = None
+    if mask[0]:
+        scaled, shared = grads, None
+        if weight is not None and weight.bdim is None:
+            shared = weight.value.reshape(width)
+        elif weight is not None:
+            scaled = grads * weight.flat().unsqueeze(1)
+        operands = scaled.to(xs.dtype), xs, means, rstds
+        g, v, m, r = (each.expand(batch, -1, -1).contiguous() for each in operands)
+        if shared is None and xs.is_cpu:  # there, the weight says whether statistics are wider
+            shared = None if m.dtype == v.dtype else m.new_ones(width)
+        grad_x = op(g, v, [width], m, r, shared, None, [True, False, False])[0]
+        grad_x = grad_x.view(batch, *x.shape)
+    if mask[1] and weight is not None:
+        if x.bdim is not None and is_constant(grads, xs):
+            sums = (rstds.mT @ (xs - means).mul_(grads)).squeeze(1)
+        else:
+            sums = (_normalised(xs.to(rstds.dtype), rstds) * grads).sum(1)
+        grad_weight = sums.to(weight.value.dtype).expand(batch, width).unflatten(1, shape)
+    if mask[2] and bias is not None:
+        grad_bias = grads.sum(1, dtype=bias.value.dtype).expand(batch, width).unflatten(1, shape)
+    return grad_x, grad_weight, grad_bias
+
+
+def _slice_sums(terms: Tensor, dim: int) -> Tensor:
+    """Over all dims but `dim`."""
+    others = [each for each in range(terms.dim()) if each != dim]
+    return terms.sum(others, keepdim=True) if others else terms
+
+
+def _slice_norms(v: Tensor, dim: int) -> Tensor:
+    return _slice_sums(v.to(torch.promote_types(v.dtype, torch.float32)).square(), dim).sqrt()
 
 
 def weight_norm(v: Tensor, g: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    dtype = torch.promote_types(v.dtype, torch.float32)
-    norms = v.unsqueeze(-1).norm(2, _other_dims(v, dim), keepdim=True, dtype=dtype).squeeze(-1)
+    norms = _slice_norms(v, dim)
     return (v * (g.reshape(norms.shape) / norms)).to(v.dtype), norms.reshape(g.shape)
 
 
 def weight_norm_backward(
-    grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int
+    grad: Tensor, v: Tensor, g: Tensor, saved_norms: Tensor, dim: int
 ) -> tuple[Tensor, Tensor]:
-    dots = (grad * v).unsqueeze(-1).sum(_other_dims(v, dim), keepdim=True).squeeze(-1)
-    norms = norms.reshape(dots.shape).to(v.dtype)
-    grad_g, scale = dots / norms, g.reshape(dots.shape) / norms
-    grad_v = torch.addcmul(grad * scale, v, -scale * grad_g / norms)
+    """The saved norms carry no derivative, which makes stock's second derivatives wrong."""
+    norms = _slice_norms(v, dim).to(v.dtype)
+    direction = v / norms
+    grad_g = _slice_sums(grad * direction, dim)
+    grad_v = torch.addcmul(grad, direction, -grad_g) * (g.reshape(norms.shape) / norms)
     return grad_v, grad_g.reshape(g.shape)
 
 
 RULES = {
+    **composites(aten._weight_norm.default, aten.norm_except_dim.default),
     aten.native_batch_norm.default: batch_norm,
     aten._native_batch_norm_legit.default: batch_norm,
     aten.native_batch_norm_backward.default: batch_norm_backward,
@@ -206,8 +267,7 @@ RULES = {
     aten.batch_norm_backward.default: decompose(batch_norm_backward_with_reserve),
     aten.native_group_norm.default: group_norm,
     aten.native_group_norm_backward.default: group_norm_backward,
-    aten._weight_norm.default: composite(aten._weight_norm.default),
-    aten.norm_except_dim.default: composite(aten.norm_except_dim.default),
+    aten.native_layer_norm_backward.default: layer_norm_backward,
     aten._weight_norm_interface.default: decompose(weight_norm),
     aten._weight_norm_interface_backward.default: decompose(weight_norm_backward),
     aten._weight_norm_differentiable_backward.default: intercept(weight_norm_backward),

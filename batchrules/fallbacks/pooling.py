@@ -10,7 +10,24 @@ from torch._ops import OpOverload
 from batchrules._plumbing import Batched, intercept
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require_range
-from batchrules.fallbacks._layers import or_empty
+from batchrules.fallbacks._layers import is_constant, or_empty
+
+
+def max_pool(op: OpOverload, x: Batched, *options: Any) -> Any:
+    """The CPU kernel is vectorised over channels only, and gains far more than two copies cost."""
+    if not (
+        x.rank in (3, 4)
+        and x.shape[-3] >= 8
+        and x.batch_size != 0
+        and x.value.is_cpu
+        and x.value.is_floating_point()
+        and is_constant(x.value)
+        and x.front().is_contiguous()
+    ):
+        return NotImplemented
+    results = op(_images(x, 2).contiguous(memory_format=torch.channels_last), *options)
+    leading = x.batch_size, *x.shape[:-2]
+    return tuple(each.contiguous().view(*leading, *each.shape[2:]) for each in results)
 
 
 def _images(arg: Batched, dims: int) -> Tensor:
@@ -65,6 +82,7 @@ def unpool(x: Tensor, indices: Tensor, size: list[int], *window: list[int]) -> A
 
 
 RULES = {
+    aten.max_pool2d_with_indices.default: max_pool,
     aten.fractional_max_pool2d.default: fractional,
     aten.fractional_max_pool3d.default: fractional,
     aten.fractional_max_pool2d_backward.default: fractional_backward,

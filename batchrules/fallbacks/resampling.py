@@ -7,8 +7,8 @@ from torch._ops import OpOverload
 
 from batchrules._plumbing import Batched
 from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._layers import composite, fold, or_empty, unfold
-from batchrules.fallbacks._shapes import fold_into_dim0
+from batchrules.fallbacks._layers import fold, or_empty, unfold
+from batchrules.fallbacks._shapes import composites, fold_into_dim0
 
 
 def _folded_size(arg: Batched, size: list[int]) -> list[int]:
@@ -45,6 +45,6 @@ RULES = {
     aten.grid_sampler_3d.default: grid_sample,
 }
 for _name in _LOOPED_BY_STOCK:
-    RULES[getattr(aten, _name).vec] = composite(getattr(aten, _name).vec)
+    RULES |= composites(getattr(aten, _name).vec)
     RULES[getattr(aten, _name).default] = or_empty(fold_into_dim0)
     RULES[getattr(aten, f"{_name}_backward").default] = upsample_backward

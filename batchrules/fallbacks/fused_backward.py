@@ -1,0 +1,71 @@
+"""Keeps the fused backward kernels of group norm, SiLU and Mish under `torch.func.grad`.
+
+`grad` always records a graph of its own backward pass. That makes these ops trade their kernel for
+a differentiable formula, which passes over the data about six times. When nothing can differentiate
+that graph, we stop the recording for the one node.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet, _functorch
+from torch._ops import OpOverload
+from torch.autograd import forward_ad
+
+from batchrules._plumbing import intercept
+from batchrules.fallbacks._aten import aten
+from batchrules.fallbacks._layers import caller, is_batched
+
+_FRONT = DispatchKey.FuncTorchDynamicLayerFrontMode  # type: ignore[attr-defined]
+
+
+def _is_watched(tensors: tuple[Any, ...], own_levels: int) -> bool:
+    """Whether anything but vmap and the transform that owns the node may see these tensors."""
+    stack = _functorch.get_interpreter_stack() or []
+    levels = sum(each.key() != _functorch.TransformType.Vmap for each in stack)
+    if levels != own_levels or forward_ad._current_level >= 0:
+        return True
+    for tensor in tensors:
+        while isinstance(tensor, Tensor) and _functorch.is_functorch_wrapped_tensor(tensor):
+            tensor = _functorch.get_unwrapped(tensor)
+        if isinstance(tensor, Tensor) and (tensor.requires_grad or type(tensor) is not Tensor):
+            return True
+    return False
+
+
+def fused_backward(op: OpOverload) -> intercept:
+    stock = torch.library.get_kernel(op, _FRONT)
+
+    def run(x: Tensor, *args: Any) -> Any:
+        # The fused path asks for the input's memory format, and vmap knows only the plain one.
+        channels_last = (
+            op is aten.group_norm.default and x.dim() > 3 and x.stride(1) <= x.stride(-1)
+        )
+        if not x.is_cpu or channels_last or _is_watched((x, *args), own_levels=1):
+            return NotImplemented
+        y = stock.call_boxed(DispatchKeySet(_FRONT), x, *args)
+        if y.grad_fn is None:
+            return y
+        witness = y.new_empty(0)  # dies with the transform; `y` itself would make a cycle
+
+        def stop_recording(grads: tuple[Tensor | None, ...]) -> None:
+            # A function's own call of autograd.grad may want the graph. torch.func's never does.
+            frame = caller(skipping="torch.autograd")
+            if (
+                frame.f_globals.get("__name__") == "torch._functorch.eager_transforms"
+                and any(each is not None and is_batched(each) for each in (witness, *grads))
+                and not _is_watched(grads, int(not _functorch.is_dead_tensor_wrapper(witness)))
+            ):
+                torch._C._set_grad_enabled(False)  # the engine sets it anew for the next node
+
+        y.grad_fn.register_prehook(stop_recording)
+        return y
+
+    return intercept(run)
+
+
+RULES = {
+    op.default: fused_backward(op.default)
+    for op in (aten.group_norm, aten.silu, aten.silu_, aten.mish, aten.mish_)
+}
