@@ -14,15 +14,8 @@ from torch._ops import OpOverload
 
 from batchrules._plumbing import Batched, decompose, intercept
 from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._layers import (
+from batchrules.fallbacks._layers import fold, into_channels, is_constant, or_empty, unfold
 from batchrules.fallbacks._shapes import composites
-    composite,
-    fold,
-    into_channels,
-    is_constant,
-    or_empty,
-    unfold,
-)
 
 
 def _all_shared(*args: Batched | None) -> bool:
