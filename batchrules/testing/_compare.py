@@ -149,10 +149,10 @@ def _difference(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> str:
                 f"result {i} is {got.dtype} {tuple(got.shape)}, "
                 f"but the loop's is {want.dtype} {tuple(want.shape)}"
             )
-        got, want = got.detach().to_dense(), want.detach().to_dense()
+        tolerance = _TOLERANCES.get(want.dtype.to_real(), 0.0)
+        got, want = _comparable(got), _comparable(want)
         if got.equal(want):
             continue
-        tolerance = _TOLERANCES.get(want.dtype.to_real(), 0.0)
         scale = float(want.abs().nan_to_num(0, 0).median().clamp(min=1)) if tolerance else 0.0
         close = got.isclose(want, tolerance, tolerance * scale, equal_nan=True)
         if not close.all():
@@ -162,6 +162,14 @@ def _difference(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> str:
                 f"at {place} vmap gave {got[place].item()} and the loop {want[place].item()}"
             )
     return ""
+
+
+def _comparable(tensor: Tensor) -> Tensor:
+    """Few ops take sparse tensors, or the narrow dtypes."""
+    tensor = tensor.detach().to_dense().cpu()
+    if tensor.is_floating_point():
+        return tensor.double()
+    return tensor.cdouble() if tensor.is_complex() else tensor
 
 
 def assert_vmap_matches_loop(fn: Callable[..., Any], *args: Any) -> None:

@@ -4,7 +4,7 @@ Importing the database takes seconds and freezes `torch.backends`' flags, and a 
 only the process behind `_worker.Worker` imports this module.
 """
 
-import functools
+import contextlib
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_leaves
 
 from batchrules import _registry
 from batchrules.testing import _layouts
@@ -26,7 +27,6 @@ _MAX_ELEMENTS = 20_000
 _SAMPLES = 60  # of an entry at most, spread over all that it has
 _VARIANT_SAMPLES = 8  # the same for its in-place and its complex variant
 _REPEATS = 6  # the least number of samples that each harder layout is tried on
-_UNINITIALIZED = re.compile(r"resize_")
 # What vmap refuses by design: a random op that was given no `randomness`, and a result whose shape
 # depends on the data.
 _BY_DESIGN = re.compile(
@@ -122,16 +122,18 @@ def _harder(cases: list[_Case], repeats: int = _REPEATS) -> Iterator[_Case]:
 
 
 def _real_examples(entry: Any) -> list[tuple[str, Example]]:
-    return _examples(entry, entry.op, _real_dtype(entry), _SAMPLES, "")
+    return _examples("", entry.op, _samples(entry, _real_dtype(entry)), _SAMPLES)
 
 
 def _in_place_examples(entry: Any) -> list[tuple[str, Example]]:
-    op = entry.inplace_variant
-    return _examples(entry, op, _real_dtype(entry), _VARIANT_SAMPLES, "in-place ") if op else []
+    if entry.inplace_variant is None:
+        return []
+    samples = [each for each in _samples(entry, _real_dtype(entry)) if not each[1].broadcasts_input]
+    return _examples("in-place ", entry.inplace_variant, samples, _VARIANT_SAMPLES)
 
 
 def _complex_examples(entry: Any) -> list[tuple[str, Example]]:
-    return _examples(entry, entry.op, torch.complex128, _VARIANT_SAMPLES, "complex ")
+    return _examples("complex ", entry.op, _samples(entry, torch.complex128), _VARIANT_SAMPLES)
 
 
 def _real_dtype(entry: Any) -> torch.dtype:
@@ -140,35 +142,31 @@ def _real_dtype(entry: Any) -> torch.dtype:
 
 
 def _examples(
-    entry: Any, op: Callable[..., Any], dtype: torch.dtype, limit: int, kind: str
+    kind: str, op: Callable[..., Any], samples: list[tuple[int, Any]], limit: int
 ) -> list[tuple[str, Example]]:
-    if entry.has_nondeterministic_output or _UNINITIALIZED.match(entry.name):
-        return []
+    def call(first: Any, args: Any, kwargs: Any) -> Any:
+        return op(first, *args, **kwargs)
+
     examples = []
-    for number, sample in _spread(_samples(entry.full_name, dtype), limit):
-        try:
-            example = Example(lambda x, args, kwargs: op(x, *args, **kwargs), sample)
-        except Exception:  # an in-place op cannot broadcast its input, say
-            continue
-        examples.append((f"{kind}sample {number}", example))
+    for number, sample in _spread(samples, limit):
+        with contextlib.suppress(Exception):  # a view that reaches outside its input, say
+            example = Example(call, (sample.input, sample.args, sample.kwargs))
+            examples.append((f"{kind}sample {number}", example))
     return examples
 
 
-@functools.lru_cache(maxsize=1)
-def _samples(name: str, dtype: torch.dtype) -> list[tuple[int, tuple[Any, ...]]]:
+def _samples(entry: Any, dtype: torch.dtype) -> list[tuple[int, Any]]:
     """The small ones, each with its place in `sample_inputs`."""
-    entry = _ENTRIES[name]
-    if not entry.supports_dtype(dtype, "cpu"):
+    uninitialized = entry.has_nondeterministic_output or entry.name.startswith("resize_")
+    if uninitialized or not entry.supports_dtype(dtype, "cpu"):
         return []
     torch.manual_seed(0)
-    samples = [
-        (s.input, s.args, s.kwargs) for s in entry.sample_inputs("cpu", dtype, set_seed=False)
-    ]
-    return [(i, sample) for i, sample in enumerate(samples) if _size(sample) <= _MAX_ELEMENTS]
+    samples = enumerate(entry.sample_inputs("cpu", dtype, set_seed=False))
+    return [(number, sample) for number, sample in samples if _size(sample) <= _MAX_ELEMENTS]
 
 
 def _size(sample: Any) -> int:
-    leaves = torch.utils._pytree.tree_leaves(sample)
+    leaves = tree_leaves((sample.input, sample.args, sample.kwargs))
     return sum(leaf.numel() for leaf in leaves if isinstance(leaf, torch.Tensor))
 
 
