@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey
+from torch._C import DispatchKey, _functorch
 from torch._ops import OpOverload
 
-from batchrules._plumbing import Batched, decompose
+from batchrules._plumbing import Batched, decompose, intercept
 
 
 def shifted(dim: int, rank: int) -> int:
-    """Where an example's dim lies once the batch dim is first. A scalar counts as having one dim."""
+    """Where an example's dim lies once the batch dim is first. A scalar counts as one dim."""
     size = max(rank, 1)
     if not -size <= dim < size:
         raise IndexError(
@@ -112,6 +112,18 @@ def reduction(op: OpOverload, self: Batched, *args: Any, **kwargs: Any) -> Tenso
 def through_copy(functional: Callable[..., Tensor]) -> decompose:
     """For an in-place op whose out-of-place form does not keep `self` for its backward."""
     return decompose(lambda self, *args, **kwargs: self.copy_(functional(self, *args, **kwargs)))
+
+
+def under_vmap(fn: Callable[..., Any]) -> intercept:
+    """For a composite op whose own definition vmap cannot run, even below `grad`."""
+
+    def redefined(*args: Any, **kwargs: Any) -> Any:
+        transforms = [each.key() for each in _functorch.get_interpreter_stack() or ()]
+        return (
+            fn(*args, **kwargs) if _functorch.TransformType.Vmap in transforms else NotImplemented
+        )
+
+    return intercept(redefined)
 
 
 def composites(*ops: OpOverload) -> dict[OpOverload, decompose]:

@@ -4,12 +4,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
 from torch._ops import OpOverload
 
-from batchrules._plumbing import Batched, decompose, intercept
+from batchrules._plumbing import Batched, decompose
 from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._shapes import composites, leading_dims, pointwise, through_copy
+from batchrules.fallbacks._shapes import (
+    composites,
+    leading_dims,
+    pointwise,
+    through_copy,
+    under_vmap,
+)
 
 
 def copy(op: OpOverload, self: Batched, src: Batched, non_blocking: bool) -> Any:
@@ -33,8 +38,7 @@ def masked_fill(self: Tensor, mask: Tensor, value: Tensor) -> Any:
 
 def rrelu(self: Tensor, lower: float, upper: float, training: bool, generator: Any) -> Any:
     """Stock refuses under vmap, even in eval mode, which draws nothing."""
-    transforms = [each.key() for each in _functorch.get_interpreter_stack() or ()]
-    if _functorch.TransformType.Vmap not in transforms or lower > upper:
+    if lower > upper:
         return NotImplemented
     if not training:
         return torch.nn.functional.leaky_relu(self, (lower + upper) / 2)
@@ -67,6 +71,7 @@ _POINTWISE = [
     *_overloads("eq_ ne_ ge_ gt_ le_ lt_", "Scalar", "Tensor"),
     *_overloads("floor_divide_ fmod_ lerp_ remainder_", "Scalar", "Tensor"),
     *_overloads("xlogy_", "Scalar_Other", "Tensor"),
+    *_overloads("clamp_", "default", "Tensor"),
     aten.div_.Scalar_mode,
     aten.fill.Scalar,
     aten.mish_backward.default,
@@ -82,8 +87,8 @@ RULES = {
     aten.fill.Tensor: fill,
     aten.masked_fill.Tensor: decompose(masked_fill),
     aten.masked_fill_.Tensor: through_copy(torch.masked_fill),
-    aten.rrelu.default: intercept(rrelu),
-    aten.rrelu_.default: intercept(rrelu_),
+    aten.rrelu.default: under_vmap(rrelu),
+    aten.rrelu_.default: under_vmap(rrelu_),
     **composites(
         *_overloads("chalf conj fix_ isclose negative_ square_", "default"),
         *_overloads("greater_ greater_equal_ less_ less_equal_ not_equal_", "Scalar", "Tensor"),

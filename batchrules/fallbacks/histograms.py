@@ -1,4 +1,4 @@
-"""Histograms. Each finds a bin for every value, with the kernel's own rounding, and adds them up."""
+"""Histograms. Each finds a bin for every value, with the kernel's own rounding, and counts."""
 
 import math
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from torch._ops import OpOverload
 
 from batchrules._plumbing import Batched
 from batchrules.fallbacks._aten import aten
+from batchrules.fallbacks._bounds import require
 from batchrules.fallbacks._shapes import common_length, composites
 
 _DTYPES = (torch.float32, torch.float64)  # narrower ones round at every step of the kernel
@@ -154,7 +155,7 @@ def bincount(op: OpOverload, self: Batched, weights: Batched | None, minlength: 
     places = self.front().long()
     if not self.shape[0]:
         return places.new_zeros(self.batch_size, minlength)
-    torch._assert_async((places.amin(1) >= 0).all(), "bincount: input must not be negative")
+    require(self.value >= 0, self, "bincount: input", "it cannot be negative", RuntimeError)
     bins = common_length(op, (places.amax(1) + 1).clamp(min=minlength), if_none=minlength)
     if weights is None:
         return _totals(places, places.new_ones(()), bins)

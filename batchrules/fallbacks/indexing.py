@@ -1,8 +1,8 @@
 """Ops that read or write by index or by mask, and ops that find indices."""
 
-import contextlib
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch._ops import OpOverload
 
 from batchrules._plumbing import Batched, decompose
 from batchrules.fallbacks._aten import aten
+from batchrules.fallbacks._bounds import require, require_range
 from batchrules.fallbacks._shapes import (
     along_dim,
     check_writable,
@@ -22,20 +23,16 @@ from batchrules.fallbacks._shapes import (
 )
 
 
-@contextlib.contextmanager
-def _flat_index(op: OpOverload, index: Batched, size: int) -> Iterator[Tensor]:
-    """A row of indices for each example, none negative. Explains it if using them fails."""
-    rows = index.aligned().flatten(1) if index.rank else index.aligned(1)
+def _by_flat_index(name: str, self: Batched, index: Batched, fn: Callable[..., Tensor]) -> Tensor:
+    """Calls `fn(rows, 1, index)` on flattened examples. `fn` checks bounds, but does not wrap."""
+    size = math.prod(self.shape)
+    places = index.aligned(1).flatten(1)
+    places = places.add(places < 0, alpha=size).expand(index.batch_size, -1)
     try:
-        yield rows.add(rows < 0, alpha=size).expand(index.batch_size, -1)
-    except (RuntimeError, IndexError) as error:
-        if "out of bounds" not in str(error):
-            raise
-        culprit = "an index"
-        if not torch._C._functorch.is_functorch_wrapped_tensor(rows):
-            example, place = map(int, ((rows < -size) | (rows >= size)).nonzero()[0])
-            culprit = f"index {int(rows[example, place])} of example {example}"
-        raise IndexError(f"{op.name()}: {culprit} is out of range for {size} elements") from None
+        return fn(self.flat(), 1, places)
+    except RuntimeError:
+        require_range(index, -size, size, f"{name}: index")
+        raise
 
 
 def take(op: OpOverload, self: Batched, index: Batched) -> Any:
@@ -43,29 +40,21 @@ def take(op: OpOverload, self: Batched, index: Batched) -> Any:
         return Batched(op(self.value, index.value), index.bdim)
     if index.value.dtype != torch.long:
         return NotImplemented
-    with _flat_index(op, index, math.prod(self.shape)) as rows:
-        return self.flat().gather(1, rows).reshape(self.batch_size, *index.shape)
+    return _by_flat_index("take", self, index, torch.gather).reshape(self.batch_size, *index.shape)
 
 
 def put(op: OpOverload, self: Batched, index: Batched, source: Batched, accumulate: bool) -> Any:
-    if index.value.dtype != torch.long or math.prod(index.shape) != math.prod(source.shape):
-        return NotImplemented
-    scatter = torch.scatter_add if accumulate else torch.scatter
-    with _flat_index(op, index, math.prod(self.shape)) as rows:
-        return scatter(self.flat(), 1, rows, source.flat()).reshape(self.batch_size, *self.shape)
-
-
-def put_(op: OpOverload, self: Batched, index: Batched, source: Batched, accumulate: bool) -> Any:
     check_writable(op, [self])
-    target = self.front()
-    if not target.is_contiguous():  # so it has no flat view
-        result = put(op, self, index, source, accumulate)
-        return result if result is NotImplemented else target.copy_(result)
     if index.value.dtype != torch.long or math.prod(index.shape) != math.prod(source.shape):
         return NotImplemented
-    scatter_ = Tensor.scatter_add_ if accumulate else Tensor.scatter_
-    with _flat_index(op, index, math.prod(self.shape)) as rows:
-        return scatter_(self.flat(), 1, rows, source.flat())
+    in_place = op is aten.put_.default
+    if in_place:  # before anything is written
+        require_range(index, -math.prod(self.shape), math.prod(self.shape), "put: index")
+    has_flat_view = in_place and self.front().is_contiguous()
+    name = ("scatter_add" if accumulate else "scatter") + "_" * has_flat_view
+    scatter = functools.partial(getattr(Tensor, name), src=source.flat())
+    result = _by_flat_index("put", self, index, scatter).reshape(self.batch_size, *self.shape)
+    return self.front().copy_(result) if in_place and not has_flat_view else result
 
 
 def by_slices(scatter: OpOverload) -> Any:
@@ -175,8 +164,9 @@ def repeat_interleave(op: OpOverload, repeats: Batched, *, output_size: int | No
     counts = repeats.front()
     totals = counts.sum(1)
     size = common_length(op, totals) if output_size is None else output_size
-    torch._assert_async((counts >= 0).all(), "repeat_interleave: repeats cannot be negative")
-    torch._assert_async((totals == size).all(), "repeat_interleave: output_size is not their sum")
+    name = "repeat_interleave: repeats"
+    require(repeats.value >= 0, repeats, name, "it cannot be negative", RuntimeError)
+    require(totals == size, Batched(totals, 0), f"{name}' sum", "output_size is not", RuntimeError)
     # The index goes up by one wherever a run ends.
     ends = counts.cumsum(1)
     steps = counts.new_zeros(repeats.batch_size, size + 1).scatter_add(
@@ -188,7 +178,7 @@ def repeat_interleave(op: OpOverload, repeats: Batched, *, output_size: int | No
 RULES = {
     aten.take.default: take,
     aten.put.default: put,
-    aten.put_.default: put_,
+    aten.put_.default: put,
     aten.index_copy_.default: by_slices(aten.scatter_.src),
     aten.index_reduce.default: by_slices(aten.scatter_reduce.two),
     aten.index_reduce_.default: by_slices(aten.scatter_reduce_.two),

@@ -9,7 +9,7 @@ from torch._ops import OpOverload
 
 from batchrules._plumbing import Batched, decompose
 from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._shapes import composites, matrices
+from batchrules.fallbacks._shapes import composites, matrices, under_vmap
 
 _EXACT = 2  # cdist's compute_mode that takes differences, not a matrix product
 
@@ -32,7 +32,20 @@ def ldl_solve(op: OpOverload, factors: Batched, pivots: Batched, b: Batched, **k
     if min(factors.rank, b.rank) < 2 or pivots.shape != factors.shape[:-1]:
         return NotImplemented
     rank = max(factors.rank, b.rank)
-    return op(factors.front(rank), pivots.front(rank - 1), b.front(rank), **kwargs)
+    ld, rhs = factors.front(rank), b.front(rank)
+    # The kernel broadcasts the factors but not their pivots, and would read past the end of those.
+    leading = torch.broadcast_tensors(ld[..., :0, :0], rhs[..., :0, :0])[0].shape[:-2]
+    order = pivots.front(rank - 1).expand(*leading, -1)
+    return op(ld.expand(*leading, -1, -1), order, rhs, **kwargs)
+
+
+def vander(x: Tensor, columns: int | None, increasing: bool) -> Any:
+    if x.dim() != 1 or (columns or 0) < 0:
+        return NotImplemented
+    columns = x.shape[0] if columns is None else columns
+    factors = x[:, None].expand(-1, columns)
+    powers = torch.constant_pad_nd(factors[:, 1:].cumprod(1), (min(columns, 1), 0), 1)
+    return powers if increasing else powers.flip(1)
 
 
 def cdist_backward(
@@ -84,6 +97,7 @@ RULES = {
     aten.addmv_.default: accumulate(torch.mv),
     aten.addr_.default: accumulate(torch.outer),
     aten.baddbmm_.default: accumulate(torch.bmm),
+    aten.vander.default: under_vmap(vander),
     aten._cdist_backward.default: cdist_backward,
     aten._pdist_forward.default: pdist,
     aten._pdist_backward.default: pdist_backward,
@@ -96,6 +110,5 @@ RULES = {
         aten.linalg_tensorsolve.default,
         aten.lu_solve.default,
         aten.pdist.default,
-        aten.vander.default,
     ),
 }

@@ -8,6 +8,7 @@ from torch._ops import OpOverload
 
 from batchrules._plumbing import Batched, decompose
 from batchrules.fallbacks._aten import aten
+from batchrules.fallbacks._bounds import require, require_range
 from batchrules.fallbacks._shapes import along_dim, common, composites, reduction, shifted
 
 
@@ -53,11 +54,11 @@ def segments(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     axis = kwargs["axis"] = shifted(kwargs["axis"], data.rank)
     # The kernel trusts its bounds, and past an example's end lies the next example.
     if (offsets := kwargs["offsets"]) is not None:
-        inside = (offsets >= 0) & (offsets <= data.shape[axis - 1])
-        torch._assert_async(inside.all(), "segment_reduce: offsets must lie inside data")
+        require_range(Batched(offsets, 0), 0, data.shape[axis - 1] + 1, "segment_reduce: offsets")
     elif (lengths := kwargs["lengths"]) is not None and kwargs.get("unsafe", True):
         inside = (lengths >= 0) & (lengths.cumsum(-1) <= data.shape[axis - 1])
-        torch._assert_async(inside.all(), "segment_reduce: lengths must lie inside data")
+        demand = "its segment must lie inside data"
+        require(inside, Batched(lengths, 0), "segment_reduce: lengths", demand, RuntimeError)
     if data.batch_size == 0:  # the kernel divides by the number of rows
         if "unsafe" not in kwargs:
             return data.front().clone()

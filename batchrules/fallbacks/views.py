@@ -9,7 +9,7 @@ from torch._ops import OpOverload
 
 from batchrules._plumbing import Batched, decompose
 from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._shapes import composites, shifted
+from batchrules.fallbacks._shapes import composites, shifted, under_vmap
 
 
 def copy_of(view: Callable[..., Any]) -> decompose:
@@ -90,9 +90,24 @@ def chunk_cat(op: OpOverload, tensors: list[Batched], dim: int, num_chunks: int)
     return op([tensor.front() for tensor in tensors], dim, num_chunks)
 
 
+def fill_diagonal_(self: Tensor, value: float, wrap: bool) -> Any:
+    """Torch's own definition wraps rightly only in contiguous memory."""
+    if self.dim() < 2 or (self.dim() > 2 and any(size != self.shape[0] for size in self.shape)):
+        return NotImplemented
+    if wrap and self.dim() == 2:
+        rows, columns = (torch.arange(size, device=self.device) for size in self.shape)
+        return self.masked_fill_(rows[:, None] % (self.shape[1] + 1) == columns, value)
+    diagonal = self
+    while diagonal.dim() > 1:
+        diagonal = diagonal.diagonal()
+    diagonal.fill_(value)
+    return self
+
+
 def pad_sequence(sequences: list[Tensor], batch_first: bool, value: float, side: str) -> Any:
-    """Torch's own definition writes into one tensor, which is batched only if the first one is."""
-    if side not in ("left", "right"):
+    """Torch's own definition writes into one tensor, which is not batched."""
+    rests = [sequence.shape[1:] for sequence in sequences if sequence.dim()]
+    if side not in ("left", "right") or not rests or rests != rests[:1] * len(sequences):
         return NotImplemented
     longest = max(sequence.shape[0] for sequence in sequences)
 
@@ -129,11 +144,11 @@ RULES = {
     aten.as_strided_scatter.default: as_strided_scatter,
     aten.tensor_split.tensor_indices_or_sections: tensor_split,
     aten._chunk_cat.default: chunk_cat,
-    aten.pad_sequence.default: decompose(pad_sequence),
+    aten.pad_sequence.default: under_vmap(pad_sequence),
+    aten.fill_diagonal_.default: under_vmap(fill_diagonal_),
     **composites(
         aten.column_stack.default,
         aten.diagflat.default,
-        aten.fill_diagonal_.default,
         aten.moveaxis.int,
         aten.narrow.Tensor,
     ),

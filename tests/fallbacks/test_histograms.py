@@ -1,0 +1,70 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.func import vmap
+
+from batchrules.testing import assert_vmap_matches_loop
+
+T = torch.tensor
+
+
+def rand(*shape):
+    return torch.rand(shape, dtype=torch.float64)
+
+
+def edges(steps):
+    return steps.cumsum(0) / 2
+
+
+@pytest.mark.parametrize(
+    ("fn", "shapes"),
+    [
+        (lambda x: x.histc(4), [(3, 5)]),
+        (lambda x: x.histc(3), [()]),
+        (lambda x: x.histc(3, 0.2, 0.7), [(0,)]),
+        (lambda x, w: x.histogram(4, weight=w, density=True), [(3, 5), (3, 5)]),
+        (lambda x: x.histogram(3, range=(0.2, 0.6)), [(9,)]),
+        (lambda x: x.histogram(3), [(0,)]),
+        (lambda x, b: x.histogram(edges(b)), [(9,), (4,)]),
+        (lambda x, w: torch.histogramdd(x, [2, 3], weight=w, density=True), [(4, 5, 2), (4, 5)]),
+        (lambda x: torch.histogramdd(x, 2, range=[0, 1, 0.2, 0.5]), [(9, 2)]),
+        (lambda x, a, b: torch.histogramdd(x, [edges(a), edges(b)]), [(9, 2), (3,), (4,)]),
+        (lambda x: (x * 4).long().bincount(minlength=5), [(9,)]),
+        (lambda x, w: (x * 4).int().bincount(w.detach(), minlength=5), [(9,), (9,)]),
+    ],
+)
+def test_a_histogram_matches_the_loop(fn, shapes):
+    assert_vmap_matches_loop(fn, *(rand(*shape) for shape in shapes))
+
+
+@given(st.integers(1, 100), st.sampled_from([torch.float32, torch.float64]))
+def test_values_on_the_edges_of_bins_fall_where_stock_puts_them(bins, dtype):
+    xs = (torch.randint(-20, 50, (4, 60)) / 10).to(dtype)
+    for fn in (
+        lambda x: x.histc(bins),
+        lambda x: x.histc(bins, -0.3, 2.7),
+        lambda x: torch.cat(x.histogram(bins)),
+    ):
+        assert vmap(fn)(xs).equal(torch.stack([fn(x) for x in xs]))
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda x: x.histc(2, 0, 1), lambda x: x.histogram(T([0, 0.5, 1]))[0]]
+)
+def test_values_in_no_bin_are_left_out(fn):
+    assert vmap(fn)(T([[math.nan, math.inf, -1, 0, 1]])).tolist() == [[1, 1]]
+
+
+def test_a_range_that_is_not_finite_is_an_error():
+    with pytest.raises(RuntimeError, match="not finite"):
+        vmap(torch.histc)(T([[0.0, 1], [0, math.inf]]))
+
+
+def test_bincount_needs_results_of_one_length():
+    with pytest.raises(RuntimeError, match="differently shaped"):
+        vmap(torch.bincount)(T([[0, 1], [0, 2]]))
+    with pytest.raises((RuntimeError, IndexError), match="negative"):
+        vmap(torch.bincount)(T([[0, 1], [-1, 1]]))

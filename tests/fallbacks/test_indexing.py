@@ -1,0 +1,112 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.func import grad, vmap
+
+from batchrules.testing import assert_vmap_matches_loop
+
+aten = torch.ops.aten
+T = torch.tensor
+
+
+def rand(*shape):
+    return torch.randn(shape, dtype=torch.float64)
+
+
+CASES = {
+    "take": lambda: (torch.take, rand(2, 3), T([[0, -1], [5, -6]])),
+    "take from a scalar": lambda: (torch.take, rand(), T(-1)),
+    "take nothing": lambda: (torch.take, rand(0), T([], dtype=torch.long)),
+    "put": lambda: (torch.put, rand(2, 3), T([4, -1, 0]), rand(1, 3)),
+    "put and add": lambda: (lambda *a: torch.put(*a, True), rand(3), T([1, -2, 0]), rand(3)),
+    "put_": lambda: (torch.Tensor.put_, rand(2, 3), T([4, -1, 0]), rand(3)),
+    "index_copy_": lambda: (lambda x, *a: x.index_copy_(-1, *a), rand(2, 4), T([3, 0]), rand(2, 2)),
+    "index_copy_ a scalar": lambda: (lambda x, *a: x.index_copy_(0, *a), rand(), T(0), rand()),
+    "index_reduce": lambda: (
+        lambda x, *a: x.index_reduce(0, *a, "mean", include_self=False),
+        rand(3, 2),
+        T([2, 0, 2], dtype=torch.int32),
+        rand(3, 2),
+    ),
+    "index_reduce_": lambda: (
+        lambda x, *a: x.index_reduce_(1, *a, "amax"),
+        rand(2, 3),
+        T([1, 1, 0]),
+        rand(2, 3),
+    ),
+    "scatter_": lambda: (lambda x, *a: x.scatter_(-1, *a), rand(2, 3), T([[2], [0]]), rand(2, 1)),
+    "scatter_ a number": lambda: (lambda x, i: x.scatter_(0, i, 2.0), rand(3), T([2, 0])),
+    "masked_scatter_": lambda: (torch.Tensor.masked_scatter_, rand(2, 3), rand(3) > 0, rand(6)),
+    "cummax": lambda: (lambda x: x.cummax(0), rand(4, 2)),
+    "isin": lambda: (torch.isin, T([[1, 2], [3, 9]]), T([2, 3, 7])),
+    "isin a scalar": lambda: (lambda x: torch.isin(x, 2, invert=True), T([1, 2, 3])),
+    "a scalar isin": lambda: (lambda x: torch.isin(2, x), T([1, 2, 3])),
+    "isin many": lambda: (torch.isin, torch.arange(9.0), torch.arange(20) * 3),
+    "searchsorted": lambda: (lambda x: torch.searchsorted(x.sort()[0], 0.1, right=True), rand(9)),
+    "nonzero_static": lambda: (lambda x: x.relu().nonzero_static(size=4), rand(2, 3)),
+    "repeat_interleave": lambda: (
+        lambda x, n: x.repeat_interleave(n, output_size=5),
+        rand(4),
+        T([2, 0, 3, 0]),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_an_indexing_op_matches_the_loop(name):
+    assert_vmap_matches_loop(*CASES[name]())
+
+
+@pytest.mark.parametrize("bad", [3, -4])
+@pytest.mark.parametrize(
+    "fn", [torch.take, lambda x, i: x.put(i, x[:2]), lambda x, i: x.put_(i, x[:2] + 1)]
+)
+def test_a_flat_index_never_reaches_another_example(fn, bad):
+    xs = torch.zeros(3, 3)
+    with pytest.raises(IndexError, match=rf"index\[1\] of example 1 is {bad}"):
+        vmap(fn)(xs, T([[0, 1], [0, bad], [0, 1]]))
+    assert not xs.any()
+
+
+@given(st.integers(0, 40), st.booleans())
+def test_isin_never_finds_nan_and_is_not_misled_by_it(count, invert):
+    values = T([math.nan, math.nan, math.inf, -math.inf, 0.0, 1.0, 2.0])
+    elements, tests = values.repeat(4, 1), values[torch.randint(7, (4, count))]
+    actual = vmap(lambda e, t: torch.isin(e, t, invert=invert))(elements, tests)
+    assert actual.equal((elements[..., None] == tests[:, None]).any(2) ^ invert)
+
+
+def test_assume_unique_is_a_promise_about_one_example():
+    elements, tests = torch.arange(100).repeat(2, 1), torch.arange(50, 200)
+    actual = vmap(lambda e: torch.isin(e, tests, assume_unique=True))(elements)
+    assert actual.equal(elements >= 50)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: (x.argwhere(),),
+        lambda x: aten._unique(x, True, True),
+        lambda x: (torch.repeat_interleave(x.flatten()),),
+    ],
+)
+def test_results_whose_lengths_depend_on_values_work_if_the_lengths_agree(fn, no_fallback):
+    xs = torch.stack([T([0, 0, 1, 3, 3, 4])[torch.randperm(6)].view(2, 3) for _ in range(4)])
+    expected = [torch.stack(column) for column in zip(*map(fn, xs), strict=True)]
+    torch.testing.assert_close(vmap(fn, 2)(xs.movedim(0, 2)), expected)
+    nested = vmap(vmap(fn))(xs.unflatten(0, (2, 2)))
+    torch.testing.assert_close([each.flatten(0, 1) for each in nested], expected)
+
+
+@pytest.mark.parametrize("fn", [torch.argwhere, torch.repeat_interleave, aten._unique])
+def test_results_of_different_lengths_are_an_error(fn):
+    with pytest.raises(RuntimeError, match="differently shaped"):
+        vmap(fn)(T([[1, 1], [0, 1]]))
+
+
+def test_index_fill_gives_each_example_the_gradient_of_its_value(no_fallback):
+    loss = lambda value, index: torch.ones(4).index_fill(0, index, value).mul(T([1, 2, 4, 8])).sum()
+    assert vmap(grad(loss))(torch.zeros(2), T([[0, 1], [3, 1]])).tolist() == [3, 10]

@@ -1,0 +1,123 @@
+import pytest
+import torch
+from torch.func import functionalize, vmap
+from torch.nn.utils.rnn import pad_sequence
+
+from batchrules.testing import assert_vmap_matches_loop
+
+aten = torch.ops.aten
+
+
+def rand(*shape):
+    return torch.randn(shape, dtype=torch.float64)
+
+
+VIEWS = {
+    "alias": aten.alias,
+    "conj": lambda x: x.to(torch.complex128).mul(1j).conj(),
+    "detach": lambda x: x.detach(),
+    "diagonal": lambda x: x.diagonal(1, 0, -1),
+    "expand": lambda x: x.expand(2, -1, 3, -1),
+    "narrow": lambda x: x.narrow(-1, -3, 2),
+    "neg_view": aten._neg_view,
+    "permute": lambda x: x.permute(2, 0, -2),
+    "view": lambda x: x.view(3, 2, 2),
+    "select": lambda x: x[..., -1],
+    "slice": lambda x: x[-2:, :, 1::2],
+    "split": lambda x: x.split(3, -1)[1],
+    "split_with_sizes": lambda x: x.split([1, 2])[1],
+    "squeeze": lambda x: x.squeeze(),
+    "squeeze_dim": lambda x: x.squeeze(-2),
+    "squeeze_dims": lambda x: x.squeeze((0, 1)),
+    "t": lambda x: x[:, 0].t(),
+    "transpose": lambda x: x.transpose(0, -1),
+    "unbind": lambda x: x.unbind(-1)[2],
+    "unfold": lambda x: x.unfold(-1, 2, 2),
+    "unsqueeze": lambda x: x.unsqueeze(-2),
+    "view_as_complex": lambda x: torch.view_as_complex(x.view(3, 2, 2)),
+    "view_as_real": lambda x: torch.view_as_real(x.to(torch.complex128)),
+    "view_dtype": lambda x: x.view(torch.int32),
+}
+
+
+@pytest.mark.parametrize("in_dim", [0, 2, 3])
+@pytest.mark.parametrize("name", VIEWS)
+def test_functionalization_can_read_and_write_through_any_view(name, in_dim, no_fallback):
+    def fn(x):
+        y = x.clone()
+        view = VIEWS[name](y)
+        before = view + 0
+        if name != "expand":
+            view.copy_(before.flip(-1))
+        return before, y
+
+    xs = rand(5, 3, 1, 4)
+    batch = xs.movedim(0, in_dim).contiguous()
+    actual = vmap(functionalize(fn, remove="mutations_and_views"), in_dim)(batch)
+    expected = [torch.stack(column) for column in zip(*map(fn, xs), strict=True)]
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("fn", "shapes"),
+    [
+        (lambda x: torch.split_copy(x, 2, -1), [(2, 5)]),
+        (lambda x: torch.slice_copy(x, 0, -2), [(3, 2)]),
+        (lambda x: torch.select_copy(x, -1, 0), [(3,)]),
+        (lambda x: torch.permute_copy(x, (1, 0)), [(2, 3)]),
+        (torch.squeeze_copy, [(1, 3, 1)]),
+        (torch.view_as_complex_copy, [(3, 2)]),
+        (lambda x: aten._reshape_copy(x, [3, 2]), [(2, 3)]),
+        (lambda x: torch.unsafe_split_with_sizes(x, [1, 2]), [(3,)]),
+        (lambda x: x.tensor_split(torch.tensor([1, 3]), -1), [(2, 4)]),
+        (lambda x: x.narrow(-1, torch.tensor(1), 2), [(2, 4)]),
+        (lambda x: x.fill_diagonal_(7), [(3, 4)]),
+        (lambda x: x.fill_diagonal_(7, wrap=True), [(7, 2)]),
+        (lambda x: x.fill_diagonal_(7), [(2, 2, 2)]),
+        (lambda x: x.diagflat(1), [(2, 2)]),
+        (lambda x, y: torch.column_stack([x, y]), [(3,), (3, 2)]),
+        (lambda x, y: torch._chunk_cat([x, y], 0, 2), [(3, 2), (4,)]),
+        (lambda x, y: pad_sequence([x, y], padding_value=9), [(3, 2), (1, 2)]),
+        (lambda x, y: pad_sequence([x, y], True, padding_side="left"), [(1,), (3,)]),
+        (lambda x, s: x.as_strided_scatter(s, (2, 2), (1, 4), 1), [(3, 4), (2, 2)]),
+        (lambda x, s: x.as_strided_scatter(s, (2,), (2,)), [(4,), (2,)]),
+        (lambda x, s: x.as_strided_scatter(s, (), (), 0), [(), ()]),
+    ],
+)
+def test_a_view_or_a_join_matches_the_loop(fn, shapes):
+    assert_vmap_matches_loop(fn, *(rand(*shape) for shape in shapes))
+
+
+def test_a_copy_shares_no_memory_with_its_input():
+    xs = torch.zeros(2, 3)
+    vmap(lambda x: torch.unsqueeze_copy(x, 0).add_(1))(xs)
+    assert not xs.any()
+
+
+@pytest.mark.parametrize("in_dim", [0, 1, 2])
+def test_as_strided_scatter_takes_the_strides_that_an_example_reports(in_dim):
+    def fn(x):
+        diagonal = (x.stride(0) + x.stride(1),)
+        return x.as_strided_scatter(
+            x[0, :2].sin(), (2,), diagonal, x.storage_offset() + x.stride(1)
+        )
+
+    xs = rand(5, 3, 4)
+    actual = vmap(fn, in_dim)(xs.movedim(0, in_dim).contiguous())
+    assert actual.equal(torch.stack([fn(x.clone()) for x in xs]))
+
+
+def test_as_strided_scatter_works_in_chunks():
+    fn = lambda x: x.as_strided_scatter(x[:2].sin(), (2,), (2,), 1)
+    xs = rand(5, 4)
+    assert vmap(fn, chunk_size=2)(xs).equal(torch.stack([fn(x.clone()) for x in xs]))
+
+
+def test_as_strided_scatter_never_writes_to_the_next_example():
+    with pytest.raises(RuntimeError, match="writes outside its example"):
+        vmap(lambda x: x.as_strided_scatter(x[:2], (2,), (1,), 3))(rand(3, 4))
+
+
+def test_tensor_split_explains_why_its_indices_cannot_be_batched():
+    with pytest.raises(RuntimeError, match="in_dims=None"):
+        vmap(torch.tensor_split)(rand(2, 4), torch.tensor([[1], [2]]))
