@@ -40,16 +40,12 @@ class Geometry(NamedTuple):
 def convolution(
     op: OpOverload, x: Batched, weight: Batched, bias: Batched | None, *options: Any
 ) -> Any:
-    """oneDNN's depthwise kernel takes little padding along a row, so time runs down a column."""
     geometry = Geometry(*options)
-    if not (
-        x.rank == 3
-        and geometry.fits(x, weight)
-        and geometry.is_depthwise(weight)
-        and geometry.padding[0] > 3
-        and (bias is None or bias.bdim is None)
-    ):
+    if not geometry.fits(x, weight) or (bias is not None and bias.bdim is not None):
         return NotImplemented
+    if not (x.rank == 3 and geometry.is_depthwise(weight) and geometry.padding[0] > 3):
+        return unfold(op(fold(x), weight.value, bias and bias.value, *geometry), x)
+    # oneDNN's depthwise kernel takes little padding along a row, so time runs down a column.
     stride, padding, dilation = (each[0] for each in geometry[:3])  # type: ignore[index]
     upright = Geometry([stride, 1], [padding, 0], [dilation, 1], False, [0, 0], geometry.groups)
     y = op(fold(x).unsqueeze(3), weight.value.unsqueeze(3), bias and bias.value, *upright)

@@ -40,9 +40,10 @@ def _look_up(table: Batched, indices: Tensor, padding: int, by_freq: bool, spars
     if by_freq:
         # A table with a row for each lookup, where an example's equal indices use the first of
         # their rows. Frequencies in this table are those within one example.
-        in_order = places.sort().values
+        places = places.contiguous()
+        in_order = places.sort().values.contiguous()
         rows = aten.embedding.default(rows, in_order.flatten(), NO_PADDING, False, sparse)
-        places = torch.searchsorted(in_order, places.contiguous()) + _starts(table, places.shape[1])
+        places = torch.searchsorted(in_order, places) + _starts(table, places.shape[1])
     found = aten.embedding.default(rows, places, NO_PADDING, by_freq, sparse and not by_freq)
     if not 0 <= padding < table.shape[0]:
         return found
@@ -114,7 +115,7 @@ def bag(
     if not (
         _is_lookup(table, indices, offsets)
         and indices.rank == offsets.rank == 1
-        and offsets.shape[0] >= include_last_offset
+        and offsets.shape[0] >= int(include_last_offset)
         and (weights is None or weights.shape == indices.shape)
     ):
         return NotImplemented
@@ -150,7 +151,7 @@ def bag(
     )
 
     def own_bags(tensor: Tensor) -> Tensor:
-        return tensor.unflatten(0, (batch, bags))[:, : bags - include_last_offset]
+        return tensor.unflatten(0, (batch, bags))[:, : bags - int(include_last_offset)]
 
     bag_of = bag_of.view(batch, bag_of.shape[0] // batch) - _starts(table, bags)  # may be empty
     sizes = own_bags(sizes)
@@ -170,6 +171,19 @@ def embedding_backward(
 ) -> Tensor:
     _refuse_sparse(sparse)
     return aten.embedding_dense_backward.default(grad, indices, rows, padding, by_freq)
+
+
+@or_empty
+def dense_backward(
+    op: OpOverload, grad: Batched, indices: Batched, rows: int, padding: int, by_freq: bool
+) -> Tensor:
+    require_range(indices, 0, rows, "embedding_dense_backward: indices")
+    batch, own, width = grad.batch_size, indices.flat(), grad.shape[-1]
+    places = own + _starts(grad, rows)
+    if padding >= 0:
+        places = places.where(own != padding, padding)
+    terms = grad.front().reshape(places.numel(), width)
+    return op(terms, places.flatten(), batch * rows, padding, by_freq).view(batch, rows, width)
 
 
 def _bag_of(indices: Tensor, offsets: Tensor, saved: Tensor) -> Tensor:
@@ -254,6 +268,7 @@ RULES = {
     **composites(aten.embedding_bag.default, aten.embedding_bag.padding_idx),
     aten.embedding.default: embedding,
     aten.embedding_backward.default: decompose(embedding_backward),
+    aten.embedding_dense_backward.default: dense_backward,
     aten.embedding_renorm_.default: renorm_,
     aten.embedding_renorm.default: decompose(renorm),
     aten._embedding_bag.default: bag,

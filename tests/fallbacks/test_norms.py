@@ -1,0 +1,134 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from layer_checks import OUTER, assert_matches_stock, itself, loop, rand, randn
+from torch.func import functionalize, grad, vmap
+from torch.testing import assert_close
+
+import batchrules
+from batchrules.testing import assert_vmap_matches_loop
+
+aten = torch.ops.aten
+NORMS = {
+    "layer": lambda x, weight, bias: F.layer_norm(x, (4,), weight, bias),
+    "group": lambda x, weight, bias: F.group_norm(x, 2, weight, bias),
+    "instance": lambda x, weight, bias: F.instance_norm(x, weight=weight, bias=bias),
+    "batch": lambda x, weight, bias: F.batch_norm(x, None, None, weight, bias, training=True),
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_norm_matches_the_loop(name):
+    assert_vmap_matches_loop(NORMS[name], randn(2, 4, 4), randn(4), randn(4))
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_norm_without_parameters_matches_the_loop(name):
+    assert_vmap_matches_loop(lambda x: NORMS[name](x, None, None), randn(1, 4, 2, 4))
+
+
+def test_layer_norm_over_a_whole_example_matches_the_loop():
+    assert_vmap_matches_loop(lambda x, w: F.layer_norm(x, (2, 4), w), randn(2, 4), randn(2, 4))
+
+
+@pytest.mark.parametrize("outer", OUTER)
+@pytest.mark.parametrize("name", NORMS)
+def test_per_sample_weight_gradients_have_the_right_derivative(name, outer):
+    fn = grad(lambda *args: NORMS[name](*args).sin().sum(), argnums=1)
+    assert_matches_stock(outer, fn, (0, None, None), randn(3, 2, 4, 4), randn(4), randn(4))
+
+
+@pytest.mark.parametrize("in_dims", [(0, None, None), (0, 0, 0)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", NORMS)
+def test_bfloat16_input_takes_parameters_of_either_width(name, dtype, in_dims):
+    x = torch.randn(3, 2, 4, 4).bfloat16()
+    weight, bias = torch.randn(2, *[3] * (in_dims[1] == 0), 4).to(dtype)
+    both = grad(lambda *args: NORMS[name](*args).float().sin().sum(), argnums=(0, 1, 2))
+    assert_matches_stock(itself, both, in_dims, x, weight, bias, atol=0.1, rtol=0.05)
+
+
+def test_group_norm_backward_matches_the_loop():
+    def gradients(cotangent, x, weight):
+        sizes = 2, 4, 3, 2
+        _, mean, rstd = aten.native_group_norm(x, None, None, *sizes, 1e-5)
+        tensors = cotangent, x, mean, rstd, weight
+        return aten.native_group_norm_backward(*tensors, *sizes, [True] * 3)
+
+    for in_dims in [(0, 0, 0), (0, None, None), (None, 0, None), (None, None, 0)]:
+        args = randn(3, 2, 4, 3), randn(3, 2, 4, 3), randn(3, 4)
+        args = [arg if dim == 0 else arg[0] for arg, dim in zip(args, in_dims, strict=True)]
+        assert_matches_stock(itself, gradients, in_dims, *args)
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda x, w, mean, var: F.batch_norm(x, mean, var, w),
+        lambda x, w, *stats: aten._batch_norm_no_update(x, w, None, *stats, 0.1, 1e-5)[0],
+        lambda x, w, *s: aten._native_batch_norm_legit_no_training(x, w, None, *s, 0.1, 1e-5)[0],
+    ],
+)
+def test_batch_norm_in_eval_mode_matches_the_loop(norm):
+    def frozen(x, weight, stats):
+        return norm(x, weight, *stats.detach())
+
+    assert_vmap_matches_loop(frozen, randn(2, 4, 3), randn(4), rand(2, 4))
+
+
+def train(x, mean, var):
+    return F.batch_norm(x, mean, var, training=True)
+
+
+def train_with_reserve(x, mean, var):
+    return aten._batch_norm_with_update(x, None, None, mean, var, 0.1, 1e-5)[0]
+
+
+def train_functionally(x, mean, var):
+    legit = aten._native_batch_norm_legit
+    return functionalize(lambda *stats: legit(x, None, None, *stats, True, 0.1, 1e-5)[0])(mean, var)
+
+
+@pytest.mark.parametrize("fn", [train, train_with_reserve, train_functionally])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_running_statistics_are_updated_wherever_their_batch_dim_is(fn, dim, no_fallback):
+    x, expected = randn(3, 5, 4), rand(2, 3, 4)
+    mean, var = (
+        each.movedim(0, dim).clone(memory_format=torch.contiguous_format) for each in expected
+    )
+    with batchrules.disabled():
+        y = loop(train, (0, 0, 0))(x, *expected)
+    assert_close(vmap(fn, (0, dim, dim))(x, mean, var), y)
+    assert_close(torch.stack([mean, var]).movedim(dim + 1, 1), expected)
+
+
+@pytest.mark.parametrize("size", [0, 3])
+def test_examples_never_update_shared_statistics(size):
+    mean, var = torch.ones(4), torch.ones(4)
+    if size:
+        with pytest.raises(RuntimeError, match="track_running_stats"):
+            vmap(train, (0, None, None))(torch.randn(size, 5, 4), mean, var)
+    else:
+        vmap(train, (0, None, None))(torch.randn(size, 5, 4), mean, var)
+    assert mean.eq(1).all() and var.eq(1).all()
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((4, 2, 3), 0), ((4, 2, 3), 1), ((4, 2, 3), 2), ((4, 2), -1), ((4,), 0)]
+)
+def test_weight_norm_matches_the_loop(shape, dim):
+    v = randn(*shape)
+    g = torch.norm_except_dim(randn(*shape), 2, dim)
+    assert_vmap_matches_loop(lambda v, g: torch._weight_norm(v, g, dim), v, g)
+
+
+@pytest.mark.parametrize("outer", OUTER[::2])
+def test_weight_norm_has_its_formulas_second_derivative(outer):
+    def formula(v, g):
+        return g * v / v.norm(dim=1, keepdim=True)
+
+    def second(norm, over):
+        return outer(over(grad(lambda v, g: norm(v, g).sin().sum()), (0, 0)))(v, g)
+
+    v, g = randn(3, 4, 5), randn(3, 4, 1)
+    assert_close(second(torch._weight_norm, vmap), second(formula, loop))

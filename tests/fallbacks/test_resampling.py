@@ -1,0 +1,38 @@
+from functools import partial
+
+import pytest
+import torch.nn.functional as F
+from layer_checks import randn
+
+from batchrules.testing import assert_vmap_matches_loop
+
+
+@pytest.mark.parametrize(
+    ("mode", "dims"),
+    [
+        *((mode, dims) for mode in ("nearest", "nearest-exact", "area") for dims in (1, 2, 3)),
+        *[("linear", 1), ("bilinear", 2), ("bicubic", 2), ("trilinear", 3)],
+    ],
+)
+def test_interpolation_matches_the_loop(mode, dims):
+    resize = partial(F.interpolate, scale_factor=1.6, mode=mode)
+    assert_vmap_matches_loop(resize, randn(2, 2, *[4, 5, 3][:dims]))
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic", "lanczos"])
+def test_antialiased_interpolation_matches_the_loop(mode):
+    resize = partial(F.interpolate, size=(3, 7), mode=mode, antialias=True)
+    assert_vmap_matches_loop(resize, randn(2, 2, 6, 5))
+
+
+@pytest.mark.parametrize("dims", [2, 3])
+def test_a_spatial_transformer_matches_the_loop(dims):
+    def warp(x, matrices):
+        return F.grid_sample(x, F.affine_grid(matrices, x.shape, False), align_corners=False)
+
+    assert_vmap_matches_loop(warp, randn(2, 2, *[4, 5, 2][:dims]), randn(2, dims, dims + 1))
+
+
+def test_grid_sample_takes_different_batch_dims():
+    sample = partial(F.grid_sample, align_corners=True)
+    assert_vmap_matches_loop(sample, randn(2, 4, 5, 5), randn(2, 6, 4, 2))
