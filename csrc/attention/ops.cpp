@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "autograd.h"
+#include "define.h"
 #include "formulas.h"
 #include "plumbing.h"
 
@@ -96,17 +97,6 @@ Stack dispatch(const char* op, Stack arguments) {
 
 constexpr const char* kForward = "batchrules::attention";
 constexpr const char* kBackward = "batchrules::attention_backward";
-
-void out_variant(const c10::OperatorHandle& op, Stack* stack) {
-  const size_t outputs = op.schema().returns().size();
-  const Stack outs = torch::jit::pop(*stack, outputs);
-  const size_t inputs = op.schema().arguments().size() - outputs;
-  const Stack results = dispatch(op.schema().name().c_str(), torch::jit::pop(*stack, inputs));
-  for (size_t i = 0; i < outputs; ++i) {
-    const Tensor& result = results[i].toTensor();
-    stack->emplace_back(outs[i].toTensor().resize__symint(result.sym_sizes()).copy_(result));
-  }
-}
 
 // Derivatives. The ops share their first six arguments. The backward op's `out` and `logsumexp`
 // only save recomputing, so its derivatives reach the operands directly and not through those.
@@ -215,24 +205,15 @@ BatchedGradients stock_backward_rule(Batched grad, Batched query, Batched key, B
 TORCH_LIBRARY_FRAGMENT(batchrules, m) {
   const std::string operands =
       "Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causal, float? scale";
-  const std::string results = operands + ", Tensor out, Tensor logsumexp, Tensor grad";
-  m.def(("attention(" + operands + ") -> (Tensor out, Tensor logsumexp)").c_str());
-  m.def(("attention.out(" + operands +
-         ", *, Tensor(a!) out, Tensor(b!) logsumexp) -> (Tensor(a!), Tensor(b!))")
-            .c_str());
-  m.def(("attention_backward(" + results + ") -> (Tensor, Tensor, Tensor)").c_str());
-  m.def(("attention_backward.out(" + results +
-         ", *, Tensor(a!) grad_query, Tensor(b!) grad_key, Tensor(c!) grad_value)"
-         " -> (Tensor(a!), Tensor(b!), Tensor(c!))")
-            .c_str());
+  define_with_out(m, "attention", operands, 2);
+  define_with_out(m, "attention_backward", operands + ", Tensor out, Tensor logsumexp, Tensor grad",
+                  3);
 }
 
 // The kernels call only torch's ops, so they serve fake tensors too.
 TORCH_LIBRARY_IMPL(batchrules, CompositeExplicitAutograd, m) {
   m.impl("attention", forward_kernel);
   m.impl("attention_backward", backward_kernel);
-  m.impl("attention.out", torch::CppFunction::makeFromBoxedFunction<out_variant>());
-  m.impl("attention_backward.out", torch::CppFunction::makeFromBoxedFunction<out_variant>());
 }
 
 TORCH_LIBRARY_IMPL(batchrules, Autograd, m) {
