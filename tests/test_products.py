@@ -1,0 +1,52 @@
+from functools import partial
+
+import pytest
+import torch
+from torch.func import vmap
+
+from batchrules.testing import assert_vmap_matches_loop
+
+rnd = partial(torch.randn, dtype=torch.float64)
+# An outer product, few rows, few columns, and none of those.
+SIZES = [(3, 1, 4), (1, 1, 1), (2, 8, 8), (1, 5, 4), (40, 40, 2), (20, 20, 1), (3, 4, 5)]
+
+
+def viewed(product):
+    return lambda *args: product(*args).view(-1)
+
+
+@pytest.mark.parametrize(("m", "k", "n"), SIZES)
+def test_mm_matches_the_loop(m, k, n):
+    assert_vmap_matches_loop(viewed(torch.mm), rnd(m, k), rnd(k, n))
+
+
+@pytest.mark.parametrize(("m", "k", "n"), SIZES)
+@pytest.mark.parametrize("groups", [1, 2])
+def test_bmm_matches_the_loop(groups, m, k, n):
+    assert_vmap_matches_loop(viewed(torch.bmm), rnd(groups, m, k), rnd(groups, k, n))
+
+
+@pytest.mark.parametrize("bias", [(), (1,), (5,), (3, 1), (3, 5)])
+def test_addmm_matches_the_loop(bias):
+    addmm = partial(torch.addmm, beta=0.5, alpha=-2)
+    assert_vmap_matches_loop(addmm, rnd(bias), rnd(3, 4), rnd(4, 5))
+
+
+def test_a_shared_operand_is_not_copied_for_each_example():
+    x, shared = rnd(16, 2, 1, 32), rnd(2, 32, 32)
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        vmap(torch.bmm, (0, None))(x, shared)
+    assert max(event.cpu_memory_usage for event in profile.function_events) < 2 * shared.nbytes
+
+
+@pytest.mark.parametrize(
+    ("product", "a", "b"),
+    [
+        (torch.mm, rnd(3, 2, 1), rnd(3, 4, 5)),
+        (torch.mm, rnd(3, 2, 1), rnd(3, 1, 5).float()),
+        (torch.bmm, rnd(3, 2, 4, 1), rnd(3, 3, 1, 5)),
+    ],
+)
+def test_operands_that_do_not_fit_raise(product, a, b):
+    with pytest.raises(RuntimeError, match=r"size|type"):
+        vmap(product)(a, b)
