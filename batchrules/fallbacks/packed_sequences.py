@@ -57,12 +57,6 @@ def _transposed(sizes: list[int]) -> list[int]:
     return result
 
 
-def _sizes_tensor(sizes: list[int]) -> Tensor:
-    """Without a wrapper, so that stock's code can read it too."""
-    with torch._C._DisableFuncTorch():
-        return torch.tensor(sizes, device="cpu")
-
-
 def _pack(input: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
     sizes = shared_integers(lengths, "lengths")
     input = input.transpose(0, 1) if batch_first else input
@@ -78,7 +72,7 @@ def _pack(input: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Te
     runs = runs_of(batch_sizes)
     pieces = input[: sizes[0]].split([steps for steps, _ in runs])
     rows = [piece[:, :batch].flatten(0, 1) for piece, (_, batch) in zip(pieces, runs, strict=True)]
-    return torch.cat(rows), _sizes_tensor(batch_sizes)
+    return torch.cat(rows), torch.tensor(batch_sizes, device="cpu")
 
 
 def _pad(
@@ -98,7 +92,8 @@ def _pad(
             for piece, run in zip(pieces, runs, strict=True)
         ]
     )
-    return padded.transpose(0, 1) if batch_first else padded, _sizes_tensor(_transposed(sizes))
+    lengths = torch.tensor(_transposed(sizes), device="cpu")
+    return padded.transpose(0, 1) if batch_first else padded, lengths
 
 
 def _pack_backward(

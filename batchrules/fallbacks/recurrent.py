@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._C import _functorch
 
 from batchrules._plumbing import intercept
 from batchrules.fallbacks._aten import aten
@@ -115,7 +116,15 @@ def _autocast_dtypes(
     return [low if projected else carried] * 2 + [carried]
 
 
+def _only_functionalized() -> bool:
+    """Then stock works, and a traced graph is of more use without our op."""
+    kinds = {interpreter.key() for interpreter in _functorch.get_interpreter_stack() or ()}
+    return kinds <= {_functorch.TransformType.Functionalize}
+
+
 def _padded(cell: str, input: Tensor, *args: Any) -> Any:
+    if _only_functionalized():
+        return NotImplemented
     *rest, batch_first = args
     if input.dim() != 3:
         raise RuntimeError(f"{cell}: input must have 3 dims, but has {input.dim()}")
@@ -138,7 +147,7 @@ def _sides(
     b_ih: Tensor | None,
     b_hh: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """The gates' terms from the input and from the hidden state, checked so that none broadcasts."""
+    """The gates' terms from the input and from the hidden state, which must not broadcast."""
     expected = (*input.shape[:1], *w_hh.shape[1:])
     if input.dim() != 2 or any(s.shape != expected for s in state):
         shapes = [tuple(s.shape) for s in state]

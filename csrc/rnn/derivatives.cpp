@@ -223,19 +223,19 @@ TORCH_LIBRARY_IMPL(batchrules, Autograd, m) {
 
 }  // namespace
 
-std::vector<Tensor> plain_forward(const Layer& layer) {
-  const auto [output, c, reserve] = forward(layer, with_tangents(layer, {}));
-  return {output.value.contiguous(),
-          c ? c.value.contiguous() : output.value.new_empty_symint(layer.state_shape(0)),
-          reserve.value.contiguous()};
-}
-
-std::vector<Tensor> plain_backward(const Layer& layer) {
-  std::vector<Tensor> result;
-  for (const Dual& grad : backward(layer, with_tangents(layer, {}), layer.split_dims, layer.mask)) {
-    result.push_back(grad ? grad.value.contiguous() : layer[kInput].new_empty({0}));
+std::vector<Tensor> on_any_device(const Layer& layer) {
+  const Duals args = with_tangents(layer, {});
+  if (!layer.is_backward()) {
+    const auto [output, c, reserve] = forward(layer, args);
+    return {output.value.contiguous(),
+            c ? c.value.contiguous() : output.value.new_empty_symint(layer.state_shape(0)),
+            reserve.value.contiguous()};
   }
-  return result;
+  std::vector<Tensor> grads;
+  for (const Dual& grad : backward(layer, args, layer.split_dims, layer.mask)) {
+    grads.push_back(grad ? grad.value.contiguous() : layer[kInput].new_empty({0}));
+  }
+  return grads;
 }
 
 }  // namespace batchrules::rnn

@@ -1,15 +1,28 @@
 #include "kernel.h"
 
+#include "activations.h"
 #include "packed_matrix.h"
 
 namespace batchrules::rnn {
 namespace {
 
-using simd::for_each_piece;
-using simd::Math;
-using simd::Piece;
-
 constexpr int64_t kMaxBlock = 48;  // sequences that step together, few enough to stay in cache
+
+// One vector's worth of a row, or less at the row's end.
+template <class T>
+struct Piece {
+  int64_t start, count;
+
+  simd::Vec<T> load(const T* row) const { return simd::load<simd::Vec<T>>(row + start, count); }
+  void store(T* row, simd::Vec<T> v) const { simd::store(row + start, v, count); }
+};
+
+template <class T, class F>
+[[gnu::flatten]] void for_each_piece(int64_t size, F f) {
+  int64_t start = 0;
+  for (; start + kLanes<T> <= size; start += kLanes<T>) f(Piece<T>{start, kLanes<T>});
+  if (start < size) f(Piece<T>{start, (size - start) % kLanes<T>});
+}
 
 // One step of one sequence. `gates` is its row of the reserve and `product` is h @ w_hh.T.
 template <class T>
@@ -20,26 +33,27 @@ void cell_forward(const Layout& layout, T* gates, const T* product, const T* b_i
     return (p.load(gates + at) + p.load(b_ih + at)) + (p.load(product + at) + p.load(b_hh + at));
   };
   const auto sigmoid_gates = [=](int64_t at, int64_t size) {
-    for_each_piece<T>(size, [=](auto p) { p.store(gates + at, Math<T>::sigmoid(sum(p, at))); });
+    for_each_piece<T>(size,
+                      [=](auto p) { p.store(gates + at, Activations<T>::sigmoid(sum(p, at))); });
   };
   switch (layout.cell) {
     case Cell::kLstm:
       sigmoid_gates(0, 2 * H);
       sigmoid_gates(3 * H, H);
       for_each_piece<T>(H, [=](auto p) {
-        const auto g = Math<T>::tanh(sum(p, 2 * H)), before = p.load(c);
+        const auto g = Activations<T>::tanh(sum(p, 2 * H)), before = p.load(c);
         p.store(c, p.load(gates + H) * before + p.load(gates) * g);
         p.store(gates + 2 * H, g);
         p.store(gates + 4 * H, before);
       });
       return for_each_piece<T>(
-          H, [=](auto p) { p.store(h, p.load(gates + 3 * H) * Math<T>::tanh(p.load(c))); });
+          H, [=](auto p) { p.store(h, p.load(gates + 3 * H) * Activations<T>::tanh(p.load(c))); });
     case Cell::kGru:
       sigmoid_gates(0, 2 * H);
       return for_each_piece<T>(H, [=](auto p) {
         const auto hidden_side = p.load(product + 2 * H) + p.load(b_hh + 2 * H);
         const auto input_side = p.load(gates + 2 * H) + p.load(b_ih + 2 * H);
-        const auto n = Math<T>::tanh(input_side + p.load(gates) * hidden_side);
+        const auto n = Activations<T>::tanh(input_side + p.load(gates) * hidden_side);
         p.store(h, (p.load(h) - n) * p.load(gates + H) + n);
         p.store(gates + 2 * H, n);
         p.store(gates + 3 * H, hidden_side);
@@ -48,7 +62,7 @@ void cell_forward(const Layout& layout, T* gates, const T* product, const T* b_i
     case Cell::kRelu:
       return for_each_piece<T>(H, [=, relu = layout.cell == Cell::kRelu](auto p) {
         const auto x = sum(p, 0), zero = decltype(x){};
-        const auto y = relu ? (x < 0 ? zero : x) : Math<T>::tanh(x);
+        const auto y = relu ? (x < 0 ? zero : x) : Activations<T>::tanh(x);
         p.store(gates, y);
         p.store(h, y);
       });
@@ -65,7 +79,7 @@ void cell_backward(const Layout& layout, const T* gates, const T* grad_h, T* car
       return for_each_piece<T>(H, [=](auto p) {
         const auto i = p.load(gates), f = p.load(gates + H), g = p.load(gates + 2 * H);
         const auto o = p.load(gates + 3 * H), before = p.load(gates + 4 * H), dh = p.load(grad_h);
-        const auto squashed = Math<T>::tanh(f * before + i * g);
+        const auto squashed = Activations<T>::tanh(f * before + i * g);
         const auto dc = p.load(carry) + dh * o * (1 - squashed * squashed);
         p.store(deltas, dc * g * (i * (1 - i)));
         p.store(deltas + H, dc * before * (f * (1 - f)));
@@ -116,6 +130,7 @@ struct Block {
 // Calls for_group(group) once for each group among the sequences, and its result on each block.
 template <class F>
 void for_each_block(const Extent& extent, int64_t begin, int64_t end, F for_group) {
+  [[maybe_unused]] const simd::FlushDenormals flush;  // a vanishing gradient passes through them
   const int64_t per_group = extent.examples * extent.batch;
   while (begin < end) {
     const int64_t group = begin / per_group, stop = std::min(end, (group + 1) * per_group);
@@ -151,8 +166,8 @@ template <class T>
 void Recurrence<T>::run(const Forward& data, int64_t begin, int64_t end) const {
   const int64_t H = layout.hidden, P = layout.output(), G = layout.gates(), R = layout.reserve();
   for_each_block(extent, begin, end, [&](int64_t group) {
-    PackedMatrix<T> recurrent(w_hh + group * G * P, P, G, 1, P);
-    PackedMatrix<T> projection(w_hr + group * layout.projection * H, H, layout.projection, 1, H);
+    PackedMatrix<T> recurrent(w_hh + group * G * P, P, G, /*transposed=*/true);
+    PackedMatrix<T> projection(w_hr + group * layout.projection * H, H, layout.projection, true);
     return [&, recurrent = std::move(recurrent),
             projection = std::move(projection)](const Block& block) mutable {
       Rows<T> h(block.size, P), product(block.size, G);
@@ -185,8 +200,8 @@ void Recurrence<T>::run(const Backward& data, int64_t begin, int64_t end) const 
   const int64_t H = layout.hidden, P = layout.output(), G = layout.gates(), R = layout.reserve();
   const int64_t D = layout.deltas(), C = layout.cell_state();
   for_each_block(extent, begin, end, [&](int64_t group) {
-    PackedMatrix<T> recurrent(w_hh + group * G * P, G, P, P, 1);
-    PackedMatrix<T> projection(w_hr + group * layout.projection * H, layout.projection, H, H, 1);
+    PackedMatrix<T> recurrent(w_hh + group * G * P, G, P, /*transposed=*/false);
+    PackedMatrix<T> projection(w_hr + group * layout.projection * H, layout.projection, H, false);
     return [&, recurrent = std::move(recurrent),
             projection = std::move(projection)](const Block& block) mutable {
       Rows<T> grad_h(block.size, P), carry(block.size, H), grad_unprojected(block.size, H);

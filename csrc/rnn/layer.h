@@ -54,6 +54,8 @@ struct Layer {
   // Undefined for an optional tensor that was not given.
   const Tensor& operator[](size_t argument) const { return tensors[argument]; }
 
+  bool is_backward() const { return tensors[kReserve].defined(); }
+
   c10::SymDimVector sequence_shape(int64_t width) const;
   c10::SymDimVector state_shape(int64_t width) const;
   c10::SymDimVector gradient_shape(size_t operand) const;  // (0) unless the mask asks for it
@@ -66,12 +68,17 @@ struct Layer {
   Mask mask{};
 };
 
+inline c10::IValue optional(Tensor tensor) {
+  return tensor.defined() ? c10::IValue(std::move(tensor)) : c10::IValue();
+}
+
+std::vector<Tensor> call(const c10::OperatorHandle& op, Values args);
 std::vector<Tensor> call_forward(Values args);
 std::vector<Tensor> call_backward(Values args, Tensor grad_output, Tensor grad_c, Tensor reserve,
                                   const Mask& mask);
 
-// The ops in plain tensor operations, for any device and dtype.
-std::vector<Tensor> plain_forward(const Layer& layer);
-std::vector<Tensor> plain_backward(const Layer& layer);
+// The kernels of either op. The second uses plain tensor operations.
+std::vector<Tensor> on_cpu(const Layer& layer);
+std::vector<Tensor> on_any_device(const Layer& layer);
 
 }  // namespace batchrules::rnn

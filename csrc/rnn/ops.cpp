@@ -1,11 +1,12 @@
-// The ops' schemas, checks, kernels and batch rules.
-#include <ATen/native/Resize.h>
-#include <torch/library.h>
-
-#include "fused.h"
-#include "plumbing.h"
+// The ops' schemas, argument checks and shapes.
+#include "define.h"
+#include "layer.h"
 
 namespace batchrules::rnn {
+
+using c10::SymDimVector;
+using c10::SymIntArrayRef;
+
 namespace {
 
 constexpr const char* kNames[] = {"input", "h0",   "c0", "w_ih",        "w_hh",   "b_ih",   "b_hh",
@@ -99,14 +100,12 @@ SymDimVector Layer::state_shape(int64_t width) const {
 }
 
 SymDimVector Layer::gradient_shape(size_t operand) const {
-  if (!mask[operand]) return {SymInt(0)};
+  if (!mask[operand]) return {c10::SymInt(0)};
   const auto sizes = tensors[operand].sym_sizes();
   if (!is_weight(operand)) return SymDimVector(sizes);
   return join(tensors[kInput].sym_sizes().slice(0, group_dims + split_dims),
               sizes.slice(group_dims));
 }
-
-namespace {
 
 std::vector<Tensor> call(const c10::OperatorHandle& op, Values args) {
   op.callBoxed(args);
@@ -115,12 +114,10 @@ std::vector<Tensor> call(const c10::OperatorHandle& op, Values args) {
   return results;
 }
 
+namespace {
+
 c10::OperatorHandle find(const char* name) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
-}
-
-c10::IValue optional(Tensor tensor) {
-  return tensor.defined() ? c10::IValue(std::move(tensor)) : c10::IValue();
 }
 
 }  // namespace
@@ -140,35 +137,10 @@ std::vector<Tensor> call_backward(Values args, Tensor grad_output, Tensor grad_c
 
 namespace {
 
-bool is_backward(const Layer& layer) { return layer[kReserve].defined(); }
-
-std::vector<Tensor> on_any_device(const Layer& layer) {
-  return is_backward(layer) ? plain_backward(layer) : plain_forward(layer);
-}
-
-template <class T>
-std::vector<Tensor> fused(const Layer& layer) {
-  return is_backward(layer) ? Fused<T>(layer).backward() : Fused<T>(layer).forward();
-}
-
-std::vector<Tensor> on_cpu(const Layer& layer) {
-  const auto dtype = layer[kInput].scalar_type();
-  if (dtype == at::kFloat) return fused<float>(layer);
-  if (dtype == at::kDouble) return fused<double>(layer);
-  if (at::isComplexType(dtype)) return on_any_device(layer);
-  Layer widened = layer;
-  for (Tensor& tensor : widened.tensors) {
-    if (tensor.defined()) tensor = tensor.to(at::kFloat);
-  }
-  auto results = fused<float>(widened);
-  for (Tensor& result : results) result = result.to(dtype);
-  return results;
-}
-
 std::vector<Tensor> on_meta(const Layer& layer) {
   const auto empty = [&](SymIntArrayRef shape) { return layer[kInput].new_empty_symint(shape); };
   const Layout& layout = layer.layout;
-  if (!is_backward(layer)) {
+  if (!layer.is_backward()) {
     return {empty(layer.sequence_shape(layout.output())),
             empty(layer.state_shape(layout.cell_state())),
             empty(layer.sequence_shape(layout.reserve()))};
@@ -179,147 +151,32 @@ std::vector<Tensor> on_meta(const Layer& layer) {
 }
 
 template <auto compute>
-void boxed(const c10::OperatorHandle& op, Stack* stack) {
+void boxed(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const size_t count = op.schema().arguments().size();
   const Layer layer(torch::jit::last(*stack, count));
   torch::jit::drop(*stack, count);
   for (Tensor& result : compute(layer)) stack->emplace_back(std::move(result));
 }
 
-void out_variant(const c10::OperatorHandle& op, Stack* stack) {
-  const size_t count = op.schema().returns().size();
-  const Values outs = torch::jit::pop(*stack, count);
-  find(op.schema().name().c_str()).callBoxed(stack);
-  for (size_t i = 0; i < count; ++i) {
-    c10::IValue& result = torch::jit::peek(*stack, i, count);
-    at::native::resize_output_symint(outs[i].toTensor(), result.toTensor().sym_sizes());
-    result = outs[i].toTensor().copy_(result.toTensor());
-  }
-}
-
-// One rule for both ops. With shared weights the batch is one more dim of examples, which step
-// together and each get their own weight gradients. Otherwise it is one more dim of groups.
-template <class Level>
-bool batch_layer(const c10::OperatorHandle& op, Stack& stack) {
-  const size_t count = op.schema().arguments().size();
-  Values args = torch::jit::pop(stack, count);
-  const Level level(op, args);
-  std::array<Batched, kSplitDims> tensors;
-  bool batched = false, ensemble = false;
-  for (size_t i = 0; i < std::min(count, tensors.size()); ++i) {
-    if (!args[i].isTensor() || !args[i].toTensor().defined()) continue;
-    tensors[i] = level.unwrap(args[i].toTensor());
-    batched |= tensors[i].bdim.has_value();
-    ensemble |= tensors[i].bdim && is_weight(i);
-  }
-  if (!batched) {  // only an outer vmap batches these
-    for (Tensor& result : call(op, std::move(args))) stack.emplace_back(std::move(result));
-    return true;
-  }
-
-  const Layer layer(args);  // so that an error shows one example's shapes
-  const int64_t bdim = ensemble ? 0 : layer.group_dims;
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    if (!layer[i].defined() || (is_weight(i) && !ensemble)) continue;
-    args[i] = bdim ? tensors[i].front().movedim(0, bdim) : tensors[i].front();
-  }
-  if (is_backward(layer) && !ensemble) args[kSplitDims] = layer.split_dims + 1;
-  const auto results = call(op, std::move(args));
-  for (size_t i = 0; i < results.size(); ++i) {
-    const bool placeholder = is_backward(layer) && !layer.mask[i];
-    stack.emplace_back(placeholder ? results[i] : level.wrap({results[i], bdim}));
-  }
-  return true;
-}
-
-// An eager LSTM has run on oneDNN, and its backward meets a batch of cotangents. oneDNN's workspace
-// is opaque, so our forward runs once for all of them.
-bool batch_onednn_backward(const c10::OperatorHandle& op, Stack& stack) {
-  const auto args = torch::jit::last(stack, op.schema().arguments().size());
-  const auto named = [&](const char* name) -> const c10::IValue& {
-    return args[op.schema().argumentIndexWithName(name).value()];
-  };
-  const auto single = [&](const char* name) {  // as oneDNN's gradients always are
-    const auto tensor = named(name).toOptional<Tensor>();
-    return tensor && tensor->defined() ? tensor->to(at::kFloat) : Tensor();
-  };
-  const bool biased = named("has_biases").toBool(), reverse = named("reverse").toBool();
-  const Values operands{single("input"),
-                        single("hx_"),
-                        single("cx_tmp"),
-                        single("weight1"),
-                        single("weight2"),
-                        optional(biased ? single("weight3") : Tensor()),
-                        optional(biased ? single("weight4") : Tensor()),
-                        c10::IValue(),
-                        "lstm",
-                        reverse};
-  const auto results = call_forward(operands);
-  Tensor grad_output = single("grad_output");
-  if (const Tensor grad_h = single("grad_hy"); grad_h.defined()) {
-    const Tensor last_step = results[0].new_zeros({results[0].size(0), 1, 1});
-    last_step[reverse ? 0 : -1].fill_(1);
-    const Tensor spread = grad_h.where(last_step.to(at::kBool), 0);
-    grad_output = grad_output.defined() ? grad_output.add(spread) : spread;
-  }
-  const Mask mask{true, true, true, true, true, biased, biased, false};
-  const auto grads = call_backward(operands, grad_output, single("grad_cy"), results[2], mask);
-  torch::jit::drop(stack, args.size());
-  for (const size_t i : {kInput, kWih, kWhh, kBih, kBhh, kH0, kC0}) {
-    stack.emplace_back(mask[i] ? grads[i] : Tensor());
-  }
-  return true;
-}
-
-void define(torch::Library& m, const std::string& name, const std::string& arguments,
-            std::initializer_list<const char*> results) {
-  std::string returns, outs, out_returns;
-  char alias = 'a';
-  for (const char* result : results) {
-    const char* comma = returns.empty() ? "" : ", ";
-    const std::string mutated = c10::str("Tensor(", alias++, "!)");
-    returns += c10::str(comma, "Tensor ", result);
-    outs += c10::str(", ", mutated, " out_", result);
-    out_returns += comma + mutated;
-  }
-  const std::string out = name + ".out";
-  m.def(c10::str(name, "(", arguments, ") -> (", returns, ")").c_str());
-  m.def(c10::str(out, "(", arguments, ", *", outs, ") -> (", out_returns, ")").c_str());
+void define(torch::Library& m, const char* name, const std::string& arguments, int results) {
   using Key = c10::DispatchKey;
-  const auto on = [&](const std::string& op, Key key, torch::CppFunction kernel) {
-    m.impl(op.c_str(), torch::dispatch(key, std::move(kernel)));
-  };
   using F = torch::CppFunction;
-  on(name, Key::CPU, F::makeFromBoxedFunction<boxed<on_cpu>>());
-  on(name, Key::Meta, F::makeFromBoxedFunction<boxed<on_meta>>());
-  on(name, Key::CompositeExplicitAutograd, F::makeFromBoxedFunction<boxed<on_any_device>>());
-  on(out, Key::CompositeExplicitAutograd, F::makeFromBoxedFunction<out_variant>());
+  define_with_out(m, name, arguments, results);
+  m.impl(name, Key::CPU, F::makeFromBoxedFunction<boxed<on_cpu>>());
+  m.impl(name, Key::Meta, F::makeFromBoxedFunction<boxed<on_meta>>());
+  m.impl(name, Key::CompositeExplicitAutograd, F::makeFromBoxedFunction<boxed<on_any_device>>());
 }
 
 TORCH_LIBRARY_FRAGMENT(batchrules, m) {
   const std::string layer =
       "Tensor input, Tensor h0, Tensor? c0, Tensor w_ih, Tensor w_hh, Tensor? b_ih, Tensor? b_hh, "
       "Tensor? w_hr, str cell, bool reverse";
-  define(m, "rnn_layer", layer, {"output", "c", "reserve"});
+  define(m, "rnn_layer", layer, 3);
   define(m, "rnn_layer_backward",
          layer + ", Tensor? grad_output, Tensor? grad_c, Tensor reserve, int split_dims, " +
              "bool[] output_mask",
-         {"grad_input", "grad_h0", "grad_c0", "grad_w_ih", "grad_w_hh", "grad_b_ih", "grad_b_hh",
-          "grad_w_hr"});
+         kOperands);
 }
-
-constexpr auto kVmap = c10::DispatchKey::FuncTorchBatched, kOlderVmap = c10::DispatchKey::Batched;
-
-const Family recurrent("recurrent",
-                       {
-                           {"batchrules::rnn_layer", kVmap, batch_layer<detail::Level>},
-                           {"batchrules::rnn_layer", kOlderVmap, batch_layer<detail::LegacyLevel>},
-                           {"batchrules::rnn_layer_backward", kVmap, batch_layer<detail::Level>},
-                           {"batchrules::rnn_layer_backward", kOlderVmap,
-                            batch_layer<detail::LegacyLevel>},
-                           {"aten::mkldnn_rnn_layer_backward", kVmap, batch_onednn_backward},
-                           {"aten::mkldnn_rnn_layer_backward", kOlderVmap, batch_onednn_backward},
-                       });
 
 }  // namespace
 }  // namespace batchrules::rnn

@@ -2,43 +2,56 @@
 // at these sizes costs as much as the product.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <vector>
 
-#include "simd.h"
+#include "ctc/simd.h"
 
 namespace batchrules::rnn {
+
+template <class T>
+constexpr int kLanes = simd::kLanes<simd::Vec<T>>;
+
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = 16;
+#endif
 
 // Scratch rows, each padded to whole vectors.
 template <class T>
 class Rows {
  public:
   Rows(int64_t rows, int64_t columns)
-      : stride_((columns + simd::kLanes<T> - 1) / simd::kLanes<T>), data_(rows * stride_) {}
+      : stride_((columns + kLanes<T> - 1) / kLanes<T>), data_(rows * stride_) {}
 
-  simd::Vector<T>* vectors(int64_t row) { return data_.data() + row * stride_; }
+  simd::Vec<T>* vectors(int64_t row) { return data_.data() + row * stride_; }
   T* operator[](int64_t row) { return reinterpret_cast<T*>(vectors(row)); }
   int64_t stride() const { return stride_; }  // in vectors
 
  private:
   int64_t stride_;
-  std::vector<simd::Vector<T>> data_;
+  std::vector<simd::Vec<T>> data_;
 };
 
 template <class T>
 class PackedMatrix {
  public:
-  // Element (k, j) of the matrix is source[k * row_stride + j * column_stride].
-  PackedMatrix(const T* source, int64_t depth, int64_t columns, int64_t row_stride,
-               int64_t column_stride)
+  // The source is row-major: (depth, columns), or (columns, depth) if transposed.
+  PackedMatrix(const T* source, int64_t depth, int64_t columns, bool transposed)
       : depth_(depth),
         panels_((columns + kColumns - 1) / kColumns),
         data_(panels_ * depth, kColumns) {
     for (int64_t panel = 0; panel < panels_; ++panel) {
-      const int64_t count = std::min(kColumns, columns - panel * kColumns);
+      const int64_t first = panel * kColumns, count = std::min(kColumns, columns - first);
+      T* to = data_[panel * depth];
+      if (transposed) {
+        transpose(source + first * depth, count, to);
+        continue;
+      }
       for (int64_t k = 0; k < depth; ++k) {
-        const T* from = source + k * row_stride + panel * kColumns * column_stride;
-        T* to = data_[panel * depth + k];
-        for (int64_t j = 0; j < count; ++j) to[j] = from[j * column_stride];
+        std::copy_n(source + k * columns + first, count, to + k * kColumns);
       }
     }
   }
@@ -62,10 +75,21 @@ class PackedMatrix {
   }
 
  private:
-  using V = simd::Vector<T>;
+  using V = simd::Vec<T>;
   // A tile's sums fill three quarters of the registers.
-  static constexpr int kTileRows = 6, kTileVectors = simd::kRegisters / 8;
-  static constexpr int64_t kColumns = kTileVectors * simd::kLanes<T>;
+  static constexpr int kTileRows = 6, kTileVectors = kRegisters / 8;
+  static constexpr int64_t kColumns = kTileVectors * kLanes<T>;
+
+  // A cache line of each source row at a time.
+  void transpose(const T* from, int64_t count, T* to) const {
+    constexpr int64_t kLine = 64 / sizeof(T);
+    for (int64_t start = 0; start < depth_; start += kLine) {
+      const int64_t stop = std::min(depth_, start + kLine);
+      for (int64_t j = 0; j < count; ++j) {
+        for (int64_t k = start; k < stop; ++k) to[k * kColumns + j] = from[j * depth_ + k];
+      }
+    }
+  }
 
   template <int height, int width>
   static void tile(const T* const* rows, const V* panel, int64_t depth, V* result, int64_t stride) {

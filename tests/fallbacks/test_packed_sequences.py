@@ -100,3 +100,12 @@ def test_an_eager_packed_forward_takes_a_batched_backward():
     pull = lambda v: torch.autograd.grad(y, x, v, retain_graph=True)
     vs = torch.randn(2, *y.shape)
     assert_close(vmap(pull)(vs), loop(pull, vs))
+
+
+def test_returned_lengths_may_be_changed_in_place():
+    def f(x):
+        padded, lengths = pad_packed_sequence(pack_padded_sequence(x, [3, 1]))
+        lengths += 1
+        return (padded * lengths).sum()
+
+    assert grad(f)(torch.randn(3, 2)).tolist() == [[4, 2], [4, 0], [4, 0]]

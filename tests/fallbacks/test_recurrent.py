@@ -408,10 +408,11 @@ def test_compiled_per_sample_gradients_match_the_loop(fullgraph):
 
 
 @each_kind
-def test_code_outside_transforms_does_not_reach_our_op(kind):
+def test_eager_or_merely_functionalized_code_does_not_reach_our_op(kind):
     module, x = KINDS[kind](2, 3), torch.randn(4, 2, 2)
     assert_close(module(x), stock(module, x), rtol=0, atol=0)
     assert "batchrules" not in make_fx(module)(x).code
+    assert "batchrules" not in make_fx(functionalize(module))(x).code
 
 
 @pytest.mark.parametrize("kind", CELLS)

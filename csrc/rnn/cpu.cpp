@@ -1,6 +1,4 @@
 // The ops on the CPU: the kernel for the recurrence, and BLAS for the products over all steps.
-#pragma once
-
 #include <ATen/Parallel.h>
 #include <ATen/ops/bmm.h>
 #include <ATen/ops/mm.h>
@@ -9,6 +7,7 @@
 #include "layer.h"
 
 namespace batchrules::rnn {
+namespace {
 
 template <class T>
 class Fused {
@@ -135,5 +134,26 @@ class Fused {
   Layout layout_;
   Extent extent_;
 };
+
+template <class T>
+std::vector<Tensor> fused(const Layer& layer) {
+  return layer.is_backward() ? Fused<T>(layer).backward() : Fused<T>(layer).forward();
+}
+
+}  // namespace
+
+std::vector<Tensor> on_cpu(const Layer& layer) {
+  const auto dtype = layer[kInput].scalar_type();
+  if (dtype == at::kFloat) return fused<float>(layer);
+  if (dtype == at::kDouble) return fused<double>(layer);
+  if (at::isComplexType(dtype)) return on_any_device(layer);
+  Layer widened = layer;
+  for (Tensor& tensor : widened.tensors) {
+    if (tensor.defined()) tensor = tensor.to(at::kFloat);
+  }
+  auto results = fused<float>(widened);
+  for (Tensor& result : results) result = result.to(dtype);
+  return results;
+}
 
 }  // namespace batchrules::rnn
