@@ -1,4 +1,4 @@
-// Rules for ops that only move elements: writes through a view or a mask, and their backwards.
+// Rules for ops that only move elements: writes through a view or a mask, and backwards.
 #include <ATen/EmptyTensor.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/Parallel.h>
@@ -123,7 +123,7 @@ Batched slice_scatter_rule(Batched self, Batched src, int64_t dim, std::optional
       self.front().slice_scatter_symint(src.front(), shifted(dim, self.rank()), start, end, step));
 }
 
-// ---- Masks ----
+// ---- Masks and indices ----
 
 SymDimVector shape(const Batched& tensor) {
   SymDimVector sizes(tensor.value.sym_sizes());
@@ -231,6 +231,38 @@ Batched masked_select_backward_rule(Batched grad, Batched input, Batched mask) {
   return masked_scatter_rule({zeros, std::nullopt, grad.batch_size()}, mask, grad);
 }
 
+Batched put_rule(Batched self, Batched index, Batched source, bool accumulate) {
+  const auto dtype = self.value.scalar_type();
+  TORCH_CHECK(index.value.scalar_type() == at::kLong && source.value.scalar_type() == dtype,
+              "put: index must be Long and source ", dtype, ", but they are ",
+              index.value.scalar_type(), " and ", source.value.scalar_type());
+  const SymDimVector sizes = prepend(self.batch_size(), shape(self));
+  const Tensor kept = rows(self, shape(self)), places = rows(index, shape(index)),
+               given = rows(source, shape(source));
+  TORCH_CHECK_INDEX(places.sym_size(1) == given.sym_size(1), "put: index has ", places.sym_size(1),
+                    " elements, but source has ", given.sym_size(1));
+
+  // Row by row, each is still in the cache from its copy when the scattered writes come.
+  if (!accumulate && is_plain(kept) && is_plain(places) && is_plain(given)) {
+    const int64_t size = kept.size(1), count = places.size(1);
+    const Tensor result = with_word(kept, [&]<class Word>(Word) {
+      return from_rows<Word>(sizes, dtype, sizes[0].expect_int(), [&](Word* out, int64_t i) {
+        std::copy_n(row<Word>(kept, i), size, out);
+        const int64_t* place = row<int64_t>(places, i);
+        const int64_t done = views::put(out, size, place, row<Word>(given, i), count);
+        TORCH_CHECK_INDEX(done == count, "put: index[", done, "] of example ", i, " is ",
+                          place[done], ", but it must be in [", -size, ", ", size, ")");
+      });
+    });
+    if (result.defined()) return at_front(result);
+  }
+  const auto all = [&](const Tensor& t) { return t.expand_symint({sizes[0], -1}); };
+  const Tensor wrapped = all(places.add(places.lt(0), kept.sym_size(1)));
+  const Tensor result = accumulate ? all(kept).scatter_add(1, wrapped, all(given))
+                                   : all(kept).scatter(1, wrapped, all(given));
+  return at_front(result.reshape_symint(sizes));
+}
+
 // ---- Cases that stock's rules get wrong. The rest is left to them. ----
 
 // Stock rolls a batch of scalars along the batch.
@@ -283,6 +315,7 @@ const Family family("views",
                         batch_rule<masked_scatter_rule>("aten::masked_scatter"),
                         batch_rule<masked_scatter_backward_rule>("aten::masked_scatter_backward"),
                         batch_rule<masked_select_backward_rule>("aten::masked_select_backward"),
+                        batch_rule<put_rule>("aten::put"),
                         batch_rule<roll_rule>("aten::roll"),
                         batch_rule<clone_rule>("aten::clone"),
                         batch_rule<to_copy_rule>("aten::_to_copy"),

@@ -29,33 +29,54 @@ uint8_t bits_of_8(const uint8_t* mask) {
 }
 #endif
 
-// A stride of 0 stands for the one given at run time. Constants let the compiler vectorise.
-template <int64_t kOut, int64_t kIn, class Real>
-void add_strided(Real* __restrict out, int64_t out_stride, const Real* __restrict in,
-                 int64_t in_stride, int64_t size) {
-  for (int64_t i = 0; i < size; ++i) {
-    out[i * (kOut ? kOut : out_stride)] += in[i * (kIn ? kIn : in_stride)];
+// Short windows side by side. Each element of out is written once, by a loop that vectorises.
+template <int64_t kSize, int64_t kStep, class Real>
+void sum_short_windows(Real* __restrict out, const Real* __restrict in, const Windows& w) {
+  constexpr int64_t kBefore = (kSize - 1) / kStep;  // how many earlier windows reach into one
+  const auto sum_at = [&](int64_t place) {
+    Real sum = 0;
+    for (int64_t i = std::max<int64_t>(place / kStep - kBefore, 0); i < w.count; ++i) {
+      if (i * kStep > place) break;
+      if (place - i * kStep < kSize) sum += in[i * kSize + place - i * kStep];
+    }
+    return sum;
+  };
+  const int64_t first = std::min(kBefore, w.count);
+  for (int64_t place = 0; place < first * kStep; ++place) out[place] = sum_at(place);
+  for (int64_t i = first; i < w.count; ++i) {
+    for (int64_t k = 0; k < kStep; ++k) {
+      Real sum = 0;
+      for (int64_t back = kBefore; back >= 0; --back) {
+        if (k + back * kStep < kSize) sum += in[(i - back) * kSize + k + back * kStep];
+      }
+      out[i * kStep + k] = sum;
+    }
   }
+  for (int64_t place = w.count * kStep; place < w.length; ++place) out[place] = sum_at(place);
 }
 
+// kSize is the size of a window, or 0 if only `w` knows it. Every path sums an element's windows
+// from first to last, as stock does.
 template <int64_t kSize, class Real>
-void add_windows(Real* out, const Real* in, const Windows& w) {
-  const int64_t size = kSize ? kSize : w.size;
-  if (w.inner > 1) {
-    for (int64_t i = 0; i < w.count; ++i) {
-      for (int64_t k = 0; k < size; ++k) {
-        add_strided<1, kSize>(out + (i * w.step + k) * w.inner, 1, in + i * w.inner * size + k,
-                              size, w.inner);
+void add_windows(Real* __restrict out, const Real* __restrict in, const Windows& w) {
+  const int64_t size = kSize ? kSize : w.size, inner = w.inner;
+  if constexpr (kSize > 0) {
+    if (inner == 1 && w.step == 1) return sum_short_windows<kSize, 1>(out, in, w);
+    if (inner == 1 && w.step == 2) return sum_short_windows<kSize, 2>(out, in, w);
+  }
+  std::fill_n(out, w.length * inner, Real(0));
+  for (int64_t i = 0; i < w.count; ++i, out += w.step * inner, in += inner * size) {
+    if (inner == 1) {
+      for (int64_t k = 0; k < size; ++k) out[k] += in[k];
+    } else if constexpr (kSize > 0) {
+#pragma omp simd
+      for (int64_t j = 0; j < inner; ++j) {
+        for (int64_t k = 0; k < kSize; ++k) out[k * inner + j] += in[j * kSize + k];
       }
-    }
-  } else if (kSize && w.step == 1) {
-    // Last offset first, so that each element sums its windows in the order that stock does.
-    for (int64_t k = size; k-- > 0;) add_strided<1, kSize>(out + k, 1, in + k, size, w.count);
-  } else if (size < 8) {
-    for (int64_t k = size; k-- > 0;) add_strided<0, kSize>(out + k, w.step, in + k, size, w.count);
-  } else {
-    for (int64_t i = 0; i < w.count; ++i) {
-      add_strided<1, 1>(out + i * w.step, 1, in + i * size, 1, size);
+    } else {
+      for (int64_t k = 0; k < size; ++k) {
+        for (int64_t j = 0; j < inner; ++j) out[k * inner + j] += in[j * size + k];
+      }
     }
   }
 }
@@ -122,13 +143,20 @@ void pack(Word* out, const uint8_t* mask, const Word* in, int64_t size) {
   }
 }
 
+template <class Word>
+int64_t put(Word* out, int64_t size, const int64_t* index, const Word* source, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) {
+    if (index[i] < -size || index[i] >= size) return i;
+    out[index[i] + (index[i] < 0 ? size : 0)] = source[i];
+  }
+  return count;
+}
+
 template <class Real>
 void overlap_add(Real* out, const Real* in, const Windows& w) {
-  const bool tiled = w.inner == 1 && w.size == w.step;
-  const int64_t copied = tiled ? w.count * w.size : 0;
-  std::copy_n(in, copied, out);
-  std::fill(out + copied, out + w.length * w.inner, Real(0));
-  if (tiled) return;
+  if (w.inner == 1 && w.size == w.step) {
+    return std::fill(std::copy_n(in, w.count * w.size, out), out + w.length, Real(0));
+  }
   switch (w.size) {
     case 2:
       return add_windows<2>(out, in, w);
@@ -136,6 +164,8 @@ void overlap_add(Real* out, const Real* in, const Windows& w) {
       return add_windows<3>(out, in, w);
     case 4:
       return add_windows<4>(out, in, w);
+    case 5:
+      return add_windows<5>(out, in, w);
     case 8:
       return add_windows<8>(out, in, w);
     default:
@@ -149,6 +179,9 @@ template void spread(uint64_t*, const uint8_t*, const uint64_t*, const uint64_t*
 template void pack(uint16_t*, const uint8_t*, const uint16_t*, int64_t);
 template void pack(uint32_t*, const uint8_t*, const uint32_t*, int64_t);
 template void pack(uint64_t*, const uint8_t*, const uint64_t*, int64_t);
+template int64_t put(uint16_t*, int64_t, const int64_t*, const uint16_t*, int64_t);
+template int64_t put(uint32_t*, int64_t, const int64_t*, const uint32_t*, int64_t);
+template int64_t put(uint64_t*, int64_t, const int64_t*, const uint64_t*, int64_t);
 template void overlap_add(float*, const float*, const Windows&);
 template void overlap_add(double*, const double*, const Windows&);
 

@@ -17,6 +17,11 @@ void spread(Word* out, const uint8_t* mask, const Word* source, const Word* othe
 template <class Word>
 void pack(Word* out, const uint8_t* mask, const Word* in, int64_t size);
 
+// out[index[i]] = source[i], where a negative index counts from the end. Returns how many it wrote
+// before it met an index out of range.
+template <class Word>
+int64_t put(Word* out, int64_t size, const int64_t* index, const Word* source, int64_t count);
+
 struct Windows {
   int64_t length;  // of the dim that was unfolded
   int64_t inner;   // elements in each place along that dim

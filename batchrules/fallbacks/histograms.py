@@ -43,15 +43,32 @@ def _even_edges(op: OpOverload, values: Tensor, bins: int, span: Sequence[float]
     return torch.addcmul(ends, (high - low) / bins, steps)
 
 
+def _search(values: Tensor, edges: Tensor) -> Tensor:
+    """The bin of each value that has one. The last bin includes its right edge."""
+    return torch.searchsorted(edges[:, 1:-1].contiguous(), values.contiguous(), right=True)
+
+
+def _interpolate(values: Tensor, edges: Tensor) -> Tensor:
+    """As `_search`, and faster, for even edges: a guess is at most one bin off."""
+    bins, low, high = edges.shape[1] - 1, edges[:, :1], edges[:, -1:]
+    guess = ((values - low) * bins / (high - low)).nan_to_num().clamp(0, bins - 1).long()
+    below, above = values < edges.gather(1, guess), values >= edges[:, 1:].gather(1, guess)
+    return (guess + (above.char() - below.char())).clamp(0, bins - 1)
+
+
 def _count(
-    columns: Sequence[Tensor], edges: Sequence[Tensor], weight: Batched | None, density: bool
+    columns: Sequence[Tensor],
+    edges: Sequence[Tensor],
+    weight: Batched | None,
+    density: bool,
+    *,
+    even: bool,
 ) -> Tensor:
     """`columns` and `edges` have an entry for each coordinate, with a row for each example."""
     bins = [each.shape[1] - 1 for each in edges]
     places = outside = None
     for values, bounds, count in zip(columns, edges, bins, strict=True):
-        inner = bounds[:, 1:-1].contiguous()  # the last bin includes its right edge
-        place = torch.searchsorted(inner, values.contiguous(), right=True)
+        place = (_interpolate if even else _search)(values, bounds)
         beyond = ~((values >= bounds[:, :1]) & (values <= bounds[:, -1:]))
         places = place if places is None else place.add(places, alpha=count)
         outside = beyond if outside is None else outside | beyond
@@ -94,7 +111,7 @@ def histogram(
     edges = (
         bins.front().clone() if isinstance(bins, Batched) else _even_edges(op, values, bins, range)
     )
-    return _count([values], [edges], weight, density), edges
+    return _count([values], [edges], weight, density, even=not isinstance(bins, Batched)), edges
 
 
 def _columns(points: Batched) -> Sequence[Tensor]:
@@ -127,7 +144,7 @@ def histogram_dd(
         edges = [each.front() for each in bins]
     elif (edges := edges_dd(op, self, bins, range=range)) is NotImplemented:
         return NotImplemented
-    return _count(_columns(self), edges, weight, density)
+    return _count(_columns(self), edges, weight, density, even=not isinstance(bins[0], Batched))
 
 
 def histc(op: OpOverload, self: Batched, bins: int, lowest: float, highest: float) -> Any:
@@ -155,7 +172,8 @@ def bincount(op: OpOverload, self: Batched, weights: Batched | None, minlength: 
     places = self.front().long()
     if not self.shape[0]:
         return places.new_zeros(self.batch_size, minlength)
-    require(self.value >= 0, self, "bincount: input", "it cannot be negative", RuntimeError)
+    least = Batched(places.amin(1), 0)
+    require(least.value >= 0, least, "bincount: least input", "none may be negative", RuntimeError)
     bins = common_length(op, (places.amax(1) + 1).clamp(min=minlength), if_none=minlength)
     if weights is None:
         return _totals(places, places.new_ones(()), bins)

@@ -1,8 +1,6 @@
 """Ops that read or write by index or by mask, and ops that find indices."""
 
-import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,16 +21,10 @@ from batchrules.fallbacks._shapes import (
 )
 
 
-def _by_flat_index(name: str, self: Batched, index: Batched, fn: Callable[..., Tensor]) -> Tensor:
-    """Calls `fn(rows, 1, index)` on flattened examples. `fn` checks bounds, but does not wrap."""
-    size = math.prod(self.shape)
+def _flat_places(index: Batched, size: int) -> Tensor:
+    """A row of indices for each example. Those in range are no longer negative."""
     places = index.aligned(1).flatten(1)
-    places = places.add(places < 0, alpha=size).expand(index.batch_size, -1)
-    try:
-        return fn(self.flat(), 1, places)
-    except RuntimeError:
-        require_range(index, -size, size, f"{name}: index")
-        raise
+    return places.add(places < 0, alpha=size).expand(index.batch_size, -1)
 
 
 def take(op: OpOverload, self: Batched, index: Batched) -> Any:
@@ -40,21 +32,25 @@ def take(op: OpOverload, self: Batched, index: Batched) -> Any:
         return Batched(op(self.value, index.value), index.bdim)
     if index.value.dtype != torch.long:
         return NotImplemented
-    return _by_flat_index("take", self, index, torch.gather).reshape(self.batch_size, *index.shape)
+    size = math.prod(self.shape)
+    try:
+        taken = self.flat().gather(1, _flat_places(index, size))
+    except RuntimeError:
+        require_range(index, -size, size, "take: index")  # for its clearer message
+        raise
+    return taken.reshape(self.batch_size, *index.shape)
 
 
-def put(op: OpOverload, self: Batched, index: Batched, source: Batched, accumulate: bool) -> Any:
+def put_(op: OpOverload, self: Batched, index: Batched, source: Batched, accumulate: bool) -> Any:
     check_writable(op, [self])
+    size = math.prod(self.shape)
     if index.value.dtype != torch.long or math.prod(index.shape) != math.prod(source.shape):
         return NotImplemented
-    in_place = op is aten.put_.default
-    if in_place:  # before anything is written
-        require_range(index, -math.prod(self.shape), math.prod(self.shape), "put: index")
-    has_flat_view = in_place and self.front().is_contiguous()
-    name = ("scatter_add" if accumulate else "scatter") + "_" * has_flat_view
-    scatter = functools.partial(getattr(Tensor, name), src=source.flat())
-    result = _by_flat_index("put", self, index, scatter).reshape(self.batch_size, *self.shape)
-    return self.front().copy_(result) if in_place and not has_flat_view else result
+    require_range(index, -size, size, "put_: index")  # before anything is written
+    target, scatter_ = self.front(), Tensor.scatter_add_ if accumulate else Tensor.scatter_
+    contiguous = target.contiguous()
+    scatter_(contiguous.view(self.batch_size, size), 1, _flat_places(index, size), source.flat())
+    return target if contiguous is target else target.copy_(contiguous)
 
 
 def by_slices(scatter: OpOverload) -> Any:
@@ -143,8 +139,8 @@ def nonzero_static(op: OpOverload, self: Batched, *, size: int, fill_value: int)
 
 
 def argwhere(op: OpOverload, self: Batched) -> Tensor:
-    size = common_length(op, self.flat().count_nonzero(1))
-    return nonzero_static(op, self, size=size, fill_value=0)
+    size = common_length(op, self.flat().bool().sum(1))
+    return op(self.front())[:, 1:].reshape(self.batch_size, size, self.rank)
 
 
 def unique(op: OpOverload, self: Batched, sort: bool, return_inverse: bool) -> Any:
@@ -177,8 +173,7 @@ def repeat_interleave(op: OpOverload, repeats: Batched, *, output_size: int | No
 
 RULES = {
     aten.take.default: take,
-    aten.put.default: put,
-    aten.put_.default: put,
+    aten.put_.default: put_,
     aten.index_copy_.default: by_slices(aten.scatter_.src),
     aten.index_reduce.default: by_slices(aten.scatter_reduce.two),
     aten.index_reduce_.default: by_slices(aten.scatter_reduce_.two),

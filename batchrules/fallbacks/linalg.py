@@ -65,8 +65,14 @@ def _pairs(points: Batched) -> Tensor:
     return torch.triu_indices(points.shape[0], points.shape[0], 1, device=points.value.device)
 
 
+def _loop_is_faster(points: Batched) -> bool:
+    """cdist takes each pair twice, which costs more than a call per example unless that is small."""
+    count, dims = points.shape
+    return points.batch_size > 0 and points.value.is_cpu and count * count * max(dims, 8) > 4096
+
+
 def pdist(op: OpOverload, self: Batched, p: float) -> Any:
-    if self.rank != 2:
+    if self.rank != 2 or _loop_is_faster(self):
         return NotImplemented
     points, (i, j) = self.front(), _pairs(self)
     distances = aten._cdist_forward.default(points, points, p, _EXACT)
@@ -75,7 +81,9 @@ def pdist(op: OpOverload, self: Batched, p: float) -> Any:
 
 def pdist_backward(
     op: OpOverload, grad: Batched, self: Batched, p: float, distances: Batched
-) -> Tensor:
+) -> Any:
+    if _loop_is_faster(self):
+        return NotImplemented
     points, (i, j), n = self.front(), _pairs(self), self.shape[0]
 
     def symmetric(condensed: Batched) -> Tensor:
