@@ -115,6 +115,8 @@ def indexing(batch: int) -> Cases:
         call("_unique", order),
         call("argwhere", half),
         call("cummaxmin_backward", x, x, x.cummax(1).indices, 0),
+        call("index_add", x, 0, rows, x),
+        call("index_add_", x, 1, rows, x),
         call("index_copy_", x, 0, rows, x),
         call("index_reduce", x, 0, rows, x, "amax"),
         call("index_reduce_", x, 0, rows, x, "mean"),
@@ -143,6 +145,7 @@ def reductions(batch: int) -> Cases:
     x = torch.rand(batch, N, N)
     q, lengths = x[:, 0, :3], torch.full((batch, N // 4), 4)
     segments = lambda x, lengths: torch.segment_reduce(x, "max", lengths=lengths)
+    product = lambda x, index: x.scatter_reduce(1, index, x, "prod").sum()
     glu_grad = grad(lambda x: F.glu(x).sum())
     return merged(
         *(call(name, x, q, 1) for name in ("quantile", "nanquantile")),
@@ -158,6 +161,7 @@ def reductions(batch: int) -> Cases:
         {
             "_assert_async": (lambda x: (torch._assert_async(x), x)[1], q[:, 0] + 1),
             "_assert_async.msg": (lambda x: (torch._assert_async(x, "0"), x)[1], q[:, 0] + 1),
+            "scatter_reduce prod, grad": (grad(product), x, x.argsort()),
             "cov": (torch.cov, x),
             "glu, second order": (lambda x: jvp(glu_grad, (x,), (x,)), x),
             "segment_reduce": (segments, x, lengths),

@@ -175,10 +175,12 @@ def bincount(op: OpOverload, self: Batched, weights: Batched | None, minlength: 
     least = Batched(places.amin(1), 0)
     require(least.value >= 0, least, "bincount: least input", "none may be negative", RuntimeError)
     bins = common_length(op, (places.amax(1) + 1).clamp(min=minlength), if_none=minlength)
-    if weights is None:
-        return _totals(places, places.new_ones(()), bins)
-    amounts = weights.front()
-    return _totals(places, amounts if amounts.dtype == torch.float32 else amounts.double(), bins)
+    starts = torch.arange(self.batch_size, device=places.device)[:, None] * bins
+    amounts = None if weights is None else weights.front().flatten()
+    counts = op((places + starts).flatten(), amounts, self.batch_size * bins)
+    if amounts is not None:  # the op forgets the weights' dtype when there are none
+        counts = counts.to(torch.float32 if amounts.dtype == torch.float32 else torch.float64)
+    return counts.reshape(self.batch_size, bins)
 
 
 RULES = {

@@ -1,6 +1,7 @@
 """Ops that read or write by index or by mask, and ops that find indices."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ from batchrules.fallbacks._shapes import (
     shifted,
     through_copy,
 )
+
+_WIDE = 32  # elements in a slice, from which it pays to copy slices and not elements
 
 
 def _flat_places(index: Batched, size: int) -> Tensor:
@@ -53,7 +56,7 @@ def put_(op: OpOverload, self: Batched, index: Batched, source: Batched, accumul
     return target if contiguous is target else target.copy_(contiguous)
 
 
-def by_slices(scatter: OpOverload) -> Any:
+def by_slices(scatter: Callable[..., Tensor]) -> Callable[..., Any]:
     """For index_copy and its kin. If the examples' indices differ, `scatter` does the same job."""
 
     def rule(
@@ -68,10 +71,19 @@ def by_slices(scatter: OpOverload) -> Any:
         check_writable(op, [self])
         dim = shifted(dim, self.rank)
         target, slices, count = self.front(1), source.front(1), math.prod(index.shape)
+        if index.value.dtype not in (torch.int, torch.long):
+            return NotImplemented
         if index.rank > 1 or slices.shape != (*target.shape[:dim], count, *target.shape[dim + 1 :]):
             return NotImplemented
         if index.bdim is None:
             result = op(target, dim, index.value, slices, *args, **kwargs)
+        elif dim == 1 and math.prod(self.shape[1:]) >= _WIDE and target.is_contiguous():
+            # Stacked, the examples are one tensor, and the op can work a whole slice at a time.
+            require_range(index, 0, self.shape[0], f"{op.name()}: index")
+            starts = torch.arange(self.batch_size, device=target.device)[:, None] * self.shape[0]
+            places = (index.flat() + starts).flatten()
+            result = op(target.flatten(0, 1), 0, places, slices.flatten(0, 1), *args, **kwargs)
+            result = result.reshape(target.shape)
         else:
             sizes = [self.batch_size] + [count if d == dim else 1 for d in range(1, target.dim())]
             places = index.front().reshape(sizes).long().expand_as(slices)
@@ -79,6 +91,20 @@ def by_slices(scatter: OpOverload) -> Any:
         return result if self.rank else result.squeeze(1)
 
     return rule
+
+
+def index_add(scatter_add: Callable[..., Tensor]) -> Callable[..., Any]:
+    """Stock's rule is right, but given a batched index it loops, with no warning."""
+    rule = by_slices(lambda *args, alpha: scatter_add(*args[:3], _scaled(args[3], alpha)))
+
+    def if_index_is_batched(op: OpOverload, self: Batched, *args: Any, alpha: Any) -> Any:
+        return NotImplemented if args[1].bdim is None else rule(op, self, *args, alpha=alpha)
+
+    return if_index_is_batched
+
+
+def _scaled(tensor: Tensor, alpha: Any) -> Tensor:
+    return tensor if alpha == 1 else (tensor * alpha).to(tensor.dtype)
 
 
 def masked_select(op: OpOverload, self: Batched, mask: Batched) -> Any:
@@ -174,6 +200,8 @@ def repeat_interleave(op: OpOverload, repeats: Batched, *, output_size: int | No
 RULES = {
     aten.take.default: take,
     aten.put_.default: put_,
+    aten.index_add.default: index_add(Tensor.scatter_add),
+    aten.index_add_.default: index_add(Tensor.scatter_add_),
     aten.index_copy_.default: by_slices(aten.scatter_.src),
     aten.index_reduce.default: by_slices(aten.scatter_reduce.two),
     aten.index_reduce_.default: by_slices(aten.scatter_reduce_.two),

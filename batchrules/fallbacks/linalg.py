@@ -19,7 +19,12 @@ def accumulate(product: Callable[[Tensor, Tensor], Tensor]) -> decompose:
 
     def fn(self: Tensor, a: Tensor, b: Tensor, *, beta: Any, alpha: Any) -> Any:
         update = product(a, b)
-        if (update.shape, update.dtype) != (self.shape, self.dtype) or self.dtype == torch.bool:
+        if update.shape != self.shape:  # addbmm_ would resize it
+            raise RuntimeError(
+                f"vmap: cannot add a product of shape {list(update.shape)} in place to a tensor "
+                f"of shape {list(self.shape)}"
+            )
+        if update.dtype != self.dtype or self.dtype == torch.bool:
             return NotImplemented
         if beta == 1:
             return self.add_(update, alpha=alpha)
@@ -37,6 +42,12 @@ def ldl_solve(op: OpOverload, factors: Batched, pivots: Batched, b: Batched, **k
     leading = torch.broadcast_tensors(ld[..., :0, :0], rhs[..., :0, :0])[0].shape[:-2]
     order = pivots.front(rank - 1).expand(*leading, -1)
     return op(ld.expand(*leading, -1, -1), order, rhs, **kwargs)
+
+
+def matrix_rank(op: OpOverload, self: Batched, tolerance: Batched, hermitian: bool) -> Any:
+    if self.rank < tolerance.rank + 2:
+        return NotImplemented
+    return op(self.front(), tolerance.aligned(self.rank - 2), hermitian)
 
 
 def vander(x: Tensor, columns: int | None, increasing: bool) -> Any:
@@ -66,7 +77,7 @@ def _pairs(points: Batched) -> Tensor:
 
 
 def _loop_is_faster(points: Batched) -> bool:
-    """cdist takes each pair twice, which costs more than a call per example unless that is small."""
+    """cdist takes each pair twice. Only in small examples does that beat a call for each."""
     count, dims = points.shape
     return points.batch_size > 0 and points.value.is_cpu and count * count * max(dims, 8) > 4096
 
@@ -96,6 +107,8 @@ def pdist_backward(
 
 RULES = {
     aten.linalg_lu.default: matrices,
+    aten.linalg_matrix_rank.default: matrices,
+    aten.linalg_matrix_rank.tol_tensor: matrix_rank,
     aten.ormqr.default: matrices,
     aten.tril_.default: matrices,
     aten.triu_.default: matrices,
@@ -112,8 +125,6 @@ RULES = {
     **composites(
         aten.chain_matmul.default,
         aten.linalg_cond.p_str,
-        aten.linalg_matrix_rank.default,
-        aten.linalg_matrix_rank.tol_tensor,
         aten.linalg_pinv.rcond_tensor,
         aten.linalg_tensorsolve.default,
         aten.lu_solve.default,

@@ -22,6 +22,14 @@ def equal(op: OpOverload, self: Batched, other: Batched) -> bool:
     return bool(common(same, complaint, if_none=True))
 
 
+def item(op: OpOverload, self: Batched) -> Any:
+    """The backward of a product by index asks if any group has two zeros, to bar a second one."""
+    node = torch._C._current_autograd_node()
+    if node is None or node.name() not in ("IndexReduceBackward0", "ScatterReduceBackward0"):
+        return NotImplemented
+    return op(self.value.any())
+
+
 def assert_async(op: OpOverload, self: Batched, *message: str) -> Any:
     if any(size != 1 for size in self.shape):
         return NotImplemented
@@ -40,8 +48,13 @@ def renorm(op: OpOverload, self: Batched, p: float, dim: int, maxnorm: float) ->
     return op(slices.flatten(0, 1), p, 0, maxnorm).reshape(slices.shape).movedim(1, dim)
 
 
-def renorm_(self: Tensor, *args: Any) -> Tensor:
-    return self.copy_(self.clone().renorm(*args))  # the backward reads the old values
+def renorm_(op: OpOverload, self: Batched, p: float, dim: int, maxnorm: float) -> Any:
+    if self.rank < 2:
+        return NotImplemented
+    slices = self.front().movedim(shifted(dim, self.rank), 1)
+    contiguous = slices.contiguous()
+    op(contiguous.flatten(0, 1), p, 0, maxnorm)
+    return slices if contiguous is slices else slices.copy_(contiguous)
 
 
 def segments(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
@@ -76,11 +89,12 @@ RULES = {
     aten.linalg__powsum.default: reduction,
     aten.norm.ScalarOpt_dim_dtype: reduction,
     aten.norm.ScalarOpt_dtype: decompose(norm),
+    aten._local_scalar_dense.default: item,
     aten.equal.default: equal,
     aten._assert_async.default: assert_async,
     aten._assert_async.msg: assert_async,
     aten.renorm.default: renorm,
-    aten.renorm_.default: decompose(renorm_),
+    aten.renorm_.default: renorm_,
     aten.segment_reduce.default: segments,
     aten._segment_reduce_backward.default: segments,
     **composites(

@@ -43,7 +43,7 @@ def as_strided_scatter(
     elif base.stride(0) < _span(self.shape, base.stride()[1:]):
         # The examples are interleaved. Strides that come from tensor.stride() allow for that.
         # Others would land in the next example, and can only mean a contiguous one.
-        period = base.stride(0) * max(self.batch_size, 1)
+        period = min((each for each in base.stride() if each > base.stride(0)), default=1)
         if offset % period + _span(size, [each % period for each in stride]) > base.stride(0):
             base = base.contiguous()
     reach, span = _span(size, stride), _span(self.shape, base.stride()[1:])

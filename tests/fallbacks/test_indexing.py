@@ -25,6 +25,24 @@ CASES = {
     "put_": lambda: (torch.Tensor.put_, rand(2, 3), T([4, -1, 0]), rand(3)),
     "index_copy_": lambda: (lambda x, *a: x.index_copy_(-1, *a), rand(2, 4), T([3, 0]), rand(2, 2)),
     "index_copy_ a scalar": lambda: (lambda x, *a: x.index_copy_(0, *a), rand(), T(0), rand()),
+    "index_add": lambda: (
+        lambda x, *a: x.index_add(1, *a, alpha=2),
+        rand(2, 3),
+        T([2, 0]),
+        rand(2, 2),
+    ),
+    "index_add_ rows": lambda: (
+        lambda x, *a: x.index_add_(0, *a),
+        rand(3, 40),
+        T([2, 0]),
+        rand(2, 40),
+    ),
+    "index_reduce rows": lambda: (
+        lambda x, *a: x.index_reduce(0, *a, "amin"),
+        rand(3, 40),
+        T([2, 0, 2]),
+        rand(3, 40),
+    ),
     "index_reduce": lambda: (
         lambda x, *a: x.index_reduce(0, *a, "mean", include_self=False),
         rand(3, 2),
@@ -69,6 +87,15 @@ def test_a_flat_index_never_reaches_another_example(fn, bad):
     with pytest.raises(IndexError, match=rf"index\[1\] of example 1 is {bad}"):
         vmap(fn)(xs, T([[0, 1], [0, bad], [0, 1]]))
     assert not xs.any()
+
+
+@pytest.mark.parametrize("bad", [3, -1])
+@pytest.mark.parametrize("width", [2, 40])
+@pytest.mark.parametrize("op", [torch.index_add, torch.Tensor.index_copy_])
+def test_the_index_of_a_slice_never_reaches_another_example(op, width, bad):
+    fn = lambda x, index: op(x, 0, index, x[:1] + 1)
+    with pytest.raises((IndexError, RuntimeError), match=f"{bad}"):
+        vmap(fn)(rand(3, 3, width), T([[0], [bad], [0]]))
 
 
 @given(st.integers(0, 40), st.booleans())

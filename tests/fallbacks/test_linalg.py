@@ -23,6 +23,7 @@ def ldl_solve(a, b):
         (lambda x: x.triu_(1), [(3, 4)]),
         (ldl_solve, [(2, 3, 3), (3, 2)]),
         (lambda a, b: torch.linalg.tensorsolve(a, b), [(2, 2, 4), (2, 2)]),
+        (lambda a, tol: torch.linalg.matrix_rank(a, tol.abs()), [(2, 3, 3), ()]),
         (lambda a: torch.linalg.cond(a, "fro"), [(3, 3)]),
         (lambda x: torch.vander(x, 3), [(4,)]),
         (lambda x: torch.vander((x * 3).int(), increasing=True), [(3,)]),

@@ -47,6 +47,19 @@ def test_a_segment_never_runs_into_the_next_example(name):
         vmap(fn)(rand(2, 3), T([[0, 4], [0, 2]]))
 
 
+@pytest.mark.parametrize("reduce", [torch.scatter_reduce, torch.index_reduce])
+@pytest.mark.parametrize("zeros", [[], [0], [0, 2]])
+def test_a_product_by_index_has_per_sample_gradients(reduce, zeros):
+    fn = lambda x, index, source: reduce(x, 0, index, source, "prod")
+    source = rand(4).index_fill(0, T(zeros, dtype=torch.long), 0)
+    assert_vmap_matches_loop(fn, rand(2), T([0, 1, 0, 0]), source)
+
+
+def test_item_is_still_an_error():
+    with pytest.raises(RuntimeError, match="item"):
+        vmap(torch.func.grad(lambda x: x * (x > 0).item()))(rand(2))
+
+
 def test_equal_answers_only_if_the_examples_agree():
     fn = vmap(lambda x, y: x + torch.equal(x, y))
     xs = torch.zeros(2, 3)

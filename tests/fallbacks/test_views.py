@@ -107,6 +107,12 @@ def test_as_strided_scatter_takes_the_strides_that_an_example_reports(in_dim):
     assert actual.equal(torch.stack([fn(x.clone()) for x in xs]))
 
 
+def test_as_strided_scatter_takes_the_strides_of_a_sliced_batch():
+    fn = lambda x: x.as_strided_scatter(x[:2].sin(), (2,), (2 * x.stride(0),))
+    xs = rand(4, 5)[:, :3]
+    assert vmap(fn, 1)(xs).equal(torch.stack([fn(x.clone()) for x in xs.T]))
+
+
 def test_as_strided_scatter_works_in_chunks():
     fn = lambda x: x.as_strided_scatter(x[:2].sin(), (2,), (2,), 1)
     xs = rand(5, 4)
