@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch._C import _functorch
 from torch._functorch.eager_transforms import _vjp_with_argnums
+from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
 
 from batchrules._clipping import clip_and_sum, norm_dtype
@@ -220,7 +221,8 @@ class _Chunks:
 
 
 def _outer_transforms() -> list[Any]:
-    return [interpreter.key() for interpreter in _functorch.get_interpreter_stack() or ()]
+    keys = [interpreter.key() for interpreter in _functorch.get_interpreter_stack() or ()]
+    return [*keys, _functorch.TransformType.Jvp] if forward_ad._current_level >= 0 else keys
 
 
 def _laid_out_as(param: Tensor, grad: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.autograd import forward_ad
 from torch.func import functional_call, grad, jvp, vmap
 from torch.testing import assert_close
 from torch.utils import _pytree as pytree
@@ -112,7 +113,7 @@ def test_loss_fn_may_edit_its_example_in_place(make):
 
 
 @pytest.mark.parametrize("chunk_size", [None, 2])
-@pytest.mark.parametrize("outer", ["grad", "jvp", "vmap"])
+@pytest.mark.parametrize("outer", ["grad", "jvp", "dual", "vmap"])
 def test_enclosing_transforms_see_through_both_functions(outer, chunk_size):
     w, x = rand(3), rand(5, 3) * torch.tensor([0, 0.1, 1, 3, 9])[:, None]
     fn = lambda w, x: F.silu(w * x).sum()
@@ -127,7 +128,12 @@ def test_enclosing_transforms_see_through_both_functions(outer, chunk_size):
         norms = each.norm(dim=1, keepdim=True)
         return each.sin().sum() + (each / norms.clamp(min=1)).sum(0).sin().sum() + norms.sum()
 
+    @forward_ad.dual_level()
+    def dual(f):
+        return forward_ad.unpack_dual(f(forward_ad.make_dual(w, w.cos())))
+
     transform = {
+        "dual": dual,
         "grad": lambda f: grad(f)(w),
         "jvp": lambda f: jvp(f, (w,), (w.cos(),)),
         "vmap": lambda f: vmap(f)(torch.stack([w, w.cos()])),
