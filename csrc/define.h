@@ -54,8 +54,9 @@ inline void define_with_out(torch::Library& library, const std::string& name,
   const std::string out_name = name + ".out";
   library.def(c10::str(name, "(", arguments, ") -> (", plain, ")").c_str(),
               {at::Tag::pt2_compliant_tag});
-  library.def(c10::str(out_name, "(", arguments, ", *", outs, ") -> (", aliases, ")").c_str(),
-              {at::Tag::out});
+  // Not tagged `out`. Inductor would then call it, which costs a copy, and fails on dynamic shapes
+  // and unused results.
+  library.def(c10::str(out_name, "(", arguments, ", *", outs, ") -> (", aliases, ")").c_str());
   library.impl(out_name.c_str(), c10::DispatchKey::CompositeExplicitAutograd,
                torch::CppFunction::makeFromBoxedFunction<detail::copy_into_out>());
   library.impl(out_name.c_str(), c10::DispatchKey::Autograd,

@@ -53,6 +53,11 @@ def test_the_ops_pass_opcheck(cell, projection):
     torch.library.opcheck(backward.default, backward_args)
 
 
+def test_inductor_runs_the_op_with_dynamic_shapes_and_unused_results():
+    args, f = forward_arguments("gru", 0), lambda *args: layer(*args)[0]
+    assert_close(torch.compile(f, fullgraph=True, dynamic=True)(*args), f(*args), rtol=0, atol=0)
+
+
 def test_the_out_variants_fill_their_arguments():
     args = forward_arguments("lstm", 2)
     for op, op_args in [(layer, args), (backward, backward_arguments(args))]:
