@@ -75,7 +75,9 @@ def _layers(
     autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     if autocast and input.is_floating_point() and input.dtype != torch.float64:
         low = torch.get_autocast_dtype(device)
-        dtypes = _autocast_dtypes(cell, hx, low, projected, packed=runs is not None)
+        dtypes = _autocast_dtypes(
+            cell, hx, low, projected, ragged=runs is not None and len(runs) > 1
+        )
         input, hx, params = input.to(low), [s.to(low) for s in hx], [p.to(low) for p in params]
 
     initial = list(zip(*(state.unbind() for state in hx), strict=True))
@@ -103,12 +105,12 @@ def _layers(
 
 
 def _autocast_dtypes(
-    cell: str, hx: State, low: torch.dtype, projected: bool, packed: bool
+    cell: str, hx: State, low: torch.dtype, projected: bool, ragged: bool
 ) -> list[torch.dtype]:
     """The results' dtypes in stock: a vendor's kernel gives `low`, and plain cells promote."""
     mkldnn = torch.backends.mkldnn
     onednn = (
-        cell == "lstm" and not (projected or packed) and mkldnn.is_available() and mkldnn.enabled
+        cell == "lstm" and not (projected or ragged) and mkldnn.is_available() and mkldnn.enabled
     )
     if onednn or not hx[0].is_cpu or cell.startswith("rnn"):
         return [low] * 3

@@ -109,3 +109,13 @@ def test_returned_lengths_may_be_changed_in_place():
         return (padded * lengths).sum()
 
     assert grad(f)(torch.randn(3, 2)).tolist() == [[4, 2], [4, 0], [4, 0]]
+
+
+@pytest.mark.parametrize("lengths", [[3, 3], [3, 1]], ids=str)
+def test_autocast_gives_the_dtypes_of_stock(lengths):
+    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        pytest.skip("stock's LSTM cannot run in bfloat16 on this CPU")
+    module, xs = nn.LSTM(2, 3), torch.randn(2, 3, 2, 2)
+    f = lambda x: module(pack_padded_sequence(x, lengths))[0].data
+    with torch.autocast("cpu"):
+        assert_close(vmap(f)(xs), loop(f, xs), rtol=0.02, atol=0.02)
