@@ -87,6 +87,7 @@ def views(batch: int) -> Cases:
         call("select_copy.int", x, 0, 1),
         call("slice_copy.Tensor", x, 0, 1, -1),
         call("split_copy.Tensor", x, N // 4),
+        call("squeeze_", thin),
         call("squeeze_copy", thin),
         call("squeeze_copy.dim", thin, 1),
         call("squeeze_copy.dims", thin, [1]),

@@ -23,11 +23,15 @@ def equal(op: OpOverload, self: Batched, other: Batched) -> bool:
 
 
 def item(op: OpOverload, self: Batched) -> Any:
-    """The backward of a product by index asks if any group has two zeros, to bar a second one."""
+    """The backward of a product by index asks if one has two zeros, to bar a second backward."""
     node = torch._C._current_autograd_node()
     if node is None or node.name() not in ("IndexReduceBackward0", "ScatterReduceBackward0"):
         return NotImplemented
-    return op(self.value.any())
+    if not torch._is_all_true(~self.value):  # the node that bars it cannot take a batch
+        raise RuntimeError(
+            'vmap cannot differentiate reduce="prod" where two or more zeros meet in one product.'
+        )
+    return False
 
 
 def assert_async(op: OpOverload, self: Batched, *message: str) -> Any:
@@ -90,6 +94,7 @@ RULES = {
     aten.norm.ScalarOpt_dim_dtype: reduction,
     aten.norm.ScalarOpt_dtype: decompose(norm),
     aten._local_scalar_dense.default: item,
+    aten.item.default: item,
     aten.equal.default: equal,
     aten._assert_async.default: assert_async,
     aten._assert_async.msg: assert_async,

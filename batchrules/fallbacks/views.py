@@ -71,6 +71,12 @@ def _separated(shared: Tensor) -> Tensor:
     return shared.new_empty_strided(shared.shape, (_span(size, stride), *stride)).copy_(shared)
 
 
+def squeeze_(self: Tensor) -> Tensor:
+    """Stock squeezes a batch of size 1 away too."""
+    dims = [dim for dim, size in enumerate(self.shape) if size == 1]
+    return self.squeeze_(dims) if dims else self
+
+
 def tensor_split(op: OpOverload, self: Batched, cuts: Batched, dim: int) -> Any:
     if cuts.bdim is not None:
         raise RuntimeError(
@@ -143,6 +149,7 @@ RULES = {
     aten.unsafe_split_with_sizes.default: copy_of(aten.split_with_sizes.default),
     aten.as_strided_scatter.default: as_strided_scatter,
     aten.tensor_split.tensor_indices_or_sections: tensor_split,
+    aten.squeeze_.default: decompose(squeeze_),
     aten._chunk_cat.default: chunk_cat,
     aten.pad_sequence.default: under_vmap(pad_sequence),
     aten.fill_diagonal_.default: under_vmap(fill_diagonal_),

@@ -48,11 +48,17 @@ def test_a_segment_never_runs_into_the_next_example(name):
 
 
 @pytest.mark.parametrize("reduce", [torch.scatter_reduce, torch.index_reduce])
-@pytest.mark.parametrize("zeros", [[], [0], [0, 2]])
+@pytest.mark.parametrize("zeros", [[], [0]])
 def test_a_product_by_index_has_per_sample_gradients(reduce, zeros):
     fn = lambda x, index, source: reduce(x, 0, index, source, "prod")
     source = rand(4).index_fill(0, T(zeros, dtype=torch.long), 0)
     assert_vmap_matches_loop(fn, rand(2), T([0, 1, 0, 0]), source)
+
+
+def test_two_zeros_in_one_product_are_a_clear_error():
+    loss = lambda source: torch.ones(1).scatter_reduce(0, T([0, 0]), source, "prod").sum()
+    with pytest.raises(RuntimeError, match="two or more zeros"):
+        vmap(torch.func.grad(loss))(T([[1.0, 2], [0, 0]]))
 
 
 def test_item_is_still_an_error():

@@ -65,6 +65,8 @@ def test_functionalization_can_read_and_write_through_any_view(name, in_dim, no_
         (lambda x: torch.slice_copy(x, 0, -2), [(3, 2)]),
         (lambda x: torch.select_copy(x, -1, 0), [(3,)]),
         (lambda x: torch.permute_copy(x, (1, 0)), [(2, 3)]),
+        (lambda x: x.clone().squeeze_(), [(1, 3, 1, 2)]),
+        (lambda x: x.clone().squeeze_(), [()]),
         (torch.squeeze_copy, [(1, 3, 1)]),
         (torch.view_as_complex_copy, [(3, 2)]),
         (lambda x: aten._reshape_copy(x, [3, 2]), [(2, 3)]),
