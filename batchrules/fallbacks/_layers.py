@@ -75,10 +75,11 @@ def is_constant(*tensors: Tensor) -> bool:
     )
 
 
-def is_batched(tensor: Tensor) -> bool:
-    """Whether any enclosing vmap batches it."""
+def batch_levels(tensor: Tensor) -> set[int]:
+    """The enclosing vmaps that batch it."""
+    levels = set()
     while _functorch.is_functorch_wrapped_tensor(tensor):
         if _functorch.is_batchedtensor(tensor):
-            return True
+            levels.add(_functorch.maybe_get_level(tensor))
         tensor = _functorch.get_unwrapped(tensor)
-    return False
+    return levels

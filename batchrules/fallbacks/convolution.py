@@ -83,14 +83,19 @@ def _by_columns(grad: Tensor, x: Tensor, kernel: tuple[int, ...], geometry: Geom
 
 
 def _columns_pay(grad: Batched, x: Batched, weight: Batched, groups: int) -> bool:
-    """Columns repeat the input once for each tap. A grouped kernel instead reorders all it touches,
-    and is slowest on its result; without oneDNN it makes the same columns, a group at a time."""
+    """Whether copying the input once for each tap beats a convolution with a group per example.
+
+    In float32 that reorders all it touches, most slowly its result. In float64 it makes the same
+    columns, one group at a time, so only their memory counts against them.
+    """
     if x.value.dtype not in (torch.float32, torch.float64):
         return False
+    if math.prod(weight.shape[2:]) == 1:
+        return True
     columns = math.prod(grad.shape) // (weight.shape[0] // groups) * math.prod(weight.shape[1:])
     data = math.prod(grad.shape) + math.prod(x.shape)
-    allowance = 1 if x.value.dtype == torch.float32 else 8
-    return columns <= allowance * (8 * math.prod(weight.shape) + data)
+    allowance = 1 if x.value.dtype == torch.float32 else 10
+    return columns <= allowance * (4 * math.prod(weight.shape) + 4 * data // 5)
 
 
 def _by_correlation(grad: Tensor, x: Tensor, kernel: tuple[int, ...], geometry: Geometry) -> Tensor:

@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 
 from batchrules._plumbing import intercept
 from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._layers import caller, is_batched
+from batchrules.fallbacks._layers import batch_levels, caller
 
 _FRONT = DispatchKey.FuncTorchDynamicLayerFrontMode  # type: ignore[attr-defined]
 
@@ -54,7 +54,7 @@ def fused_backward(op: OpOverload) -> intercept:
             frame = caller(skipping="torch.autograd")
             if (
                 frame.f_globals.get("__name__") == "torch._functorch.eager_transforms"
-                and any(each is not None and is_batched(each) for each in (witness, *grads))
+                and any(each is not None and batch_levels(each) for each in (witness, *grads))
                 and not _is_watched(grads, int(not _functorch.is_dead_tensor_wrapper(witness)))
             ):
                 torch._C._set_grad_enabled(False)  # the engine sets it anew for the next node

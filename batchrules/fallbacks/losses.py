@@ -11,7 +11,7 @@ from torch._ops import OpOverload
 from batchrules._plumbing import Batched, intercept
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require_range
-from batchrules.fallbacks._layers import caller, is_batched
+from batchrules.fallbacks._layers import batch_levels, caller
 from batchrules.fallbacks._shapes import composites
 
 NONE, MEAN, SUM = range(3)
@@ -148,8 +148,11 @@ def smoothed_cross_entropy(
     ignore_index: int,
     smoothing: float,
 ) -> Any:
-    """Stock masks and selects by the labels in ways that vmap cannot follow if they are batched."""
-    if not 0 < smoothing <= 1 or target.shape == scores.shape or not is_batched(target):
+    """Stock masks the scores in place by the labels, and selects the weights of those it counts."""
+    if not 0 < smoothing <= 1 or target.shape == scores.shape:
+        return NotImplemented
+    selects = weight is not None and reduction == MEAN
+    if batch_levels(target) <= (set() if selects else batch_levels(scores)):
         return NotImplemented
     if torch.is_autocast_enabled(scores.device.type):  # which has not seen the call yet
         scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
@@ -179,7 +182,7 @@ def variance_check(condition: Tensor) -> Any:
     batched value remains an error, as its answer could differ between examples.
     """
     frame = caller(skipping="torch.utils.")
-    if frame.f_code is F.gaussian_nll_loss.__code__ and is_batched(condition):
+    if frame.f_code is F.gaussian_nll_loss.__code__ and batch_levels(condition):
         return bool(torch._is_any_true(condition))
     return NotImplemented
 

@@ -222,14 +222,15 @@ def layer_norm_backward(
     return grad_x, grad_weight, grad_bias
 
 
-def _slice_sums(terms: Tensor, dim: int) -> Tensor:
-    """Over all dims but `dim`."""
-    others = [each for each in range(terms.dim()) if each != dim]
-    return terms.sum(others, keepdim=True) if others else terms
+def _other_dims(v: Tensor, dim: int) -> list[int]:
+    return [each for each in range(v.dim()) if each != dim]
 
 
 def _slice_norms(v: Tensor, dim: int) -> Tensor:
-    return _slice_sums(v.to(torch.promote_types(v.dtype, torch.float32)).square(), dim).sqrt()
+    dtype = torch.promote_types(v.dtype, torch.float32)
+    if v.dim() == 1:
+        return v.abs().to(dtype)
+    return torch.linalg.vector_norm(v, 2, _other_dims(v, dim), keepdim=True, dtype=dtype)
 
 
 def weight_norm(v: Tensor, g: Tensor, dim: int) -> tuple[Tensor, Tensor]:
@@ -242,9 +243,9 @@ def weight_norm_backward(
 ) -> tuple[Tensor, Tensor]:
     """The saved norms carry no derivative, which makes stock's second derivatives wrong."""
     norms = _slice_norms(v, dim).to(v.dtype)
-    direction = v / norms
-    grad_g = _slice_sums(grad * direction, dim)
-    grad_v = torch.addcmul(grad, direction, -grad_g) * (g.reshape(norms.shape) / norms)
+    dots = grad * v if v.dim() == 1 else (grad * v).sum(_other_dims(v, dim), keepdim=True)
+    grad_g, scale = dots / norms, g.reshape(norms.shape) / norms
+    grad_v = (grad - v * (grad_g / norms)) * scale
     return grad_v, grad_g.reshape(g.shape)
 
 

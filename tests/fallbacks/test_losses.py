@@ -90,4 +90,4 @@ def test_other_branches_on_batched_values_are_still_refused():
 def test_smoothed_cross_entropy_runs_in_float32_under_autocast():
     scores, labels = torch.randn(2, 4, 3).bfloat16(), torch.randint(3, (2, 4))
     with torch.autocast("cpu"):
-        assert_matches_stock(itself, SMOOTHED, (0, 0), scores, labels)
+        assert_matches_stock(itself, SMOOTHED, (None, 0), scores[0], labels)

@@ -1,0 +1,138 @@
+"""Losses, embeddings, convolutions, pooling, resampling and norms, as cases for rules.py."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.func import grad
+
+Case = tuple  # the function, then its batched tensors
+
+
+def with_gradients(forward: dict[str, Case]) -> dict[str, Case]:
+    """Each case, and its gradient with respect to its first tensor."""
+
+    def gradient(fn: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return grad(lambda *args: fn(*args).square().sum())
+
+    backward = {f"{name}, grad": (gradient(fn), *args) for name, (fn, *args) in forward.items()}
+    return forward | backward
+
+
+def per_sample(layer: Callable[..., Tensor], weight: tuple[int, ...], *args: Tensor) -> Case:
+    """The gradients of `layer(x, weight, ...)` with respect to a shared weight."""
+    gradient = grad(lambda w, x, *rest: layer(x, w, *rest).square().sum())
+    return partial(gradient, torch.randn(weight)), *args
+
+
+def losses(batch: int) -> dict[str, Case]:
+    x, y, z = torch.randn(3, batch, 16, 50)
+    labels = torch.randint(50, (batch, 16))
+    label_sets = F.pad(torch.randint(50, (batch, 16, 3)), (0, 47), value=-1)
+    return {
+        "soft_margin_loss": (F.soft_margin_loss, x, y.sign()),
+        "multi_margin_loss": (F.multi_margin_loss, x, labels),
+        "multilabel_margin_loss": (F.multilabel_margin_loss, x, label_sets),
+        "kl_div": (partial(F.kl_div, reduction="sum"), x, y.softmax(2)),
+        "margin_ranking_loss": (F.margin_ranking_loss, x, y, z.sign()),
+        "triplet_margin_loss": (F.triplet_margin_loss, x, y, z),
+        "gaussian_nll_loss": (F.gaussian_nll_loss, x, y, z.exp()),
+        "smoothed cross_entropy": (partial(F.cross_entropy, label_smoothing=0.1), x, labels),
+    }
+
+
+def embeddings(batch: int) -> dict[str, Case]:
+    tables, weights = torch.randn(batch, 1000, 16), torch.randn(batch, 40)
+    indices = torch.randint(1000, (batch, 40))
+    offsets = F.pad(torch.randint(40, (batch, 3)).sort().values, (1, 0))
+
+    def weighted(weights: Tensor, indices: Tensor, offsets: Tensor) -> Tensor:
+        return F.embedding_bag(indices, tables[0], offsets, mode="sum", per_sample_weights=weights)
+
+    def own_table(table: Tensor, indices: Tensor, offsets: Tensor) -> Tensor:
+        return F.embedding_bag(indices, table, offsets)
+
+    forward = {
+        "embedding_bag, weighted": (weighted, weights, indices, offsets),
+        "embedding_bag, batched tables": (own_table, tables, indices, offsets),
+    }
+    table = tables[0].clone()
+    cases = with_gradients(forward) | {
+        "embedding, per-sample": per_sample(F.embedding, (1000, 16), indices),
+        "embedding, max_norm": (lambda i: F.embedding(i, table, max_norm=1.0), indices),
+    }
+    for mode in ("sum", "mean", "max"):
+        bag = partial(F.embedding_bag, mode=mode)
+        cases[f"embedding_bag {mode}, per-sample"] = per_sample(bag, (1000, 16), indices, offsets)
+    return cases
+
+
+def resampling(batch: int) -> dict[str, Case]:
+    images, volumes = torch.randn(batch, 1, 8, 16, 16), torch.randn(batch, 1, 2, 8, 8, 8)
+    exact = partial(F.interpolate, scale_factor=1.5, mode="nearest-exact")
+    lanczos = partial(F.interpolate, size=10, mode="lanczos", antialias=True)
+    grid = partial(F.affine_grid, size=[1, 3, 16, 16], align_corners=False)
+    cases = {
+        "nearest-exact 1d": (exact, images.flatten(3)),
+        "lanczos": (lanczos, images),
+        "affine_grid": (grid, torch.randn(batch, 1, 2, 3)),
+        "max_pool2d": (partial(F.max_pool2d, kernel_size=2), images),
+    }
+    for dims, x in ((2, images), (3, volumes)):
+        fractional, pool, unpool = (
+            partial(getattr(F, f"{name}{dims}d"), kernel_size=2)
+            for name in ("fractional_max_pool", "max_pool", "max_unpool")
+        )
+        cases[f"nearest-exact {dims}d"] = exact, x
+        cases[f"fractional_max_pool{dims}d"] = partial(fractional, output_size=5), x
+        cases[f"max_unpool{dims}d"] = unpool, *pool(x.squeeze(1), return_indices=True)
+    return cases
+
+
+def layers(batch: int) -> dict[str, Case]:
+    """Per-sample gradients. Stock has rules for most of these, and ours are for speed."""
+
+    def x(*shape: int) -> Tensor:
+        return torch.randn(batch, 1, *shape)
+
+    stats = torch.zeros(32), torch.ones(32)
+    return {
+        "conv1d, 11 taps": per_sample(partial(F.conv1d, stride=2), (64, 40, 11), x(40, 100)),
+        "conv1d, pointwise": per_sample(F.conv1d, (96, 48, 1), x(48, 100)),
+        "conv1d, depthwise": per_sample(
+            partial(F.conv1d, padding=15, groups=32), (32, 1, 31), x(32, 100)
+        ),
+        "conv1d, grouped": per_sample(
+            partial(F.conv1d, padding=16, groups=8), (64, 8, 32), x(64, 50)
+        ),
+        "conv2d, wide": per_sample(partial(F.conv2d, padding=1), (64, 64, 3, 3), x(64, 4, 4)),
+        "conv2d, large": per_sample(partial(F.conv2d, padding=1), (16, 16, 3, 3), x(16, 32, 32)),
+        "conv2d, depthwise": per_sample(
+            partial(F.conv2d, padding=3, groups=16), (16, 1, 7, 7), x(16, 14, 14)
+        ),
+        "conv_transpose2d": per_sample(
+            partial(F.conv_transpose2d, stride=2), (32, 16, 4, 4), x(32, 8, 8)
+        ),
+        "conv_tbc": per_sample(
+            partial(F.conv_tbc, bias=stats[0]), (3, 32, 32), x(20, 32).transpose(1, 2)
+        ),
+        "linear": per_sample(partial(F.linear, bias=stats[0]), (32, 64), x(100, 64)),
+        "layer_norm": per_sample(lambda x, w: F.layer_norm(x * w, (64,), w, w), (64,), x(100, 64)),
+        "group_norm": per_sample(lambda x, w: F.group_norm(x * w, 4, w, w), (32,), x(32, 8, 32)),
+        "instance_norm": per_sample(
+            lambda x, w: F.instance_norm(x * w, weight=w), (32,), x(32, 8, 32)
+        ),
+        "batch_norm, eval": per_sample(
+            lambda x, w: F.batch_norm(x * w, *stats, w), (32,), x(32, 8, 32)
+        ),
+        "silu": per_sample(lambda x, w: F.silu(x * w), (64,), x(100, 64)),
+        "mish": per_sample(lambda x, w: F.mish(x * w), (64,), x(100, 64)),
+    }
+
+
+def cases(batch: int) -> dict[str, Case]:
+    weight_norm = torch._weight_norm, torch.randn(batch, 32, 64), torch.randn(batch, 32, 1)
+    forward = losses(batch) | resampling(batch) | {"weight_norm": weight_norm}
+    return with_gradients(forward) | embeddings(batch) | layers(batch)
