@@ -23,6 +23,10 @@ import batchrules
 Run = Callable[[], dict[str, Tensor]]
 
 
+def per_sample_grad(work: Workload) -> Run:
+    return lambda: batchrules.per_sample_grad(work.example_loss)(work.params(), *work.batch)
+
+
 def opacus(work: Workload) -> Run:
     """Opacus's hooks, on a copy of the model in which it has put its own layers."""
     from opacus import GradSampleModule
@@ -57,17 +61,19 @@ def floor(work: Workload) -> Run:
 
 CONTENDERS: dict[str, Callable[[Workload], Run]] = {
     "ours": lambda work: work.by_vmap,
+    "per_sample_grad": per_sample_grad,
     "loop": lambda work: work.by_loop,
     "stock": lambda work: work.by_vmap,
     "opacus": opacus,
     "batched": lambda work: lambda: work.summed(*work.batch),
     "floor": floor,
 }
-PER_SAMPLE = ("ours", "loop", "stock", "opacus")
+OURS = ("ours", "per_sample_grad")
+PER_SAMPLE = (*OURS, "loop", "stock", "opacus")
 
 
 def kernels(name: str) -> contextlib.AbstractContextManager:
-    return contextlib.nullcontext() if name == "ours" else batchrules.disabled()
+    return contextlib.nullcontext() if name in OURS else batchrules.disabled()
 
 
 def norms(grads: dict[str, Tensor]) -> Tensor:

@@ -170,15 +170,17 @@ class Workload:
     loss: Callable[..., Tensor]  # loss(model, *batch), summed over the batch
     batch: tuple[Tensor, ...]
 
+    def params(self) -> dict[str, Tensor]:
+        return {name: p.detach() for name, p in self.model.named_parameters()}
+
+    def example_loss(self, params: dict[str, Tensor], *example: Tensor) -> Tensor:
+        model = lambda *inputs: functional_call(self.model, params, inputs)
+        return self.loss(model, *(x.unsqueeze(0) for x in example))
+
     def by_vmap(self) -> dict[str, Tensor]:
         """Per-sample gradients, as torch.func's tutorial computes them."""
-
-        def loss(params: dict[str, Tensor], *example: Tensor) -> Tensor:
-            model = lambda *inputs: functional_call(self.model, params, inputs)
-            return self.loss(model, *(x.unsqueeze(0) for x in example))
-
-        params = {name: p.detach() for name, p in self.model.named_parameters()}
-        return vmap(grad(loss), in_dims=(None, *[0] * len(self.batch)))(params, *self.batch)
+        in_dims = None, *[0] * len(self.batch)
+        return vmap(grad(self.example_loss), in_dims)(self.params(), *self.batch)
 
     def by_loop(self) -> dict[str, Tensor]:
         """The same from one backward pass for each example."""

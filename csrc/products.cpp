@@ -36,10 +36,11 @@ bool rows_stack(const Batched& x) {
 // (batch, G, m, k) @ (G, k, n) as G products, in which all the examples' rows meet a shared matrix.
 Tensor stacked_product(const Tensor& batched, const Tensor& shared) {
   const int64_t batch = batched.size(0), groups = batched.size(1), m = batched.size(2);
+  const int64_t k = shared.size(1), n = shared.size(2);
   const Tensor rows = groups == 1 ? batched : batched.transpose(0, 1);
-  const Tensor result = rows.reshape({groups, batch * m, -1}).bmm(shared);
-  return groups == 1 ? result.view({batch, 1, m, -1})
-                     : result.view({groups, batch, m, -1}).transpose(0, 1);
+  const Tensor result = rows.reshape({groups, batch * m, k}).bmm(shared);
+  return groups == 1 ? result.view({batch, 1, m, n})
+                     : result.view({groups, batch, m, n}).transpose(0, 1);
 }
 
 // BLAS is slow at a product whose inner size is 1.

@@ -64,7 +64,10 @@ Batched backward_rule(Batched grad, Batched x) {
 
 std::optional<Tensor> silu_intercept(const Tensor& x) {
   const bool recorded = x.requires_grad() && c10::GradMode::is_enabled();
-  if (!recorded || !x.is_floating_point() || x.is_nested() || x.layout() != at::kStrided) {
+  // A compiler fuses the six ops itself, and an exported graph is better off with torch's own.
+  const bool traced = c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Python);
+  if (!recorded || traced || !x.is_floating_point() || x.is_nested() ||
+      x.layout() != at::kStrided) {
     return std::nullopt;
   }
   return fused_silu(x);

@@ -32,6 +32,11 @@ def test_addmm_matches_the_loop(bias):
     assert_vmap_matches_loop(addmm, rnd(bias), rnd(3, 4), rnd(4, 5))
 
 
+def test_inside_an_empty_outer_batch():
+    inner = vmap(torch.bmm, (0, None))
+    assert vmap(inner, (0, None))(rnd(0, 3, 2, 1, 8), rnd(2, 8, 8)).shape == (0, 3, 2, 1, 8)
+
+
 def test_a_shared_operand_is_not_copied_for_each_example():
     x, shared = rnd(16, 2, 1, 32), rnd(2, 32, 32)
     with torch.autograd.profiler.profile(profile_memory=True) as profile:

@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.func import grad, jacfwd, jacrev, vmap
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from batchrules.testing import assert_vmap_matches_loop
@@ -38,6 +39,10 @@ def test_grad_runs_the_fused_backward():
     ops = {event.name for event in profile.function_events}
     assert "aten::silu_backward" in ops
     assert "aten::sigmoid" not in ops
+
+
+def test_a_traced_graph_holds_only_torchs_ops():
+    assert "batchrules" not in make_fx(lambda x: vmap(grad(F.silu))(x))(X).code
 
 
 def test_eager_silu_is_stock():

@@ -76,7 +76,8 @@ def _beyond_device_kernels(dropout_p: float) -> bool:
     """They have no forward mode and no second order, and their dropout ignores vmap's modes."""
     kinds = _functorch.TransformType
     stack = [interpreter.key() for interpreter in _functorch.get_interpreter_stack() or ()]
-    return kinds.Jvp in stack or stack.count(kinds.Grad) > 1 or (dropout_p > 0 and bool(stack))
+    mapped_dropout = dropout_p > 0 and kinds.Vmap in stack
+    return kinds.Jvp in stack or stack.count(kinds.Grad) > 1 or mapped_dropout
 
 
 def _fusable(

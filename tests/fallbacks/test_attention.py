@@ -9,6 +9,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
+from batchrules.fallbacks import Batched
+from batchrules.fallbacks.attention import _fold_bias
 from batchrules.testing import assert_vmap_matches_loop
 
 pytestmark = pytest.mark.usefixtures("no_fallback")
@@ -300,13 +302,21 @@ DEVICE_OPS = {
 
 
 @pytest.mark.parametrize("kernel", DEVICE_OPS)
-@pytest.mark.parametrize("bias_dim", [0, None])
-def test_device_kernels_fold_to_the_right_shapes_on_meta_tensors(kernel, bias_dim):
+@pytest.mark.parametrize("bias_kind", ["batched", "shared", "none"])
+def test_device_kernels_fold_to_the_right_shapes_on_meta_tensors(kernel, bias_kind):
     q, k, v = (torch.empty(3, 2, 4, n, 8, device="meta") for n in (6, 10, 10))
     bias = torch.empty(3, 2, 1, 6, 10, device="meta").expand(3, 2, 4, 6, 10)
     f = gradients(lambda *xs: DEVICE_OPS[kernel](*xs)[0])
-    results = vmap(f, (0, None, 0, bias_dim))(q, k[0], v, bias[0] if bias_dim is None else bias)
+    bias, dim = {"batched": (bias, 0), "shared": (bias[0], None), "none": (None, None)}[bias_kind]
+    results = vmap(f, (0, None, 0, dim))(q, k[0], v, bias)
     assert [x.shape for x in results] == [q.shape, k.shape, v.shape]
+
+
+def test_a_folded_bias_keeps_its_values_and_has_aligned_rows():
+    bias = rnd(3, 1, 1, 1, 5).expand(3, 1, 4, 6, 5)
+    folded = _fold_bias(Batched(bias, 0, 3), items=2)
+    assert_close(folded, bias.repeat_interleave(2, 0).squeeze(1))
+    assert folded.stride() == (16, 0, 0, 1)
 
 
 def test_backward_with_dropout_is_not_folded_unless_forward_was():
