@@ -57,18 +57,15 @@ def draw(
     figure.colorbar(left.imshow((rows @ rows.T).numpy(), cmap="RdBu_r", vmin=-1, vmax=1))
     left.set(title="Cosine between rows of the Jacobian", xlabel="line", ylabel="line")
 
-    steps = (
-        torch.linspace(-1, 1, 21, dtype=weights.dtype) * (loss(weights) / abs(eigenvalue)).sqrt()
-    )
+    steps = torch.linspace(-1, 1, 21) * (loss(weights) / abs(eigenvalue)).sqrt()
     random = F.normalize(torch.randn_like(weights), dim=0)
     for label, along in ("top eigenvector", direction), ("random direction", random):
         right.plot(steps, vmap(loss)(weights + steps[:, None] * along), "o", ms=4, label=label)
     slope = jacobian.mean(0) @ direction
     parabola = loss(weights) + slope * steps + eigenvalue * steps**2 / 2
-    right.plot(
-        steps, parabola, color="black", lw=1, label=f"parabola of curvature {eigenvalue:.1f}"
-    )
+    right.plot(steps, parabola, "k", lw=1, label=f"parabola of curvature {eigenvalue:.1f}")
     right.set(title="The loss near the trained weights", xlabel="step", ylabel="mean CTC loss")
+    right.locator_params(nbins=5)
     right.legend()
     return figure
 

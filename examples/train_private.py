@@ -1,6 +1,6 @@
 """Train the digit-line reader with differential privacy (DP-SGD).
 
-Runs alone, or in several processes: torchrun --standalone --nproc-per-node 2 train_private.py.
+Runs alone, or in several processes: torchrun --nproc-per-node 2 train_private.py.
 What epsilon protects is one line, added to or removed from the training set.
 """
 

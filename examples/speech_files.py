@@ -1,0 +1,161 @@
+"""Read a folder of recordings and transcripts as people keep them."""
+
+import codecs
+import functools
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import soundfile
+from scipy.signal import resample_poly
+
+AUDIO = {".wav", ".flac"}
+OTHER_AUDIO = {".aac", ".aif", ".aiff", ".m4a", ".mp3", ".ogg", ".opus", ".sph", ".wma"}
+SPOKEN_PUNCTUATION = "#%&@§"
+APOSTROPHES = dict.fromkeys(map(ord, "\u2018\u2019\u02bc\u00b4`"), "'")
+
+
+class Unusable(Exception):
+    """Says why a recording has to be skipped."""
+
+
+class Corpus:
+    """The recordings under a folder.
+
+    The transcript of x.wav is x.txt, x.lab or x.wav.txt beside it or, as in LibriSpeech, the line
+    that starts with x in a *.trans.txt beside it. Names match in any letter case.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.recordings: list[Path] = []
+        self._texts: dict[Path, list[Path]] = defaultdict(list)  # by _key
+        self._listings: dict[Path, list[Path]] = defaultdict(list)  # by folder
+        self._listing = functools.cache(_read_listing)
+        for path in _visible_files(folder):
+            if path.suffix.lower() in AUDIO | OTHER_AUDIO:
+                self.recordings.append(path)
+            elif path.name.lower().endswith(".trans.txt"):
+                self._listings[path.parent].append(path)
+            elif path.suffix.lower() in (".txt", ".lab"):
+                self._texts[_key(path.with_suffix(""))].append(path)
+
+    def transcript(self, recording: Path) -> str:
+        """The recording's transcript, on one line."""
+        keys = _key(recording.with_suffix("")), _key(recording)
+        found = [(path, read_text(path)) for key in keys for path in self._texts.get(key, ())]
+        for path in self._listings.get(recording.parent, ()):
+            found += [(path, text) for key in keys for text in self._listing(path).get(key, ())]
+        texts = {" ".join(text.split()) for _, text in found}
+        if not texts:
+            raise Unusable(f"found no {recording.stem}.txt, and no line for it in a *.trans.txt")
+        if len(texts) > 1:
+            raise Unusable(f"its transcripts differ: {', '.join(path.name for path, _ in found)}")
+        return texts.pop()
+
+
+def _read_listing(path: Path) -> dict[Path, list[str]]:
+    texts = defaultdict(list)
+    for line in read_text(path).splitlines():
+        if words := line.lstrip("\ufeff").split():  # joining files leaves byte-order marks inside
+            texts[_key(path.parent / words[0])].append(" ".join(words[1:]))
+    return texts
+
+
+def _visible_files(folder: Path) -> list[Path]:
+    """Through links too, but without hidden files, such as the ._x.wav that macOS leaves."""
+    files, seen = [], set()
+    for root, folders, names in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(root)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        files += [Path(root, name) for name in names if not name.startswith(".")]
+    return sorted(files)
+
+
+def _key(path: Path) -> Path:
+    return path.parent / unicodedata.normalize("NFC", path.name).casefold()
+
+
+def read_text(path: Path) -> str:
+    """A file in UTF-8, in UTF-16 or UTF-32 with a byte-order mark, or else in Windows-1252."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise Unusable(f"cannot read {path.name}: {error.strerror}") from error
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encodings = ["utf-32"]
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encodings = ["utf-16"]
+    else:
+        encodings = ["utf-8-sig", "cp1252"]
+    for encoding in encodings:
+        try:
+            text = data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            return text
+    raise Unusable(f"{path.name} is not text in a known encoding; save it as UTF-8")
+
+
+def spell(text: str, vocab: Mapping[str, int], space: str = "|") -> list[int]:
+    """A transcript as labels. Letter case, punctuation and accents give way to the vocabulary."""
+    text = unicodedata.normalize("NFKC", text.translate(APOSTROPHES))
+    text = re.sub(r"(?<!\w)'(.+?)'(?!\w)", r"\1", text)  # quotation marks, not apostrophes
+    text = re.sub(r"\[[\w -]+\]|<\w+>", " ", text)  # [noise] and <sil> are not spoken
+    words = "".join(_spell_character(char, vocab, space) for char in text).split()
+    if not any(char.isalnum() for word in words for char in word):
+        raise Unusable("its transcript has no words")
+    return [vocab[char] for char in space.join(words)]
+
+
+def _spell_character(char: str, vocab: Mapping[str, int], space: str) -> str:
+    category = unicodedata.category(char)
+    if char.isspace() or char == space:
+        return " "
+    bare = "".join(c for c in unicodedata.normalize("NFD", char) if not unicodedata.combining(c))
+    for form in char, char.upper(), char.lower(), bare, bare.upper(), bare.lower():
+        if all(c in vocab for c in form):
+            return form
+    if char == "'" or category in ("Cf", "Cc"):  # invisible, as a soft hyphen is
+        return ""
+    if category.startswith("P") and char not in SPOKEN_PUNCTUATION:
+        return " "
+    # Dropping it would make a right transcript look wrong.
+    remedy = "choose a model that has it" if char.isalpha() else "write it out in words"
+    raise Unusable(f"the model cannot spell {char!r}; {remedy}")
+
+
+def duration(path: Path) -> float:
+    """In seconds, from the file's header."""
+    with _open(path) as file:
+        return file.frames / file.samplerate
+
+
+def read_audio(path: Path, rate: int) -> np.ndarray:
+    """Mono float32 samples at `rate`."""
+    with _open(path) as file:
+        try:
+            samples = file.read(dtype="float32", always_2d=True).mean(axis=1)
+        except soundfile.LibsndfileError as error:
+            raise Unusable(f"its audio is damaged: {error.error_string}") from error
+    if not np.isfinite(samples).all():
+        raise Unusable("its audio has samples that are not finite")
+    if not samples.any():
+        raise Unusable("its audio is empty or silent")
+    return resample_poly(samples, rate, file.samplerate).astype(np.float32)
+
+
+def _open(path: Path) -> soundfile.SoundFile:
+    if path.suffix.lower() not in AUDIO:
+        raise Unusable("convert it to WAV or FLAC")
+    try:
+        return soundfile.SoundFile(os.fsencode(path) if os.name == "posix" else path)
+    except soundfile.LibsndfileError as error:
+        raise Unusable(f"cannot read its audio: {error.error_string}") from error
