@@ -43,7 +43,8 @@ class Scaled {
     const V exponent = simd::max(a.exponent, b.exponent);
     const V x = simd::scale(a.mantissa, a.exponent - exponent);
     const V y = simd::scale(b.mantissa, b.exponent - exponent);
-    share = (x < y ? x : -y) / (x + y);
+    const V fraction = simd::divide<T>(simd::min(x, y), x + y);
+    share = x < y ? fraction : -fraction;
     return {x + y, exponent};
   }
 
@@ -52,15 +53,20 @@ class Scaled {
     return {parts.mantissa, a.exponent + parts.exponent};
   }
 
+  // For when all lanes have read the scores of one utterance.
+  void pool_lanes() {
+    for (int i = 1; i < simd::kLanes<V>; ++i)
+      highest_[0] = std::max(R(highest_[0]), R(highest_[i]));
+    highest_ = simd::splat<V>(highest_[0]);
+  }
+
   // Empty if a clamped score or a rounded exponent could have mattered. Otherwise every alignment
   // that met one is lighter than the total by a factor of about exp(kExactRange).
   std::optional<double> log(Weight total, int lane, int64_t frames) const {
-    double highest = 0;
-    for (int i = 0; i < simd::kLanes<V>; ++i) highest = std::max<double>(highest, highest_[i]);
     total = normalised(total);
     const double result =
         std::log(double(total.mantissa[lane])) + total.exponent[lane] * simd::kLn2;
-    if (std::abs(result) + (highest + 1) * frames < kExactRange) return result;
+    if (std::abs(result) + (highest_[lane] + 1.0) * frames < kExactRange) return result;
     return std::nullopt;
   }
 
@@ -106,6 +112,7 @@ struct Logarithmic {
   }
 
   static Weight normalised(Weight a) { return a; }
+  static void pool_lanes() {}
 
   static std::optional<double> log(Weight total, int /*lane*/, int64_t /*frames*/) {
     return total.huge[0] == -kInfinity ? -kInfinity : total.huge[0] + total.rest[0];

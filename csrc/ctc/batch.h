@@ -12,6 +12,9 @@
 
 namespace batchrules::ctc {
 
+template <class T>
+using Parts = std::vector<Rows<T>>;
+
 class Batch {
  public:
   // Time and memory grow with input length times target length. This much takes about a minute.
@@ -30,11 +33,18 @@ class Batch {
     calls_ = c10::multiply_integers(vmap_);
     utterances_.reserve(calls_ * per_call_);
 
-    for (int64_t call = 0; call < calls_; ++call) {
-      const int64_t* labels = targets_.const_data_ptr<int64_t>() + offset(targets_, call);
-      const int64_t* frames = input_lengths.const_data_ptr<int64_t>() + offset(input_lengths, call);
-      const int64_t* lengths =
-          target_lengths.const_data_ptr<int64_t>() + offset(target_lengths, call);
+    const int64_t slots = shapes.slots.expect_int();
+    const auto starts = [&](const Tensor& tensor) {
+      return [data = tensor.const_data_ptr<int64_t>(), at = offsets(tensor)](int64_t call) {
+        return data + at[call];
+      };
+    };
+    const auto labels_of = starts(targets_), frames_of = starts(input_lengths),
+               lengths_of = starts(target_lengths);
+
+    for (int64_t call = 0; call < calls_ && per_call_ > 0; ++call) {
+      const int64_t *labels = labels_of(call), *frames = frames_of(call),
+                    *lengths = lengths_of(call);
       int64_t total = 0;
       for (int64_t n = 0; n < per_call_; ++n) {
         check_lengths(size() + n, frames[n], lengths[n], width);
@@ -46,8 +56,7 @@ class Batch {
                   " add up to ", total, " and there are ", width,
                   " targets.\nPass padded targets with shape (N, S).");
       for (int64_t n = 0; n < per_call_; ++n) {
-        const Utterance u{labels,  lengths[n], frames[n],
-                          classes, p.blank,    shapes.slots.expect_int()};
+        const Utterance u{labels, lengths[n], frames[n], classes, p.blank, slots};
         check_labels(size(), u);
         utterances_.push_back(u);
         labels += shapes.concatenated ? u.length : width;
@@ -59,7 +68,6 @@ class Batch {
   // Utterance i is number i % per_call() of vmap's call number i / per_call().
   const Utterance& operator[](int64_t i) const { return utterances_[i]; }
   int64_t size() const { return utterances_.size(); }
-  int64_t calls() const { return calls_; }
   int64_t per_call() const { return per_call_; }
   int64_t frames() const { return frames_; }
   double cells() const { return cells_; }
@@ -69,22 +77,30 @@ class Batch {
     return mean_ ? double(per_call_) * std::max<int64_t>(utterances_[i].length, 1) : 1;
   }
 
-  // An utterance's part of a tensor shaped as log_probs.
+  std::vector<const Utterance*> longest_first() const {
+    std::vector<const Utterance*> list;
+    for (const Utterance& u : utterances_) list.push_back(&u);
+    std::ranges::stable_sort(list, std::greater(),
+                             [](const Utterance* u) { return std::pair(u->length, u->frames); });
+    return list;
+  }
+
+  // Each utterance's part of a tensor shaped as log_probs.
   template <class T>
-  Rows<T> scores(const Tensor& tensor, int64_t i) const {
-    return rows<T>(tensor, i, /*frame_dim=*/0, /*utterance_dim=*/batched_ ? 1 : -1);
+  Parts<T> scores(const Tensor& tensor) const {
+    return parts<T>(tensor, /*frame_dim=*/0, /*utterance_dim=*/batched_ ? 1 : -1);
   }
 
   template <class T>
-  Rows<T> occupancy(const Tensor& tensor, int64_t i) const {
-    return rows<T>(tensor, i, /*frame_dim=*/1, /*utterance_dim=*/0);
+  Parts<T> occupancy(const Tensor& tensor) const {
+    return parts<T>(tensor, /*frame_dim=*/1, /*utterance_dim=*/0);
   }
 
-  // An utterance's entry in a tensor shaped as the loss.
+  // Each utterance's entry in a tensor shaped as the loss.
   template <class T>
-  T entry(const Tensor& tensor, int64_t i) const {
+  Parts<T> entries(const Tensor& tensor) const {
     const bool reduced = tensor.dim() == std::ssize(vmap_);
-    return *rows<const T>(tensor, i, /*frame_dim=*/-1, /*utterance_dim=*/reduced ? -1 : 0).data;
+    return parts<T>(tensor, /*frame_dim=*/-1, /*utterance_dim=*/reduced ? -1 : 0);
   }
 
  private:
@@ -92,28 +108,33 @@ class Batch {
     return (tensor.scalar_type() == at::kLong ? tensor : tensor.to(at::kLong)).contiguous();
   }
 
-  int64_t offset(const Tensor& tensor, int64_t call) const {
-    int64_t result = 0;
-    for (int64_t d = std::ssize(vmap_) - 1; d >= 0; --d) {
-      if (tensor.size(d) != 1) result += call % vmap_[d] * tensor.stride(d);
-      call /= vmap_[d];
+  // Where each of vmap's calls starts in a tensor.
+  std::vector<int64_t> offsets(const Tensor& tensor) const {
+    std::vector<int64_t> result(calls_);
+    int64_t filled = 1;
+    for (int64_t d = std::ssize(vmap_) - 1; d >= 0 && calls_ > 0; filled *= vmap_[d--]) {
+      const int64_t stride = tensor.size(d) == 1 ? 0 : tensor.stride(d);
+      for (int64_t i = filled; i < filled * vmap_[d]; ++i) result[i] = result[i - filled] + stride;
     }
     return result;
   }
 
   // The dims count from the first after vmap's; -1 means that there is none.
   template <class T>
-  Rows<T> rows(const Tensor& tensor, int64_t i, int frame_dim, int utterance_dim) const {
+  Parts<T> parts(const Tensor& tensor, int frame_dim, int utterance_dim) const {
+    if (!tensor.defined() || tensor.numel() == 0) return Parts<T>(size());
     const auto stride = [&](int dim) { return dim < 0 ? 0 : tensor.stride(vmap_.size() + dim); };
-    T* data;
-    if constexpr (std::is_const_v<T>) {
-      data = static_cast<T*>(tensor.const_data_ptr());
-    } else {
-      data = static_cast<T*>(tensor.mutable_data_ptr());
+    const int64_t frame_stride = stride(frame_dim), utterance_stride = stride(utterance_dim);
+    // Only tensors that we have just allocated are written to.
+    T* const data = const_cast<T*>(tensor.const_data_ptr<std::remove_const_t<T>>());
+    Parts<T> result;
+    result.reserve(size());
+    for (const int64_t offset : offsets(tensor)) {
+      for (int64_t n = 0; n < per_call_; ++n) {
+        result.push_back({data + offset + n * utterance_stride, frame_stride});
+      }
     }
-    if (!data) return {};  // no elements
-    return {data + offset(tensor, i / per_call_) + i % per_call_ * stride(utterance_dim),
-            stride(frame_dim)};
+    return result;
   }
 
   // " of example 2", or " of example (1, 2)" with the outermost vmap first and N last.

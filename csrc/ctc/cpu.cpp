@@ -1,9 +1,11 @@
-// The ops' CPU kernels. One thread does all of an utterance, so the bits do not depend on how many
-// threads there are.
+// The ops' CPU kernels. Utterances are grouped by their lengths alone and one thread does all of a
+// group, so the bits do not depend on how many threads there are.
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <sys/mman.h>
 #include <torch/library.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <cmath>
@@ -17,7 +19,11 @@ namespace {
 // Less work than this, in cells or in scores, does not repay waking another thread.
 constexpr double kWorkPerThread = 16384;
 
-// Calls f(i, workspace) for i in [0, count). Threads take turns at the list, as lengths differ.
+// Fresh memory costs a page fault for every 4 KB, which can outweigh the arithmetic. So each thread
+// keeps a workspace this small between calls, and a result this large asks for huge pages.
+constexpr size_t kFewMegabytes = 4 << 20;
+
+// Calls f(i) for i in [0, count). Threads take turns at the list, as lengths differ.
 template <class F>
 void for_each(int64_t count, double work, F f) {
   const int64_t threads = std::min<double>(
@@ -26,11 +32,26 @@ void for_each(int64_t count, double work, F f) {
   const int64_t turn = std::max<int64_t>(count / (threads * 16), 1);
   std::atomic<int64_t> next = 0;
   at::parallel_for(0, threads, 1, [&](int64_t /*begin*/, int64_t /*end*/) {
-    Workspace workspace;
     for (int64_t begin; (begin = next.fetch_add(turn)) < count;) {
-      for (int64_t i = begin; i < std::min(begin + turn, count); ++i) f(i, workspace);
+      for (int64_t i = begin; i < std::min(begin + turn, count); ++i) f(i);
     }
   });
+}
+
+template <class T>
+void align(std::span<Job<T>> jobs) {
+  thread_local Workspace workspace;
+  Kernels<T>::align(jobs, workspace);
+  if (workspace.bytes() > kFewMegabytes) workspace = {};
+}
+
+void prefer_huge_pages([[maybe_unused]] const Tensor& tensor) {
+#if defined(MADV_HUGEPAGE)
+  if (tensor.nbytes() < kFewMegabytes) return;
+  const auto begin = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
+  const uintptr_t skipped = -begin % sysconf(_SC_PAGESIZE);
+  madvise(reinterpret_cast<void*>(begin + skipped), tensor.nbytes() - skipped, MADV_HUGEPAGE);
+#endif
 }
 
 // The kernels need the entries of a row side by side. A dim that is only expanded is not copied.
@@ -57,71 +78,110 @@ class Cpu {
       : p_(p),
         shapes_(shapes),
         batch_(p, shapes),
-        log_probs_(with_dense_rows(p.log_probs)),
-        direction_(with_dense_rows(operands.direction)),
-        occupancy_(with_dense_rows(operands.occupancy)),
-        grad_(operands.grad) {}
+        dense_{with_dense_rows(p.log_probs), with_dense_rows(operands.direction),
+               with_dense_rows(operands.occupancy)},
+        log_probs_(batch_.scores<const T>(dense_[0])),
+        direction_(batch_.scores<const T>(dense_[1])),
+        occupancy_(batch_.occupancy<const T>(dense_[2])),
+        grad_(batch_.entries<const T>(operands.grad)) {}
 
   // The occupancy is undefined unless it is wanted.
   std::pair<Tensor, Tensor> forward(bool want_occupancy) const {
     const Tensor occupancy = want_occupancy ? empty(shapes_.occupancy()) : Tensor();
+    const Parts<T> rows = batch_.occupancy<T>(occupancy);
     std::vector<double> losses(batch_.size());
-    for_each(batch_.size(), batch_.cells(), [&](int64_t i, Workspace& workspace) {
-      const Utterance& u = batch_[i];
-      const Rows<T> rows = want_occupancy ? batch_.occupancy<T>(occupancy, i) : Rows<T>();
-      if (want_occupancy) fill<T>(rows, 0, batch_.frames(), u.slots, 0);
-      T loss = Kernels<T>::align(u, scores(log_probs_, i), rows, workspace);
-      if (!std::isfinite(loss)) {
-        const bool dropped = p_.zero_infinity && loss > 0;
-        if (dropped) loss = 0;
-        if (want_occupancy) fill<T>(rows, 0, u.frames, u.slots, dropped ? 0 : NAN);
+    for_each_group([&](std::span<Job<T>> jobs) {
+      for (Job<T>& job : jobs) {
+        if (want_occupancy) job.out = zeroed(rows, index(job));
       }
-      losses[i] = loss;
+      align(jobs);
+      for (const Job<T>& job : jobs) {
+        const T loss = job.loss;  // which may overflow
+        const bool dropped = p_.zero_infinity && loss == INFINITY;
+        losses[index(job)] = dropped ? 0 : loss;
+        if (want_occupancy && !std::isfinite(loss)) {
+          fill<T>(job.out, 0, job.utterance->frames, job.utterance->slots, dropped ? 0 : NAN);
+        }
+      }
     });
     return {reduce(losses), occupancy};
   }
 
   Tensor backward() const {
-    return spread_each(0, [&](int64_t i, T weight, Rows<T> out, bool add, Workspace&) {
-      Kernels<T>::spread(batch_[i], softmax_term(i), {}, occupancy(i), weight, out, add);
+    return spread_each([&](int64_t i, T weight, Rows<T> out, bool add) {
+      Kernels<T>::spread(batch_[i], softmax_term(i), {}, occupancy_[i], weight, out, add);
     });
   }
 
   Tensor jvp() const {
     std::vector<double> slopes(batch_.size());
-    for_each(batch_.size(), score_count(), [&](int64_t i, Workspace&) {
+    for_each(batch_.size(), score_count(), [&](int64_t i) {
       const T total = mass(i);
-      slopes[i] = total > 0 ? Kernels<T>::contract(batch_[i], softmax_term(i), occupancy(i),
-                                                   scores(direction_, i))
-                            : total;
+      slopes[i] =
+          total > 0 ? Kernels<T>::contract(batch_[i], softmax_term(i), occupancy_[i], direction_[i])
+                    : total;
     });
     return reduce(slopes);
   }
 
   Tensor hvp() const {
-    return spread_each(
-        batch_.cells(), [&](int64_t i, T weight, Rows<T> out, bool add, Workspace& workspace) {
-          const Utterance& u = batch_[i];
-          std::vector<T> tangent(u.frames * u.slots);
-          Kernels<T>::differentiate(u, scores(log_probs_, i), occupancy(i), scores(direction_, i),
-                                    {tangent.data(), u.slots}, workspace);
-          Kernels<T>::spread(u, softmax_term(i),
-                             p_.stock_gradient ? scores(direction_, i) : Rows<const T>(),
-                             {tangent.data(), u.slots}, weight, out, add);
-        });
+    const Tensor tangent = empty(shapes_.occupancy());
+    const Parts<T> rows = batch_.occupancy<T>(tangent);
+    for_each_group([&](std::span<Job<T>> jobs) {
+      std::vector<T> centres(jobs.size() * batch_.frames());
+      T* centre = centres.data();
+      for (Job<T>& job : jobs) {
+        job.out = zeroed(rows, index(job));
+        job.direction = direction_[index(job)];
+        job.centre = centre;
+        const Rows<const T> weights = occupancy_[index(job)];
+        for (int64_t t = 0; t < job.utterance->frames; ++t) {
+          *centre++ = Kernels<T>::expectation(*job.utterance, weights[t], job.direction[t]);
+        }
+      }
+      align(jobs);
+    });
+    return spread_each([&](int64_t i, T weight, Rows<T> out, bool add) {
+      const Rows<const T> factor = p_.stock_gradient ? direction_[i] : Rows<const T>();
+      Kernels<T>::spread(batch_[i], softmax_term(i), factor, {rows[i].data, rows[i].stride}, weight,
+                         out, add);
+    });
   }
 
  private:
   Tensor empty(c10::SymIntArrayRef sizes) const {
-    return at::detail::empty_cpu(C10_AS_INTARRAYREF_SLOW(sizes), shapes_.dtype);
+    const Tensor result = at::detail::empty_cpu(C10_AS_INTARRAYREF_SLOW(sizes), shapes_.dtype);
+    prefer_huge_pages(result);
+    return result;
   }
 
-  Rows<const T> scores(const Tensor& tensor, int64_t i) const {
-    return batch_.scores<const T>(tensor, i);
+  // Calls f on the jobs of each group of utterances that the kernel wants to run together.
+  template <class F>
+  void for_each_group(F f) const {
+    const std::vector<const Utterance*> list = batch_.longest_first();
+    std::vector<size_t> starts{0};
+    while (starts.back() < list.size()) {
+      starts.push_back(starts.back() +
+                       Kernels<T>::group_size(std::span(list).subspan(starts.back())));
+    }
+    for_each(starts.size() - 1, batch_.cells(), [&](int64_t group) {
+      c10::SmallVector<Job<T>, 16> jobs;
+      for (size_t k = starts[group]; k < starts[group + 1]; ++k) {
+        jobs.push_back({list[k], log_probs_[list[k] - &batch_[0]], {}});
+      }
+      f(std::span(jobs.data(), jobs.size()));
+    });
   }
-  Rows<const T> occupancy(int64_t i) const { return batch_.occupancy<const T>(occupancy_, i); }
+
+  int64_t index(const Job<T>& job) const { return job.utterance - &batch_[0]; }
+
+  Rows<T> zeroed(const Parts<T>& occupancy, int64_t i) const {
+    fill<T>(occupancy[i], 0, batch_.frames(), batch_[i].slots, 0);
+    return occupancy[i];
+  }
+
   Rows<const T> softmax_term(int64_t i) const {
-    return p_.stock_gradient ? scores(log_probs_, i) : Rows<const T>();
+    return p_.stock_gradient ? log_probs_[i] : Rows<const T>();
   }
   double score_count() const {
     return double(batch_.size()) * batch_.frames() * shapes_.classes.expect_int();
@@ -131,7 +191,7 @@ class Cpu {
   // and NaN where its loss is not finite. Every derivative then has that value too.
   T mass(int64_t i) const {
     const Utterance& u = batch_[i];
-    return u.frames ? std::accumulate(occupancy(i)[0], occupancy(i)[0] + u.slots, T(0)) : 0;
+    return u.frames ? std::accumulate(occupancy_[i][0], occupancy_[i][0] + u.slots, T(0)) : 0;
   }
 
   Tensor reduce(const std::vector<double>& values) const {
@@ -147,29 +207,30 @@ class Cpu {
     return result;
   }
 
-  // A tensor shaped as log_probs, whose valid frames write(i, weight, rows, add, workspace) fills.
+  // A tensor shaped as log_probs, whose valid frames write(i, weight, rows, add) fills.
   // Utterances that share their scores, as hypotheses do, go one after another and add up.
   template <class F>
-  Tensor spread_each(double cells, F write) const {
-    const Tensor result = empty(log_probs_.sym_sizes());
+  Tensor spread_each(F write) const {
+    const Tensor result = empty(p_.log_probs.sym_sizes());
     if (batch_.size() == 0 || result.numel() == 0) return result.zero_();
     const int64_t classes = result.size(-1);
     const int64_t tables = result.numel() / (batch_.frames() * classes);
     const int64_t sharing = batch_.size() / tables;
+    const Parts<T> parts = batch_.scores<T>(result);
     std::vector<int64_t> order(batch_.size());
     std::iota(order.begin(), order.end(), 0);
     if (sharing > 1) {
-      std::ranges::stable_sort(order, {}, [&](int64_t i) { return scores(result, i).data; });
+      std::ranges::stable_sort(order, {}, [&](int64_t i) { return parts[i].data; });
     }
 
-    for_each(tables, cells + score_count(), [&](int64_t table, Workspace& workspace) {
-      const Rows<T> out = batch_.scores<T>(result, order[table * sharing]);
+    for_each(tables, score_count(), [&](int64_t table) {
+      const Rows<T> out = parts[order[table * sharing]];
       for (int64_t k = 0; k < sharing; ++k) {
         const int64_t i = order[table * sharing + k];
         const T total = mass(i);
         if (k == 0) fill<T>(out, total > 0 ? batch_[i].frames : 0, batch_.frames(), classes, 0);
         if (total > 0) {
-          write(i, T(batch_.entry<T>(grad_, i) / batch_.divisor(i)), out, k > 0, workspace);
+          write(i, T(*grad_[i].data / batch_.divisor(i)), out, k > 0);
         } else if (std::isnan(total)) {
           fill<T>(out, 0, batch_[i].frames, classes, total);
         }
@@ -181,7 +242,8 @@ class Cpu {
   const Problem& p_;
   const Shapes& shapes_;
   const Batch batch_;
-  const Tensor log_probs_, direction_, occupancy_, grad_;
+  const Tensor dense_[3];  // owns what the parts point into
+  const Parts<const T> log_probs_, direction_, occupancy_, grad_;
 };
 
 // `method` takes a Cpu<T> and pushes the op's results.

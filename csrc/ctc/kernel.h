@@ -1,4 +1,4 @@
-// CTC on one utterance, on the CPU. Nothing here knows torch. T is float or double.
+// CTC on the CPU. Nothing here knows torch. T is float or double.
 //
 // The occupancy of a frame and a class is the probability, given the target, that the frame emits
 // that class. It is minus the gradient of the loss. Rows of occupancy are min(S + 1, C) wide: a
@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <memory>
 #include <new>
+#include <span>
 #include <vector>
 
 namespace batchrules::ctc {
@@ -39,6 +40,12 @@ class Workspace {
  public:
   void reset() { used_ = 0; }
 
+  size_t bytes() const {
+    size_t total = 0;
+    for (const Block& block : blocks_) total += block.bytes;
+    return total;
+  }
+
   template <class T>
   T* take(size_t count) {
     if (used_ == blocks_.size()) blocks_.emplace_back();
@@ -64,14 +71,30 @@ class Workspace {
   size_t used_ = 0;
 };
 
+// One utterance's part in a run of the recursion. The jobs of a run have the same strides.
+template <class T>
+struct Job {
+  const Utterance* utterance;
+  Rows<const T> log_probs;
+  Rows<T> out;  // zeros, to which the occupancy is added if the loss is finite; or null
+  // For the derivative of the occupancy along a direction, in its place.
+  Rows<const T> direction = {};
+  // Each frame's expectation of the direction. Adding a constant to a frame's scores leaves the
+  // occupancy as it is, and taking this one out keeps sums over many frames from losing digits.
+  const T* centre = nullptr;
+  double loss = 0;
+};
+
 template <class T>
 struct Kernels {
-  // Returns the loss. If it is finite, adds the occupancy to the zeros given, unless they are null.
-  static double align(const Utterance&, Rows<const T> log_probs, Rows<T> occupancy, Workspace&);
+  // How many utterances from the start of a list, longest target first, are quickest run together.
+  static size_t group_size(std::span<const Utterance* const>);
 
-  // Adds to the zeros in `tangent` the derivative of the occupancy along `direction`.
-  static void differentiate(const Utterance&, Rows<const T> log_probs, Rows<const T> occupancy,
-                            Rows<const T> direction, Rows<T> tangent, Workspace&);
+  // Runs such a group, and sets each job's loss.
+  static void align(std::span<Job<T>>, Workspace&);
+
+  // The mean of one frame's values by class, weighted by its occupancy.
+  static T expectation(const Utterance&, const T* occupancy, const T* values);
 
   // Writes or adds weight * (exp(log_probs) * factor - occupancy) to `out`, by class. Null
   // log_probs leave their term out, and a null factor is 1.

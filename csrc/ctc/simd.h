@@ -2,6 +2,7 @@
 // stand in where AVX2 or AVX-512 has a better instruction.
 #pragma once
 
+#include <array>
 #include <bit>
 #include <cstdint>
 #include <cstring>
@@ -146,22 +147,48 @@ BATCHRULES_INLINE Lane<V> sum(V x) {
   }
 }
 
+// Lane by lane: with the microcode that many Intel CPUs now run, the gather instruction is slower.
 template <class V, class T>
 BATCHRULES_INLINE V gather(const T* base, const int32_t* index) {
-  [[maybe_unused]] constexpr bool from_floats = std::is_same_v<T, float>;
-#if defined(__AVX512F__)
-  if constexpr (kFloats<V> && from_floats) {
-    return _mm512_i32gather_ps(_mm512_loadu_si512(index), base, 4);
-  } else if constexpr (kDoubles<V>) {
-    const __m256i at = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(index));
-    if constexpr (from_floats) return _mm512_cvtps_pd(_mm256_i32gather_ps(base, at, 4));
-    if constexpr (!from_floats) return _mm512_i32gather_pd(at, base, 8);
-  }
-#endif
-  // AVX2's gather is no quicker than this on most CPUs, and far slower on some.
   return [&]<int... i>(std::integer_sequence<int, i...>) {
     return V{Lane<V>(base[index[i]])...};
   }(std::make_integer_sequence<int, kLanes<V>>());
+}
+
+// A gather from a table of two or four vectors, which AVX-512 does in registers.
+template <class V>
+inline constexpr bool kHasLookup = sizeof(V) == 64;
+
+#if defined(__AVX512F__)
+template <class V, size_t size>
+BATCHRULES_INLINE V lookup(const std::array<V, size>& table, const int32_t* index) {
+  const __m512i at =
+      kFloats<V>
+          ? _mm512_loadu_si512(index)
+          : _mm512_cvtepi32_epi64(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(index)));
+  const auto pick = [&](V a, V b) -> V {
+    if constexpr (kFloats<V>) return _mm512_permutex2var_ps(a, at, b);
+    if constexpr (kDoubles<V>) return _mm512_permutex2var_pd(a, at, b);
+  };
+  const V low = pick(table[0], table[1]);
+  if constexpr (size == 2) return low;
+  return Bits<V>(at) < 2 * kLanes<V> ? low : pick(table[size - 2], table[size - 1]);
+}
+#else
+template <class V, size_t size>
+V lookup(const std::array<V, size>& table, const int32_t* index);
+#endif
+
+// a / b, as accurate as a T.
+template <class T, class V>
+BATCHRULES_INLINE V divide(V a, V b) {
+#if defined(__AVX512F__)
+  if constexpr (kDoubles<V> && sizeof(T) == 4) {
+    const V inverse = _mm512_rcp14_pd(b), guess = a * inverse;
+    return multiply_add(multiply_add(-b, guess, a), inverse, guess);
+  }
+#endif
+  return a / b;
 }
 
 #if defined(__AVX2__) && !defined(__AVX512F__)
@@ -174,22 +201,28 @@ BATCHRULES_INLINE __m256i first_lanes(int64_t count) {
 #endif
 
 // The first `count` lanes, or all if there are fewer. The others are zero.
-template <class V>
-BATCHRULES_INLINE V load(const Lane<V>* from, int64_t count = kLanes<V>) {
-  V x{};
-  if (count >= kLanes<V>) {
-    std::memcpy(&x, from, sizeof(V));
+template <class V, class T>
+BATCHRULES_INLINE V load(const T* from, int64_t count = kLanes<V>) {
+  if constexpr (!std::is_same_v<T, Lane<V>>) {
+    return __builtin_convertvector(load<Vec<T, kLanes<V>>>(from, count), V);
+  } else {
+    V x{};
+    if (count >= kLanes<V>) {
+      std::memcpy(&x, from, sizeof(V));
+      return x;
+    }
+#if defined(__AVX512F__)
+    if constexpr (kFloats<V>) return _mm512_maskz_loadu_ps((1 << count) - 1, from);
+    if constexpr (kDoubles<V>) return _mm512_maskz_loadu_pd((1 << count) - 1, from);
+    if constexpr (std::is_same_v<V, Vec<float, 8>>)
+      return _mm256_maskz_loadu_ps((1 << count) - 1, from);
+#elif defined(__AVX2__)
+    if constexpr (kFloats<V>) return _mm256_maskload_ps(from, first_lanes<V>(count));
+    if constexpr (kDoubles<V>) return _mm256_maskload_pd(from, first_lanes<V>(count));
+#endif
+    for (int i = 0; i < count; ++i) x[i] = from[i];
     return x;
   }
-#if defined(__AVX512F__)
-  if constexpr (kFloats<V>) return _mm512_maskz_loadu_ps((1 << count) - 1, from);
-  if constexpr (kDoubles<V>) return _mm512_maskz_loadu_pd((1 << count) - 1, from);
-#elif defined(__AVX2__)
-  if constexpr (kFloats<V>) return _mm256_maskload_ps(from, first_lanes<V>(count));
-  if constexpr (kDoubles<V>) return _mm256_maskload_pd(from, first_lanes<V>(count));
-#endif
-  for (int i = 0; i < count; ++i) x[i] = from[i];
-  return x;
 }
 
 // The same, converting to T.
