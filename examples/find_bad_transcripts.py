@@ -132,7 +132,7 @@ def main(argv: list[str] | None = None) -> None:
         lambda: norms_by_vmap(reader, lines), lambda: norms_by_loop(reader, lines)
     )
     difference = (norms - expected).abs().max() / expected.max()
-    print("One gradient for each line, best of three runs:")
+    print(f"One gradient for each line (best of three runs, threads: {torch.get_num_threads()})")
     print(f"  loop over stock torch       {slow:6.2f} s")
     print(f"  vmap(grad) with batchrules  {fast:6.2f} s   {slow / fast:.1f} times as fast")
     print(f"  The norms differ by at most {difference:.0e} of the largest.\n")
