@@ -90,6 +90,8 @@ def _columns_pay(grad: Batched, x: Batched, weight: Batched, groups: int) -> boo
     """
     if x.value.dtype not in (torch.float32, torch.float64):
         return False
+    if x.value.dtype == torch.float32 and torch.is_autocast_enabled("cpu"):
+        return False  # it would narrow the product, and no guard here outlasts the dispatch
     if math.prod(weight.shape[2:]) == 1:
         return True
     columns = math.prod(grad.shape) // (weight.shape[0] // groups) * math.prod(weight.shape[1:])
@@ -118,7 +120,8 @@ def _weight_grads(
 ) -> Tensor:
     kernel = weight.shape[2:]
     # oneDNN's depthwise backward takes rows of three taps at most, and its forward unrolls a row.
-    if geometry.is_depthwise(weight) and kernel[-1] > 3 and grad.shape[-1] <= 2048:
+    long_rows = kernel[-1] > 3 and grad.shape[-1] <= 2048
+    if geometry.is_depthwise(weight) and long_rows and x.value.dtype != torch.float64:
         return _by_correlation(grad.front(), x.front(), kernel, geometry)
     small, large = (x, grad) if geometry.transposed else (grad, x)
     if _columns_pay(small, large, weight, geometry.groups):

@@ -234,8 +234,9 @@ def bag_dense_backward(
 ) -> Tensor:
     bags, width = grad.shape
     if mode == MAX:
-        grad = grad.where(sizes[:bags, None] > 0, 0)
-        return grad.new_zeros(rows, width).scatter_add_(0, winners.long(), grad)
+        filled = sizes[:bags, None] > 0
+        grad, winners = grad.where(filled, 0), winners.where(filled, 0).long()
+        return grad.new_zeros(rows, width).scatter_add_(0, winners, grad)
     if mode == MEAN:
         grad = grad / sizes[:bags, None].clamp(min=1)
     used = (bag_of >= 0) & (bag_of < bags) & (indices != padding)

@@ -213,7 +213,7 @@ def layer_norm_backward(
         grad_x = grad_x.view(batch, *x.shape)
     if mask[1] and weight is not None:
         if x.bdim is not None and is_constant(grads, xs):
-            sums = (rstds.mT @ (xs - means).mul_(grads)).squeeze(1)
+            sums = (xs - means).mul_(rstds).mul_(grads).sum(1)
         else:
             sums = (_normalised(xs.to(rstds.dtype), rstds) * grads).sum(1)
         grad_weight = sums.to(weight.value.dtype).expand(batch, width).unflatten(1, shape)

@@ -15,9 +15,10 @@ from batchrules.fallbacks._layers import is_constant, or_empty
 
 def max_pool(op: OpOverload, x: Batched, *options: Any) -> Any:
     """The CPU kernel is vectorised over channels only, and gains far more than two copies cost."""
+    dims = 2 if op is aten.max_pool2d_with_indices.default else 3
     if not (
-        x.rank in (3, 4)
-        and x.shape[-3] >= 8
+        x.rank - dims in (1, 2)
+        and x.shape[-dims - 1] >= 8
         and x.batch_size != 0
         and x.value.is_cpu
         and x.value.is_floating_point()
@@ -25,8 +26,9 @@ def max_pool(op: OpOverload, x: Batched, *options: Any) -> Any:
         and x.front().is_contiguous()
     ):
         return NotImplemented
-    results = op(_images(x, 2).contiguous(memory_format=torch.channels_last), *options)
-    leading = x.batch_size, *x.shape[:-2]
+    layout = torch.channels_last if dims == 2 else torch.channels_last_3d
+    results = op(_images(x, dims).contiguous(memory_format=layout), *options)
+    leading = x.batch_size, *x.shape[:-dims]
     return tuple(each.contiguous().view(*leading, *each.shape[2:]) for each in results)
 
 
@@ -51,8 +53,7 @@ def fractional(
 def fractional_backward(
     op: OpOverload, grad: Batched, x: Batched, kernel: list[int], size: list[int], indices: Batched
 ) -> Tensor:
-    dims = len(size)
-    return _scatter_planes(grad.front(), indices.front(), x.shape[-dims:], accumulate=True)
+    return _scatter_planes(grad.front(), indices.front(), x.shape[-len(size) :], accumulate=True)
 
 
 def _scatter_planes(
@@ -78,11 +79,14 @@ def unpool(x: Tensor, indices: Tensor, size: list[int], *window: list[int]) -> A
     ):
         return NotImplemented
     require_range(indices, 0, math.prod(size), "max_unpool: indices")
+    if x.is_cpu and torch.is_autocast_enabled("cpu"):  # which has not seen the call yet
+        x = x.to(torch.promote_types(x.dtype, torch.float32))
     return _scatter_planes(x, indices, tuple(size), accumulate=False)
 
 
 RULES = {
     aten.max_pool2d_with_indices.default: max_pool,
+    aten.max_pool3d_with_indices.default: max_pool,
     aten.fractional_max_pool2d.default: fractional,
     aten.fractional_max_pool3d.default: fractional,
     aten.fractional_max_pool2d_backward.default: fractional_backward,

@@ -73,6 +73,19 @@ def test_every_way_to_the_weight_gradient_is_right_for_any_layer(layer, columns,
         assert all(g.is_contiguous() for g in vmap(per_sample(conv), (0, None, None))(*args))
 
 
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_float32_layer_keeps_its_precision_inside_autocast(name):
+    conv, x, weight = LAYERS[name]
+
+    def exact(x, weight):
+        with torch.autocast("cpu", enabled=False):
+            return conv(x, weight).square().mean()
+
+    args = torch.randn(3, *x), torch.randn(weight)
+    with torch.autocast("cpu"):
+        assert_matches_stock(itself, grad(exact, 1), (0, None), *args, atol=1e-4, rtol=1e-4)
+
+
 def test_a_bad_convolution_gets_stocks_error():
     with pytest.raises(RuntimeError, match="to have 3 channels"):
         vmap(LAYERS["depthwise"][0], (0, None))(randn(2, 1, 4, 11), randn(3, 1, 9))

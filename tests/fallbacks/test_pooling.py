@@ -17,10 +17,11 @@ def test_max_pool_over_many_channels_matches_the_loop(leading):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
-def test_max_pool_breaks_ties_as_stock_does_and_stays_contiguous(dtype):
+@pytest.mark.parametrize("pool", [F.max_pool2d, F.max_pool3d])
+def test_max_pool_breaks_ties_as_stock_does_and_stays_contiguous(pool, dtype):
     values = torch.tensor([0, 0, 1, -torch.inf, -torch.inf, -torch.inf, torch.nan], dtype=dtype)
-    x = values[torch.randint(7, (3, 2, 19, 6, 6))]
-    pool = partial(F.max_pool2d, kernel_size=2, return_indices=True)
+    x = values[torch.randint(7, (3, 17, 9, 6, 6))]
+    pool = partial(pool, kernel_size=2, return_indices=True)
     assert_matches_stock(itself, pool, (0,), x, equal_nan=True)
     assert all(each.is_contiguous() for each in vmap(pool)(x))
 
@@ -49,6 +50,14 @@ def test_the_jacobian_of_unpooling_takes_channels_last_indices():
     values, indices = F.max_pool2d(x, 2, return_indices=True)
     unpool = partial(F.max_unpool2d, indices=indices, kernel_size=2)
     assert_close(jacrev(unpool)(values), torch.autograd.functional.jacobian(unpool, values))
+
+
+def test_unpooling_follows_autocast():
+    values, indices = F.max_pool2d(torch.randn(3, 2, 4, 4).bfloat16(), 2, return_indices=True)
+    with torch.autocast("cpu"):
+        assert_matches_stock(
+            itself, partial(F.max_unpool2d, kernel_size=2), (0, 0), values, indices
+        )
 
 
 def test_an_unpooling_index_past_its_plane_is_named():
