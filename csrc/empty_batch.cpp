@@ -71,8 +71,11 @@ bool empty_batch_rule(const c10::OperatorHandle& op, Stack& stack) {
   const bool in_place = op.operator_name().name.ends_with('_') && op.schema().is_mutable();
   if (in_place && !tensors[0].bdim) return false;  // for stock's error
 
+  const bool is_view = op.schema().returns()[0].alias_info() != nullptr;
   const auto empty = [&](const Tensor& example) {
-    Tensor result = at::zeros_symint(prepend(0, example.sym_sizes()), example.options());
+    const SymDimVector sizes = prepend(0, example.sym_sizes());
+    if (is_view) return level.wrap(at_front(tensors[0].value.view_symint(sizes)));
+    Tensor result = at::zeros_symint(sizes, example.options());
     // An outer transform must find that the result depends on the arguments, with derivative 0.
     for (const Batched& arg : tensors) {
       if (is_continuous(result) && is_continuous(arg.value)) {
@@ -108,20 +111,20 @@ constexpr const char* kOps =
     "adaptive_max_pool3d adaptive_max_pool3d_backward avg_pool2d avg_pool2d_backward avg_pool3d "
     "avg_pool3d_backward channel_shuffle convolution convolution_backward embedding "
     "embedding_dense_backward grid_sampler_2d grid_sampler_2d_backward grid_sampler_3d "
-    "grid_sampler_3d_backward index_fill.int_Scalar index_fill.int_Tensor max_pool2d_with_indices "
-    "max_pool2d_with_indices_backward max_pool3d_with_indices max_pool3d_with_indices_backward "
-    "native_batch_norm native_batch_norm_backward native_group_norm native_group_norm_backward "
-    "pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad1d_backward reflection_pad2d "
+    "grid_sampler_3d_backward max_pool2d_with_indices max_pool2d_with_indices_backward "
+    "max_pool3d_with_indices max_pool3d_with_indices_backward native_batch_norm "
+    "native_batch_norm_backward native_group_norm native_group_norm_backward pixel_shuffle "
+    "pixel_unshuffle reflection_pad1d reflection_pad1d_backward reflection_pad2d "
     "reflection_pad2d_backward reflection_pad3d reflection_pad3d_backward replication_pad1d "
     "replication_pad1d_backward replication_pad2d replication_pad2d_backward replication_pad3d "
     "replication_pad3d_backward upsample_bicubic2d upsample_bicubic2d_backward upsample_bilinear2d "
     "upsample_bilinear2d_backward upsample_linear1d upsample_linear1d_backward upsample_nearest1d "
     "upsample_nearest1d_backward upsample_nearest2d upsample_nearest2d_backward upsample_nearest3d "
     "upsample_nearest3d_backward upsample_trilinear3d upsample_trilinear3d_backward "
-    // A size of -1 is ambiguous without elements.
-    "_unsafe_view masked_select view view_copy "
-    // Stock loops, or its kernel takes no empty input.
-    "_cdist_backward _fft_c2c _fft_c2r _fft_r2c block_diag index_add";
+    // Stock infers a size or a rank from the number of elements.
+    "_index_put_impl_ _unsafe_view index.Tensor index_put index_put_ view view_copy "
+    // Stock loops, reads the first example, or calls a kernel that takes no empty input.
+    "_fft_c2c _fft_c2r _fft_r2c cat index_add index_add_";
 
 [[maybe_unused]] const bool registered = [] {
   static std::deque<std::string> names;  // a Kernel only points at its name

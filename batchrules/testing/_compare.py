@@ -5,7 +5,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -35,6 +35,10 @@ class Trial:
 
     def run(self) -> Result:
         result = self._compare()
+        if result.outcome in ("error", "wrong") and self.layout[0].size == 0:
+            # An op that refuses every batch gives its reason only if there is an example.
+            single = replace(self, layout=(self.layout[0]._replace(size=1),))._compare()
+            result = single if single.outcome == "error" else result
         excused = result.outcome in ("error", "wrong") and (
             self._writes_batch_into_shared(result) or self._loop_minds_strides()
         )
