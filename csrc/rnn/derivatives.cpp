@@ -42,7 +42,7 @@ struct Forward {
 };
 
 // These two mirror kernel.cpp.
-Forward forward(const Layer& layer, const Duals& args) {
+Forward forward(const Layer& layer, const Duals& args, bool keep_reserve = true) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const int64_t H = layer.layout.hidden;
   const auto inputs = linear(args[kInput], args[kWih], args[kBih]).unbind(kTime);
@@ -71,9 +71,9 @@ Forward forward(const Layer& layer, const Duals& args) {
       h = saved[0];
     }
     outputs[t] = h;
-    reserve[t] = cat(saved, -1);
+    if (keep_reserve) reserve[t] = cat(saved, -1);
   }
-  return {stack(outputs, kTime), c, stack(reserve, kTime)};
+  return {stack(outputs, kTime), c, keep_reserve ? stack(reserve, kTime) : Dual()};
 }
 
 std::array<Dual, kOperands> backward(const Layer& layer, Duals args, int64_t split_dims,
@@ -179,7 +179,7 @@ std::vector<Tensor> forward_vjp(const Call& call, at::TensorList grads,
 
 std::vector<Tensor> forward_jvp(const Call& call, at::TensorList tangents) {
   const Layer layer(call.args);
-  const Forward result = forward(layer, with_tangents(layer, tangents));
+  const Forward result = forward(layer, with_tangents(layer, tangents), /*keep_reserve=*/false);
   return {result.output.tangent, result.c.tangent};
 }
 
