@@ -87,14 +87,12 @@ def encoder_layer(
         hidden = F.linear(y, up_weight, up_bias)
         return F.linear(F.gelu(hidden) if use_gelu else F.relu(hidden), down_weight, down_bias)
 
-    for block, *norm in (
-        (attend, norm1_weight, norm1_bias),
-        (feed_forward, norm2_weight, norm2_bias),
-    ):
+    blocks = (attend, norm1_weight, norm1_bias), (feed_forward, norm2_weight, norm2_bias)
+    for block, weight, bias in blocks:
         if norm_first:
-            x = x + block(F.layer_norm(x, (width,), *norm, eps))
+            x = x + block(F.layer_norm(x, (width,), weight, bias, eps))
         else:
-            x = F.layer_norm(x + block(x), (width,), *norm, eps)
+            x = F.layer_norm(x + block(x), (width,), weight, bias, eps)
     return x
 
 

@@ -202,6 +202,16 @@ BatchedGradients stock_backward_rule(Batched grad, Batched query, Batched key, B
   return backward_rule(query, key, value, mask, is_causal, scale, out, logsumexp, grad);
 }
 
+// An intercept, so that a transform can differentiate that backward as well as batch it.
+Gradients stock_backward(const Tensor& grad, const Tensor& query, const Tensor& key,
+                         const Tensor& value, const Tensor& out, const Tensor& logsumexp,
+                         double /*dropout_p*/, bool is_causal, Mask mask, Scale scale) {
+  while (mask && mask->defined() && mask->dim() < 4) mask = mask->unsqueeze(0);
+  const Stack results =
+      dispatch(kBackward, {query, key, value, mask, is_causal, scale, out, logsumexp, grad});
+  return {results[0].toTensor(), results[1].toTensor(), results[2].toTensor()};
+}
+
 TORCH_LIBRARY_FRAGMENT(batchrules, m) {
   const std::string operands =
       "Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causal, float? scale";
@@ -231,7 +241,7 @@ const Family attention("attention", {
                                         batch_rule<backward_rule>(kBackward),
                                         legacy_batch_rule<backward_rule>(kBackward),
                                         batch_rule<stock_forward_rule>(kStockForward),
-                                        batch_rule<stock_backward_rule>(kStockBackward),
+                                        intercept<stock_backward>(kStockBackward),
                                         legacy_batch_rule<stock_backward_rule>(kStockBackward),
                                     });
 

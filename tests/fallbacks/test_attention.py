@@ -152,6 +152,14 @@ def test_batched_backward_after_an_eager_forward(case):
     assert_close(backward(cotangents, is_grads_batched=True), expected)
 
 
+def test_the_backward_of_an_eager_forward_is_differentiable_under_a_transform():
+    q, k, v = qkv(1, 2)
+    out = sdpa(q.requires_grad_(), k, v)
+    backward = lambda cotangent: torch.autograd.grad(out, q, cotangent, create_graph=True)[0]
+    expected = jacrev(plain)(q, k, v).reshape(q.numel(), -1).T
+    assert_close(jacrev(backward)(rnd(out.shape)).reshape(expected.shape), expected)
+
+
 def test_stock_fused_op_called_directly():
     op = aten._scaled_dot_product_flash_attention_for_cpu
     mask = rnd(3, 5)
