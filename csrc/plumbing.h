@@ -105,7 +105,8 @@ class LegacyLevel {
   Batched unwrap(const Tensor& tensor) const {
     const auto* impl = at::maybeGetBatchedImpl(tensor);
     if (!impl || impl->bdims().back().level() != id_) return {tensor, std::nullopt, size_};
-    const at::BatchDims outer(impl->bdims().begin(), impl->bdims().end() - 1);
+    at::BatchDims outer;
+    for (size_t i = 0; i + 1 < impl->bdims().size(); ++i) outer.push_back(impl->bdims()[i]);
     const int64_t dim = impl->bdims().back().dim();
     const auto hidden = std::ranges::count_if(outer, [&](auto d) { return d.dim() < dim; });
     return {outer.empty() ? impl->value() : at::makeBatched(impl->value(), outer), dim - hidden,
