@@ -4,6 +4,8 @@
 #include <ATen/Parallel.h>
 #include <ATen/ops/_assert_async.h>
 #include <ATen/ops/_to_copy.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/diagonal_backward.h>
 #include <ATen/ops/select_backward.h>
@@ -174,6 +176,19 @@ void check_mask(const Batched& mask) {
               "masked_scatter only supports boolean masks, but got ", mask.value.scalar_type());
 }
 
+// masked_scatter on rows, with a plain mask. Undefined if the kernel cannot take the values.
+Tensor spread(const Tensor& kept, const Tensor& set, const Tensor& given, SymIntArrayRef sizes) {
+  if (!is_plain(kept) || !is_plain(given)) return {};
+  return with_word(kept, [&]<class Word>(Word) {
+    const auto fill = [&](Word* out, int64_t i) {
+      checked_count(set, i, given.size(1));
+      views::spread(out, row<uint8_t>(set, i), row<Word>(given, i), row<Word>(kept, i),
+                    set.size(1));
+    };
+    return from_rows<Word>(sizes, kept.scalar_type(), sizes[0].expect_int(), fill);
+  });
+}
+
 Batched masked_scatter_rule(Batched self, Batched mask, Batched source) {
   check_mask(mask);
   const auto dtype = self.value.scalar_type();
@@ -183,19 +198,24 @@ Batched masked_scatter_rule(Batched self, Batched mask, Batched source) {
   const SymDimVector sizes = prepend(self.batch_size(), to);
   const Tensor kept = rows(self, to), set = rows(mask, to), given = rows(source, shape(source));
 
-  if (is_plain(kept) && is_plain(set) && is_plain(given)) {
-    const Tensor result = with_word(kept, [&]<class Word>(Word) {
-      return from_rows<Word>(sizes, dtype, sizes[0].expect_int(), [&](Word* out, int64_t i) {
-        checked_count(set, i, given.size(1));
-        views::spread(out, row<uint8_t>(set, i), row<Word>(given, i), row<Word>(kept, i),
-                      set.size(1));
-      });
-    });
-    if (result.defined()) return at_front(result);
+  const auto all = [&](const Tensor& t) { return t.expand_symint({sizes[0], -1}); };
+
+  if (is_plain(set)) {
+    if (const Tensor result = spread(kept, set, given, sizes); result.defined()) {
+      return at_front(result);
+    }
+    // The kernel may not touch the values, but can still say where each comes from.
+    const int64_t size = set.size(1);
+    const Tensor order = at::arange(given.sym_size(1) + size, set.options().dtype(at::kLong));
+    const Tensor origins = spread(order.slice(0, 0, size).unsqueeze(0), set,
+                                  order.slice(0, size).unsqueeze(0), {sizes[0], size});
+    if (origins.defined()) {
+      return at_front(at::cat({all(kept), all(given)}, 1).gather(1, origins).reshape_symint(sizes));
+    }
   }
   // Place 0 is padding, read before the first element that is set.
-  const Tensor places = checked_places(set, given.sym_size(1)).expand_symint({sizes[0], -1});
-  const Tensor padded = at::constant_pad_nd(given, {1, 0}).expand_symint({sizes[0], -1});
+  const Tensor places = all(checked_places(set, given.sym_size(1)));
+  const Tensor padded = all(at::constant_pad_nd(given, {1, 0}));
   return at_front(padded.gather(1, places).where(set, kept).reshape_symint(sizes));
 }
 

@@ -176,14 +176,14 @@ def test_masked_scatter_and_its_backward_move_any_dtype_exactly(size, density, d
     assert vmap(backward)(xs, masks).equal(loop(backward, xs, masks))
 
 
-@pytest.mark.parametrize(
-    ("requires_grad", "message"),
-    [(False, "example 1 selects 3 elements, but source has only 2"), (True, "more elements")],
-)
-def test_masked_scatter_never_reads_another_examples_source(requires_grad, message):
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_masked_scatter_never_reads_another_examples_source(requires_grad):
     masks = torch.tensor([[True, False, False], [True, True, True], [False, False, False]])
-    with pytest.raises(RuntimeError, match=message):
-        vmap(torch.masked_scatter)(rand(3, 3), masks, rand(3, 2).requires_grad_(requires_grad))
+    args = rand(3, 3), masks, rand(3, 2).requires_grad_(requires_grad)
+    with pytest.raises(RuntimeError, match="example 1 selects 3 elements, but source has only 2"):
+        vmap(torch.masked_scatter)(*args)
+    with pytest.raises(RuntimeError, match="more elements than source has"):
+        functionalize(vmap(torch.masked_scatter))(*args)
 
 
 @pytest.mark.parametrize(

@@ -115,7 +115,7 @@ def histogram(
 
 
 def _columns(points: Batched) -> Sequence[Tensor]:
-    return points.front().flatten(1, -2).unbind(2)
+    return points.front().flatten(1, -2).permute(2, 0, 1).contiguous().unbind()
 
 
 def edges_dd(op: OpOverload, self: Batched, bins: list[int], *, range: Any, **kwargs: Any) -> Any:
