@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+import torch.compiler.config
 from torch._ops import OpOverload
 
 from batchrules import _native
@@ -96,6 +97,17 @@ def _switch(enabled: bool, eager: bool) -> None:
         # Tracing dispatches in Python, and remembers which kernel it found.
         for op in (*_table, *filter(None, map(_find, _native.FAMILIES))):
             op._dispatch_cache.clear()
+        _tag_compile_caches()
+
+
+def _tag_compile_caches() -> None:
+    """torch.compile's caches on disk are keyed by the user's code alone, before any rule has run.
+
+    Without a tag, a process that lacks batchrules could be handed code that calls our ops.
+    """
+    users_tag = torch.compiler.config.cache_key_tag.partition("+libbatchrules")[0]
+    ours = f"+{_native.PATH.stem}-{_eager}" if _enabled else ""
+    torch.compiler.config.cache_key_tag = users_tag + ours
 
 
 def _install_table() -> None:

@@ -10,7 +10,7 @@
 namespace batchrules {
 namespace detail {
 
-// Runs the functional op and copies its results.
+// Runs the functional op and copies its results. As a composite, it needs no other kernel.
 inline void copy_into_out(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const size_t count = op.schema().returns().size();
   const std::vector<c10::IValue> outs = torch::jit::pop(*stack, count);
@@ -18,25 +18,14 @@ inline void copy_into_out(const c10::OperatorHandle& op, torch::jit::Stack* stac
   const std::vector<c10::IValue> results = torch::jit::pop(*stack, count);
   for (size_t i = 0; i < count; ++i) {
     const auto given = outs[i].toTensor().scalar_type(), made = results[i].toTensor().scalar_type();
-    TORCH_CHECK(given == made, op.operator_name(), ": out", i, " must be ", made, ", not ", given);
+    TORCH_CHECK(given == made, op.operator_name(), ": an out tensor must be ", made, ", not ",
+                given);
   }
   for (size_t i = 0; i < count; ++i) {
     const at::Tensor &out = outs[i].toTensor(), &result = results[i].toTensor();
     at::native::resize_output_symint(out, result.sym_sizes());
     stack->emplace_back(out.copy_(result));
   }
-}
-
-inline void refuse_derivatives(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                               torch::jit::Stack* stack) {
-  for (const auto& arg : torch::jit::last(*stack, op.schema().arguments().size())) {
-    if (!arg.isTensor() || !arg.toTensor().defined()) continue;
-    const at::Tensor& tensor = arg.toTensor();
-    TORCH_CHECK(!(c10::GradMode::is_enabled() && tensor.requires_grad()) &&
-                    !tensor._fw_grad(/*level=*/0).defined(),
-                op.operator_name(), " has no derivative: call the op without out arguments");
-  }
-  op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
 }
 
 }  // namespace detail
@@ -49,7 +38,7 @@ inline void define_with_out(torch::Library& library, const std::string& name,
     const std::string comma = i ? ", " : "", alias = c10::str("Tensor(", char('a' + i), "!)");
     plain += comma + "Tensor";
     aliases += comma + alias;
-    outs += c10::str(", ", alias, " out", i);
+    outs += c10::str(", ", alias, " out", results > 1 ? std::to_string(i) : "");
   }
   const std::string out_name = name + ".out";
   library.def(c10::str(name, "(", arguments, ") -> (", plain, ")").c_str(),
@@ -57,10 +46,8 @@ inline void define_with_out(torch::Library& library, const std::string& name,
   // Not tagged `out`. Inductor would then call it, which costs a copy, and fails on dynamic shapes
   // and unused results.
   library.def(c10::str(out_name, "(", arguments, ", *", outs, ") -> (", aliases, ")").c_str());
-  library.impl(out_name.c_str(), c10::DispatchKey::CompositeExplicitAutograd,
+  library.impl(out_name.c_str(), c10::DispatchKey::CompositeImplicitAutograd,
                torch::CppFunction::makeFromBoxedFunction<detail::copy_into_out>());
-  library.impl(out_name.c_str(), c10::DispatchKey::Autograd,
-               torch::CppFunction::makeFromBoxedFunction<detail::refuse_derivatives>());
 }
 
 }  // namespace batchrules

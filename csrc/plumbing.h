@@ -213,10 +213,11 @@ Kernel intercept(const char* op) {
   return {op, c10::DispatchKey::FuncTorchDynamicLayerFrontMode, detail::forward<fn>};
 }
 
-// The same for code outside transforms, on one backend's autograd key.
+// The same for code outside transforms. Replacing the composite kernel itself, which fn cannot
+// decline to, also reaches inference mode, fake tensors and export's decompositions.
 template <auto fn>
-Kernel eager_intercept(const char* op, c10::DispatchKey key) {
-  return {op, key, detail::forward<fn>, /*eager=*/true};
+Kernel eager_intercept(const char* op) {
+  return {op, c10::DispatchKey::CompositeImplicitAutograd, detail::forward<fn>, /*eager=*/true};
 }
 
 }  // namespace batchrules

@@ -16,10 +16,10 @@ from batchrules._ctc.tangent import occupancy_tangent
 
 
 def _align(call: Folded, want_occupancy: bool) -> tuple[Tensor, Tensor]:
-    """The losses and, if wanted, a table of occupancy."""
+    """A table of occupancy, which means nothing unless it is wanted, and the losses."""
     table = call.table(call.log_probs)
     if table.numel() == 0:
-        return table.new_zeros(call.count).masked_fill(call.lengths > 0, math.inf), table
+        return table, table.new_zeros(call.count).masked_fill(call.lengths > 0, math.inf)
     # The native gradient is exp(scores) - occupancy, so scores above 0 would swamp the occupancy.
     shift = table.amax(2, keepdim=True).nan_to_num(0).clamp(min=0)
     scores = (table - shift).transpose(0, 1)
@@ -41,23 +41,23 @@ def _align(call: Folded, want_occupancy: bool) -> tuple[Tensor, Tensor]:
         used = F.pad((labels == position) & (position < call.lengths[:, None]), (0, 1), value=True)
         visited = used[:, None] & call.valid & (table != -math.inf)
         table = (scores.exp() - gradient).transpose(0, 1).where(visited, 0)
-    return losses - shift.sum((1, 2)), table
+    return table, losses - shift.sum((1, 2))
 
 
 def _reduce_losses(call: Folded, losses: Tensor) -> Tensor:
-    return call.reduce(losses.masked_fill(losses == math.inf, 0) if call.zero_infinity else losses)
+    return call.reduce(losses.masked_fill(call.dropped(losses), 0))
 
 
 def _loss(call: Folded) -> Tensor:
-    return _reduce_losses(call, _align(call, want_occupancy=False)[0])
+    return _reduce_losses(call, _align(call, want_occupancy=False)[1])
 
 
-def _forward(call: Folded) -> tuple[Tensor, Tensor]:
-    losses, table = _align(call, want_occupancy=True)
-    table = table.masked_fill(~losses.isfinite()[:, None, None] & call.valid, math.nan)
-    if call.zero_infinity:
-        table = table.masked_fill((losses == math.inf)[:, None, None], 0)
-    return _reduce_losses(call, losses), call.to_slots(table)
+def _occupancy(call: Folded) -> Tensor:
+    return call.pack(*_align(call, want_occupancy=True))
+
+
+def _forward(call: Folded, occupancy: Tensor) -> Tensor:
+    return _reduce_losses(call, call.losses(occupancy))
 
 
 def _backward(call: Folded, grad: Tensor, occupancy: Tensor) -> Tensor:
@@ -67,9 +67,7 @@ def _backward(call: Folded, grad: Tensor, occupancy: Tensor) -> Tensor:
 def _jvp(call: Folded, direction: Tensor, occupancy: Tensor) -> Tensor:
     gradient = call.derivative(occupancy, call.by_class(occupancy))
     terms = gradient * call.by_utterance(direction).reshape(gradient.shape)
-    return call.reduce(
-        terms.masked_fill((call.mass(occupancy) == 0) | (gradient == 0), 0).sum((1, 2))
-    )
+    return call.reduce(terms.where(call.counted(occupancy) & (gradient != 0), 0).sum((1, 2)))
 
 
 def _hvp(call: Folded, grad: Tensor, direction: Tensor, occupancy: Tensor) -> Tensor:
@@ -98,6 +96,7 @@ def register(key: str) -> torch.library.Library:
 
 _KERNELS: dict[str, Callable[..., Any]] = {
     "ctc_loss": _loss,
+    "ctc_loss_occupancy": _occupancy,
     "ctc_loss_forward": _forward,
     "ctc_loss_backward": _backward,
     "ctc_loss_jvp": _jvp,

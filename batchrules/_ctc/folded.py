@@ -13,7 +13,7 @@ from torch import Tensor
 from batchrules import _native  # noqa: F401 (defines the ops)
 
 _NONE, _MEAN = 0, 1
-_CPU_JVP = torch.library.get_kernel("batchrules::ctc_loss_jvp", "CPU")
+_CPU_FORWARD = torch.library.get_kernel("batchrules::ctc_loss_forward", "CPU")
 
 
 class Folded:
@@ -43,13 +43,13 @@ class Folded:
         self.count, width = math.prod(self.vmap) * self.n, targets.shape[-1]
         self.slots = min(width + 1, self.classes)
 
-        # The CPU kernel's own checks. With no occupancy it has nothing to compute.
+        # The CPU kernel's own checks. Given an occupancy, it has next to nothing to compute.
         scores = torch.zeros(self.classes, device="cpu").expand(log_probs.shape)
         nothing = torch.zeros(self.slots, device="cpu").expand(self.occupancy_shape())
         on_cpu = [t.cpu() for t in tensors[1:]]
         keys = torch.DispatchKeySet(torch.DispatchKey.CPU)
         options = blank, reduction, zero_infinity, stock_gradient, vmap_dims
-        _CPU_JVP.call_boxed(keys, scores, nothing, scores, *on_cpu, *options)
+        _CPU_FORWARD.call_boxed(keys, nothing, scores, *on_cpu, *options)
 
         # Lengths go to the native kernel as lists, which keeps them off the device.
         self.frame_list, self.length_list = (self._each(t).flatten().tolist() for t in on_cpu[1:])
@@ -73,7 +73,7 @@ class Folded:
         )
 
     def occupancy_shape(self) -> tuple[int, ...]:
-        return (*self.vmap, self.n, self.frames, self.slots)
+        return (*self.vmap, self.n, self.frames + 1, self.slots)
 
     def by_utterance(self, scores: Tensor) -> Tensor:
         """From the shape of log_probs to (vmap..., N, T, C), as a view."""
@@ -94,14 +94,21 @@ class Folded:
         zeros = table.new_zeros(self.count, self.frames, self.classes)
         return zeros.scatter_add_(2, self.columns[:, None].expand_as(table), table)
 
-    def to_slots(self, table: Tensor) -> Tensor:
+    def pack(self, table: Tensor, losses: Tensor) -> Tensor:
+        """The ops' occupancy tensor."""
         if self.slots == self.classes:
-            return self.scatter(table).view(self.occupancy_shape())
-        labels = F.pad(table[..., :-1], (0, self.slots - table.shape[2]))
-        return torch.cat([labels, table[..., -1:]], 2).view(self.occupancy_shape())
+            rows = self.scatter(table)
+        else:
+            labels = F.pad(table[..., :-1], (0, self.slots - table.shape[2]))
+            rows = torch.cat([labels, table[..., -1:]], 2)
+        last = F.pad(losses[:, None, None], (0, self.slots - 1))
+        return torch.cat([rows, last], 1).view(self.occupancy_shape())
+
+    def losses(self, occupancy: Tensor) -> Tensor:
+        return occupancy[..., -1, 0].expand(*self.vmap, self.n).flatten()
 
     def by_class(self, occupancy: Tensor) -> Tensor:
-        rows = occupancy.expand(self.occupancy_shape()).reshape(self.count, self.frames, self.slots)
+        rows = occupancy.expand(self.occupancy_shape())[..., :-1, :].flatten(0, -3)
         if self.slots == self.classes:
             return rows
         return self.scatter(torch.cat([rows[..., : self.columns.shape[1] - 1], rows[..., -1:]], 2))
@@ -112,11 +119,14 @@ class Folded:
         if self.stock_gradient:
             softmax = self.log_probs.exp() if factor is None else self.log_probs.exp() * factor
             result += self.by_utterance(softmax).reshape(minus.shape)
-        return result.masked_fill(self.mass(occupancy).isnan(), math.nan)
+        return result.where(self.losses(occupancy).isfinite()[:, None, None], math.nan)
 
-    def mass(self, occupancy: Tensor) -> Tensor:
-        """(U, T, 1): about 1 in valid frames, 0 in others, NaN if the loss is not finite."""
-        return occupancy.sum(-1).expand(*self.vmap, self.n, self.frames).reshape(self.valid.shape)
+    def dropped(self, losses: Tensor) -> Tensor:
+        return (losses == math.inf) & self.zero_infinity
+
+    def counted(self, occupancy: Tensor) -> Tensor:
+        """(U, T, 1): the frames that have a derivative."""
+        return self.valid & ~self.dropped(self.losses(occupancy))[:, None, None]
 
     def _divisors(self) -> Tensor | int:
         return self.lengths.clamp(min=1) * self.n if self.reduction == _MEAN else 1
@@ -132,7 +142,7 @@ class Folded:
         """grad times (U, T, C) rows, in the shape of log_probs."""
         grad = grad[..., None] if grad.dim() == self.dims else grad
         weights = grad.expand(*self.vmap, self.n).flatten() / self._divisors()
-        rows = (rows * weights[:, None, None]).masked_fill(self.mass(occupancy) == 0, 0)
+        rows = (rows * weights[:, None, None]).where(self.counted(occupancy), 0)
         rows = rows.view(*self.vmap, self.n, self.frames, self.classes)
         rows = rows.transpose(-3, -2) if self.batched else rows.squeeze(-3)
         return rows.sum_to_size(self.log_probs.shape).contiguous()

@@ -168,6 +168,9 @@ class AcrossUtterances {
         above = handed;
       }
       if (low > 0) masses[low - 1].label = above;
+      if (t % Step::kFramesPerRebalance == 0 && t > 0) {
+        Step::rebalance(masses, masses + high + 1, [](V lanes) { return lanes; });
+      }
     }
   }
 

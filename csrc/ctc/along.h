@@ -21,7 +21,6 @@ class AlongTarget {
 
   // Shares beyond this many bytes are recomputed from checkpoints, one segment of frames at a time.
   static constexpr int64_t kShareBytes = 3 << 20;
-  static constexpr int64_t kFramesPerTrim = 16;
 
   // The positions from which [low, high] can be reached by frame `end`, and that are reachable.
   struct Band {
@@ -196,7 +195,11 @@ class AlongTarget {
         masses[first - 1].label =
             each<Plain>([&](int k) { return simd::window<1>(V{}, above[k]); });
       }
-      if (t % kFramesPerTrim == 0 && t > 0 && last - first > 1) band = trimmed(band, t - 1);
+      if (t % Step::kFramesPerRebalance == 0 && t > 0) {
+        if (last - first > 1) band = trimmed(band, t - 1);
+        Step::rebalance(masses + band.first(t - 1), masses + band.last(t - 1) + 1,
+                        [](V lanes) { return simd::splat<V>(simd::sum(lanes)); });
+      }
     }
   }
 

@@ -28,9 +28,12 @@ struct RulesTaking {
     return at_front(ctc::loss(lift(log_probs.aligned(), rest...)));
   }
 
-  static std::tuple<Batched, Batched> forward(Batched log_probs, Rest... rest) {
-    const auto [loss, occupancy] = ctc::forward(lift(log_probs.aligned(), rest...));
-    return {at_front(loss), at_front(occupancy)};
+  static Batched occupancy(Batched log_probs, Rest... rest) {
+    return at_front(ctc::occupancy(lift(log_probs.aligned(), rest...)));
+  }
+
+  static Batched forward(Batched occupancy, Batched log_probs, Rest... rest) {
+    return at_front(ctc::forward(occupancy.aligned(), lift(log_probs.aligned(), rest...)));
   }
 
   // Below, log_probs is expanded: each example has a derivative of its own.
@@ -54,18 +57,21 @@ struct RulesTaking {
 
 using Rules = RulesTaking<Batched, Batched, Batched, int64_t, int64_t, bool, bool, int64_t>;
 
-const Family family("ctc", {
-                               batch_rule<Rules::loss>("batchrules::ctc_loss"),
-                               batch_rule<Rules::forward>("batchrules::ctc_loss_forward"),
-                               batch_rule<Rules::backward>("batchrules::ctc_loss_backward"),
-                               batch_rule<Rules::jvp>("batchrules::ctc_loss_jvp"),
-                               batch_rule<Rules::hvp>("batchrules::ctc_loss_hvp"),
-                               legacy_batch_rule<Rules::loss>("batchrules::ctc_loss"),
-                               legacy_batch_rule<Rules::forward>("batchrules::ctc_loss_forward"),
-                               legacy_batch_rule<Rules::backward>("batchrules::ctc_loss_backward"),
-                               legacy_batch_rule<Rules::jvp>("batchrules::ctc_loss_jvp"),
-                               legacy_batch_rule<Rules::hvp>("batchrules::ctc_loss_hvp"),
-                           });
+const Family family("ctc",
+                    {
+                        batch_rule<Rules::loss>("batchrules::ctc_loss"),
+                        batch_rule<Rules::occupancy>("batchrules::ctc_loss_occupancy"),
+                        batch_rule<Rules::forward>("batchrules::ctc_loss_forward"),
+                        batch_rule<Rules::backward>("batchrules::ctc_loss_backward"),
+                        batch_rule<Rules::jvp>("batchrules::ctc_loss_jvp"),
+                        batch_rule<Rules::hvp>("batchrules::ctc_loss_hvp"),
+                        legacy_batch_rule<Rules::loss>("batchrules::ctc_loss"),
+                        legacy_batch_rule<Rules::occupancy>("batchrules::ctc_loss_occupancy"),
+                        legacy_batch_rule<Rules::forward>("batchrules::ctc_loss_forward"),
+                        legacy_batch_rule<Rules::backward>("batchrules::ctc_loss_backward"),
+                        legacy_batch_rule<Rules::jvp>("batchrules::ctc_loss_jvp"),
+                        legacy_batch_rule<Rules::hvp>("batchrules::ctc_loss_hvp"),
+                    });
 
 }  // namespace
 }  // namespace batchrules::ctc

@@ -85,26 +85,28 @@ class Cpu {
         occupancy_(batch_.occupancy<const T>(dense_[2])),
         grad_(batch_.entries<const T>(operands.grad)) {}
 
-  // The occupancy is undefined unless it is wanted.
-  std::pair<Tensor, Tensor> forward(bool want_occupancy) const {
-    const Tensor occupancy = want_occupancy ? empty(shapes_.occupancy()) : Tensor();
-    const Parts<T> rows = batch_.occupancy<T>(occupancy);
-    std::vector<double> losses(batch_.size());
+  Tensor loss() const {
+    std::vector<T> losses(batch_.size());
     for_each_group([&](std::span<Job<T>> jobs) {
-      for (Job<T>& job : jobs) {
-        if (want_occupancy) job.out = zeroed(rows, index(job));
-      }
       align(jobs);
-      for (const Job<T>& job : jobs) {
-        const T loss = job.loss;  // which may overflow
-        const bool dropped = p_.zero_infinity && loss == INFINITY;
-        losses[index(job)] = dropped ? 0 : loss;
-        if (want_occupancy && !std::isfinite(loss)) {
-          fill<T>(job.out, 0, job.utterance->frames, job.utterance->slots, dropped ? 0 : NAN);
-        }
-      }
+      for (const Job<T>& job : jobs) losses[index(job)] = job.loss;
     });
-    return {reduce(losses), occupancy};
+    return reduce([&](int64_t i) { return dropped(losses[i]) ? 0 : losses[i]; });
+  }
+
+  Tensor occupancy() const {
+    const Tensor table = empty(shapes_.occupancy());
+    const Parts<T> rows = batch_.occupancy<T>(table);
+    for_each_group([&](std::span<Job<T>> jobs) {
+      for (Job<T>& job : jobs) job.out = zeroed(rows, index(job));
+      align(jobs);
+      for (const Job<T>& job : jobs) *job.out[batch_.frames()] = job.loss;
+    });
+    return table;
+  }
+
+  Tensor forward() const {
+    return reduce([&](int64_t i) { return dropped(loss_of(i)) ? 0 : loss_of(i); });
   }
 
   Tensor backward() const {
@@ -116,12 +118,12 @@ class Cpu {
   Tensor jvp() const {
     std::vector<double> slopes(batch_.size());
     for_each(batch_.size(), score_count(), [&](int64_t i) {
-      const T total = mass(i);
-      slopes[i] =
-          total > 0 ? Kernels<T>::contract(batch_[i], softmax_term(i), occupancy_[i], direction_[i])
-                    : total;
+      slopes[i] = std::isfinite(loss_of(i)) ? Kernels<T>::contract(batch_[i], softmax_term(i),
+                                                                   occupancy_[i], direction_[i])
+                  : dropped(loss_of(i)) || batch_[i].frames == 0 ? 0
+                                                                 : NAN;
     });
-    return reduce(slopes);
+    return reduce([&](int64_t i) { return slopes[i]; });
   }
 
   Tensor hvp() const {
@@ -176,7 +178,7 @@ class Cpu {
   int64_t index(const Job<T>& job) const { return job.utterance - &batch_[0]; }
 
   Rows<T> zeroed(const Parts<T>& occupancy, int64_t i) const {
-    fill<T>(occupancy[i], 0, batch_.frames(), batch_[i].slots, 0);
+    fill<T>(occupancy[i], 0, batch_.frames() + 1, batch_[i].slots, 0);
     return occupancy[i];
   }
 
@@ -187,36 +189,35 @@ class Cpu {
     return double(batch_.size()) * batch_.frames() * shapes_.classes.expect_int();
   }
 
-  // A frame's occupancy adds up to 1, but is zero where zero_infinity has dropped the utterance
-  // and NaN where its loss is not finite. Every derivative then has that value too.
-  T mass(int64_t i) const {
-    const Utterance& u = batch_[i];
-    return u.frames ? std::accumulate(occupancy_[i][0], occupancy_[i][0] + u.slots, T(0)) : 0;
-  }
+  // Where a loss is not finite, every derivative is NaN, or zero if zero_infinity drops it.
+  T loss_of(int64_t i) const { return *occupancy_[i][batch_.frames()]; }
+  bool dropped(T loss) const { return p_.zero_infinity && loss == INFINITY; }
 
-  Tensor reduce(const std::vector<double>& values) const {
-    const Tensor result = empty(shapes_.loss());
-    T* const out = result.mutable_data_ptr<T>();
+  template <class F>
+  Tensor reduce(F value_of) const {
+    const Tensor reduced = empty(shapes_.loss());
+    T* const out = reduced.mutable_data_ptr<T>();
     const int64_t terms = shapes_.reduced ? batch_.per_call() : 1;
     const bool mean_of_none = terms == 0 && p_.reduction == at::Reduction::Mean;
-    for (int64_t j = 0; j < result.numel(); ++j) {
+    for (int64_t j = 0; j < reduced.numel(); ++j) {
       double total = mean_of_none ? NAN : 0;
-      for (int64_t i = j * terms; i < (j + 1) * terms; ++i) total += values[i] / batch_.divisor(i);
+      for (int64_t i = j * terms; i < (j + 1) * terms; ++i)
+        total += value_of(i) / batch_.divisor(i);
       out[j] = total;
     }
-    return result;
+    return reduced;
   }
 
   // A tensor shaped as log_probs, whose valid frames write(i, weight, rows, add) fills.
   // Utterances that share their scores, as hypotheses do, go one after another and add up.
   template <class F>
   Tensor spread_each(F write) const {
-    const Tensor result = empty(p_.log_probs.sym_sizes());
-    if (batch_.size() == 0 || result.numel() == 0) return result.zero_();
-    const int64_t classes = result.size(-1);
-    const int64_t tables = result.numel() / (batch_.frames() * classes);
+    const Tensor sum = empty(p_.log_probs.sym_sizes());
+    if (batch_.size() == 0 || sum.numel() == 0) return sum.zero_();
+    const int64_t classes = sum.size(-1);
+    const int64_t tables = sum.numel() / (batch_.frames() * classes);
     const int64_t sharing = batch_.size() / tables;
-    const Parts<T> parts = batch_.scores<T>(result);
+    const Parts<T> parts = batch_.scores<T>(sum);
     std::vector<int64_t> order(batch_.size());
     std::iota(order.begin(), order.end(), 0);
     if (sharing > 1) {
@@ -227,16 +228,16 @@ class Cpu {
       const Rows<T> out = parts[order[table * sharing]];
       for (int64_t k = 0; k < sharing; ++k) {
         const int64_t i = order[table * sharing + k];
-        const T total = mass(i);
-        if (k == 0) fill<T>(out, total > 0 ? batch_[i].frames : 0, batch_.frames(), classes, 0);
-        if (total > 0) {
+        const bool finite = std::isfinite(loss_of(i));
+        if (k == 0) fill<T>(out, finite ? batch_[i].frames : 0, batch_.frames(), classes, 0);
+        if (finite) {
           write(i, T(*grad_[i].data / batch_.divisor(i)), out, k > 0);
-        } else if (std::isnan(total)) {
-          fill<T>(out, 0, batch_[i].frames, classes, total);
+        } else if (!dropped(loss_of(i))) {
+          fill<T>(out, 0, batch_[i].frames, classes, NAN);
         }
       }
     });
-    return result;
+    return sum;
   }
 
   const Problem& p_;
@@ -246,35 +247,27 @@ class Cpu {
   const Parts<const T> log_probs_, direction_, occupancy_, grad_;
 };
 
-// `method` takes a Cpu<T> and pushes the op's results.
-template <auto method>
+// Method takes a Cpu<T>.
+template <class Method>
 void kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto args = torch::jit::pop(*stack, op.schema().arguments().size());
   const Problem p = Problem::from(args);
   const Operands operands = Operands::from(op.schema(), args);
   const Shapes shapes(p, operands);
-  if (shapes.dtype == at::kFloat) {
-    method(Cpu<float>(p, operands, shapes), *stack);
-  } else {
-    method(Cpu<double>(p, operands, shapes), *stack);
-  }
-}
-
-template <class Method>
-torch::CppFunction boxed(Method /*stateless*/) {
-  return torch::CppFunction::makeFromBoxedFunction<kernel<Method{}>>();
+  stack->emplace_back(shapes.dtype == at::kFloat ? Method()(Cpu<float>(p, operands, shapes))
+                                                 : Method()(Cpu<double>(p, operands, shapes)));
 }
 
 TORCH_LIBRARY_IMPL(batchrules, CPU, m) {
-  using torch::jit::push;
-  m.impl("ctc_loss", boxed([](auto&& cpu, auto& out) { push(out, cpu.forward(false).first); }));
-  m.impl("ctc_loss_forward", boxed([](auto&& cpu, auto& out) {
-           const auto [loss, occupancy] = cpu.forward(true);
-           push(out, loss, occupancy);
-         }));
-  m.impl("ctc_loss_backward", boxed([](auto&& cpu, auto& out) { push(out, cpu.backward()); }));
-  m.impl("ctc_loss_jvp", boxed([](auto&& cpu, auto& out) { push(out, cpu.jvp()); }));
-  m.impl("ctc_loss_hvp", boxed([](auto&& cpu, auto& out) { push(out, cpu.hvp()); }));
+  const auto implement = [&]<class Method>(const char* name, Method /*stateless*/) {
+    m.impl(name, torch::CppFunction::makeFromBoxedFunction<kernel<Method>>());
+  };
+  implement("ctc_loss", [](const auto& cpu) { return cpu.loss(); });
+  implement("ctc_loss_occupancy", [](const auto& cpu) { return cpu.occupancy(); });
+  implement("ctc_loss_forward", [](const auto& cpu) { return cpu.forward(); });
+  implement("ctc_loss_backward", [](const auto& cpu) { return cpu.backward(); });
+  implement("ctc_loss_jvp", [](const auto& cpu) { return cpu.jvp(); });
+  implement("ctc_loss_hvp", [](const auto& cpu) { return cpu.hvp(); });
 }
 
 }  // namespace

@@ -42,17 +42,17 @@ Tensor curvature(const Tensor& u, const Tensor& v, const Tensor& occupancy, Prob
   return product.mul(finite).sum(dims);
 }
 
-// ctc_loss_forward(log_probs, ...) -> loss, occupancy
+// ctc_loss_forward(occupancy, log_probs, ...)
 
 Tensors forward_vjp(const Call& call, TensorList grads, Needed needed) {
-  if (!needed[0]) return {};
-  return {backward(grads[0], call.outputs[1], Problem::from(call.args))};
+  if (!needed[1]) return {};
+  return {Tensor(), backward(grads[0], call.tensor(0), Problem::from(call.args))};
 }
 
 Tensors forward_jvp(const Call& call, TensorList tangents) {
   const Problem p = Problem::from(call.args);
-  if (!tangents[0].defined()) return {};
-  return {jvp(cast(tangents[0], p), call.outputs[1], p)};
+  if (!tangents[1].defined()) return {};
+  return {jvp(cast(tangents[1], p), call.tensor(0), p)};
 }
 
 // ctc_loss_backward(grad, occupancy, log_probs, ...)
@@ -119,25 +119,29 @@ Tensors hvp_jvp(const Call& call, TensorList tangents) {
   return {result};
 }
 
-// ctc_loss becomes ctc_loss_forward, and so pays for the backward recursion, only if a derivative
-// may be taken. Each level of nested transforms decides for itself.
+void skip_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                   torch::jit::Stack* stack) {
+  const at::AutoDispatchBelowADInplaceOrView below;
+  op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
+}
+
+// ctc_loss pays for the occupancy, and so for the backward recursion, only if a derivative may be
+// taken. Each level of nested transforms decides for itself.
 void loss_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                    torch::jit::Stack* stack) {
   const Problem p = Problem::from(*stack);
   const bool reverse = c10::GradMode::is_enabled() && p.log_probs.requires_grad();
-  if (reverse || p.log_probs._fw_grad(/*level=*/0).defined()) {
-    torch::jit::drop(*stack, Problem::kFields);
-    stack->emplace_back(std::get<0>(forward(p)));
-  } else {
-    const at::AutoDispatchBelowADInplaceOrView below;
-    op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
-  }
+  if (!reverse && !p.log_probs._fw_grad(/*level=*/0).defined())
+    return skip_autograd(op, keys, stack);
+  torch::jit::drop(*stack, Problem::kFields);
+  stack->emplace_back(forward(occupancy(p), p));
 }
 
 TORCH_LIBRARY_IMPL(batchrules, Autograd, m) {
   m.impl("ctc_loss", torch::CppFunction::makeFromBoxedFunction<loss_autograd>());
+  m.impl("ctc_loss_occupancy", torch::CppFunction::makeFromBoxedFunction<skip_autograd>());
   m.impl("ctc_loss_forward",
-         autograd_kernel({"CtcLossBackward", {0}, {1}, forward_vjp, forward_jvp}));
+         autograd_kernel({"CtcLossBackward", {0}, {}, forward_vjp, forward_jvp}));
   m.impl("ctc_loss_backward",
          autograd_kernel({"CtcLossBackwardBackward", {0}, {}, backward_vjp, backward_jvp}));
   m.impl("ctc_loss_jvp", autograd_kernel({"CtcLossJvpBackward", {0}, {}, jvp_vjp, jvp_jvp}));

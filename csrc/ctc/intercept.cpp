@@ -55,7 +55,7 @@ Tensor native_backward(const Tensor& grad, const Tensor& log_probs, const Tensor
                        const Tensor& /*log_alpha*/, int64_t blank, bool zero_infinity) {
   const Problem p = problem(log_probs, targets, as_tensor(input_lengths), as_tensor(target_lengths),
                             blank, at::Reduction::None, zero_infinity);
-  return backward(grad, std::get<1>(forward(p)), p);
+  return backward(grad, occupancy(p), p);
 }
 
 // The lengths of the folded batch, and those for our op.
@@ -96,27 +96,21 @@ std::tuple<Batched, Batched> native_forward_rule(Batched log_probs, Batched targ
           at_front(log_alpha.unflatten(0, {batch, utterances}))};
 }
 
-const Family family(
-    "ctc",
-    {
-        intercept<ctc_loss<Tensor>>("aten::ctc_loss.Tensor"),
-        intercept<ctc_loss<IntArrayRef>>("aten::ctc_loss.IntList"),
-        batch_rule<native_forward_rule<Batched>>("aten::_ctc_loss.Tensor"),
-        batch_rule<native_forward_rule<IntArrayRef>>("aten::_ctc_loss"),
-        decomposition<native_backward<Tensor>>("aten::_ctc_loss_backward.Tensor"),
-        decomposition<native_backward<IntArrayRef>>("aten::_ctc_loss_backward"),
-        decomposition<native_backward<Tensor>>("aten::_ctc_loss_backward.Tensor",
-                                               DispatchKey::Batched),
-        decomposition<native_backward<IntArrayRef>>("aten::_ctc_loss_backward",
-                                                    DispatchKey::Batched),
-        eager_intercept<ctc_loss<Tensor>>("aten::ctc_loss.Tensor", DispatchKey::AutogradCPU),
-        eager_intercept<ctc_loss<IntArrayRef>>("aten::ctc_loss.IntList", DispatchKey::AutogradCPU),
-        eager_intercept<ctc_loss<Tensor>>("aten::ctc_loss.Tensor", DispatchKey::AutogradCUDA),
-        eager_intercept<ctc_loss<IntArrayRef>>("aten::ctc_loss.IntList", DispatchKey::AutogradCUDA),
-        // Inference mode skips autograd's keys.
-        eager_intercept<ctc_loss<Tensor>>("aten::ctc_loss.Tensor", DispatchKey::CPU),
-        eager_intercept<ctc_loss<IntArrayRef>>("aten::ctc_loss.IntList", DispatchKey::CPU),
-    });
+const Family family("ctc",
+                    {
+                        intercept<ctc_loss<Tensor>>("aten::ctc_loss.Tensor"),
+                        intercept<ctc_loss<IntArrayRef>>("aten::ctc_loss.IntList"),
+                        batch_rule<native_forward_rule<Batched>>("aten::_ctc_loss.Tensor"),
+                        batch_rule<native_forward_rule<IntArrayRef>>("aten::_ctc_loss"),
+                        decomposition<native_backward<Tensor>>("aten::_ctc_loss_backward.Tensor"),
+                        decomposition<native_backward<IntArrayRef>>("aten::_ctc_loss_backward"),
+                        decomposition<native_backward<Tensor>>("aten::_ctc_loss_backward.Tensor",
+                                                               DispatchKey::Batched),
+                        decomposition<native_backward<IntArrayRef>>("aten::_ctc_loss_backward",
+                                                                    DispatchKey::Batched),
+                        eager_intercept<ctc_loss<Tensor>>("aten::ctc_loss.Tensor"),
+                        eager_intercept<ctc_loss<IntArrayRef>>("aten::ctc_loss.IntList"),
+                    });
 
 }  // namespace
 }  // namespace batchrules::ctc

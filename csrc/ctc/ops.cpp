@@ -18,11 +18,11 @@ c10::OperatorHandle find(const char* name) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
 }
 
-Stack call(const c10::OperatorHandle& op, Stack stack, const Problem& p) {
+Tensor call(const c10::OperatorHandle& op, Stack stack, const Problem& p) {
   torch::jit::push(stack, p.log_probs, p.targets, p.input_lengths, p.target_lengths, p.blank,
                    p.reduction, p.zero_infinity, p.stock_gradient, p.vmap_dims);
   op.callBoxed(stack);
-  return stack;
+  return stack[0].toTensor();
 }
 
 void check_operand(const char* name, const Tensor& tensor, SymIntArrayRef sizes,
@@ -88,7 +88,7 @@ Shapes::Shapes(const Problem& p, const Operands& operands) {
   if (operands.occupancy.defined()) {
     example("occupancy", operands.occupancy);
     SymDimVector sizes(operands.occupancy.sym_sizes().slice(0, p.vmap_dims));
-    sizes.append({utterances, frames, slots});
+    sizes.append({utterances, frames + 1, slots});
     check_operand("occupancy", operands.occupancy, sizes, dtype);
   }
   if (operands.grad.defined()) check_operand("grad", operands.grad, loss(), dtype);
@@ -102,34 +102,38 @@ SymDimVector Shapes::loss() const {
 
 SymDimVector Shapes::occupancy() const {
   SymDimVector sizes = vmap;
-  sizes.append({utterances, frames, slots});
+  sizes.append({utterances, frames + 1, slots});
   return sizes;
 }
 
 Tensor loss(const Problem& p) {
   static const auto op = find("batchrules::ctc_loss");
-  return call(op, {}, p)[0].toTensor();
+  return call(op, {}, p);
 }
 
-std::tuple<Tensor, Tensor> forward(const Problem& p) {
+Tensor occupancy(const Problem& p) {
+  static const auto op = find("batchrules::ctc_loss_occupancy");
+  return call(op, {}, p);
+}
+
+Tensor forward(const Tensor& occupancy, const Problem& p) {
   static const auto op = find("batchrules::ctc_loss_forward");
-  const Stack results = call(op, {}, p);
-  return {results[0].toTensor(), results[1].toTensor()};
+  return call(op, {occupancy}, p);
 }
 
 Tensor backward(const Tensor& grad, const Tensor& occupancy, const Problem& p) {
   static const auto op = find("batchrules::ctc_loss_backward");
-  return call(op, {grad, occupancy}, p)[0].toTensor();
+  return call(op, {grad, occupancy}, p);
 }
 
 Tensor jvp(const Tensor& direction, const Tensor& occupancy, const Problem& p) {
   static const auto op = find("batchrules::ctc_loss_jvp");
-  return call(op, {direction, occupancy}, p)[0].toTensor();
+  return call(op, {direction, occupancy}, p);
 }
 
 Tensor hvp(const Tensor& grad, const Tensor& direction, const Tensor& occupancy, const Problem& p) {
   static const auto op = find("batchrules::ctc_loss_hvp");
-  return call(op, {grad, direction, occupancy}, p)[0].toTensor();
+  return call(op, {grad, direction, occupancy}, p);
 }
 
 Operands Operands::from(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> args) {
@@ -151,28 +155,28 @@ void meta_kernel(const c10::OperatorHandle& op, Stack* stack) {
   const Problem p = Problem::from(args);
   const Operands operands = Operands::from(op.schema(), args);
   const Shapes shapes(p, operands);
-  const auto push = [&](SymIntArrayRef sizes) {
-    stack->emplace_back(p.log_probs.new_empty_symint(sizes));
-  };
-  push(operands.grad.defined() ? p.log_probs.sym_sizes() : shapes.loss());
-  if (op.schema().returns().size() == 2) push(shapes.occupancy());
+  const bool table = op.schema().name() == "batchrules::ctc_loss_occupancy";
+  stack->emplace_back(p.log_probs.new_empty_symint(operands.grad.defined() ? p.log_probs.sym_sizes()
+                                                   : table                 ? shapes.occupancy()
+                                                                           : shapes.loss()));
 }
 
 TORCH_LIBRARY_FRAGMENT(batchrules, m) {
-  const auto define = [&](const char* name, const std::string& operands, int results) {
+  const auto define = [&](const char* name, const std::string& operands) {
     define_with_out(m, name,
                     operands +
                         "Tensor log_probs, Tensor targets, Tensor input_lengths, "
                         "Tensor target_lengths, int blank, int reduction, bool zero_infinity, "
                         "bool stock_gradient, int vmap_dims",
-                    results);
+                    /*results=*/1);
     m.impl(name, c10::DispatchKey::Meta, torch::CppFunction::makeFromBoxedFunction<meta_kernel>());
   };
-  define("ctc_loss", "", 1);
-  define("ctc_loss_forward", "", 2);
-  define("ctc_loss_backward", "Tensor grad, Tensor occupancy, ", 1);
-  define("ctc_loss_jvp", "Tensor direction, Tensor occupancy, ", 1);
-  define("ctc_loss_hvp", "Tensor grad, Tensor direction, Tensor occupancy, ", 1);
+  define("ctc_loss", "");
+  define("ctc_loss_occupancy", "");
+  define("ctc_loss_forward", "Tensor occupancy, ");
+  define("ctc_loss_backward", "Tensor grad, Tensor occupancy, ");
+  define("ctc_loss_jvp", "Tensor direction, Tensor occupancy, ");
+  define("ctc_loss_hvp", "Tensor grad, Tensor direction, Tensor occupancy, ");
 }
 
 }  // namespace

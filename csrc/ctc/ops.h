@@ -1,20 +1,19 @@
 // The batchrules::ctc_* ops. Each takes a Problem's fields, in order, after any tensors of its own.
 //
-//   ctc_loss()                                     -> loss
-//   ctc_loss_forward()                             -> loss, occupancy
-//   ctc_loss_backward(grad, occupancy)             -> grad times the Jacobian of the loss
-//   ctc_loss_jvp(direction, occupancy)             -> the Jacobian times direction
-//   ctc_loss_hvp(grad, direction, occupancy)       -> grad times the Hessian times direction
+//   ctc_loss()                                 the loss
+//   ctc_loss_occupancy()                       the recursion's results, from which these follow:
+//   ctc_loss_forward(occupancy)                the loss
+//   ctc_loss_backward(grad, occupancy)         grad times the Jacobian of the loss
+//   ctc_loss_jvp(direction, occupancy)         the Jacobian times direction
+//   ctc_loss_hvp(grad, direction, occupancy)   grad times the Hessian times direction
 //
-// grad is shaped as the loss, and direction as log_probs. The occupancy only saves work: all
+// grad is shaped as the loss, and direction as log_probs. The occupancy has a row for each frame
+// (see kernel.h) and then one that starts with the utterance's loss. It only saves work: all
 // derivatives go to log_probs. Shapes depend on the arguments' shapes alone.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
-
-#include <tuple>
-#include <vector>
 
 namespace batchrules::ctc {
 
@@ -48,7 +47,8 @@ struct Operands {
 };
 
 Tensor loss(const Problem&);
-std::tuple<Tensor, Tensor> forward(const Problem&);
+Tensor occupancy(const Problem&);
+Tensor forward(const Tensor& occupancy, const Problem&);
 Tensor backward(const Tensor& grad, const Tensor& occupancy, const Problem&);
 Tensor jvp(const Tensor& direction, const Tensor& occupancy, const Problem&);
 Tensor hvp(const Tensor& grad, const Tensor& direction, const Tensor& occupancy, const Problem&);
@@ -58,7 +58,7 @@ struct Shapes {
   explicit Shapes(const Problem&, const Operands& = {});
 
   c10::SymDimVector loss() const;       // (vmap..., N) or, if reduced or unbatched, (vmap...)
-  c10::SymDimVector occupancy() const;  // (vmap..., N, T, slots)
+  c10::SymDimVector occupancy() const;  // (vmap..., N, T + 1, slots)
 
   c10::SymDimVector vmap;
   c10::SymInt frames, utterances, classes, slots;

@@ -44,6 +44,8 @@ class Step {
   using State = std::array<V, 2 + dual>;  // a Weight, and the slope of its log
   using Plain = std::array<V, 1 + dual>;  // a share or a mass, and its slope
 
+  static constexpr int64_t kFramesPerRebalance = 16;
+
   BATCHRULES_INLINE static State state(Weight weight, [[maybe_unused]] V slope = V{}) {
     const auto [first, second] = weight;
     if constexpr (dual) return {first, second, slope};
@@ -75,6 +77,22 @@ class Step {
           share.blank, handed, kept);
     mass.blank = each<Plain>([&](int k) { return repeats ? kept[k] + entered[k] : kept[k]; });
     return handed;
+  }
+
+  // Rounding can leave a mass as it was while a tiny part of it flows away, frame after frame. So
+  // every so often the masses are scaled back to their known total. `total` sums over lanes, or
+  // not.
+  template <class Total>
+  BATCHRULES_INLINE static void rebalance(Position<Plain>* begin, Position<Plain>* end,
+                                          Total total) {
+    V sum{};
+    for (Position<Plain>* p = begin; p < end; ++p) sum += p->blank[0] + p->label[0];
+    sum = total(sum);
+    const V factor = sum > 0 ? 1 / sum : V{};
+    for (Position<Plain>* p = begin; p < end; ++p) {
+      for (Plain* mass : {&p->blank, &p->label})
+        *mass = each<Plain>([&](int k) { return (*mass)[k] * factor; });
+    }
   }
 
   // Due after every frame, for the states that it has changed.
