@@ -51,11 +51,6 @@ def unfold(tensor: Tensor, like: Batched) -> Tensor:
     return tensor.unflatten(0, (like.batch_size, like.shape[0]))
 
 
-def into_channels(arg: Batched) -> Tensor:
-    """(batch, N, C, ...) as (N, batch * C, ...), which is a view when N is 1."""
-    return arg.front().transpose(0, 1).flatten(1, 2)
-
-
 def caller(skipping: str) -> FrameType:
     """The nearest Python frame outside this package and the modules that start with `skipping`."""
     frame = sys._getframe()

@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 
 from batchrules._plumbing import Batched, decompose, intercept
 from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._layers import fold, into_channels, or_empty, unfold
+from batchrules.fallbacks._layers import fold, or_empty, unfold
 
 
 class Geometry(NamedTuple):
@@ -46,7 +46,7 @@ def convolution(
     if not (x.rank == 3 and geometry.is_depthwise(weight) and geometry.padding[0] > 3):
         return unfold(op(fold(x), weight.value, bias and bias.value, *geometry), x)
     # oneDNN's depthwise kernel takes little padding along a row, so time runs down a column.
-    stride, padding, dilation = (each[0] for each in geometry[:3])  # type: ignore[index]
+    stride, padding, dilation = (each[0] for each in geometry[:3])
     upright = Geometry([stride, 1], [padding, 0], [dilation, 1], False, [0, 0], geometry.groups)
     y = op(fold(x).unsqueeze(3), weight.value.unsqueeze(3), bias and bias.value, *upright)
     return unfold(y.squeeze(3).contiguous(), x)
@@ -115,9 +115,31 @@ def _by_correlation(grad: Tensor, x: Tensor, kernel: tuple[int, ...], geometry: 
     return taps.unflatten(0, grad.shape[:3]).sum(1).unsqueeze(2)
 
 
-def _weight_grads(
-    op: OpOverload, grad: Batched, x: Batched, weight: Batched, geometry: Geometry
-) -> Tensor:
+def _by_groups(grad: Tensor, x: Tensor, shape: tuple[int, ...], geometry: Geometry) -> Tensor:
+    """Each example's channels form groups of their own. `shape` is the weight's."""
+    batch = x.shape[0]
+    operands = (each.transpose(0, 1).flatten(1, 2) for each in (grad, x))
+    unread = x.new_empty(batch * shape[0], *shape[1:])
+    grouped = geometry._replace(groups=batch * geometry.groups)
+    only_weight = [False, True, False]
+    grads = aten.convolution_backward.default(*operands, unread, None, *grouped, only_weight)[1]
+    return grads.unflatten(0, (batch, shape[0]))
+
+
+def _by_rows(grad: Tensor, x: Tensor, kernel: tuple[int, ...], geometry: Geometry) -> Tensor:
+    """For a tall kernel on one channel, as on a spectrogram: its rows act as the channels.
+
+    oneDNN's grouped kernel needs them in blocks of 16.
+    """
+    (height, width), (down, across) = kernel, geometry.stride
+    rows = _padded(x[:, :, 0], geometry.padding).unfold(2, height, down).movedim(4, 2)
+    rows = F.pad(rows, (0, 0, 0, 0, 0, -height % 16))
+    flat = geometry._replace(stride=[1, across], padding=[0, 0])
+    grads = _by_groups(grad, rows, (grad.shape[2], rows.shape[2], 1, width), flat)
+    return grads[:, :, :height].transpose(2, 3).contiguous()
+
+
+def _weight_grads(grad: Batched, x: Batched, weight: Batched, geometry: Geometry) -> Tensor:
     kernel = weight.shape[2:]
     # oneDNN's depthwise backward takes rows of three taps at most, and its forward unrolls a row.
     long_rows = kernel[-1] > 3 and grad.shape[-1] <= 2048
@@ -126,12 +148,14 @@ def _weight_grads(
     small, large = (x, grad) if geometry.transposed else (grad, x)
     if _columns_pay(small, large, weight, geometry.groups):
         return _by_columns(small.front(), large.front(), kernel, geometry)
-    unread = weight.value.new_empty(x.batch_size * weight.shape[0], *weight.shape[1:])
-    grouped = geometry._replace(groups=x.batch_size * geometry.groups)
-    _, grads, _ = op(
-        into_channels(grad), into_channels(x), unread, None, *grouped, [False, True, False]
-    )
-    return grads.unflatten(0, (x.batch_size, weight.shape[0]))
+    if (
+        x.shape[1] == 1
+        and not geometry.transposed
+        and geometry.dilation == [1, 1]
+        and kernel[0] > 10
+    ):
+        return _by_rows(grad.front(), x.front(), kernel, geometry)
+    return _by_groups(grad.front(), x.front(), weight.shape, geometry)
 
 
 def convolution_backward(
@@ -148,7 +172,7 @@ def convolution_backward(
         only_x = [True, False, False]
         grad_x = unfold(op(fold(grad), fold(x), weight.value, None, *geometry, only_x)[0], x)
     if wants_weight:
-        grad_weight = _weight_grads(op, grad, x, weight, geometry)
+        grad_weight = _weight_grads(grad, x, weight, geometry)
     if wants_bias:
         grad_bias = grad.value.sum([1, *range(3, grad.rank + 1)])
     return grad_x, grad_weight, grad_bias

@@ -180,9 +180,15 @@ def dense_backward(
     require_range(indices, 0, rows, "embedding_dense_backward: indices")
     batch, own, width = grad.batch_size, indices.flat(), grad.shape[-1]
     places = own + _starts(grad, rows)
+    terms = grad.front().reshape(places.numel(), width)
+    if terms.is_cpu and not by_freq and is_constant(terms, places):  # quicker than the op's kernel
+        tables = terms.new_zeros(batch * rows, width).index_add_(0, places.flatten(), terms)
+        tables = tables.view(batch, rows, width)
+        if 0 <= padding < rows:
+            tables[:, padding] = 0
+        return tables
     if padding >= 0:
         places = places.where(own != padding, padding)
-    terms = grad.front().reshape(places.numel(), width)
     return op(terms, places.flatten(), batch * rows, padding, by_freq).view(batch, rows, width)
 
 

@@ -17,7 +17,7 @@ from batchrules._plumbing import intercept
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._layers import batch_levels, caller
 
-_FRONT = DispatchKey.FuncTorchDynamicLayerFrontMode  # type: ignore[attr-defined]
+_FRONT = DispatchKey.FuncTorchDynamicLayerFrontMode
 
 
 def _is_watched(tensors: tuple[Any, ...], own_levels: int) -> bool:
@@ -52,10 +52,11 @@ def fused_backward(op: OpOverload) -> intercept:
         def stop_recording(grads: tuple[Tensor | None, ...]) -> None:
             # A function's own call of autograd.grad may want the graph. torch.func's never does.
             frame = caller(skipping="torch.autograd")
+            finished = _functorch.is_dead_tensor_wrapper(witness)  # type: ignore[attr-defined]
             if (
                 frame.f_globals.get("__name__") == "torch._functorch.eager_transforms"
                 and any(each is not None and batch_levels(each) for each in (witness, *grads))
-                and not _is_watched(grads, int(not _functorch.is_dead_tensor_wrapper(witness)))
+                and not _is_watched(grads, own_levels=0 if finished else 1)
             ):
                 torch._C._set_grad_enabled(False)  # the engine sets it anew for the next node
 

@@ -14,7 +14,7 @@ from torch._ops import OpOverload
 
 from batchrules._plumbing import Batched, decompose, intercept
 from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._layers import fold, into_channels, is_constant, or_empty, unfold
+from batchrules.fallbacks._layers import fold, is_constant, or_empty, unfold
 from batchrules.fallbacks._shapes import composites
 
 
@@ -24,6 +24,11 @@ def _all_shared(*args: Batched | None) -> bool:
 
 def _values(*args: Batched | None) -> list[Tensor | None]:
     return [None if arg is None else arg.value for arg in args]
+
+
+def _into_channels(arg: Batched) -> Tensor:
+    """(batch, N, C, ...) as (N, batch * C, ...), which is a view when N is 1."""
+    return arg.front().transpose(0, 1).flatten(1, 2)
 
 
 def _from_channels(tensor: Tensor | None, like: Batched) -> Batched | None:
@@ -74,7 +79,7 @@ def _batch_norm(
         y, *saved = op(fold(x), *_values(weight, bias, mean, var), False, momentum, eps)
         return unfold(y, x), *(Batched(each, None) for each in saved)
     vectors = _per_channel(weight, bias, mean, var)
-    y, *saved = op(into_channels(x), *vectors, training, momentum, eps)
+    y, *saved = op(_into_channels(x), *vectors, training, momentum, eps)
     for arg, updated in zip((mean, var), vectors[2:], strict=True):
         if training and arg is not None and updated is not None and not arg.front().is_contiguous():
             arg.front().detach().copy_(updated.view_as(arg.front()).detach())
@@ -87,7 +92,7 @@ def batch_norm_backward(op: OpOverload, grad: Batched, x: Batched, *args: Any) -
     if grad.value.dtype != x.value.dtype or (vectors[0] is None and not x.value.is_cpu):
         return NotImplemented
     grad_x, *grads = op(
-        into_channels(grad), into_channels(x), *_per_channel(*vectors), training, eps, mask
+        _into_channels(grad), _into_channels(x), *_per_channel(*vectors), training, eps, mask
     )
     return _from_channels(grad_x, x), *(_per_example(each, x.batch_size) for each in grads)
 
@@ -141,7 +146,7 @@ def group_norm(
         images = fold(x).contiguous()
         results = op(images, *_values(weight, bias), batch * n, channels, area, groups, eps)
         return tuple(unfold(each, x) for each in results)
-    images, affine = into_channels(x).contiguous(), _per_channel(weight, bias)
+    images, affine = _into_channels(x).contiguous(), _per_channel(weight, bias)
     y, *saved = op(images, *affine, n, batch * channels, area, batch * groups, eps)
     saved = [each.view(n, batch, groups).transpose(0, 1).contiguous() for each in saved]
     return _from_channels(y, x), *saved
@@ -164,7 +169,7 @@ def group_norm_backward(
     if grad.value.dtype != x.value.dtype:
         return NotImplemented
     batch = x.batch_size
-    tensors = [into_channels(each).contiguous() for each in (grad, x, mean, rstd)]
+    tensors = [_into_channels(each).contiguous() for each in (grad, x, mean, rstd)]
     grad_x, *grads = op(
         *tensors, *_per_channel(weight), n, batch * channels, area, batch * groups, mask
     )

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._plumbing import Batched
+from batchrules._plumbing import Batched, Entry
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._layers import fold, or_empty, unfold
 from batchrules.fallbacks._shapes import composites, fold_into_dim0
@@ -38,7 +38,7 @@ def grid_sample(op: OpOverload, x: Batched, grid: Batched, *options: Any) -> Any
 
 _LOOPED_BY_STOCK = [*(f"_upsample_nearest_exact{d}d" for d in (1, 2, 3)), "_upsample_lanczos2d_aa"]
 
-RULES = {
+RULES: dict[OpOverload, Entry] = {
     aten.affine_grid_generator.default: affine_grid,
     aten.affine_grid_generator_backward.default: affine_grid,
     aten.grid_sampler_2d.default: grid_sample,
