@@ -102,7 +102,7 @@ constexpr const char* kOps =
     "leaky_relu_backward logaddexp logaddexp2 logit_backward maximum minimum mul.Tensor nextafter "
     "polar pow.Tensor_Tensor remainder.Tensor rsub.Tensor sigmoid_backward silu_backward "
     "softshrink_backward special_xlog1py special_zeta sub.Tensor tanh_backward threshold_backward "
-    "xlogy.Tensor "
+    "xlogy.Tensor _prelu_kernel "
     // Stock folds the batch into another dim, whose size it then cannot recover.
     "_adaptive_avg_pool2d _adaptive_avg_pool2d_backward _adaptive_avg_pool3d "
     "_adaptive_avg_pool3d_backward _native_batch_norm_legit _native_batch_norm_legit.no_stats "

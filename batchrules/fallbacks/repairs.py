@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 from batchrules._plumbing import Batched, decompose, intercept
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require_range
-from batchrules.fallbacks._shapes import check_writable, result_type, shifted, under_vmap
+from batchrules.fallbacks._shapes import check_writable, pointwise, result_type, shifted, under_vmap
 
 
 def index_fill(scatter: OpOverload) -> Callable[..., Any]:
@@ -95,6 +95,16 @@ def lu_solve(op: OpOverload, lu: Batched, pivots: Batched, b: Batched, **kwargs:
     return op(columns.mT, order, b.aligned(rank), **kwargs)
 
 
+def pinv(op: OpOverload, self: Batched, *, hermitian: bool, **tolerances: Batched | None) -> Any:
+    """Stock does not align batched tolerances with the matrices."""
+    given = {name: tolerance for name, tolerance in tolerances.items() if tolerance is not None}
+    if all(t.bdim is None for t in given.values()) or self.rank < 2:
+        return NotImplemented
+    rank = max(self.rank - 2, *(tolerance.rank for tolerance in given.values()))
+    aligned = {name: tolerance.aligned(rank) for name, tolerance in given.items()}
+    return op(self.front(rank + 2), hermitian=hermitian, **aligned)
+
+
 def linspace(start: Any, end: Any, steps: int, *, dtype: Any, device: Any, **_: Any) -> Any:
     """Stock takes its steps in float32, whatever the dtype."""
     ends = [each for each in (start, end) if isinstance(each, Tensor)]
@@ -133,6 +143,8 @@ RULES = {
     aten._euclidean_dist.default: euclidean_dist,
     aten.lu_unpack.default: lu_unpack,
     aten.linalg_lu_solve.default: lu_solve,
+    aten.linalg_pinv.atol_rtol_tensor: pinv,
+    aten._prelu_kernel_backward.default: pointwise,  # stock's does not nest
     **{getattr(aten.linspace, ends): decompose(linspace) for ends in _TENSOR_ENDS},
     **{getattr(aten.logspace, ends): decompose(logspace) for ends in _TENSOR_ENDS},
     aten.squeeze_.default: decompose(squeeze_),

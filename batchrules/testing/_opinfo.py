@@ -5,6 +5,7 @@ only the process behind `_worker.Worker` imports this module.
 """
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -55,12 +56,15 @@ def names() -> list[str]:
 
 def survey(name: str, transforms: Sequence[str], stock: bool) -> list[Finding]:
     """The one check that suits stock and our rules alike: real samples, every tensor batched."""
-    entry = _ENTRIES[name]
+    cases = _survey_cases(name, tuple(transforms))
+    with _registry.disabled() if stock else contextlib.nullcontext():
+        return _distinct(case.finding(case.trial.run()) for case in cases)
+
+
+@functools.lru_cache(maxsize=1)  # stock and our rules meet the same loop
+def _survey_cases(name: str, transforms: tuple[str, ...]) -> list[_Case]:
     with _registry.disabled():
-        cases = _cases(_real_examples(entry), transforms)
-        if stock:
-            return _distinct(case.finding(case.trial.run()) for case in cases)
-    return _distinct(case.finding(case.trial.run()) for case in cases)
+        return _cases(_real_examples(_ENTRIES[name]), transforms)
 
 
 def check(name: str, transforms: Sequence[str]) -> list[Finding]:
