@@ -19,7 +19,6 @@ def cases(batch: int) -> Cases:
         call("linalg_lu_solve", *factors, x),
         {"pinv": (lambda a, rtol: torch.linalg.pinv(a, rtol=rtol), x, scalar / 100)},
         call("_prelu_kernel_backward", x, x, scalar),
-        call("squeeze_", x[:, None]),
         *(
             call(f"{op}.{name}", *args, N * N, dtype=torch.float64)
             for op in ("linspace", "logspace")

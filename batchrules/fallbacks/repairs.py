@@ -122,11 +122,6 @@ def logspace(start: Any, end: Any, steps: int, base: float, **options: Any) -> A
     return exponents if exponents is NotImplemented else torch.pow(base, exponents)
 
 
-def squeeze_(self: Tensor) -> Tensor:
-    """Stock also removes a batch dim of size 1."""
-    return self.squeeze_([dim for dim, size in enumerate(self.shape) if size == 1])
-
-
 def as_strided_(*_: Any) -> Tensor:
     """Stock's loop changes a view of each example, and so returns `self` as it was."""
     raise RuntimeError("vmap cannot change the strides of a batch in place. Use as_strided.")
@@ -147,6 +142,5 @@ RULES = {
     aten._prelu_kernel_backward.default: pointwise,  # stock's does not nest
     **{getattr(aten.linspace, ends): decompose(linspace) for ends in _TENSOR_ENDS},
     **{getattr(aten.logspace, ends): decompose(logspace) for ends in _TENSOR_ENDS},
-    aten.squeeze_.default: decompose(squeeze_),
     aten.as_strided_.default: decompose(as_strided_),
 }

@@ -53,11 +53,10 @@ CASES = {
     "prelu of a scalar": (torch.prelu, -rand().abs(), rand()),
     "linspace": (lambda *ends: torch.linspace(*ends, 7, dtype=torch.float64), rand(), T(50)),
     "logspace": (lambda end: torch.logspace(-1, end, 7, 3.0, dtype=torch.float64), rand()),
-    "squeeze_": (lambda x: x.clone().squeeze_(), rand(1, 3, 1)),
-    "squeeze_ a scalar": (lambda x: x.clone().squeeze_(), rand()),
 }
 
 
+@pytest.mark.filterwarnings("ignore:An output with one or more elements")  # stock's prelu
 @pytest.mark.parametrize("name", CASES)
 def test_it_matches_the_loop(name):
     assert_vmap_matches_loop(*CASES[name])
