@@ -146,7 +146,8 @@ def _weight_grads(grad: Batched, x: Batched, weight: Batched, geometry: Geometry
     if geometry.is_depthwise(weight) and long_rows and x.value.dtype != torch.float64:
         return _by_correlation(grad.front(), x.front(), kernel, geometry)
     small, large = (x, grad) if geometry.transposed else (grad, x)
-    if _columns_pay(small, large, weight, geometry.groups):
+    already_quick = geometry.transposed and x.value.dtype == torch.float32
+    if not already_quick and _columns_pay(small, large, weight, geometry.groups):
         return _by_columns(small.front(), large.front(), kernel, geometry)
     if (
         x.shape[1] == 1
