@@ -2,8 +2,9 @@
 
 import ctypes
 
-from batchrules import _build
+from batchrules import _build, _toolchain
 
+_toolchain.warn_if_untested()
 PATH = _build.library()
 try:
     # PyDLL keeps the GIL, so no other Python thread starts an op halfway through a switch.

@@ -5,10 +5,12 @@ import shlex
 import shutil
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import torch
 
+TESTED_TORCH = ("2.13", "2.14", "2.16")
 _TORCH = Path(torch.__file__).parent
 _VECTOR_FLAGS = {
     "AVX2": ["-mavx2", "-mfma"],
@@ -20,6 +22,15 @@ _OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
 
 class BuildError(ImportError):
     """The C++ library could not be built. The message says what to do."""
+
+
+def warn_if_untested() -> None:
+    if ".".join(torch.__version__.split(".")[:2]) not in TESTED_TORCH:
+        warnings.warn(
+            f"batchrules is tested on torch {', '.join(TESTED_TORCH)}, not on {torch.__version__}. "
+            "`python -m batchrules ledger` checks the rules on this version.",
+            stacklevel=2,
+        )
 
 
 def _user_flags() -> list[str]:
@@ -65,7 +76,7 @@ def run(command: list[str]) -> None:
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise BuildError(
-            f"batchrules failed to compile against torch {torch.__version__}. It needs a C++20 "
-            "compiler (GCC 12 is tested), which CXX can name.\n"
-            f"$ {shlex.join(command)}\n{done.stderr[:6000]}"
+            f"{shlex.join(command)}\n{done.stderr[:6000]}\n"
+            f"batchrules failed to compile against torch {torch.__version__}. It works with torch "
+            f"{', '.join(TESTED_TORCH)} and a C++20 compiler such as GCC 12, which CXX can name."
         )

@@ -5,10 +5,11 @@ python benchmarks/ctc.py [speed] [odd] [optax] [threads] [derivatives] [long] [-
 
 import argparse
 import functools
-import resource
+import re
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -37,7 +38,7 @@ ODD_SHAPES = [
 
 
 def ragged_batch(shape: Shape) -> tuple[torch.Tensor, ...]:
-    """Logits (batch, T, C), targets and lengths. Each length is between half and all of its size."""
+    """Logits (batch, T, C), targets, and lengths that run from all to half of their size."""
     batch, frames, width, classes = shape
     torch.manual_seed(0)
     targets = torch.randint(1, classes, (batch, width))
@@ -179,17 +180,20 @@ def long() -> None:
         subprocess.run([sys.executable, __file__, "--frames", str(frames)], check=True)
 
 
+def memory(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
 def one_long_utterance(frames: int) -> None:
     logits, targets, *_ = ragged_batch((1, frames, frames * 4 // 25, 32))
     gradient = grad(lambda x, y: F.ctc_loss(x, y, [len(x)], [len(y)]))
     log_probs, length = logits[0].log_softmax(-1), targets.shape[1]
     gradient(log_probs[:9], targets[0, :2])  # loads what torch.func imports lazily
-    with open("/proc/self/statm") as pages:
-        before = int(pages.read().split()[1]) * resource.getpagesize()
+    before = memory("VmRSS")
     start = time.perf_counter()
     assert gradient(log_probs, targets[0]).isfinite().all()
     seconds = time.perf_counter() - start
-    added = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
+    added = memory("VmHWM") - before
     per_cell = 1e9 * seconds / (frames * (2 * length + 1))
     print_row([f"{frames:,}", f"{length:,}", f"{seconds:.2f}", f"{per_cell:.2f}", added // 10**6])
 

@@ -114,7 +114,11 @@ class Batch {
     int64_t filled = 1;
     for (int64_t d = std::ssize(vmap_) - 1; d >= 0 && calls_ > 0; filled *= vmap_[d--]) {
       const int64_t stride = tensor.size(d) == 1 ? 0 : tensor.stride(d);
-      for (int64_t i = filled; i < filled * vmap_[d]; ++i) result[i] = result[i - filled] + stride;
+      const int64_t size = vmap_[d];
+      for (int64_t i = 0; i < filled; ++i) {
+        const int64_t start = result[i];
+        for (int64_t j = 1; j < size; ++j) result[j * filled + i] = start + j * stride;
+      }
     }
     return result;
   }

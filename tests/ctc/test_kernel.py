@@ -12,6 +12,7 @@ from torch.func import grad, jvp
 
 import batchrules
 
+pytestmark = pytest.mark.vector_kernel
 DTYPES = [torch.float32, torch.float64]
 TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-9}
 
