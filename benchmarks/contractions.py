@@ -6,11 +6,10 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from timing import best_times, print_header, print_row
+from models import best_milliseconds
+from timing import print_header, print_row
 from torch import randn
 from torch.func import grad, vmap
-
-import batchrules
 
 Run = Callable[[], object]
 
@@ -52,12 +51,8 @@ def main() -> None:
     torch.set_num_threads(1)
     print_header("case", "stock", "ours", "stock / ours")
     for name, run in cases():
-        stock = ours = float("inf")
-        for _ in range(4):  # in turns, with the switch thrown outside the timing
-            with batchrules.disabled():
-                stock = min(stock, best_times({"": run}, 0.1, min_rounds=1)[""])
-            ours = min(ours, best_times({"": run}, 0.1, min_rounds=1)[""])
-        print_row([name, f"{stock * 1e3:.3f} ms", f"{ours * 1e3:.3f} ms", f"{stock / ours:.2f}"])
+        stock, ours = best_milliseconds({"stock": run, "ours": run}, seconds=2).values()
+        print_row([name, f"{stock:.3f} ms", f"{ours:.3f} ms", f"{stock / ours:.2f}"])
 
 
 if __name__ == "__main__":

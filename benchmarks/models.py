@@ -101,6 +101,8 @@ def working(work: Workload, names: list[str]) -> tuple[dict[str, Run], dict[str,
 
 def best_milliseconds(runs: dict[str, Run], seconds: float) -> dict[str, float]:
     """They take turns. Throwing the switch between turns is not timed."""
+    # On one thread, CPU time is the time that an idle machine would take.
+    clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
     best = dict.fromkeys(runs, float("inf"))
     deadline = time.perf_counter() + seconds
     for turn in itertools.count():
@@ -108,10 +110,10 @@ def best_milliseconds(runs: dict[str, Run], seconds: float) -> dict[str, float]:
             break
         for name, run in runs.items():
             with kernels(name):
-                turn_ends = time.perf_counter() + 0.1
-                while (start := time.perf_counter()) < turn_ends:
+                turn_ends = clock() + 0.1
+                while (start := clock()) < turn_ends:
                     run()
-                    best[name] = min(best[name], 1e3 * (time.perf_counter() - start))
+                    best[name] = min(best[name], 1e3 * (clock() - start))
     return best
 
 
