@@ -173,7 +173,7 @@ def _comparable(tensor: Tensor) -> Tensor:
     tensor = tensor.detach().to_dense().cpu()
     if tensor.is_floating_point():
         return tensor.double()
-    return tensor.cdouble() if tensor.is_complex() else tensor
+    return tensor.to(torch.complex128) if tensor.is_complex() else tensor
 
 
 def assert_vmap_matches_loop(fn: Callable[..., Any], *args: Any) -> None:

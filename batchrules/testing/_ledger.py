@@ -135,19 +135,19 @@ def _parse(table: Any) -> list[Xfail]:
     ]
 
 
-def _check_fields(table: Any, required: dict[str, type], optional: dict[str, type]) -> None:
+def _check_fields(table: Any, required: Mapping[str, type], optional: Mapping[str, type]) -> None:
     if not isinstance(table, dict):
         raise ValueError("expected a table")
     for name in required:
         if not table.get(name):
             raise ValueError(f"{name} is missing or empty")
-    kinds = required | optional
+    kinds = {**required, **optional}
     for name, value in table.items():
         if name not in kinds:
             raise ValueError(f"{name} is not a field of format {FORMAT}")
         if not isinstance(value, kinds[name]):
             raise ValueError(f"{name} must be a {kinds[name].__name__}")
-        if name in ("torch", "transforms") and not all(isinstance(item, str) for item in value):  # type: ignore[attr-defined]
+        if name in ("torch", "transforms") and {type(item) for item in table[name]} - {str}:
             raise ValueError(f"{name} must be a list of strings")
 
 

@@ -8,8 +8,8 @@ import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeVar
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
@@ -43,6 +43,9 @@ class _Case:
     label: str
     trial: Trial
 
+    def in_layouts(self, layouts: list[_layouts.Layout]) -> list[Self]:
+        return [replace(self, trial=trial) for trial in plan(self.trial.problem, layouts)]
+
     def finding(self, result: Result) -> Finding:
         if result.outcome == "error" and _BY_DESIGN.search(result.detail):
             result = Result("n/a")
@@ -73,7 +76,9 @@ def check(name: str, transforms: Sequence[str]) -> list[Finding]:
     findings: list[Finding] = []
     with _registry.disabled():
         cases = _cases([*_real_examples(entry), *_in_place_examples(entry)], transforms)
-        empty = [each for case in cases for each in _in_layouts(case, _layouts.empty)]
+        empty = [
+            each for case in cases for each in case.in_layouts(_layouts.empty(case.trial.problem))
+        ]
     ours = {rule.op for rule in _registry.rules() if rule.family != "empty_batch"}
     reaching = []
     for case in cases:
@@ -110,19 +115,13 @@ def _cases(examples: Iterable[tuple[str, Example]], transforms: Sequence[str]) -
     ]
 
 
-def _in_layouts(case: _Case, layouts: Callable[..., list[_layouts.Layout]]) -> list[_Case]:
-    problem = case.trial.problem
-    return [_Case(case.transform, case.label, trial) for trial in plan(problem, layouts(problem))]
-
-
 def _harder(cases: list[_Case], repeats: int = _REPEATS) -> Iterator[_Case]:
     """The samples take turns at the harder layouts, so that the cost is not their product."""
     for transform in dict.fromkeys(case.transform for case in cases):
         group = [case for case in cases if case.transform == transform]
         stride = max(1, len(group) // repeats)
         for i, case in enumerate(group):
-            share = slice(i % stride, None, stride)
-            yield from _in_layouts(case, lambda p, share=share: _layouts.harder(p)[share])
+            yield from case.in_layouts(_layouts.harder(case.trial.problem)[i % stride :: stride])
 
 
 def _real_examples(entry: Any) -> list[tuple[str, Example]]:
