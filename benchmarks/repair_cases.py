@@ -18,6 +18,7 @@ def cases(batch: int) -> Cases:
         call("lu_unpack", *factors, True, False),
         call("linalg_lu_solve", *factors, x),
         {"pinv": (lambda a, rtol: torch.linalg.pinv(a, rtol=rtol), x, scalar / 100)},
+        {"allclose": (lambda a: a + torch.allclose(a, a), x)},
         call("_prelu_kernel_backward", x, x, scalar),
         *(
             call(f"{op}.{name}", *args, N * N, dtype=torch.float64)

@@ -32,6 +32,11 @@ def lu_solve(a, b):
     return torch.linalg.lu_solve(*torch.linalg.lu_factor(a), b)
 
 
+def polar_factor(a):
+    u, _, vh = torch.linalg.svd(a)
+    return u @ vh
+
+
 CASES = {
     "block_diag": (torch.block_diag, rand(2, 3), rand(2), rand()),
     "block_diag promotes": (torch.block_diag, rand(2, 1).float(), rand(), T([1, 2])),
@@ -51,6 +56,7 @@ CASES = {
     "pinv": (lambda a, rtol: torch.linalg.pinv(a, rtol=rtol), rand(2, 3, 4), T(1e-6).double()),
     "prelu": (torch.prelu, rand(2, 3, 4), rand(3)),
     "prelu of a scalar": (torch.prelu, -rand().abs(), rand()),
+    "complex svd": (polar_factor, torch.complex(rand(3, 3), rand(3, 3))),
     "linspace": (lambda *ends: torch.linspace(*ends, 7, dtype=torch.float64), rand(), T(50)),
     "logspace": (lambda end: torch.logspace(-1, end, 7, 3.0, dtype=torch.float64), rand()),
 }
@@ -70,3 +76,10 @@ def test_a_repeated_index_counts_once_in_the_gradient_of_the_fill_value():
 def test_changing_strides_in_place_is_an_error():
     with pytest.raises(RuntimeError, match="Use as_strided"):
         vmap(lambda x: x.as_strided_((2,), (2,)))(torch.zeros(2, 4))
+
+
+def test_allclose_answers_only_if_the_examples_agree():
+    fn = vmap(lambda x: x + torch.allclose(x, torch.zeros(2), atol=0.5))
+    assert fn(T([0.0, 0.25])).tolist() == [1, 1.25] and fn(T([1.0, 2.0])).tolist() == [1, 2]
+    with pytest.raises(RuntimeError, match="answers differ"):
+        fn(T([0.0, 2.0]))
