@@ -2,7 +2,6 @@
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <ATen/native/Resize.h>
 #include <torch/library.h>
 
 #include <string>
@@ -23,7 +22,7 @@ inline void copy_into_out(const c10::OperatorHandle& op, torch::jit::Stack* stac
   }
   for (size_t i = 0; i < count; ++i) {
     const at::Tensor &out = outs[i].toTensor(), &result = results[i].toTensor();
-    at::native::resize_output_symint(out, result.sym_sizes());
+    if (out.sym_sizes() != result.sym_sizes()) out.resize__symint(result.sym_sizes());
     stack->emplace_back(out.copy_(result));
   }
 }

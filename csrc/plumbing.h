@@ -184,6 +184,14 @@ bool forward(const c10::OperatorHandle& /*op*/, Stack& stack) {
   return call(fn, NoLevel(), stack);
 }
 
+inline bool has_tangent(const c10::OperatorHandle& op, const Stack& stack) {
+  return std::ranges::any_of(torch::jit::last(stack, op.schema().arguments().size()),
+                             [](const c10::IValue& arg) {
+                               return arg.isTensor() && arg.toTensor().defined() &&
+                                      arg.toTensor()._fw_grad(/*level=*/0).defined();
+                             });
+}
+
 }  // namespace detail
 
 // A rule takes the op's arguments with Batched for Tensor and optional<Batched> for Tensor?, and
@@ -213,11 +221,20 @@ Kernel intercept(const char* op) {
   return {op, c10::DispatchKey::FuncTorchDynamicLayerFrontMode, detail::forward<fn>};
 }
 
-// The same for code outside transforms. Replacing the composite kernel itself, which fn cannot
-// decline to, also reaches inference mode, fake tensors and export's decompositions.
+// The same for code outside transforms. Replacing the composite kernel itself also reaches
+// inference mode, fake tensors and export's decompositions.
 template <auto fn>
 Kernel eager_intercept(const char* op) {
   return {op, c10::DispatchKey::CompositeImplicitAutograd, detail::forward<fn>, /*eager=*/true};
+}
+
+// Runs fn only if an argument has a tangent, for an op on which stock would then raise.
+// torch.func.linearize needs this: it uses plain forward mode, which passes no other intercept.
+template <auto fn>
+Kernel tangent_intercept(const char* op, c10::DispatchKey key) {
+  return {op, key, [](const c10::OperatorHandle& handle, Stack& stack) {
+            return detail::has_tangent(handle, stack) && detail::forward<fn>(handle, stack);
+          }};
 }
 
 }  // namespace batchrules

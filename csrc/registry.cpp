@@ -22,15 +22,15 @@ std::vector<Entry>& entries() {
 }
 
 struct Overriding final : c10::OperatorKernel {
-  Overriding(Handler handler, std::optional<c10::SafeKernelFunction> replaced)
+  Overriding(Handler handler, c10::SafeKernelFunction replaced)
       : handler(handler), replaced(std::move(replaced)) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-    if (!handler(op, *stack)) replaced.value().callBoxed(op, keys, stack);
+    if (!handler(op, *stack)) replaced.callBoxed(op, keys, stack);
   }
 
   Handler handler;
-  std::optional<c10::SafeKernelFunction> replaced;  // an alias key has none
+  c10::SafeKernelFunction replaced;
 };
 
 // Overriding is the point, so the dispatcher's warning about it is dropped.
@@ -51,10 +51,11 @@ void install(Entry& entry) {
 
   Silence silence;
   c10::WarningUtils::WarningHandlerGuard guard(&silence);
-  std::optional<c10::SafeKernelFunction> replaced;
-  if (!c10::isAliasDispatchKey(kernel.key))
-    replaced = op->getComputedKernelForDispatchKey(kernel.key);
-  auto functor = std::make_unique<Overriding>(kernel.handler, std::move(replaced));
+  // A composite kernel cannot be asked for by its key, but it is what the CPU runs.
+  const bool composite = kernel.key == c10::DispatchKey::CompositeImplicitAutograd;
+  auto functor = std::make_unique<Overriding>(
+      kernel.handler,
+      op->getComputedKernelForDispatchKey(composite ? c10::DispatchKey::CPU : kernel.key));
   entry.installed = std::make_unique<torch::Library>(
       torch::Library::IMPL, std::string(*name.getNamespace()), kernel.key, __FILE__, __LINE__);
   entry.installed->impl(kernel.op, torch::CppFunction::makeFromBoxedFunctor(std::move(functor)));

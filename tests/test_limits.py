@@ -48,7 +48,6 @@ CAUSES = {
     ),
     "dynamic shape": mapped(
         lambda x, n: x[x > 0],
-        lambda x, n: x.__setitem__(x > 0, 0),
         lambda x, n: x.nonzero(),
         lambda x, n: x.unique(),
     ),

@@ -98,8 +98,7 @@ def _fusable(
     sizes = zip(reversed(mask.shape), (k[-2], *reversed(q[:-1])), strict=False)
     if mask.dim() > len(q) or any(size != full and size != 1 for size, full in sizes):
         return False
-    # The fused gradient is inexact in a row that holds only huge negative numbers, so a float mask
-    # is fused only where stock would. Stock's other kernel also refuses a mask with is_causal.
+    # Where stock does not fuse, it refuses a mask with is_causal, and a mask may want a gradient.
     return (mask.dtype == torch.bool and not is_causal) or _stock_fuses(query, key, value, mask)
 
 

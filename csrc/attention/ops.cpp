@@ -88,6 +88,27 @@ Gradients backward_kernel(const Tensor& query, const Tensor& key, const Tensor& 
       is_causal, kernel_mask(mask, query), scale);
 }
 
+double scale_or_default(Scale scale, const Tensor& query) {
+  return scale ? *scale : 1 / std::sqrt(query.sym_size(3).guard_int(__FILE__, __LINE__));
+}
+
+// The fused backward recovers each weight as exp(score - logsumexp). In a row that a huge finite
+// number masks throughout, logsumexp has lost its digits, and the weights no longer add up to 1.
+Gradients cpu_backward_kernel(const Tensor& query, const Tensor& key, const Tensor& value,
+                              const Mask& mask, bool is_causal, Scale scale, const Tensor& out,
+                              const Tensor& logsumexp, const Tensor& grad) {
+  const Gradients fused =
+      backward_kernel(query, key, value, mask, is_causal, scale, out, logsumexp, grad);
+  const double huge = logsumexp.scalar_type() == at::kDouble ? 1e7 : 1e3;
+  if (!mask || !mask->defined() || !logsumexp.lt(-huge).any().item<bool>()) return fused;
+  const Operands exact =
+      Expansion({query, key, value, *mask}, is_causal, scale_or_default(scale, query))
+          .gradients(grad);
+  // Copied, to keep the strides that fake tensors predict.
+  return {std::get<0>(fused).copy_(exact.query), std::get<1>(fused).copy_(exact.key),
+          std::get<2>(fused).copy_(exact.value)};
+}
+
 // Both ops, through the dispatcher. Boxed calls compile much sooner than typed ones.
 
 Stack dispatch(const char* op, Stack arguments) {
@@ -105,9 +126,7 @@ constexpr size_t kMask = 3, kIsCausal = 4, kScale = 5, kGrad = 8;
 
 Expansion expand(const Call& call) {
   const Tensor query = call.tensor(0);
-  const double scale = call.args[kScale].isNone()
-                           ? 1 / std::sqrt(query.sym_size(3).guard_int(__FILE__, __LINE__))
-                           : call.args[kScale].toDouble();
+  const double scale = scale_or_default(call.args[kScale].toOptional<double>(), query);
   return {{query, call.tensor(1), call.tensor(2), call.tensor(kMask)},
           call.args[kIsCausal].toBool(),
           scale};
@@ -202,13 +221,25 @@ BatchedGradients stock_backward_rule(Batched grad, Batched query, Batched key, B
   return backward_rule(query, key, value, mask, is_causal, scale, out, logsumexp, grad);
 }
 
+Mask with_four_dims(Mask mask) {
+  while (mask && mask->defined() && mask->dim() < 4) mask = mask->unsqueeze(0);
+  return mask;
+}
+
+std::optional<Outputs> stock_forward(const Tensor& query, const Tensor& key, const Tensor& value,
+                                     double dropout_p, bool is_causal, Mask mask, Scale scale) {
+  if (dropout_p != 0) return std::nullopt;
+  const Stack results =
+      dispatch(kForward, {query, key, value, with_four_dims(mask), is_causal, scale});
+  return Outputs{results[0].toTensor(), results[1].toTensor()};
+}
+
 // An intercept, so that a transform can differentiate that backward as well as batch it.
 Gradients stock_backward(const Tensor& grad, const Tensor& query, const Tensor& key,
                          const Tensor& value, const Tensor& out, const Tensor& logsumexp,
                          double /*dropout_p*/, bool is_causal, Mask mask, Scale scale) {
-  while (mask && mask->defined() && mask->dim() < 4) mask = mask->unsqueeze(0);
-  const Stack results =
-      dispatch(kBackward, {query, key, value, mask, is_causal, scale, out, logsumexp, grad});
+  const Stack results = dispatch(
+      kBackward, {query, key, value, with_four_dims(mask), is_causal, scale, out, logsumexp, grad});
   return {results[0].toTensor(), results[1].toTensor(), results[2].toTensor()};
 }
 
@@ -226,6 +257,8 @@ TORCH_LIBRARY_IMPL(batchrules, CompositeExplicitAutograd, m) {
   m.impl("attention_backward", backward_kernel);
 }
 
+TORCH_LIBRARY_IMPL(batchrules, CPU, m) { m.impl("attention_backward", cpu_backward_kernel); }
+
 TORCH_LIBRARY_IMPL(batchrules, Autograd, m) {
   m.impl("attention",
          autograd_kernel({"AttentionBackward", {0}, {0, 1}, forward_vjp, forward_jvp}));
@@ -236,14 +269,17 @@ TORCH_LIBRARY_IMPL(batchrules, Autograd, m) {
 constexpr const char* kStockForward = "aten::_scaled_dot_product_flash_attention_for_cpu";
 constexpr const char* kStockBackward = "aten::_scaled_dot_product_flash_attention_for_cpu_backward";
 
-const Family attention("attention", {
-                                        batch_rule<forward_rule>(kForward),
-                                        batch_rule<backward_rule>(kBackward),
-                                        legacy_batch_rule<backward_rule>(kBackward),
-                                        batch_rule<stock_forward_rule>(kStockForward),
-                                        intercept<stock_backward>(kStockBackward),
-                                        legacy_batch_rule<stock_backward_rule>(kStockBackward),
-                                    });
+const Family attention("attention",
+                       {
+                           batch_rule<forward_rule>(kForward),
+                           batch_rule<backward_rule>(kBackward),
+                           legacy_batch_rule<backward_rule>(kBackward),
+                           batch_rule<stock_forward_rule>(kStockForward),
+                           tangent_intercept<stock_forward>(kStockForward,
+                                                            c10::DispatchKey::AutogradCPU),
+                           intercept<stock_backward>(kStockBackward),
+                           legacy_batch_rule<stock_backward_rule>(kStockBackward),
+                       });
 
 }  // namespace
 }  // namespace batchrules::attention

@@ -96,6 +96,8 @@ std::tuple<Batched, Batched> native_forward_rule(Batched log_probs, Batched targ
           at_front(log_alpha.unflatten(0, {batch, utterances}))};
 }
 
+constexpr DispatchKey kComposite = DispatchKey::CompositeImplicitAutograd;
+
 const Family family("ctc",
                     {
                         intercept<ctc_loss<Tensor>>("aten::ctc_loss.Tensor"),
@@ -108,6 +110,9 @@ const Family family("ctc",
                                                                DispatchKey::Batched),
                         decomposition<native_backward<IntArrayRef>>("aten::_ctc_loss_backward",
                                                                     DispatchKey::Batched),
+                        tangent_intercept<ctc_loss<Tensor>>("aten::ctc_loss.Tensor", kComposite),
+                        tangent_intercept<ctc_loss<IntArrayRef>>("aten::ctc_loss.IntList",
+                                                                 kComposite),
                         eager_intercept<ctc_loss<Tensor>>("aten::ctc_loss.Tensor"),
                         eager_intercept<ctc_loss<IntArrayRef>>("aten::ctc_loss.IntList"),
                     });

@@ -58,7 +58,8 @@ def test_per_sample_gradient_penalty(pair):
 
 def test_linearize(pair):
     v = randn(5, 4, 3)
-    agree(pair, lambda f: lambda x: linearize(grad(f), x)[1](v), randn(5, 4, 3))
+    both = lambda f, x: (linearize(f, x)[1](v), linearize(grad(f), x)[1](v))
+    agree(pair, lambda f: lambda x: both(f, x), randn(5, 4, 3))
 
 
 @pytest.mark.parametrize("modes", list(itertools.product(MODES, repeat=2)), ids=named)

@@ -9,6 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
+import batchrules
 from batchrules.fallbacks import Batched
 from batchrules.fallbacks.attention import _fold_bias
 from batchrules.testing import assert_vmap_matches_loop
@@ -181,10 +182,22 @@ def test_causal_with_a_scale_that_is_not_positive(scale):
     assert_close(vmap(ours)(*args), expected(*args))
 
 
-def test_a_row_of_huge_negative_numbers_keeps_the_gradient_of_stocks_math():
-    mask = torch.zeros(3, 5, dtype=torch.float64)
-    mask[1] = torch.finfo(mask.dtype).min
-    assert_vmap_matches_loop(lambda *xs: sdpa(*xs, mask), *qkv(2))
+@pytest.mark.parametrize("lead", [(2,), (1, 2)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_row_of_huge_negative_numbers_has_the_gradient_of_stocks_math(lead, dtype):
+    mask = torch.zeros(3, 5, dtype=dtype)
+    mask[1] = torch.finfo(dtype).min
+    run, args = gradients(partial(sdpa, attn_mask=mask)), qkv(3, *lead, dtype=dtype)
+    with batchrules.disabled(), sdpa_kernel(SDPBackend.MATH):
+        expected = run(*args)
+    assert_close(vmap(run)(*args), expected)
+
+
+def test_linearize():
+    args, tangents = qkv(1, 2), qkv(1, 2)
+    causal = partial(sdpa, is_causal=True)
+    expected = jvp(partial(plain, is_causal=True), tuple(args), tuple(tangents))[1]
+    assert_close(torch.func.linearize(causal, *args)[1](*tangents), expected)
 
 
 @pytest.mark.parametrize(
