@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet, _functorch
+from torch._functorch.eager_transforms import _autograd_grad
 from torch._ops import OpOverload
 from torch.autograd import forward_ad
 
@@ -48,19 +49,27 @@ def fused_backward(op: OpOverload) -> intercept:
         if y.grad_fn is None:
             return y
         witness = y.new_empty(0)  # dies with the transform; `y` itself would make a cycle
+        was_recording = True
 
         def stop_recording(grads: tuple[Tensor | None, ...]) -> None:
+            nonlocal was_recording
+            was_recording = torch.is_grad_enabled()
             # A function's own call of autograd.grad may want the graph. torch.func's never does.
-            frame = caller(skipping="torch.autograd")
+            by_torch_func = caller(skipping="torch.autograd").f_code is _autograd_grad.__code__
             finished = _functorch.is_dead_tensor_wrapper(witness)  # type: ignore[attr-defined]
             if (
-                frame.f_globals.get("__name__") == "torch._functorch.eager_transforms"
+                by_torch_func
                 and any(each is not None and batch_levels(each) for each in (witness, *grads))
                 and not _is_watched(grads, own_levels=0 if finished else 1)
             ):
-                torch._C._set_grad_enabled(False)  # the engine sets it anew for the next node
+                torch._C._set_grad_enabled(False)
+
+        def resume_recording(*_: Any) -> None:
+            # The engine next adds the node's results to other gradients, which may be watched.
+            torch._C._set_grad_enabled(was_recording)
 
         y.grad_fn.register_prehook(stop_recording)
+        y.grad_fn.register_hook(resume_recording)
         return y
 
     return intercept(run)

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from layer_checks import OUTER, assert_matches_stock, backward, gradient, itself, randn
+from torch.autograd.functional import jacobian
 from torch.func import grad, jacrev, vjp, vmap
 from torch.testing import assert_close
 
@@ -60,11 +61,19 @@ def test_a_pullback_is_differentiable_in_its_cotangent(name):
         assert_close(outer(vmap(lambda c, pullback=pullback: pullback(c)[0]))(cotangents), expected)
 
 
-def test_other_nodes_still_record(name):
-    """Here only the branch beside the layer depends on the tracked weight."""
+def test_a_function_of_torch_autograd_keeps_the_graph_that_it_asks_for(name):
+    slope = partial(jacobian, lambda t: LAYERS[name](t * x).sin().sum(), create_graph=True)
+    x = randn(2, 4, 3)
+    assert_matches_stock(itself, grad(slope), (0,), randn(3))
+
+
+@pytest.mark.parametrize("layer_first", [False, True])
+def test_a_branch_beside_the_layer_still_records(name, layer_first):
+    """Only that branch depends on the tracked weight, and the two gradients meet in a sum."""
 
     def fn(weight, x):
-        return grad(lambda x: (x * weight).sin().sum() + LAYERS[name](x).sum())(x)
+        branches = [lambda x: (x * weight).sin(), LAYERS[name]][:: -1 if layer_first else 1]
+        return grad(lambda x: sum(branch(x).sum() for branch in branches))(x)
 
     assert_matches_stock(backward, fn, (None, 0), randn(3), randn(3, 2, 4, 3))
     assert torch.is_grad_enabled()
