@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet, _ExcludeDispatchKeyGuard, _functorch
 from torch._ops import OpOverload
+from torch.autograd import forward_ad
 
 _BATCHED = DispatchKeySet(DispatchKey.FuncTorchBatched)  # type: ignore[attr-defined]
 
@@ -71,6 +72,7 @@ class intercept:
     """
 
     fn: Callable[..., Any]
+    linearize: bool = False  # also under `linearize`, which the dispatcher takes for no transform
 
 
 # A plain callable is a batch rule: rule(op, *args, **kwargs), with a Batched for each tensor. It
@@ -80,9 +82,24 @@ Entry = Callable[..., Any] | decompose | intercept
 
 
 def install(library: torch.library.Library, op: OpOverload, entry: Entry) -> None:
-    key = "FuncTorchDynamicLayerFrontMode" if isinstance(entry, intercept) else "FuncTorchBatched"
+    if not isinstance(entry, intercept):
+        _override(library, op, "FuncTorchBatched", functools.partial(_run_batched, op, entry))
+        return
+    _override(library, op, "FuncTorchDynamicLayerFrontMode", entry.fn)
+    if entry.linearize:  # this key comes before autograd, and plain eager code never has it
+        _override(library, op, "PythonTLSSnapshot", functools.partial(_run_linearized, entry.fn))
+
+
+def _run_linearized(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """`linearize` traces dual tensors."""
+    tracer = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    return fn(*args, **kwargs) if tracer and forward_ad._current_level >= 0 else NotImplemented
+
+
+def _override(
+    library: torch.library.Library, op: OpOverload, key: str, run: Callable[..., Any]
+) -> None:
     replaced = torch.library.get_kernel(op, key)
-    run = entry.fn if isinstance(entry, intercept) else functools.partial(_run_batched, op, entry)
 
     def kernel(keys: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         # The dispatcher drops trailing arguments that equal their defaults.
