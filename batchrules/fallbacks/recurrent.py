@@ -1,8 +1,7 @@
 """Recurrent layers and cells. A module becomes one `rnn_layer` op for each layer and direction."""
 
-import functools
-import itertools
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -121,7 +120,7 @@ def _autocast_dtypes(
 def _only_functionalized() -> bool:
     """Then stock works, and a traced graph is of more use without our op."""
     kinds = {interpreter.key() for interpreter in _functorch.get_interpreter_stack() or ()}
-    return kinds <= {_functorch.TransformType.Functionalize}
+    return kinds == {_functorch.TransformType.Functionalize}
 
 
 def _padded(cell: str, input: Tensor, *args: Any) -> Any:
@@ -177,14 +176,16 @@ def _rnn_cell(activation: Any, input: Tensor, h: Tensor, *weights: Any) -> Tenso
 
 
 RULES = {
-    **{
-        getattr(getattr(aten, cell), overload): intercept(functools.partial(rule, cell))
-        for cell, (overload, rule) in itertools.product(
-            ["lstm", "gru", "rnn_tanh", "rnn_relu"], [("input", _padded), ("data", _packed)]
-        )
-    },
-    aten.lstm_cell.default: intercept(_lstm_cell),
-    aten.gru_cell.default: intercept(_gru_cell),
-    aten.rnn_tanh_cell.default: intercept(functools.partial(_rnn_cell, torch.tanh)),
-    aten.rnn_relu_cell.default: intercept(functools.partial(_rnn_cell, torch.relu)),
+    aten.lstm.input: intercept(partial(_padded, "lstm"), linearize=True),
+    aten.gru.input: intercept(partial(_padded, "gru"), linearize=True),
+    aten.rnn_tanh.input: intercept(partial(_padded, "rnn_tanh"), linearize=True),
+    aten.rnn_relu.input: intercept(partial(_padded, "rnn_relu"), linearize=True),
+    aten.lstm.data: intercept(partial(_packed, "lstm")),
+    aten.gru.data: intercept(partial(_packed, "gru")),
+    aten.rnn_tanh.data: intercept(partial(_packed, "rnn_tanh")),
+    aten.rnn_relu.data: intercept(partial(_packed, "rnn_relu")),
+    aten.lstm_cell.default: intercept(_lstm_cell, linearize=True),
+    aten.gru_cell.default: intercept(_gru_cell, linearize=True),
+    aten.rnn_tanh_cell.default: intercept(partial(_rnn_cell, torch.tanh), linearize=True),
+    aten.rnn_relu_cell.default: intercept(partial(_rnn_cell, torch.relu), linearize=True),
 }

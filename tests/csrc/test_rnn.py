@@ -33,6 +33,7 @@ def backward_arguments(args, split_dims=1):
     return [*args, torch.randn_like(output), torch.randn_like(c), reserve, split_dims, [True] * 8]
 
 
+@pytest.mark.vector_kernel
 @each_cell
 @pytest.mark.parametrize("split_dims", [0, 1, 2])
 def test_the_kernel_for_other_devices_agrees_with_the_cpus(cell, projection, split_dims):
@@ -67,6 +68,7 @@ def test_the_out_variants_fill_their_arguments():
         assert_close(tuple(outs.values()), op(*op_args), rtol=0, atol=0)
 
 
+@pytest.mark.vector_kernel
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_activations_are_accurate_from_tiny_to_infinite_arguments(dtype):
     x = torch.cat([torch.logspace(-30, 30, 601), torch.linspace(0, 100, 5001)]).to(dtype)

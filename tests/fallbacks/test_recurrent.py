@@ -9,7 +9,17 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.autograd import forward_ad
 from torch.autograd.functional import hessian, jacobian
-from torch.func import functional_call, functionalize, grad, jacfwd, jacrev, jvp, vjp, vmap
+from torch.func import (
+    functional_call,
+    functionalize,
+    grad,
+    jacfwd,
+    jacrev,
+    jvp,
+    linearize,
+    vjp,
+    vmap,
+)
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map
@@ -111,6 +121,7 @@ def test_any_mix_of_batched_weights_input_and_state_matches_the_loop(kind, in_di
     assert_close(vmap(f, in_dims)(*args), stock(loop(f, in_dims), *args), **EXACT)
 
 
+@pytest.mark.vector_kernel
 @given(
     kind=st.sampled_from(list(KINDS)),
     sizes=st.tuples(st.integers(1, 9), st.integers(2, 90)),
@@ -168,6 +179,7 @@ def test_the_batch_dim_may_lie_anywhere_in_an_input_without_its_own_batch(kind):
         assert_close(vmap(module, dim)(xs.movedim(0, dim)), stock(loop(module, [0]), xs), **EXACT)
 
 
+@pytest.mark.vector_kernel
 @each_kind
 @pytest.mark.parametrize("batched", [0, 1])
 def test_an_empty_batch_gives_empty_gradients(kind, batched):
@@ -179,6 +191,7 @@ def test_an_empty_batch_gives_empty_gradients(kind, batched):
     assert_close(vmap(f, tuple(in_dims))(*args), spread((params, x), 0))
 
 
+@pytest.mark.vector_kernel
 @each_kind
 def test_no_sequences_give_zero_weight_gradients(kind):
     module = KINDS[kind](2, 3)
@@ -269,6 +282,7 @@ def test_dual_tensors_and_the_older_vmap_reach_through_a_transform(kind):
     assert_close(hessian(lambda x: vmap(f)(x[None])[0], x, vectorize=True), expected, **EXACT)
 
 
+@pytest.mark.vector_kernel
 @each_kind
 @pytest.mark.parametrize("dtype", [torch.float32, F64])
 def test_jacrev_works_under_no_grad(kind, dtype):
@@ -276,6 +290,25 @@ def test_jacrev_works_under_no_grad(kind, dtype):
     expected = stock(jacobian, outputs, flat)
     with torch.no_grad():
         assert_close(jacrev(outputs)(flat), expected)
+
+
+def check_linearize(f, x):
+    tangents = torch.randn(2, *x.shape)
+    push = linearize(f, x)[1]
+    got = [push(tangent) for tangent in tangents]
+    expected = [stock(torch.autograd.functional.jvp, f, x, tangent)[1] for tangent in tangents]
+    assert_close(got, expected)
+
+
+@each_kind
+def test_linearize_gives_a_layers_derivative_on_every_call(kind):
+    check_linearize(*flat_problem(kind, torch.float32, bidirectional=True))
+
+
+@pytest.mark.parametrize("kind", CELLS)
+def test_linearize_gives_a_cells_derivative_on_every_call(kind):
+    cell = CELLS[kind](2, 3)
+    check_linearize(lambda x: cell(x, cell(x)), torch.randn(4, 2))
 
 
 @each_kind
@@ -349,6 +382,7 @@ def test_autocast_gives_the_dtypes_of_stock(kind, onednn, monkeypatch):
     assert_close(got, expected, rtol=0.05, atol=0.05)
 
 
+@pytest.mark.vector_kernel
 @each_kind
 def test_a_nan_stays_in_its_own_example(kind):
     module = KINDS[kind](2, 3, bidirectional=True, dtype=F64)
