@@ -73,7 +73,10 @@ class AcrossUtterances {
       results[lane] = arithmetic_.log(Step::weight(states_[u.length].blank), lane, u.frames);
       masses_[u.length].blank[0][lane] = results[lane].has_value();
     }
-    if (record) retreat(results);
+    if (record) retreat();
+    for (int lane = 0; lane < W; ++lane) {
+      if (drift_.excessive(lane)) results[lane].reset();
+    }
     return results;
   }
 
@@ -148,18 +151,19 @@ class AcrossUtterances {
     arithmetic_ = arithmetic;
   }
 
-  void retreat(const Results& results) {
+  void retreat() {
     Position<Plain>* const masses = masses_;
     const typename Step::Mask* const repeats = repeats_;
-    V ends = ends_;
-    for (int lane = 0; lane < W; ++lane) {
-      if (!results[lane]) ends[lane] = 0;  // its output is left for the next try
-    }
+    const auto total = [](V lanes) { return lanes; };
 
     for (int64_t t = frames_; t >= 0; --t) {
       const int64_t low = first(t), high = last(t);
-      if (t < frames_) collect(low, high, ends > R(t), jobs_[0].out[t]);
+      if (t < frames_) collect(low, high, ends_ > R(t), jobs_[0].out[t]);
       const Position<Plain>* const shares = shares_ + t * (length_ + 1);
+      if (Step::Drift::due(t, frames_) && t > 0) {
+        drift_.observe(masses + low, shares + low, shares + low - (length_ + 1),
+                       last(t - 1) - low + 1, total);
+      }
       Plain above{};
       for (int64_t i = high; i >= low; --i) {
         Position<Plain> mass = masses[i];
@@ -169,7 +173,7 @@ class AcrossUtterances {
       }
       if (low > 0) masses[low - 1].label = above;
       if (t % Step::kFramesPerRebalance == 0 && t > 0) {
-        Step::rebalance(masses, masses + high + 1, [](V lanes) { return lanes; });
+        Step::rebalance(masses, masses + high + 1, total);
       }
     }
   }
@@ -196,6 +200,7 @@ class AcrossUtterances {
   }
 
   Arithmetic arithmetic_;
+  typename Step::Drift drift_;
   const std::span<const Job<T>> jobs_;  // longest target first
   Workspace& workspace_;
   V ends_{};

@@ -76,7 +76,7 @@ class AlongTarget {
       advance<true>(start_of(k + 1), start_of(k), band);
       retreat(start_of(k + 1), start_of(k), band);
     }
-    return result;
+    return drift_.excessive(0) ? std::nullopt : result;
   }
 
  private:
@@ -176,12 +176,17 @@ class AlongTarget {
   void retreat(int64_t begin, int64_t end, Band& band) {
     Position<Plain>* const masses = masses_;
     const typename Step::Mask* const repeats = repeats_;
+    const auto total = [](V lanes) { return simd::splat<V>(simd::sum(lanes)); };
 
     for (int64_t t = end - 1; t >= begin; --t) {
       const int64_t first = band.first(t), last = band.last(t);
       if (t < u_.frames) collect(first, last, job_.out[t]);
 
       const Position<Plain>* const shares = shares_ + (t - begin) * vectors_;
+      if (Step::Drift::due(t, u_.frames) && t > begin) {
+        drift_.observe(masses + first, shares + first, shares + first - vectors_,
+                       band.last(t - 1) - first + 1, total);
+      }
       Plain above{};  // what the vector above has handed to the labels before its own
       for (int64_t v = last; v >= first; --v) {
         Position<Plain> mass = masses[v];
@@ -197,8 +202,7 @@ class AlongTarget {
       }
       if (t % Step::kFramesPerRebalance == 0 && t > 0) {
         if (last - first > 1) band = trimmed(band, t - 1);
-        Step::rebalance(masses + band.first(t - 1), masses + band.last(t - 1) + 1,
-                        [](V lanes) { return simd::splat<V>(simd::sum(lanes)); });
+        Step::rebalance(masses + band.first(t - 1), masses + band.last(t - 1) + 1, total);
       }
     }
   }
@@ -242,6 +246,7 @@ class AlongTarget {
   }
 
   Arithmetic arithmetic_;
+  typename Step::Drift drift_;
   const Job<T> job_;
   const Utterance u_;
   Workspace& workspace_;

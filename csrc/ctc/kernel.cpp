@@ -8,8 +8,7 @@
 namespace batchrules::ctc {
 namespace {
 
-// A float drops any term under 3e-8 of its sum. On a confident model that can happen in every
-// frame, always in one direction, so longer utterances are summed in doubles.
+// Longer utterances go straight to doubles, shorter ones only if their floats drift (see step.h).
 constexpr int64_t kMostFramesInFloat = 1024;
 
 bool alignable(const Utterance& u) {
@@ -23,15 +22,26 @@ bool fits_in(const Utterance& u) {
   return std::is_same_v<T, double> || u.frames <= kMostFramesInFloat;
 }
 
+// Takes back what a run that gave no result has added to the output.
+template <class T>
+void discard(const Job<T>& job) {
+  for (int64_t t = 0; job.out.data && t < job.utterance->frames; ++t) {
+    std::fill_n(job.out[t], job.utterance->slots, 0);
+  }
+}
+
 // The log-likelihood, from the quickest arithmetic that is exact on these scores.
 template <bool dual, class T>
-double run_alone(const Job<T>& job, Workspace& workspace) {
+double run_alone(const Job<T>& job, Workspace& workspace, bool try_floats) {
   const Utterance& u = *job.utterance;
   if (!alignable(u)) return -Logarithmic::kInfinity;
   if (u.frames == 0) return 0;
   std::optional<double> result;
   if constexpr (std::is_same_v<T, float>) {
-    if (fits_in<T>(u)) result = AlongTarget<T, Scaled<T, float>, dual>(job, workspace).run();
+    if (try_floats && fits_in<T>(u)) {
+      result = AlongTarget<T, Scaled<T, float>, dual>(job, workspace).run();
+      if (!result) discard(job);
+    }
   }
   if (!result) result = AlongTarget<T, Scaled<T, double>, dual>(job, workspace).run();
   if (!result) result = AlongTarget<T, Logarithmic, dual>(job, workspace).run();
@@ -42,9 +52,12 @@ template <bool dual, class T>
 void run(std::span<Job<T>> jobs, Workspace& workspace) {
   using Across = AcrossUtterances<T, Scaled<T, T>, dual>;
   typename Across::Results results;
-  if (jobs.size() > 1 && Across::reachable(jobs)) results = Across(jobs, workspace).run();
+  const bool together = jobs.size() > 1 && Across::reachable(jobs);
+  if (together) results = Across(jobs, workspace).run();
   for (size_t i = 0; i < jobs.size(); ++i) {
-    jobs[i].loss = 0.0 - (results[i] ? *results[i] : run_alone<dual>(jobs[i], workspace));
+    if (together && !results[i]) discard(jobs[i]);
+    if (!results[i]) results[i] = run_alone<dual>(jobs[i], workspace, /*try_floats=*/!together);
+    jobs[i].loss = 0.0 - *results[i];
   }
 }
 

@@ -95,6 +95,39 @@ class Step {
     }
   }
 
+  // Roundings mostly cancel, and those that all alignments have in common do no harm. But where
+  // shares stay as they are, as in a confident model's silence, each frame rounds the same way, and
+  // rival alignments drift apart for as long as they run side by side. This counts such frames.
+  class Drift {
+   public:
+    static bool due(int64_t t, int64_t frames) {
+      return sizeof(simd::Lane<V>) == 4 && t % kFramesPerRebalance == 0 && frames > 2 * kMostFrames;
+    }
+
+    // Takes a frame's masses and shares, and the shares of the frame before.
+    template <class Total>
+    void observe(const Position<Plain>* masses, const Position<Plain>* shares,
+                 const Position<Plain>* before, int64_t count, Total total) {
+      V rivalry{}, steady{};
+      for (int64_t i = 0; i < count; ++i) {
+        for (const auto state : {&Position<Plain>::blank, &Position<Plain>::label}) {
+          const V mass = (masses[i].*state)[0], variance = mass - mass * mass;
+          const V change = (shares[i].*state)[0] - (before[i].*state)[0];
+          rivalry += variance;
+          steady += change * change < 0x1p-28f ? variance : V{};
+        }
+      }
+      frames_ = total(rivalry) > 0.01f ? frames_ + total(steady) * float{kFramesPerRebalance} : V{};
+      most_ = simd::max(frames_, most_);
+    }
+
+    bool excessive(int lane) const { return most_[lane] > kMostFrames; }
+
+   private:
+    static constexpr int kMostFrames = 64;  // each can cost the occupancy about 6e-8
+    V frames_{}, most_{};
+  };
+
   // Due after every frame, for the states that it has changed.
   BATCHRULES_INLINE static void normalise(int64_t frame, Position<State>* begin,
                                           Position<State>* end) {

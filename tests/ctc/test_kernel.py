@@ -84,6 +84,33 @@ def test_many_faint_alignments_are_not_rounded_away(frames, leak):
     )
 
 
+def label_early_or_late(frames, count):
+    """Silence, with one likely label near each end. Only one of them can be the target."""
+    logits = torch.zeros(frames, count, 3)
+    logits[..., 0] = torch.linspace(12, 22, count)
+    logits[[3, -3], :, 1] = logits[0, :, 0] + 2
+    return logits, [1]
+
+
+def label_ends_anywhere(frames, count):
+    """Every frame is the same, and two classes are about as likely."""
+    logits = torch.zeros(count, 4)
+    logits[:, 0], logits[:, 1], logits[:, 3] = -30, 1e-3 * randn(count), randn(count)
+    return logits.repeat(frames, 1, 1), [1, 2]
+
+
+@pytest.mark.parametrize("make", [label_early_or_late, label_ends_anywhere])
+@pytest.mark.parametrize("frames", [128, 500, 1024])
+@pytest.mark.parametrize("together", [1, 16])
+def test_rival_alignments_do_not_drift_apart_over_steady_frames(make, frames, together):
+    logits, labels = make(frames, 48)
+    logits[:, ::5] = torch.randn_like(logits[:, ::5])  # neighbours that need no second run
+    rest = torch.tensor([labels] * together), [frames] * together, [len(labels)] * together
+    for log_probs in logits.log_softmax(-1).split(together, 1):
+        got, expected = ours(log_probs, *rest)[1], stock(log_probs, *rest)[1]
+        torch.testing.assert_close(got, expected, rtol=0, atol=5e-6)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_recomputing_from_checkpoints_changes_nothing(dtype):
     log_probs, *rest = ragged_batch(1, 2100, 1000, 30, dtype=dtype)
