@@ -77,6 +77,9 @@ def _hvp(call: Folded, grad: Tensor, direction: Tensor, occupancy: Tensor) -> Te
 
 
 def _kernel(name: str, compute: Callable[..., Any], *args: Any) -> Any:
+    for arg in args:
+        if isinstance(arg, Tensor) and arg.layout != torch.strided:
+            raise NotImplementedError(f"ctc_loss: tensors must be dense, but one is {arg.layout}")
     # The meta kernel checks shapes and dtypes.
     getattr(torch.ops.batchrules, name)(
         *(a.to("meta") if isinstance(a, Tensor) else a for a in args)

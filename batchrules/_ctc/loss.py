@@ -9,6 +9,7 @@ _REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
 Lengths = Tensor | Sequence[int] | int
 
 
+@torch.fx.wrap  # as nn.CTCLoss is, CTCLoss is then one node of a symbolic trace
 def ctc_loss(
     log_probs: Tensor,
     targets: Tensor,
@@ -35,8 +36,8 @@ def ctc_loss(
     return torch.ops.batchrules.ctc_loss.default(
         log_probs,
         targets.to(device),
-        _as_tensor(input_lengths).to(device),
-        _as_tensor(target_lengths).to(device),
+        _as_tensor(input_lengths, device),
+        _as_tensor(target_lengths, device),
         blank,
         _REDUCTIONS[reduction],
         zero_infinity,
@@ -45,15 +46,15 @@ def ctc_loss(
     )
 
 
-def _as_tensor(lengths: Lengths) -> Tensor:
+def _as_tensor(lengths: Lengths, device: torch.device) -> Tensor:
     if isinstance(lengths, Tensor):
-        return lengths
+        return lengths.to(device)
     if isinstance(lengths, list | tuple):
         if not lengths:
-            return torch.zeros(0, dtype=torch.long)
+            return torch.zeros(0, dtype=torch.long, device=device)
         if any(isinstance(length, Tensor) for length in lengths):  # vmap may be batching them
-            return torch.stack([_as_tensor(length).reshape(()) for length in lengths])
-    return torch.tensor(lengths)
+            return torch.stack([_as_tensor(length, device).reshape(()) for length in lengths])
+    return torch.tensor(lengths, device=device)
 
 
 class CTCLoss(nn.CTCLoss):

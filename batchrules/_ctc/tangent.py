@@ -12,7 +12,7 @@ def occupancy_tangent(
 ) -> Tensor:
     """The derivative along `direction`. It, `scores` and the result are (U, T, S + 1) tables.
 
-    The method is that of csrc/ctc/recursion.h: record which share of each state came from each of
+    The method is that of csrc/ctc/step.h: record which share of each state came from each of
     its three predecessors, then send a mass of 1 back along those shares.
     """
     count, frames, width = scores.shape

@@ -13,7 +13,10 @@ using Tensors = std::vector<Tensor>;
 using Needed = const std::vector<bool>&;
 
 void refuse_third_derivative(bool asked) {
-  TORCH_CHECK_NOT_IMPLEMENTED(!asked, "ctc_loss: the third derivative is not implemented");
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      !asked,
+      "ctc_loss: the third derivative is not implemented.\nIf none is wanted, "
+      "detach what requires grad: torch.compile prepares a backward pass for it.");
 }
 
 Tensor plus(const Tensor& a, const Tensor& b) {
@@ -129,11 +132,18 @@ void skip_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
 // taken. Each level of nested transforms decides for itself.
 void loss_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                    torch::jit::Stack* stack) {
-  const Problem p = Problem::from(*stack);
+  Problem p = Problem::from(*stack);
   const bool reverse = c10::GradMode::is_enabled() && p.log_probs.requires_grad();
   if (!reverse && !p.log_probs._fw_grad(/*level=*/0).defined())
     return skip_autograd(op, keys, stack);
   torch::jit::drop(*stack, Problem::kFields);
+  // Outside torch.func.grad, stock saves copies of these. So a caller may change them before the
+  // backward pass, or have made them in inference mode.
+  if (reverse && !p.log_probs.key_set().has(c10::DispatchKey::FuncTorchGradWrapper)) {
+    p.input_lengths = p.input_lengths.clone();
+    p.target_lengths = p.target_lengths.clone();
+    if (p.targets.scalar_type() != at::kLong) p.targets = p.targets.clone();
+  }
   stack->emplace_back(forward(occupancy(p), p));
 }
 

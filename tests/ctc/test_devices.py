@@ -62,3 +62,11 @@ def test_cuda_names_a_bad_label():
     targets[1, 0] = 6
     with pytest.raises(RuntimeError, match=r"targets\[0\] of example 1 is 6"):
         per_sample(log_probs, targets, *lengths)
+
+
+@pytest.mark.parametrize("position", range(4))
+def test_a_sparse_argument_is_refused(position):
+    arguments = list(ragged_batch(2, 5, 2, 3))
+    arguments[position] = arguments[position].to_sparse()
+    with pytest.raises(NotImplementedError, match="must be dense"):
+        batchrules.ctc_loss(*arguments)

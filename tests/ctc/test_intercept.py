@@ -63,6 +63,34 @@ def test_eager_opt_in_runs_our_kernel_with_stocks_gradient(lengths):
     assert all(op.startswith("aten::") for op in trace.ops)
 
 
+@pytest.mark.parametrize("mapped", [False, True])
+@pytest.mark.parametrize("inference", [False, True])
+def test_as_on_stock_lengths_and_int32_targets_are_not_needed_after_the_call(mapped, inference):
+    batchrules.enable(eager=not mapped)
+    x = randn(5, 4, 3).requires_grad_()
+    with torch.inference_mode(inference):
+        rest = TARGETS.int(), INPUT_LENGTHS.clone(), TARGET_LENGTHS.clone()
+    loss = (vmap(F.ctc_loss, (1, 0, 0, 0)) if mapped else F.ctc_loss)(x, *rest, reduction="none")
+    with torch.inference_mode(inference):
+        for tensor in rest:
+            tensor.zero_()
+    loss.sum().backward()
+    close(x.grad, stock(x, *RAGGED)[1])
+
+
+def test_our_loss_puts_lists_of_lengths_beside_the_scores():
+    x = randn(5, 4, 3)
+    with torch.device("meta"):
+        got = batchrules.ctc_loss(x, TARGETS, *LENGTHS["lists"], reduction="none")
+    close(got, stock(x, *RAGGED)[0])
+
+
+def test_our_module_can_be_traced_symbolically():
+    x = randn(5, 4, 3)
+    graph = torch.fx.symbolic_trace(batchrules.CTCLoss(reduction="none"))
+    close(graph(x, *RAGGED), stock(x, *RAGGED)[0])
+
+
 def test_our_loss_works_with_the_rules_off():
     run = vmap(grad(batchrules.ctc_loss), (1, 0, 0, 0))
     x = randn(5, 4, 3)
