@@ -21,7 +21,8 @@ def _align(call: Folded, want_occupancy: bool) -> tuple[Tensor, Tensor]:
     if table.numel() == 0:
         return table, table.new_zeros(call.count).masked_fill(call.lengths > 0, math.inf)
     # The native gradient is exp(scores) - occupancy, so scores above 0 would swamp the occupancy.
-    shift = table.amax(2, keepdim=True).nan_to_num(0).clamp(min=0)
+    # And a frame far below 0 would swamp the other frames in the native kernel's sums of logs.
+    shift = table.amax(2, keepdim=True).nan_to_num(0, neginf=0)
     scores = (table - shift).transpose(0, 1)
 
     # As its label, each position takes the first column that holds its class. A label equal to the

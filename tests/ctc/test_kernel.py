@@ -136,7 +136,7 @@ def test_a_tiny_occupancy_keeps_its_relative_accuracy():
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("mask", [-1e4, -1e30, "min"])
 @pytest.mark.parametrize("count", [1, 9])
-def test_a_frame_of_huge_negative_scores_shifts_the_loss_alone(dtype, mask, count):
+def test_a_frame_of_huge_negative_scores_shifts_the_loss_alone(either_route, dtype, mask, count):
     mask = torch.finfo(dtype).min if mask == "min" else mask
     log_probs, *rest = ragged_batch(count, 20, 4, 5, dtype=dtype)
     log_probs[3, 0] = 0

@@ -123,6 +123,23 @@ def test_compile_of_plain_training_and_of_second_order(loss):
     close(x.grad, grad(f)(x))
 
 
+def test_compiling_second_order_of_what_requires_grad_says_to_detach_it():
+    torch.compiler.reset()
+    f = lambda x: F.ctc_loss(x, *RAGGED)
+    product = lambda x, v: jvp(grad(f), (x,), (v,))[1]
+    compiled = torch.compile(product, fullgraph=True, backend="aot_eager")
+    with pytest.raises(RuntimeError, match=r"(?s)third derivative.*detach"):
+        compiled(randn(5, 4, 3).requires_grad_(), randn(5, 4, 3))
+
+
+def test_per_sample_gradients_export_by_way_of_make_fx():
+    # Export cannot trace torch.func.grad itself, whatever the function.
+    file = io.BytesIO()
+    torch.export.save(torch.export.export(make_fx(per_sample)(*examples()), examples()), file)
+    batch = examples()
+    close(torch.export.load(file).module()(*batch), looped(*batch))
+
+
 class Scorer(torch.nn.Module):
     def __init__(self, loss, branch):
         super().__init__()
