@@ -10,7 +10,7 @@ from torch.func import functional_call
 def utterance_loss(model, params, audio, attention_mask, labels):
     """`model(audio, attention_mask, labels=labels).loss` for one row of a padded batch."""
     config, encoder = model.config, model.base_model.encoder
-    frames = samples = attention_mask.sum()
+    frames = samples = attention_mask.count_nonzero()
     for kernel, stride in zip(config.conv_kernel, config.conv_stride, strict=True):
         frames = (frames - kernel) // stride + 1
 
@@ -30,11 +30,12 @@ def utterance_loss(model, params, audio, attention_mask, labels):
             hooks.enter_context(layer.register_forward_pre_hook(mask_attention, with_kwargs=True))
         logits = functional_call(model, params, audio[None]).logits[0]
 
+    ignored = (labels < 0) | (labels == config.pad_token_id)
     return F.ctc_loss(
         logits.log_softmax(-1, dtype=torch.float32),
-        labels,
+        labels[ignored.argsort(stable=True)],  # those that count come first
         model._get_feat_extract_output_lengths(samples),
-        ((labels >= 0) & (labels != config.pad_token_id)).sum(),
+        (~ignored).sum(),
         blank=config.pad_token_id,
         reduction=config.ctc_loss_reduction,
         zero_infinity=config.ctc_zero_infinity,

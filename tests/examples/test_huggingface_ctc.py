@@ -72,6 +72,16 @@ def test_it_gives_the_models_own_loss_and_gradients(
     assert relative_error(ours(model, batch, chunk_size=2), want) < TOLERANCE
 
 
+def test_it_takes_a_float_mask_and_drops_padding_anywhere_in_the_labels(
+    tiny_speech_model, batch, no_fallback
+):
+    model = tiny_speech_model("wav2vec2").double().eval()
+    pad = model.config.pad_token_id
+    labels = torch.tensor([[5, pad, 9, -100], [-100, -100, 7, 4], [3, 8, pad, pad]])
+    batch = batch[0], batch[1].double(), labels
+    assert relative_error(ours(model, batch), stock(model, batch)[0]) < TOLERANCE
+
+
 @kinds
 def test_same_randomness_keeps_dropout_and_layerdrop(tiny_speech_model, batch, kind):
     model = tiny_speech_model(kind, apply_spec_augment=False, layerdrop=0.5).double().train()
