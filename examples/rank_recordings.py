@@ -161,6 +161,7 @@ def main(argv: list[str] | None = None) -> None:
     scores = rank(corpus, scorer, args.chunk_size, args.max_seconds, skip)
     if not scores:
         sys.exit(f"No recording under {args.folder} could be used.")
+    sys.stdout.reconfigure(errors="backslashreplace")  # for what its encoding lacks
     print("rank\tnorm\tloss\tfile\ttranscript")
     for place, (norm, loss, path, transcript) in enumerate(scores, 1):
         print(f"{place}\t{norm:.4g}\t{loss:.4g}\t{path.relative_to(args.folder)}\t{transcript}")

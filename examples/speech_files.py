@@ -15,6 +15,7 @@ from scipy.signal import resample_poly
 
 AUDIO = {".wav", ".flac"}
 OTHER_AUDIO = {".aac", ".aif", ".aiff", ".m4a", ".mp3", ".ogg", ".opus", ".sph", ".wma"}
+UNKNOWN_LENGTH = 2**63 - 1  # as libsndfile counts frames
 SPOKEN_PUNCTUATION = "#%&@§"
 APOSTROPHES = dict.fromkeys(map(ord, "\u2018\u2019\u02bc\u00b4`"), "'")
 
@@ -135,6 +136,8 @@ def _spell_character(char: str, vocab: Mapping[str, int], space: str) -> str:
 def duration(path: Path) -> float:
     """In seconds, from the file's header."""
     with _open(path) as file:
+        if file.frames == UNKNOWN_LENGTH:
+            raise Unusable("its header gives no length, as if written to a pipe; encode it again")
         return file.frames / file.samplerate
 
 

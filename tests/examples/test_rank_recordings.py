@@ -2,6 +2,7 @@ import json
 import shutil
 import string
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -91,6 +92,13 @@ def test_each_unusable_file_is_named_and_skipped(tmp_path, model_folder, capsys)
     ):
         assert f"Skipped {message}" in err
     assert "Ranked 1 of 8 recordings." in err
+
+
+def test_a_character_that_stdout_cannot_encode_is_escaped(tmp_path, model_folder, capsys):
+    record(tmp_path / "a.wav", 900, "fine\u2026")
+    sys.stdout.reconfigure(encoding="ascii")
+    rows, _ = run(capsys, tmp_path, "--model", model_folder)
+    assert rows[0]["transcript"] == r"fine\u2026"
 
 
 def test_it_fails_with_a_reason_when_nothing_can_be_ranked(tmp_path, model_folder, capsys):

@@ -129,3 +129,12 @@ def test_a_truncated_flac_is_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:20000])
     with pytest.raises(Unusable, match="damaged"):
         read_audio(path, 16000)
+
+
+def test_a_flac_that_does_not_say_its_length_is_refused(tmp_path):
+    path = tmp_path / "a.flac"
+    soundfile.write(path, np.full(100, 0.5), 16000)
+    data = path.read_bytes()
+    path.write_bytes(data[:22] + bytes(4) + data[26:])
+    with pytest.raises(Unusable, match="no length"):
+        duration(path)
