@@ -59,6 +59,7 @@ def fused_backward(op: OpOverload) -> intercept:
             finished = _functorch.is_dead_tensor_wrapper(witness)  # type: ignore[attr-defined]
             if (
                 by_torch_func
+                and len(prehook.hooks_dict_ref()) == 1  # a user's would run unrecorded
                 and any(each is not None and batch_levels(each) for each in (witness, *grads))
                 and not _is_watched(grads, own_levels=0 if finished else 1)
             ):
@@ -68,7 +69,7 @@ def fused_backward(op: OpOverload) -> intercept:
             # The engine next adds the node's results to other gradients, which may be watched.
             torch._C._set_grad_enabled(was_recording)
 
-        y.grad_fn.register_prehook(stop_recording)
+        prehook = y.grad_fn.register_prehook(stop_recording)
         y.grad_fn.register_hook(resume_recording)
         return y
 

@@ -79,6 +79,15 @@ def test_a_branch_beside_the_layer_still_records(name, layer_first):
     assert torch.is_grad_enabled()
 
 
+def test_a_users_hook_on_the_node_still_records(name):
+    def hooked(weight, x):
+        y = LAYERS[name](x)
+        y.grad_fn.register_prehook(lambda grads: (grads[0] * weight, *grads[1:]))
+        return y.sin().sum()
+
+    assert_matches_stock(backward, grad(hooked, 1), (None, 0), randn(3), randn(3, 2, 4, 3))
+
+
 def test_channels_last_input_works(name):
     x = randn(2, 4, 3, 3).contiguous(memory_format=torch.channels_last)
     with batchrules.disabled():
