@@ -12,7 +12,7 @@ from torch._C import DispatchKey, DispatchKeySet, _ExcludeDispatchKeyGuard, _fun
 from torch._ops import OpOverload
 from torch.autograd import forward_ad
 
-_BATCHED = DispatchKeySet(DispatchKey.FuncTorchBatched)  # type: ignore[attr-defined]
+_BATCHED = DispatchKeySet(DispatchKey.FuncTorchBatched)
 
 
 @dataclass(slots=True)

@@ -26,6 +26,8 @@ _lock = threading.RLock()
 _table: dict[OpOverload, tuple[str, Entry]] = {}  # op: its family and its Python rule
 _libraries: dict[str, torch.library.Library] = {}  # by namespace; they hold the Python kernels
 _enabled = _eager = False
+# The switch before each open `disabled` block. One stack, as threads leave theirs in any order.
+_suspended: list[tuple[bool, bool]] = []
 
 
 def enable(eager: bool = False) -> None:
@@ -51,12 +53,13 @@ def is_enabled() -> bool:
 def disabled() -> Iterator[None]:
     """Run a block on stock's kernels, in every thread, then put the switch back as it was."""
     with _lock:
-        before = _enabled, _eager
+        _suspended.append((_enabled, _eager))
         disable()
     try:
         yield
     finally:
-        _switch(*before)
+        with _lock:
+            _switch(*_suspended.pop())
 
 
 def rules() -> list[Rule]:

@@ -55,6 +55,16 @@ def test_disabled_nests_and_restores_the_switch_after_an_error():
     assert kernels() == before
 
 
+def test_overlapping_blocks_keep_the_rules_off_until_the_last_ends():
+    first, second = batchrules.disabled(), batchrules.disabled()
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    assert not batchrules.is_enabled()
+    second.__exit__(None, None, None)
+    assert batchrules.is_enabled()
+
+
 def test_rules_lists_each_op_with_its_family_and_language():
     listed = batchrules.rules()
     assert ("aten::slice_backward", "views", "C++") in listed
