@@ -3,7 +3,6 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/Parallel.h>
 #include <ATen/ops/_assert_async.h>
-#include <ATen/ops/_to_copy.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
@@ -294,35 +293,26 @@ std::optional<Batched> roll_rule(Batched self, SymIntArrayRef shifts, at::IntArr
   return Batched{self.value.clone(), self.bdim};
 }
 
-bool is_channels_last(std::optional<at::MemoryFormat> format) {
-  return format == at::MemoryFormat::ChannelsLast || format == at::MemoryFormat::ChannelsLast3d;
-}
-
-// Stock applies the format to the whole batch, which has one dim too many. This gives it to each
-// example: copy(tensor) must return a contiguous copy.
-template <class Copy>
-Batched channels_last(const Batched& self, at::MemoryFormat format, const Copy& copy) {
+// Stock applies a channels-last format to the whole batch, which has one dim too many. This gives
+// it to each example, for any op that copies its first argument's shape and ends in a format.
+bool channels_last(const c10::OperatorHandle& op, Stack& stack) {
+  const auto format = stack.back().toOptional<at::MemoryFormat>();
+  if (format != at::MemoryFormat::ChannelsLast && format != at::MemoryFormat::ChannelsLast3d) {
+    return false;
+  }
+  c10::IValue& self = stack[stack.size() - op.schema().arguments().size()];
   const int64_t rank = format == at::MemoryFormat::ChannelsLast ? 4 : 5;
-  TORCH_CHECK(self.rank() == rank, "required rank ", rank, " tensor to use ",
+  TORCH_CHECK(self.toTensor().dim() == rank, "required rank ", rank, " tensor to use ",
               rank == 4 ? "channels_last" : "channels_last_3d", " format");
-  return at_front(copy(self.front().movedim(2, -1)).movedim(-1, 2));
+  self = self.toTensor().movedim(1, -1);
+  stack.back() = at::MemoryFormat::Contiguous;
+  op.callBoxed(stack);
+  stack.back() = stack.back().toTensor().contiguous().movedim(-1, 1);
+  return true;
 }
 
-std::optional<Batched> clone_rule(Batched self, std::optional<at::MemoryFormat> format) {
-  if (!is_channels_last(format)) return std::nullopt;
-  return channels_last(self, *format,
-                       [](const Tensor& t) { return t.clone(at::MemoryFormat::Contiguous); });
-}
-
-std::optional<Batched> to_copy_rule(Batched self, std::optional<at::ScalarType> dtype,
-                                    std::optional<at::Layout> layout,
-                                    std::optional<at::Device> device, std::optional<bool> pin,
-                                    bool non_blocking, std::optional<at::MemoryFormat> format) {
-  if (!is_channels_last(format)) return std::nullopt;
-  return channels_last(self, *format, [&](const Tensor& t) {
-    return at::_to_copy(t, dtype, layout, device, pin, non_blocking, at::MemoryFormat::Contiguous);
-  });
-}
+constexpr auto kBatched = c10::DispatchKey::FuncTorchBatched;
+constexpr auto kRandom = c10::DispatchKey::FuncTorchVmapMode;
 
 const Family family("views",
                     {
@@ -337,8 +327,14 @@ const Family family("views",
                         batch_rule<masked_select_backward_rule>("aten::masked_select_backward"),
                         batch_rule<put_rule>("aten::put"),
                         batch_rule<roll_rule>("aten::roll"),
-                        batch_rule<clone_rule>("aten::clone"),
-                        batch_rule<to_copy_rule>("aten::_to_copy"),
+                        {"aten::clone", kBatched, channels_last},
+                        {"aten::_to_copy", kBatched, channels_last},
+                        {"aten::empty_like", kBatched, channels_last},
+                        {"aten::full_like", kBatched, channels_last},
+                        {"aten::ones_like", kBatched, channels_last},
+                        {"aten::zeros_like", kBatched, channels_last},
+                        {"aten::rand_like", kRandom, channels_last},
+                        {"aten::randn_like", kRandom, channels_last},
                     });
 
 }  // namespace

@@ -236,3 +236,13 @@ def test_channels_last_is_the_layout_of_each_example(shape, memory_format, copy)
     assert result[1].is_contiguous(memory_format=memory_format)
     with pytest.raises(RuntimeError, match="required rank"):
         vmap(lambda x: copy(x, memory_format=memory_format))(xs[0])
+
+
+@pytest.mark.parametrize("in_dim", [0, 2])
+@pytest.mark.parametrize("name", ["empty", "full", "ones", "zeros", "rand", "randn"])
+def test_a_tensor_like_another_can_be_channels_last(name, in_dim):
+    like, fill = getattr(torch, f"{name}_like"), [2] * (name == "full")
+    fn = lambda x: like(x, *fill, memory_format=torch.channels_last)
+    result = vmap(fn, in_dim, randomness="different")(rand(3, 2, 3, 4, 5))
+    assert result.shape[1:] == ((2, 3, 4, 5) if in_dim == 0 else (3, 2, 4, 5))
+    assert result[1].is_contiguous(memory_format=torch.channels_last)
