@@ -1,5 +1,6 @@
 """Views, their `*_copy` forms that functionalization emits, and joins. See also csrc/views.cpp."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -40,12 +41,8 @@ def as_strided_scatter(
         offset += first  # whole examples come before this batch, as with vmap's chunk_size
     if base.stride(0) == 0:
         base = _separated(base)
-    elif base.stride(0) < _span(self.shape, base.stride()[1:]):
-        # The examples are interleaved. Strides that come from tensor.stride() allow for that.
-        # Others would land in the next example, and can only mean a contiguous one.
-        period = min((each for each in base.stride() if each > base.stride(0)), default=1)
-        if offset % period + _span(size, [each % period for each in stride]) > base.stride(0):
-            base = base.contiguous()
+    elif _strays(base, size, stride, offset):  # such strides can only mean a contiguous example
+        base = base.contiguous()
     reach, span = _span(size, stride), _span(self.shape, base.stride()[1:])
     if reach and not 0 <= offset <= span - reach:
         raise RuntimeError(
@@ -54,6 +51,40 @@ def as_strided_scatter(
         )
     offset += base.storage_offset()
     return op(base, src.front(), [self.batch_size, *size], [base.stride(0), *stride], offset)
+
+
+def as_strided(
+    op: OpOverload, self: Batched, size: list[int], stride: list[int], storage_offset: int | None
+) -> Any:
+    """Stock's rule, where that stays inside each example. A copy would lose writes to the view."""
+    base = self.front()
+    offset = 0 if storage_offset is None else storage_offset - base.storage_offset()
+    if len(size) == len(stride) and _strays(base, size, stride, offset):
+        raise RuntimeError(
+            f"vmap: as_strided with size {size} and stride {stride} would reach other examples, "
+            f"as this tensor's strides are {list(base.stride()[1:])}. Call .contiguous() first, "
+            "or take the strides from .stride()."
+        )
+    return NotImplemented
+
+
+def _strays(batch: Tensor, size: Sequence[int], stride: Sequence[int], offset: int) -> bool:
+    """Whether a view of an example leaves it, in a batch whose examples are interleaved."""
+    if batch.is_contiguous():
+        return False
+    dims = [(n, step) for n, step in zip(batch.shape, batch.stride(), strict=True) if n > 1]
+    outer = [step for _, step in dims if step > batch.stride(0)]
+    if batch.shape[0] < 2 or batch.stride(0) == 0 or not outer or 0 in size:
+        return False
+    # Of every `period` elements in memory, the first `run` are the first example's.
+    period = math.gcd(*outer)
+    inner = sum((n - 1) * step for n, step in dims[1:] if step <= batch.stride(0))
+    run = max(batch.stride(0), inner + 1)
+    steps = [each % period - (period if each % period >= run else 0) for each in stride]
+    moves = [(n - 1) * step for n, step in zip(size, steps, strict=True)]
+    low = offset % period + sum(move for move in moves if move < 0)
+    high = offset % period + sum(move for move in moves if move > 0)
+    return run < period and not 0 <= low <= high < run
 
 
 def _span(size: Sequence[int], stride: Sequence[int]) -> int:
@@ -147,6 +178,7 @@ RULES = {
     aten.view_as_real_copy.default: copy_of(torch.view_as_real),
     aten.view_copy.dtype: decompose(lambda x, dtype: _fresh(x).view(dtype)),
     aten.unsafe_split_with_sizes.default: copy_of(aten.split_with_sizes.default),
+    aten.as_strided.default: as_strided,
     aten.as_strided_scatter.default: as_strided_scatter,
     aten.tensor_split.tensor_indices_or_sections: tensor_split,
     aten.squeeze_.default: decompose(squeeze_),
