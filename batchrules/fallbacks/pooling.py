@@ -11,6 +11,7 @@ from batchrules._plumbing import Batched, intercept
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require_range
 from batchrules.fallbacks._layers import is_constant, or_empty
+from batchrules.fallbacks._shapes import under_vmap
 
 
 def max_pool(op: OpOverload, x: Batched, *options: Any) -> Any:
@@ -30,6 +31,19 @@ def max_pool(op: OpOverload, x: Batched, *options: Any) -> Any:
     results = op(_images(x, dims).contiguous(memory_format=layout), *options)
     leading = x.batch_size, *x.shape[:-dims]
     return tuple(each.contiguous().view(*leading, *each.shape[2:]) for each in results)
+
+
+def adaptive_mean(dims: int) -> intercept:
+    """On channels-last input, torch's global pooling sets the strides of its result in place."""
+
+    def fn(x: Tensor, size: list[int]) -> Any:
+        if x.dim() != dims + 2 or size != [1] * dims or x.is_quantized:
+            return NotImplemented
+        if dims == 3 and x.is_cpu and torch.is_autocast_enabled("cpu"):
+            return NotImplemented  # autocast casts, and then calls again
+        return x.mean(list(range(2, x.dim())), keepdim=True)
+
+    return under_vmap(fn)
 
 
 def _images(arg: Batched, dims: int) -> Tensor:
@@ -85,6 +99,9 @@ def unpool(x: Tensor, indices: Tensor, size: list[int], *window: list[int]) -> A
 
 
 RULES = {
+    aten.adaptive_avg_pool1d.default: adaptive_mean(1),
+    aten.adaptive_avg_pool2d.default: adaptive_mean(2),
+    aten.adaptive_avg_pool3d.default: adaptive_mean(3),
     aten.max_pool2d_with_indices.default: max_pool,
     aten.max_pool3d_with_indices.default: max_pool,
     aten.fractional_max_pool2d.default: fractional,

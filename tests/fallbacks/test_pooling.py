@@ -65,3 +65,9 @@ def test_an_unpooling_index_past_its_plane_is_named():
     indices[0, 0, 1, 1] = 16
     with pytest.raises(IndexError, match=r"indices\[0, 1, 1\] of example 0 is 16"):
         vmap(partial(F.max_unpool2d, kernel_size=2))(randn(2, 1, 2, 2), indices)
+
+
+@pytest.mark.parametrize("dims", [1, 2, 3])
+def test_global_average_pooling_takes_channels_last_input(dims):
+    pool = getattr(F, f"adaptive_avg_pool{dims}d")
+    assert_vmap_matches_loop(lambda x: pool(x.movedim(-1, 1), 1), randn(2, *[3] * dims, 4))
