@@ -10,6 +10,10 @@ from batchrules._plumbing import Batched
 def require_range(values: Batched | Tensor, low: int, high: int, name: str) -> None:
     """Raise unless all `values` are in [low, high). `name` reads as "embedding: indices"."""
     tensor = values.value if isinstance(values, Batched) else values
+    if _is_readable(tensor) and not _functorch.is_functorch_wrapped_tensor(tensor):
+        least, most = tensor.aminmax() if tensor.numel() else (low, high - 1)
+        if low <= int(least) and int(most) < high:
+            return
     # A symbolic size would be frozen by putting it in the message.
     bounds = f"in [{low}, {high})" if isinstance(high, int) else "in range"
     require((tensor >= low) & (tensor < high), values, name, f"it must be {bounds}", IndexError)
@@ -20,11 +24,16 @@ def require(
 ) -> None:
     """Raise unless `ok`, which is laid out as `values`, holds everywhere in every example."""
     all_ok = torch._is_all_true(ok)  # vmap reduces this op over the batch too
-    if not ok.is_cpu or torch._C._len_torch_dispatch_stack():  # no waiting, and no traced branch
+    if not _is_readable(ok):
         torch._assert_async(all_ok, f"{name} has a bad value: {demand}")
     elif not all_ok:
         values = values if isinstance(values, Batched) else Batched(values, None)
         raise error(f"{name}{_first_fault(ok, values)}, but {demand}")
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    """Whether Python can branch on its values, with no wait for a device and no broken trace."""
+    return tensor.is_cpu and not torch._C._len_torch_dispatch_stack()
 
 
 def _first_fault(ok: Tensor, values: Batched) -> str:

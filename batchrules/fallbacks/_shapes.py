@@ -126,15 +126,20 @@ def under_vmap(fn: Callable[..., Any]) -> intercept:
     return intercept(redefined)
 
 
+def definition(op: OpOverload) -> Callable[..., Any]:
+    """Torch's own. Not `op.decompose`, which changes once torch._decomp has been imported."""
+    key = DispatchKey.CompositeImplicitAutograd
+    return lambda *args, **kwargs: op._op_dk(key, *args, **kwargs)
+
+
 def composites(*ops: OpOverload) -> dict[OpOverload, decompose]:
     """Entries for ops that torch itself defines by other ops, yet loops over."""
+    return {op: decompose(definition(op)) for op in ops}
 
-    def definition(op: OpOverload) -> decompose:
-        # Not op.decompose, which changes once torch._decomp has been imported.
-        key = DispatchKey.CompositeImplicitAutograd
-        return decompose(lambda *args, **kwargs: op._op_dk(key, *args, **kwargs))
 
-    return {op: definition(op) for op in ops}
+def is_traced() -> bool:
+    """Whether a graph is being recorded, which a rule that reads values would break."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
 
 def common(values: Tensor, complaint: str, if_none: int = 0) -> int:

@@ -33,7 +33,7 @@ def fill(op: OpOverload, self: Batched, value: Batched) -> Any:
 def masked_fill(self: Tensor, mask: Tensor, value: Tensor) -> Any:
     if value.dim() or mask.dtype != torch.bool or value.is_complex() > self.is_complex():
         return NotImplemented
-    return torch.where(mask, value.to(self), self)
+    return torch.where(mask, value.to(self), self).contiguous()
 
 
 def rrelu(self: Tensor, lower: float, upper: float, training: bool, generator: Any) -> Any:
@@ -41,9 +41,9 @@ def rrelu(self: Tensor, lower: float, upper: float, training: bool, generator: A
     if lower > upper:
         return NotImplemented
     if not training:
-        return torch.nn.functional.leaky_relu(self, (lower + upper) / 2)
+        return torch.nn.functional.leaky_relu(self, (lower + upper) / 2).contiguous()
     draws = torch.rand(self.shape, generator=generator, dtype=self.dtype, device=self.device)
-    return self * torch.where(self <= 0, lower + (upper - lower) * draws, 1)
+    return (self * torch.where(self <= 0, lower + (upper - lower) * draws, 1)).contiguous()
 
 
 def rrelu_(self: Tensor, *args: Any) -> Any:

@@ -1,5 +1,6 @@
 """`embedding` and `embedding_bag`. Batched tables become one, and the indices move to match."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -7,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._plumbing import Batched, decompose
+from batchrules._plumbing import Batched, decompose, intercept
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require, require_range
-from batchrules.fallbacks._layers import fold, is_constant, or_empty
+from batchrules.fallbacks._layers import batch_levels, fold, is_constant, or_empty
 from batchrules.fallbacks._shapes import composites
 
 SUM, MEAN, MAX = range(3)
@@ -60,9 +61,10 @@ def embedding(
 ) -> Any:
     if not _is_lookup(table, indices):
         return NotImplemented
-    require_range(indices, 0, table.shape[0], "embedding: input")
     if table.bdim is None and not by_freq:
-        return op(table.value, indices.front(), padding, False, sparse)
+        with contextlib.suppress(IndexError):  # the check below has a clearer message
+            return op(table.value, indices.front(), padding, False, sparse)
+    require_range(indices, 0, table.shape[0], "embedding: input")
     found = _look_up(table, indices.flat(), padding, by_freq, sparse)
     return found.view(table.batch_size, *indices.shape, table.shape[1])
 
@@ -168,7 +170,9 @@ def _refuse_sparse(sparse: bool) -> None:
 
 def embedding_backward(
     grad: Tensor, indices: Tensor, rows: int, padding: int, by_freq: bool, sparse: bool
-) -> Tensor:
+) -> Any:
+    if sparse and not batch_levels(grad) | batch_levels(indices):
+        return NotImplemented
     _refuse_sparse(sparse)
     return aten.embedding_dense_backward.default(grad, indices, rows, padding, by_freq)
 
@@ -274,7 +278,7 @@ def bag_weights_backward(
 RULES = {
     **composites(aten.embedding_bag.default, aten.embedding_bag.padding_idx),
     aten.embedding.default: embedding,
-    aten.embedding_backward.default: decompose(embedding_backward),
+    aten.embedding_backward.default: intercept(embedding_backward),
     aten.embedding_dense_backward.default: dense_backward,
     aten.embedding_renorm_.default: renorm_,
     aten.embedding_renorm.default: decompose(renorm),

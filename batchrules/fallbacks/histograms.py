@@ -11,7 +11,7 @@ from torch._ops import OpOverload
 from batchrules._plumbing import Batched
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require
-from batchrules.fallbacks._shapes import common_length, composites
+from batchrules.fallbacks._shapes import common_length, composites, is_traced
 
 _DTYPES = (torch.float32, torch.float64)  # narrower ones round at every step of the kernel
 
@@ -157,7 +157,8 @@ def histc(op: OpOverload, self: Batched, bins: int, lowest: float, highest: floa
         low, high = _limits(op, values, 1)
     else:
         low, high = values.new_full((), lowest), values.new_full((), highest)
-    places = ((values - low) * bins / (high - low)).clamp(max=bins - 1)
+    # 0 / 0 where one point is too large for the margin to widen. It belongs in the middle.
+    places = ((values - low) * bins / (high - low)).nan_to_num(bins // 2).clamp(max=bins - 1)
     if lowest != highest:
         places = torch.where((values >= low) & (values <= high), places, bins)
     return _totals(places.long(), values.new_ones(()), bins)
@@ -167,7 +168,7 @@ def bincount(op: OpOverload, self: Batched, weights: Batched | None, minlength: 
     dtype = self.value.dtype
     if self.rank != 1 or dtype == torch.bool or dtype.is_floating_point or dtype.is_complex:
         return NotImplemented
-    if minlength < 0 or (weights is not None and weights.shape != self.shape):
+    if is_traced() or minlength < 0 or (weights is not None and weights.shape != self.shape):
         return NotImplemented
     places = self.front().long()
     if not self.shape[0]:

@@ -16,6 +16,7 @@ from batchrules.fallbacks._shapes import (
     check_writable,
     common_length,
     composites,
+    is_traced,
     result_type,
     shifted,
     through_copy,
@@ -164,12 +165,16 @@ def nonzero_static(op: OpOverload, self: Batched, *, size: int, fill_value: int)
 # The shapes of the next results depend on values. Like stock's loop, they need examples that agree.
 
 
-def argwhere(op: OpOverload, self: Batched) -> Tensor:
+def argwhere(op: OpOverload, self: Batched) -> Any:
+    if is_traced():
+        return NotImplemented
     size = common_length(op, self.flat().bool().sum(1))
     return op(self.front())[:, 1:].reshape(self.batch_size, size, self.rank)
 
 
 def unique(op: OpOverload, self: Batched, sort: bool, return_inverse: bool) -> Any:
+    if is_traced():
+        return NotImplemented
     ordered, order = self.flat().sort()
     changes = ordered[:, 1:] != ordered[:, :-1]
     groups = torch.constant_pad_nd(changes, (1, 0)).cumsum(1)[:, : ordered.shape[1]]
@@ -182,6 +187,8 @@ def unique(op: OpOverload, self: Batched, sort: bool, return_inverse: bool) -> A
 
 def repeat_interleave(op: OpOverload, repeats: Batched, *, output_size: int | None) -> Any:
     if repeats.rank != 1 or repeats.value.dtype not in (torch.int, torch.long):
+        return NotImplemented
+    if output_size is None and is_traced():
         return NotImplemented
     counts = repeats.front()
     totals = counts.sum(1)

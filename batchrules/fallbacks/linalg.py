@@ -9,7 +9,7 @@ from torch._ops import OpOverload
 
 from batchrules._plumbing import Batched, decompose
 from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._shapes import composites, matrices, under_vmap
+from batchrules.fallbacks._shapes import composites, definition, matrices, under_vmap
 
 _EXACT = 2  # cdist's compute_mode that takes differences, not a matrix product
 
@@ -31,6 +31,15 @@ def accumulate(product: Callable[[Tensor, Tensor], Tensor]) -> decompose:
         return self.copy_(update * alpha if beta == 0 else (self * beta).add(update, alpha=alpha))
 
     return decompose(fn)
+
+
+def _summed_bmm(a: Tensor, b: Tensor) -> Tensor:
+    products = torch.bmm(a, b)
+    return products.sum(0, dtype=products.dtype)
+
+
+def tensorsolve(a: Tensor, b: Tensor, dims: list[int] | None) -> Tensor:
+    return definition(aten.linalg_tensorsolve.default)(a, b, dims).contiguous()
 
 
 def ldl_solve(op: OpOverload, factors: Batched, pivots: Batched, b: Batched, **kwargs: Any) -> Any:
@@ -83,7 +92,7 @@ def _loop_is_faster(points: Batched) -> bool:
 
 
 def pdist(op: OpOverload, self: Batched, p: float) -> Any:
-    if self.rank != 2 or _loop_is_faster(self):
+    if self.rank != 2 or self.value.element_size() < 4 or _loop_is_faster(self):
         return NotImplemented
     points, (i, j) = self.front(), _pairs(self)
     distances = aten._cdist_forward.default(points, points, p, _EXACT)
@@ -113,7 +122,8 @@ RULES = {
     aten.tril_.default: matrices,
     aten.triu_.default: matrices,
     aten.linalg_ldl_solve.default: ldl_solve,
-    aten.addbmm_.default: accumulate(lambda a, b: torch.bmm(a, b).sum(0, dtype=a.dtype)),
+    aten.linalg_tensorsolve.default: decompose(tensorsolve),
+    aten.addbmm_.default: accumulate(_summed_bmm),
     aten.addmm_.default: accumulate(torch.mm),
     aten.addmv_.default: accumulate(torch.mv),
     aten.addr_.default: accumulate(torch.outer),
@@ -126,7 +136,6 @@ RULES = {
         aten.chain_matmul.default,
         aten.linalg_cond.p_str,
         aten.linalg_pinv.rcond_tensor,
-        aten.linalg_tensorsolve.default,
         aten.lu_solve.default,
         aten.pdist.default,
     ),

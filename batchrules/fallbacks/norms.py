@@ -149,7 +149,7 @@ def group_norm(
     images, affine = _into_channels(x).contiguous(), _per_channel(weight, bias)
     y, *saved = op(images, *affine, n, batch * channels, area, batch * groups, eps)
     saved = [each.view(n, batch, groups).transpose(0, 1).contiguous() for each in saved]
-    return _from_channels(y, x), *saved
+    return y.unflatten(1, (batch, channels)).transpose(0, 1).contiguous(), *saved
 
 
 @or_empty

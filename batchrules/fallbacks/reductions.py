@@ -49,7 +49,8 @@ def renorm(op: OpOverload, self: Batched, p: float, dim: int, maxnorm: float) ->
         return NotImplemented
     dim = shifted(dim, self.rank)
     slices = self.front().movedim(dim, 1)
-    return op(slices.flatten(0, 1), p, 0, maxnorm).reshape(slices.shape).movedim(1, dim)
+    scaled = op(slices.flatten(0, 1), p, 0, maxnorm)
+    return scaled.reshape(slices.shape).movedim(1, dim).contiguous()
 
 
 def renorm_(op: OpOverload, self: Batched, p: float, dim: int, maxnorm: float) -> Any:

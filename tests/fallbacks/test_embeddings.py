@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from layer_checks import OUTER, assert_matches_stock, backward, gradient, itself, loop, randn
 from torch import tensor
-from torch.func import functionalize, jacrev, vmap
+from torch.func import functionalize, grad, jacrev, vmap
 from torch.testing import assert_close
 
 import batchrules
@@ -158,3 +158,10 @@ def test_a_batch_of_sparse_gradients_is_refused_but_their_sum_works(lookup):
         jacrev(sparse)(table, INDICES)
     summed = backward(vmap(sparse, (None, 0)))(table, BATCH)
     assert_close(summed.to_dense(), backward(loop(lookup, (None, 0)))(table, BATCH))
+
+
+def test_per_sample_sparse_gradients_are_refused_with_advice():
+    total = lambda table, indices: F.embedding(indices, table, sparse=True).sum()
+    with pytest.raises(NotImplementedError, match="Pass sparse=False"):
+        vmap(grad(total), (None, 0))(randn(3, 2), torch.tensor([[0], [1]]))
+    assert grad(total)(randn(3, 2), torch.tensor([0])).is_sparse

@@ -68,3 +68,9 @@ def test_bincount_needs_results_of_one_length():
         vmap(torch.bincount)(T([[0, 1], [0, 2]]))
     with pytest.raises((RuntimeError, IndexError), match="negative"):
         vmap(torch.bincount)(T([[0, 1], [-1, 1]]))
+
+
+@pytest.mark.parametrize("bins", [1, 4, 5])
+def test_histc_of_one_large_value_matches_the_loop(bins):
+    xs = T([[1e10] * 3, [-3e20] * 3, [1, 2, 4]])
+    assert vmap(lambda x: x.histc(bins))(xs).equal(torch.stack([x.histc(bins) for x in xs]))
