@@ -17,11 +17,6 @@ bool alignable(const Utterance& u) {
   return needed <= u.frames;
 }
 
-template <class T>
-bool fits_in(const Utterance& u) {
-  return std::is_same_v<T, double> || u.frames <= kMostFramesInFloat;
-}
-
 // Takes back what a run that gave no result has added to the output.
 template <class T>
 void discard(const Job<T>& job) {
@@ -30,35 +25,70 @@ void discard(const Job<T>& job) {
   }
 }
 
-// The log-likelihood, from the quickest arithmetic that is exact on these scores.
-template <bool dual, class T>
-double run_alone(const Job<T>& job, Workspace& workspace, bool try_floats) {
-  const Utterance& u = *job.utterance;
-  if (!alignable(u)) return -Logarithmic::kInfinity;
-  if (u.frames == 0) return 0;
-  std::optional<double> result;
-  if constexpr (std::is_same_v<T, float>) {
-    if (try_floats && fits_in<T>(u)) {
-      result = AlongTarget<T, Scaled<T, float>, dual>(job, workspace).run();
-      if (!result) discard(job);
-    }
+// Whether running these side by side, in vectors of this many lanes, beats running each alone.
+// Both costs count steps on a vector. Alone, each frame and each utterance add a few.
+bool quicker_together(std::span<const Utterance* const> list, int64_t lanes) {
+  constexpr int64_t most_steps = 1 << 15;  // their shares must fit in the cache
+  int64_t frames = 0, alone = 0;
+  for (const Utterance* u : list) {
+    frames = std::max(frames, u->frames);
+    alone += u->frames * (u->length / lanes + 2) + 8;
   }
-  if (!result) result = AlongTarget<T, Scaled<T, double>, dual>(job, workspace).run();
-  if (!result) result = AlongTarget<T, Logarithmic, dual>(job, workspace).run();
-  return *result;
+  const int64_t length = list[0]->length, together = frames * (length + 2);
+  return list.size() > 1 && frames > 0 && 2 * length <= 3 * lanes &&
+         together < std::min(alone, most_steps);
 }
 
+// Runs the open jobs in one arithmetic, and leaves open those on which it is not exact.
+template <class Arithmetic, bool dual, class T>
+void attempt(std::span<Job<T>*>& open, Workspace& workspace) {
+  constexpr size_t lanes = simd::kLanes<typename Arithmetic::V>;
+  size_t left = 0;
+  for (size_t first = 0; first < open.size(); first += lanes) {
+    const size_t count = std::min(lanes, open.size() - first);
+    std::array<std::optional<double>, lanes> results;
+    bool together = false;
+    if constexpr (lanes > 1) {
+      using Across = AcrossUtterances<T, Arithmetic, dual>;
+      std::array<Job<T>, lanes> jobs;
+      std::array<const Utterance*, lanes> list;
+      for (size_t i = 0; i < count; ++i) list[i] = (jobs[i] = *open[first + i]).utterance;
+      together =
+          quicker_together({list.data(), count}, lanes) && Across::reachable({jobs.data(), count});
+      if (together) results = Across({jobs.data(), count}, workspace).run();
+    }
+    for (size_t i = 0; i < count; ++i) {
+      Job<T>& job = *open[first + i];
+      if (!together) results[i] = AlongTarget<T, Arithmetic, dual>(job, workspace).run();
+      if (results[i]) {
+        job.loss = 0.0 - *results[i];
+      } else {
+        discard(job);
+        open[left++] = &job;
+      }
+    }
+  }
+  open = open.first(left);
+}
+
+// Each loss comes from the quickest arithmetic that is exact on its scores.
 template <bool dual, class T>
 void run(std::span<Job<T>> jobs, Workspace& workspace) {
-  using Across = AcrossUtterances<T, Scaled<T, T>, dual>;
-  typename Across::Results results;
-  const bool together = jobs.size() > 1 && Across::reachable(jobs);
-  if (together) results = Across(jobs, workspace).run();
-  for (size_t i = 0; i < jobs.size(); ++i) {
-    if (together && !results[i]) discard(jobs[i]);
-    if (!results[i]) results[i] = run_alone<dual>(jobs[i], workspace, /*try_floats=*/!together);
-    jobs[i].loss = 0.0 - *results[i];
+  std::array<Job<T>*, simd::kLanes<simd::Vec<T>>> pointers;
+  size_t count = 0;
+  int64_t frames = 0;
+  for (Job<T>& job : jobs) {
+    const bool possible = alignable(*job.utterance);
+    job.loss = possible ? 0 : Logarithmic::kInfinity;
+    if (possible && job.utterance->frames > 0) pointers[count++] = &job;
+    frames = std::max(frames, job.utterance->frames);
   }
+  std::span<Job<T>*> open(pointers.data(), count);
+  if constexpr (std::is_same_v<T, float>) {
+    if (frames <= kMostFramesInFloat) attempt<Scaled<T, float>, dual>(open, workspace);
+  }
+  attempt<Scaled<T, double>, dual>(open, workspace);
+  attempt<Logarithmic, dual>(open, workspace);
 }
 
 // Calls f(c, count) for each vector of a row. Only the last call's count is not a constant.
@@ -74,17 +104,8 @@ BATCHRULES_INLINE void for_each_vector(int64_t classes, F f) {
 template <class T>
 size_t Kernels<T>::group_size(std::span<const Utterance* const> list) {
   constexpr size_t lanes = simd::kLanes<simd::Vec<T>>;
-  constexpr int64_t most_steps = 1 << 14;                  // their shares must fit in the cache
-  if (2 * list[0]->length > 3 * int64_t{lanes}) return 1;  // it fills vectors well by itself
-  // Both costs count steps on a vector. Alone, each frame and each utterance add a few.
-  int64_t frames = 0, alone = 0;
-  size_t count = 0;
-  for (; count < std::min(lanes, list.size()) && fits_in<T>(*list[count]); ++count) {
-    frames = std::max(frames, list[count]->frames);
-    alone += list[count]->frames * (list[count]->length / lanes + 2) + 8;
-  }
-  const int64_t together = frames * (list[0]->length + 2);
-  return frames > 0 && together < std::min(alone, most_steps) ? count : 1;
+  list = list.first(std::min(lanes, list.size()));
+  return quicker_together(list, lanes) ? list.size() : 1;
 }
 
 template <class T>

@@ -4,7 +4,7 @@
 #include <array>
 #include <numbers>
 
-#include "ctc/simd.h"
+#include "simd.h"
 
 namespace batchrules::rnn {
 

@@ -6,7 +6,7 @@
 #include <array>
 #include <vector>
 
-#include "ctc/simd.h"
+#include "simd.h"
 
 namespace batchrules::rnn {
 

@@ -119,6 +119,13 @@ def test_recomputing_from_checkpoints_changes_nothing(dtype):
     close(hvp(log_probs, direction, *rest), stock_hvp(log_probs, direction, *rest, step=1e-3), 1e-5)
 
 
+def test_long_utterances_with_short_targets_run_side_by_side():
+    log_probs, *rest = ragged_batch(21, 1500, 4, 6, dtype=torch.float32)
+    close(ours(log_probs, *rest), stock(log_probs, *rest), TOLERANCE[torch.float32])
+    direction = randn(*log_probs.shape).float().double()
+    close(hvp(log_probs, direction, *rest), hvp(log_probs.double(), direction, *rest), 1e-5)
+
+
 def test_an_offset_in_the_direction_costs_a_hessian_vector_product_no_digits():
     log_probs, *rest = ragged_batch(1, 1000, 100, 30, dtype=torch.float32)
     direction = (randn(*log_probs.shape) + 5).float().double()
