@@ -76,6 +76,7 @@ def resampling(batch: int) -> dict[str, Case]:
     grid = partial(F.affine_grid, size=[1, 3, 16, 16], align_corners=False)
     cases = {
         "nearest-exact 1d": (exact, images.flatten(3)),
+        "global pooling 1d": (partial(F.adaptive_avg_pool1d, output_size=1), images.flatten(3)),
         "lanczos": (lanczos, images),
         "affine_grid": (grid, torch.randn(batch, 1, 2, 3)),
         "max_pool2d": (partial(F.max_pool2d, kernel_size=2), images),
@@ -85,6 +86,8 @@ def resampling(batch: int) -> dict[str, Case]:
             partial(getattr(F, f"{name}{dims}d"), kernel_size=2)
             for name in ("fractional_max_pool", "max_pool", "max_unpool")
         )
+        mean = getattr(F, f"adaptive_avg_pool{dims}d")
+        cases[f"global pooling {dims}d"] = partial(mean, output_size=1), x
         cases[f"nearest-exact {dims}d"] = exact, x
         cases[f"fractional_max_pool{dims}d"] = partial(fractional, output_size=5), x
         cases[f"max_unpool{dims}d"] = unpool, *pool(x.squeeze(1), return_indices=True)

@@ -79,6 +79,7 @@ def views(batch: int) -> Cases:
         call("_conj_copy", z),
         call("_reshape_alias_copy", x, [N * N], [1]),
         call("_reshape_copy", x, [N * N]),
+        call("as_strided", x, [N], [N + 1]),
         call("as_strided_scatter", x, row, [N], [N + 1]),
         call("diagflat", row),
         call("fill_diagonal_", x, 1),
@@ -216,6 +217,7 @@ def linalg(batch: int) -> Cases:
         call("vander", vector, 4),
         {
             "cdist, grad": (grad(lambda x: torch.cdist(x, x + 1, 1).sum()), points),
+            "matrix_rank, shared": (lambda t: torch.linalg.matrix_rank(a[0], atol=t), tolerance),
             "chain_matmul": (lambda a: torch.chain_matmul(a, a, a), a),
             "pdist, grad": (grad(lambda x: torch.pdist(x).sum()), points[:, :16]),
         },

@@ -59,6 +59,17 @@ def matrix_rank(op: OpOverload, self: Batched, tolerance: Batched, hermitian: bo
     return op(self.front(), tolerance.aligned(self.rank - 2), hermitian)
 
 
+def rank_by_tolerances(
+    op: OpOverload, self: Batched, *, hermitian: bool, **tolerances: Batched | None
+) -> Any:
+    """Given a shared matrix, torch's own definition writes its result to a shared tensor."""
+    given = {name: tolerance for name, tolerance in tolerances.items() if tolerance is not None}
+    if self.bdim is not None or any(self.rank < each.rank + 2 for each in given.values()):
+        return NotImplemented
+    aligned = {name: tolerance.aligned(self.rank - 2) for name, tolerance in given.items()}
+    return op(self.front(), hermitian=hermitian, **aligned)
+
+
 def vander(x: Tensor, columns: int | None, increasing: bool) -> Any:
     if x.dim() != 1 or (columns or 0) < 0:
         return NotImplemented
@@ -118,6 +129,7 @@ RULES = {
     aten.linalg_lu.default: matrices,
     aten.linalg_matrix_rank.default: matrices,
     aten.linalg_matrix_rank.tol_tensor: matrix_rank,
+    aten.linalg_matrix_rank.atol_rtol_tensor: rank_by_tolerances,
     aten.ormqr.default: matrices,
     aten.tril_.default: matrices,
     aten.triu_.default: matrices,

@@ -68,7 +68,7 @@ def as_strided(
     return NotImplemented
 
 
-def _strays(batch: Tensor, size: Sequence[int], stride: Sequence[int], offset: int) -> bool:
+def _strays(batch: Tensor, size: Sequence[int], stride: Sequence[int], offset: Any) -> bool:
     """Whether a view of an example leaves it, in a batch whose examples are interleaved."""
     if batch.is_contiguous():
         return False

@@ -66,3 +66,9 @@ def test_every_row_of_the_jacobian_of_cdist_is_right():
     torch.testing.assert_close(
         jacrev(torch.cdist, (0, 1))(x, y), jacrev(by_differences, (0, 1))(x, y)
     )
+
+
+def test_matrix_rank_of_a_shared_matrix_takes_batched_tolerances():
+    matrix, tolerances = torch.tensor([1.0, 2, 3]).diag(), torch.tensor([0.5, 2.5])
+    ranks = vmap(lambda atol: torch.linalg.matrix_rank(matrix, atol=atol))(tolerances)
+    assert ranks.tolist() == [3, 1]
