@@ -99,7 +99,7 @@ def _run_linearized(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
 def _override(
     library: torch.library.Library, op: OpOverload, key: str, run: Callable[..., Any]
 ) -> None:
-    replaced = torch.library.get_kernel(op, key)
+    replaced = torch.library.get_kernel(op, getattr(DispatchKey, key))  # far quicker than by name
 
     def kernel(keys: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         # The dispatcher drops trailing arguments that equal their defaults.

@@ -1,6 +1,7 @@
 """The process-wide switch, and the list of rules that it installs."""
 
 import contextlib
+import functools
 import threading
 import warnings
 from collections.abc import Iterator
@@ -78,6 +79,7 @@ def add(op: OpOverload, family: str, entry: Entry) -> None:
         _switch(*before)
 
 
+@functools.cache
 def _find(name: str) -> OpOverload | None:
     namespace, _, rest = name.partition("::")
     packet, _, overload = rest.partition(".")

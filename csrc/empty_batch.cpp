@@ -121,6 +121,7 @@ constexpr const char* kOps =
     "upsample_bilinear2d_backward upsample_linear1d upsample_linear1d_backward upsample_nearest1d "
     "upsample_nearest1d_backward upsample_nearest2d upsample_nearest2d_backward upsample_nearest3d "
     "upsample_nearest3d_backward upsample_trilinear3d upsample_trilinear3d_backward "
+    "_upsample_inter_area2d "  // from torch 2.16
     // Stock infers a size or a rank from the number of elements.
     "_index_put_impl_ _unsafe_view index.Tensor index_put index_put_ view view_copy "
     // Stock loops, reads the first example, or calls a kernel that takes no empty input.

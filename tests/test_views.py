@@ -8,6 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import batchrules
 from batchrules.testing import assert_vmap_matches_loop
 
+pytestmark = pytest.mark.vector_kernel
 aten = torch.ops.aten
 END = 2**63 - 1
 

@@ -45,7 +45,8 @@ def _even_edges(op: OpOverload, values: Tensor, bins: int, span: Sequence[float]
 
 def _search(values: Tensor, edges: Tensor) -> Tensor:
     """The bin of each value that has one. The last bin includes its right edge."""
-    return torch.searchsorted(edges[:, 1:-1].contiguous(), values.contiguous(), right=True)
+    above = torch.searchsorted(edges.contiguous(), values.contiguous(), right=True)
+    return (above - 1).clamp(0, edges.shape[1] - 2)
 
 
 def _interpolate(values: Tensor, edges: Tensor) -> Tensor:
