@@ -1,7 +1,6 @@
 """Views, their `*_copy` forms that functionalization emits, and joins. See also csrc/views.cpp."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,83 +22,6 @@ def copy_of(view: Callable[..., Any]) -> decompose:
 
 def _fresh(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
-
-
-def as_strided_scatter(
-    op: OpOverload,
-    self: Batched,
-    src: Batched,
-    size: list[int],
-    stride: list[int],
-    storage_offset: int | None,
-) -> Tensor:
-    """As with stock's `as_strided`, strides and offset address the first example's memory."""
-    base = self.front()
-    first = base.storage_offset()
-    offset = 0 if storage_offset is None else storage_offset - first
-    if offset < 0 and self.bdim is not None and base.stride(0) and first % base.stride(0) == 0:
-        offset += first  # whole examples come before this batch, as with vmap's chunk_size
-    if base.stride(0) == 0:
-        base = _separated(base)
-    elif _strays(base, size, stride, offset):  # such strides can only mean a contiguous example
-        base = base.contiguous()
-    reach, span = _span(size, stride), _span(self.shape, base.stride()[1:])
-    if reach and not 0 <= offset <= span - reach:
-        raise RuntimeError(
-            f"vmap: as_strided_scatter with size {size}, stride {stride} and storage_offset "
-            f"{storage_offset} writes outside its example, of shape {list(self.shape)}"
-        )
-    offset += base.storage_offset()
-    return op(base, src.front(), [self.batch_size, *size], [base.stride(0), *stride], offset)
-
-
-def as_strided(
-    op: OpOverload, self: Batched, size: list[int], stride: list[int], storage_offset: int | None
-) -> Any:
-    """Stock's rule, where that stays inside each example. A copy would lose writes to the view."""
-    base = self.front()
-    offset = 0 if storage_offset is None else storage_offset - base.storage_offset()
-    if len(size) == len(stride) and _strays(base, size, stride, offset):
-        raise RuntimeError(
-            f"vmap: as_strided with size {size} and stride {stride} would reach other examples, "
-            f"as this tensor's strides are {list(base.stride()[1:])}. Call .contiguous() first, "
-            "or take the strides from .stride()."
-        )
-    return NotImplemented
-
-
-def _strays(batch: Tensor, size: Sequence[int], stride: Sequence[int], offset: Any) -> bool:
-    """Whether a view of an example leaves it, in a batch whose examples are interleaved."""
-    if batch.is_contiguous():
-        return False
-    dims = [(n, step) for n, step in zip(batch.shape, batch.stride(), strict=True) if n > 1]
-    outer = [step for _, step in dims if step > batch.stride(0)]
-    if batch.shape[0] < 2 or batch.stride(0) == 0 or not outer or 0 in size:
-        return False
-    # Of every `period` elements in memory, the first `run` are the first example's.
-    period = math.gcd(*outer)
-    inner = sum((n - 1) * step for n, step in dims[1:] if step <= batch.stride(0))
-    run = max(batch.stride(0), inner + 1)
-    steps = [each % period - (period if each % period >= run else 0) for each in stride]
-    moves = [(n - 1) * step for n, step in zip(size, steps, strict=True)]
-    low = offset % period + sum(move for move in moves if move < 0)
-    high = offset % period + sum(move for move in moves if move > 0)
-    return run < period and not 0 <= low <= high < run
-
-
-def _span(size: Sequence[int], stride: Sequence[int]) -> int:
-    """How many elements of memory a view stretches over."""
-    if any(each == 0 for each in size):
-        return 0
-    return 1 + sum((n - 1) * step for n, step in zip(size, stride, strict=True))
-
-
-def _separated(shared: Tensor) -> Tensor:
-    """Gives each example memory of its own, with the strides that they shared."""
-    size, stride = shared.shape[1:], shared.stride()[1:]
-    if 0 in stride:
-        return _fresh(shared)
-    return shared.new_empty_strided(shared.shape, (_span(size, stride), *stride)).copy_(shared)
 
 
 def squeeze_(self: Tensor) -> Tensor:
@@ -178,8 +100,6 @@ RULES = {
     aten.view_as_real_copy.default: copy_of(torch.view_as_real),
     aten.view_copy.dtype: decompose(lambda x, dtype: _fresh(x).view(dtype)),
     aten.unsafe_split_with_sizes.default: copy_of(aten.split_with_sizes.default),
-    aten.as_strided.default: as_strided,
-    aten.as_strided_scatter.default: as_strided_scatter,
     aten.tensor_split.tensor_indices_or_sections: tensor_split,
     aten.squeeze_.default: decompose(squeeze_),
     aten._chunk_cat.default: chunk_cat,
