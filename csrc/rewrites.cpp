@@ -16,8 +16,8 @@ namespace {
 using at::Tensor;
 using c10::DispatchKey;
 
-// With beta=0, addmm and its kin ignore their first argument. Stock multiplies it by 0, which keeps
-// NaN. Zeros take its place, and its gradient stays zero.
+// With beta=0, addmm ignores its first argument. Stock multiplies it by 0, which keeps NaN. Zeros
+// take its place, and its gradient stays zero.
 bool ignore_bias(const c10::OperatorHandle& op, Stack& stack) {
   c10::IValue* args = &stack[stack.size() - 5];  // bias, two factors, beta, alpha
   const c10::Scalar beta = args[3].toScalar();
@@ -106,11 +106,7 @@ constexpr auto kBatched = DispatchKey::FuncTorchBatched;
 constexpr auto kFront = DispatchKey::FuncTorchDynamicLayerFrontMode;
 
 const Family family("rewrites", {
-                                    {"aten::addbmm", kBatched, ignore_bias},
                                     {"aten::addmm", kBatched, ignore_bias},
-                                    {"aten::addmv", kBatched, ignore_bias},
-                                    {"aten::addr", kBatched, ignore_bias},
-                                    {"aten::baddbmm", kBatched, ignore_bias},
                                     {"aten::huber_loss", kBatched, broadcast_first},
                                     {"aten::mse_loss", kBatched, broadcast_first},
                                     {"aten::smooth_l1_loss", kBatched, broadcast_first},

@@ -24,7 +24,7 @@ def test_beta_zero_ignores_the_bias(product, in_dims, no_fallback):
     bias, a, b = (randn(*shape) if dim is None else randn(2, *shape) for shape, dim in pairs)
     fn = partial(product, beta=0, alpha=2)
     assert_matches_stock(itself, fn, in_dims, bias * math.nan, a, b)
-    for outer in OUTER:
+    for outer in OUTER if product is torch.addmm else ():  # the others are stock's
         assert_matches_stock(outer, fn, in_dims, bias, a, b)
 
 
