@@ -169,7 +169,14 @@ std::vector<Tensor> backward_jvp(const Call& call, at::TensorList t) {
 
 // Batch rules: the batch folds into N.
 
-Tensor fold(const Batched& x) { return x.front().flatten(0, 1); }
+// A copy keeps heads inside steps if they lay so. The result is laid out as the query is, and
+// callers view it as (N, L, H * E).
+Tensor fold(const Batched& x) {
+  const Tensor all = x.front();
+  const bool heads_inside =
+      all.dim() == 5 && all.sym_stride(2) > 0 && all.sym_stride(2) < all.sym_stride(3);
+  return heads_inside ? all.transpose(2, 3).flatten(0, 1).transpose(1, 2) : all.flatten(0, 1);
+}
 
 Mask fold_mask(const std::optional<Batched>& mask, const Batched& query) {
   if (!mask) return std::nullopt;

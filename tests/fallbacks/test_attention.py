@@ -224,6 +224,20 @@ def test_result_may_be_viewed_and_written_where_stocks_may():
     assert_close(*(vmap(gradients(partial(f, each), 1))(xs) for each in (sdpa, plain)))
 
 
+@pytest.mark.parametrize("query_dim", [None, 0, 1])
+def test_heads_that_were_split_by_a_view_may_be_joined_by_one(query_dim):
+    def f(query, key):
+        query, key = (x.view(3, 5, 2, 4).transpose(1, 2) for x in (query, key))
+        return sdpa(query, key, key).transpose(1, 2).view(3, 5, 8)
+
+    queries, keys = rnd(3, 3, 5, 8), rnd(3, 3, 5, 8)
+    shared = query_dim is None
+    rows = [queries[0]] * 3 if shared else queries.unbind(query_dim)
+    with batchrules.disabled():
+        expected = torch.stack(list(map(f, rows, keys)))
+    assert_close(vmap(f, (query_dim, 0))(queries[0] if shared else queries, keys), expected)
+
+
 @pytest.mark.parametrize("lead", [(0, 2, 2), (3, 0, 2), (1, 1, 1)])
 def test_empty_and_single_batches(lead):
     args = qkv(*lead)
