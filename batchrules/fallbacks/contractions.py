@@ -31,7 +31,8 @@ def einsum(equation: str, operands: list[Tensor], *, path: list[int] | None) -> 
         better = _replan(equation, tuple(path), *map(_describe, operands))
     except TypeError:  # a symbolic size has no hash, and planning with it would freeze it
         return NotImplemented
-    if better is None:
+    # Some steps promote dtypes and others refuse to, so a mix may work in torch's order alone.
+    if better is None or len({x.dtype for x in operands}) > 1:
         return NotImplemented
     return aten.einsum.default(equation, operands, path=better)  # here again, with nothing to gain
 

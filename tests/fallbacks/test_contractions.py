@@ -123,3 +123,9 @@ def test_a_trace_keeps_the_batch_size_symbolic(f):
     traced = make_fx(mapped, tracing_mode="symbolic")(rnd(7, 2, 4), *weights)
     x = rnd(9, 2, 4)
     assert_close(traced(x, *weights), torch.stack([f(row, *weights) for row in x]))
+
+
+def test_mixed_dtypes_that_torchs_order_promotes_still_work():
+    masks, x, weight = rnd(64, 16) > 0, rnd(16), rnd(16, 8)
+    got = vmap(lambda mask: torch.einsum("j,j,jk->k", mask, x, weight))(masks)
+    assert_close(got, (masks * x) @ weight)
