@@ -129,8 +129,6 @@ def layers(batch: int) -> dict[str, Case]:
         "batch_norm, eval": per_sample(
             lambda x, w: F.batch_norm(x * w, *stats, w), (32,), x(32, 8, 32)
         ),
-        "silu": per_sample(lambda x, w: F.silu(x * w), (64,), x(100, 64)),
-        "mish": per_sample(lambda x, w: F.mish(x * w), (64,), x(100, 64)),
     }
 
 

@@ -24,6 +24,7 @@ def cases(batch: int, n: int) -> dict[str, tuple[Any, ...]]:
     row, half, mask = x[:, 0].clone(), x[:, : n // 2].clone(), x > 0
     index = x.flatten(1).argsort()[:, : n * n // 16].clone()
     values, chosen = x.flatten(1).gather(1, index), x[:, mask[0]]
+    leaf = x.clone().requires_grad_()
 
     def unfolded(dim: int, size: int, step: int) -> tuple[Any, ...]:
         windows = x.unfold(dim + 1, size, step).contiguous()
@@ -44,6 +45,7 @@ def cases(batch: int, n: int) -> dict[str, tuple[Any, ...]]:
         "slice_scatter, shared self": (lambda s: x[0].slice_scatter(s, 0, 0, n, 2), half),
         "as_strided_scatter": (lambda x, s: x.as_strided_scatter(s, [n], [n + 1]), x, row),
         "masked_scatter": (torch.masked_scatter, x, mask, x.clone()),
+        "masked_scatter, under autograd": (torch.masked_scatter, x, mask, leaf),
         "masked_scatter, shared mask": (lambda x, s: x.masked_scatter(mask[0], s), x, chosen),
         "masked_scatter_backward": (lambda *a: aten.masked_scatter_backward(*a, [n, n]), x, mask),
         "masked_select_backward": (lambda g: aten.masked_select_backward(g, x[0], mask[0]), chosen),

@@ -63,6 +63,16 @@ bool contains(const std::vector<size_t>& indices, size_t i) {
   return std::ranges::find(indices, i) != indices.end();
 }
 
+c10::intrusive_ptr<Backward> attach(const std::shared_ptr<const Derivatives>& derivatives,
+                                    const Call& call) {
+  const auto node = c10::make_intrusive<Backward>(derivatives, call);
+  for (size_t i = 0; i < call.outputs.size(); ++i) {
+    const bool differentiable = contains(derivatives->differentiable_outputs, i);
+    torch::autograd::set_history(differentiable ? call.outputs[i] : Tensor(), node);
+  }
+  return node;
+}
+
 void set_tangents(const Derivatives& derivatives, Call primal) {
   std::vector<Tensor> tangents(primal.args.size());
   for (size_t i = 0; i < tangents.size(); ++i) {
@@ -100,12 +110,7 @@ struct AutogradKernel final : c10::OperatorKernel {
     }
 
     // In this order: tangents must see the outputs' history, and saved outputs their tangents.
-    const auto node =
-        reverse ? c10::make_intrusive<Backward>(derivatives, call) : c10::intrusive_ptr<Backward>();
-    for (size_t i = 0; node && i < call.outputs.size(); ++i) {
-      const bool differentiable = contains(derivatives->differentiable_outputs, i);
-      torch::autograd::set_history(differentiable ? call.outputs[i] : Tensor(), node);
-    }
+    const auto node = reverse ? attach(derivatives, call) : c10::intrusive_ptr<Backward>();
     if (forward) set_tangents(*derivatives, call);
     for (size_t i = 0; node && i < call.outputs.size(); ++i) {
       const bool saved = contains(derivatives->saved_outputs, i);
@@ -118,6 +123,19 @@ struct AutogradKernel final : c10::OperatorKernel {
 };
 
 }  // namespace
+
+void record(Derivatives derivatives, const Call& call) {
+  const auto asks = [](const c10::IValue& arg) {
+    return arg.isTensor() && torch::autograd::compute_requires_grad(arg.toTensor());
+  };
+  if (std::ranges::none_of(call.args, asks)) return;
+  const auto node = attach(std::make_shared<const Derivatives>(std::move(derivatives)), call);
+  for (size_t i = 0; i < call.args.size(); ++i) {
+    const Tensor arg = call.tensor(i);
+    if (arg.defined() && torch::autograd::isDifferentiableType(arg.scalar_type()))
+      node->args[i] = SavedVariable();
+  }
+}
 
 torch::CppFunction autograd_kernel(Derivatives derivatives) {
   return torch::CppFunction::makeFromBoxedFunctor(

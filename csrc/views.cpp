@@ -3,8 +3,6 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/Parallel.h>
 #include <ATen/ops/_assert_async.h>
-#include <ATen/ops/arange.h>
-#include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/diagonal_backward.h>
 #include <ATen/ops/select_backward.h>
@@ -13,14 +11,16 @@
 
 #include <numeric>
 
+#include "autograd.h"
 #include "plumbing.h"
 #include "views_kernel.h"
 
 namespace batchrules {
 namespace {
 
-// Whether a kernel may work on this tensor's memory, unseen by autograd, tracers and transforms.
-bool is_plain(const Tensor& tensor) {
+// Whether a kernel that records its own backward may work on this tensor's memory, unseen by
+// tracers and transforms.
+bool is_readable(const Tensor& tensor) {
   using c10::DispatchKey;
   constexpr c10::DispatchKeySet observers(
       {DispatchKey::Python, DispatchKey::PreDispatch, DispatchKey::Tracer});
@@ -28,8 +28,12 @@ bool is_plain(const Tensor& tensor) {
                     c10::autocast_dispatch_keyset;
   return keys.highestPriorityTypeId() == DispatchKey::CPU &&
          !c10::impl::tls_local_dispatch_key_set().included_.has_any(observers) &&
-         !(tensor.requires_grad() && c10::GradMode::is_enabled()) &&
          !tensor._fw_grad(/*level=*/0).defined();
+}
+
+// Whether any kernel may.
+bool is_plain(const Tensor& tensor) {
+  return is_readable(tensor) && !(tensor.requires_grad() && c10::GradMode::is_enabled());
 }
 
 // Fills a new tensor by calling fill(pointer to row i, i). Not through the dispatcher, where an
@@ -260,17 +264,64 @@ void check_mask(const Batched& mask) {
               "masked_scatter only supports boolean masks, but got ", mask.value.scalar_type());
 }
 
-// masked_scatter on rows, with a plain mask. Undefined if the kernel cannot take the values.
-Tensor spread(const Tensor& kept, const Tensor& set, const Tensor& given, SymIntArrayRef sizes) {
-  if (!is_plain(kept) || !is_plain(given)) return {};
-  return with_word(kept, [&]<class Word>(Word) {
-    const auto fill = [&](Word* out, int64_t i) {
-      checked_count(set, i, given.size(1));
-      views::spread(out, row<uint8_t>(set, i), row<Word>(given, i), row<Word>(kept, i),
-                    set.size(1));
-    };
-    return from_rows<Word>(sizes, kept.scalar_type(), sizes[0].expect_int(), fill);
-  });
+// masked_scatter on `count` rows, and its transpose. Each is the other's backward.
+Tensor spread(const Tensor& kept, const Tensor& set, const Tensor& given, const SymInt& count);
+Tensor pack(const Tensor& in, const Tensor& set, const SymInt& available, const SymInt& count);
+
+std::vector<Tensor> spread_vjp(const Call& call, at::TensorList grads,
+                               const std::vector<bool>& needed) {
+  const Tensor &grad = grads[0], set = call.tensor(2);
+  return {needed[0] ? grad.masked_fill(set, 0) : Tensor(),
+          needed[1] ? pack(grad.contiguous(), set, call.args[3].toSymInt(), grad.sym_size(0))
+                    : Tensor()};
+}
+
+std::vector<Tensor> pack_vjp(const Call& call, at::TensorList grads, const std::vector<bool>&) {
+  const Tensor &grad = grads[0], set = call.tensor(1);
+  return {spread(grad.new_zeros({1, set.size(1)}), set, grad.contiguous(), grad.sym_size(0))};
+}
+
+Tensor spread(const Tensor& kept, const Tensor& set, const Tensor& given, const SymInt& count) {
+  if (is_readable(kept) && is_readable(set) && is_readable(given)) {
+    const Tensor result = with_word(kept, [&]<class Word>(Word) {
+      const auto fill = [&](Word* out, int64_t i) {
+        checked_count(set, i, given.size(1));
+        views::spread(out, row<uint8_t>(set, i), row<Word>(given, i), row<Word>(kept, i),
+                      set.size(1));
+      };
+      return from_rows<Word>({count, set.size(1)}, kept.scalar_type(), count.expect_int(), fill);
+    });
+    if (result.defined()) {
+      record({"MaskedScatterBackward", {0}, {}, spread_vjp, nullptr},
+             {{kept, given, set, given.size(1)}, {result}});
+      return result;
+    }
+  }
+  // Place 0 is padding, read before the first element that is set.
+  const Tensor places = checked_places(set, given.sym_size(1)).expand_symint({count, -1});
+  const Tensor padded = at::constant_pad_nd(given, {1, 0}).expand_symint({count, -1});
+  return padded.gather(1, places).where(set, kept);
+}
+
+Tensor pack(const Tensor& in, const Tensor& set, const SymInt& available, const SymInt& count) {
+  if (is_readable(in) && is_readable(set)) {
+    const Tensor result = with_word(in, [&]<class Word>(Word) {
+      const int64_t width = available.expect_int();
+      const auto fill = [&](Word* out, int64_t i) {
+        std::fill(out + checked_count(set, i, width), out + width, Word(0));
+        views::pack(out, row<uint8_t>(set, i), row<Word>(in, i), set.size(1));
+      };
+      return from_rows<Word>({count, available}, in.scalar_type(), count.expect_int(), fill);
+    });
+    if (result.defined()) {
+      record({"MaskedScatterBackwardBackward", {0}, {}, pack_vjp, nullptr}, {{in, set}, {result}});
+      return result;
+    }
+  }
+  // Place 0 takes the elements that are not set, and is dropped.
+  const Tensor places = checked_places(set, available).mul(set).expand_symint({count, -1});
+  const Tensor zeros = in.new_zeros_symint({count, available + 1});
+  return zeros.scatter(1, places, in.expand_symint({count, -1})).slice(1, 1).contiguous();
 }
 
 Batched masked_scatter_rule(Batched self, Batched mask, Batched source) {
@@ -281,26 +332,7 @@ Batched masked_scatter_rule(Batched self, Batched mask, Batched source) {
   const SymDimVector to = at::infer_size_symdimvector(shape(self), shape(mask));
   const SymDimVector sizes = prepend(self.batch_size(), to);
   const Tensor kept = rows(self, to), set = rows(mask, to), given = rows(source, shape(source));
-
-  const auto all = [&](const Tensor& t) { return t.expand_symint({sizes[0], -1}); };
-
-  if (is_plain(set)) {
-    if (const Tensor result = spread(kept, set, given, sizes); result.defined()) {
-      return at_front(result);
-    }
-    // The kernel may not touch the values, but can still say where each comes from.
-    const int64_t size = set.size(1);
-    const Tensor order = at::arange(given.sym_size(1) + size, set.options().dtype(at::kLong));
-    const Tensor origins = spread(order.slice(0, 0, size).unsqueeze(0), set,
-                                  order.slice(0, size).unsqueeze(0), {sizes[0], size});
-    if (origins.defined()) {
-      return at_front(at::cat({all(kept), all(given)}, 1).gather(1, origins).reshape_symint(sizes));
-    }
-  }
-  // Place 0 is padding, read before the first element that is set.
-  const Tensor places = all(checked_places(set, given.sym_size(1)));
-  const Tensor padded = all(at::constant_pad_nd(given, {1, 0}));
-  return at_front(padded.gather(1, places).where(set, kept).reshape_symint(sizes));
+  return at_front(spread(kept, set, given, sizes[0]).reshape_symint(sizes));
 }
 
 Batched masked_scatter_backward_rule(Batched grad, Batched mask, SymIntArrayRef source_sizes) {
@@ -309,23 +341,7 @@ Batched masked_scatter_backward_rule(Batched grad, Batched mask, SymIntArrayRef 
   const SymDimVector sizes = prepend(grad.batch_size(), source_sizes);
   const SymInt available = c10::multiply_integers(source_sizes);
   const Tensor in = rows(grad, from), set = rows(mask, from);
-
-  if (is_plain(in) && is_plain(set)) {
-    const Tensor result = with_word(in, [&]<class Word>(Word) {
-      const int64_t width = available.expect_int();
-      const auto fill = [&](Word* out, int64_t i) {
-        std::fill(out + checked_count(set, i, width), out + width, Word(0));
-        views::pack(out, row<uint8_t>(set, i), row<Word>(in, i), set.size(1));
-      };
-      return from_rows<Word>(sizes, in.scalar_type(), sizes[0].expect_int(), fill);
-    });
-    if (result.defined()) return at_front(result);
-  }
-  // Place 0 takes the elements that are not set, and is dropped.
-  const Tensor places = checked_places(set, available).mul(set).expand_symint({sizes[0], -1});
-  const Tensor packed = in.new_zeros_symint({sizes[0], available + 1})
-                            .scatter(1, places, in.expand_symint({sizes[0], -1}));
-  return at_front(packed.slice(1, 1).reshape_symint(sizes).contiguous());
+  return at_front(pack(in, set, available, sizes[0]).reshape_symint(sizes));
 }
 
 // The result has the shape that input and mask broadcast to. Autograd sums it down.

@@ -305,3 +305,19 @@ def test_an_antidiagonal_of_interleaved_examples_is_read_and_written(layout):
     if layout != "overlapping":
         cleared = vmap(lambda x: x.as_strided_scatter(x.new_zeros(3), *antidiagonal(x)))(xs)
         assert cleared.equal(xs * (1 - torch.eye(3).flip(1)))
+
+
+@pytest.mark.parametrize("in_dims", [(0, 0, 0), (None, 0, None), (0, None, None), (None, None, 0)])
+def test_autograd_differentiates_a_mapped_masked_scatter_twice(in_dims):
+    batch = rand(3, 2, 4), coin(3, 2, 4), rand(3, 9)
+    x, mask, source = (t if d == 0 else t[0] for t, d in zip(batch, in_dims, strict=True))
+
+    def scattered(x, source):
+        source = source + 0
+        result = vmap(torch.masked_scatter, in_dims)(x, mask, source)
+        source.zero_()  # backward needs no values
+        return result.sin()
+
+    leaves = x.requires_grad_(), source.requires_grad_()
+    assert torch.autograd.gradcheck(scattered, leaves, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(scattered, leaves)
