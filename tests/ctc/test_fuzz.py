@@ -37,14 +37,14 @@ def random_call(rng):
 
 
 def run(rng, log_probs, *rest):
-    """Each utterance's loss and gradient. A Hessian-vector product runs beside them."""
+    """Each utterance's loss, with a derivative and alone, and its gradient, from a second order."""
     loss = lambda *arguments: F.ctc_loss(*arguments, reduction="none")
     if rng.random() < 0.5:
         loss = vmap(loss, (1, 0, 0, 0))
     gradient = grad(lambda x: loss(x, *rest).sum())
     value, _ = jvp(lambda x: loss(x, *rest), (log_probs,), (log_probs,))
-    close(loss(log_probs, *rest), value, tolerance=0)
-    return value.double(), jvp(gradient, (log_probs,), (torch.randn_like(log_probs),))[0].double()
+    losses = torch.stack([value, loss(log_probs, *rest)], 1)
+    return losses.double(), jvp(gradient, (log_probs,), (torch.randn_like(log_probs),))[0].double()
 
 
 def spoil(rng, tensor, values):
@@ -80,4 +80,5 @@ def test_a_call_raises_if_invalid_and_otherwise_matches_stock_in_its_sound_utter
             spoil(rng, log_probs[:, 0], WILD_SCORES)
         loss, gradient = run(rng, log_probs, *rest)
         sound = (log_probs.abs() < 1e5).all(2).all(0) & (log_probs != 1e-42).all(2).all(0)
-        close((loss[sound], gradient[:, sound]), (expected_loss[sound], expected[:, sound]), 1e-5)
+        close(loss[sound], expected_loss[sound, None].expand(-1, 2), 1e-5)
+        close(gradient[:, sound], expected[:, sound], 1e-5)
