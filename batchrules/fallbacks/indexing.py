@@ -146,7 +146,7 @@ def searchsorted(sequence: Tensor, value: float, **kwargs: Any) -> Any:
         return NotImplemented
     dtype = torch.result_type(sequence, value)
     values = torch.full((1,), value, dtype=dtype, device=sequence.device)
-    return torch.searchsorted(sequence, values, **kwargs).squeeze(0)
+    return torch.searchsorted(sequence.contiguous(), values, **kwargs).squeeze(0)
 
 
 def nonzero_static(op: OpOverload, self: Batched, *, size: int, fill_value: int) -> Any:

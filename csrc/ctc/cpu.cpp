@@ -3,15 +3,14 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <sys/mman.h>
 #include <torch/library.h>
-#include <unistd.h>
 
 #include <atomic>
 #include <cmath>
 #include <numeric>
 
 #include "batch.h"
+#include "tensor_memory.h"
 
 namespace batchrules::ctc {
 namespace {
@@ -19,9 +18,9 @@ namespace {
 // Less work than this, in cells or in scores, does not repay waking another thread.
 constexpr double kWorkPerThread = 16384;
 
-// Fresh memory costs a page fault for every 4 KB, which can outweigh the arithmetic. So each thread
-// keeps a workspace this small between calls, and a result this large asks for huge pages.
-constexpr size_t kFewMegabytes = 4 << 20;
+// Page faults on a fresh workspace can outweigh the arithmetic, so each thread keeps one this
+// small.
+constexpr size_t kKeptBytes = 4 << 20;
 
 // Calls f(i) for i in [0, count). Threads take turns at the list, as lengths differ.
 template <class F>
@@ -42,16 +41,7 @@ template <class T>
 void align(std::span<Job<T>> jobs) {
   thread_local Workspace workspace;
   Kernels<T>::align(jobs, workspace);
-  if (workspace.bytes() > kFewMegabytes) workspace = {};
-}
-
-void prefer_huge_pages([[maybe_unused]] const Tensor& tensor) {
-#if defined(MADV_HUGEPAGE)
-  if (tensor.nbytes() < kFewMegabytes) return;
-  const auto begin = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
-  const uintptr_t skipped = -begin % sysconf(_SC_PAGESIZE);
-  madvise(reinterpret_cast<void*>(begin + skipped), tensor.nbytes() - skipped, MADV_HUGEPAGE);
-#endif
+  if (workspace.bytes() > kKeptBytes) workspace = {};
 }
 
 // The kernels need the entries of a row side by side. A dim that is only expanded is not copied.
@@ -152,9 +142,7 @@ class Cpu {
 
  private:
   Tensor empty(c10::SymIntArrayRef sizes) const {
-    const Tensor result = at::detail::empty_cpu(C10_AS_INTARRAYREF_SLOW(sizes), shapes_.dtype);
-    prefer_huge_pages(result);
-    return result;
+    return with_huge_pages(at::detail::empty_cpu(C10_AS_INTARRAYREF_SLOW(sizes), shapes_.dtype));
   }
 
   // Calls f on the jobs of each group of utterances that the kernel wants to run together.

@@ -2,9 +2,9 @@
 #include <ATen/Parallel.h>
 #include <ATen/ops/bmm.h>
 #include <ATen/ops/mm.h>
-#include <sys/mman.h>
 
 #include "layer.h"
+#include "tensor_memory.h"
 
 namespace batchrules::rnn {
 namespace {
@@ -97,17 +97,8 @@ class Fused {
     }
   }
 
-  // Faulting in fresh 4 KB pages takes longer than filling them with gradients.
   Tensor allocate(c10::SymIntArrayRef shape) const {
-    Tensor result = layer_[kInput].new_empty_symint(shape);
-#ifdef MADV_HUGEPAGE
-    constexpr uintptr_t kHugePage = 2 << 20;
-    const auto start = reinterpret_cast<uintptr_t>(result.const_data_ptr());
-    const uintptr_t first = (start + kHugePage - 1) & -kHugePage;
-    const uintptr_t last = (start + result.nbytes()) & -kHugePage;
-    if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
-#endif
-    return result;
+    return with_huge_pages(layer_[kInput].new_empty_symint(shape));
   }
 
   Tensor operand(size_t i) const { return layer_[i].defined() ? layer_[i].contiguous() : Tensor(); }

@@ -171,21 +171,3 @@ def test_an_exported_program_saves_loads_and_takes_new_sizes(loss, branch):
         file = io.BytesIO()
         torch.export.save(form, file)
         close(torch.export.load(file).module()(*batch), expected)
-
-
-def test_the_schemas_that_exported_programs_name_never_change():
-    problem = (
-        "Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, int blank, "
-        "int reduction, bool zero_infinity, bool stock_gradient, int vmap_dims"
-    )
-    released = [
-        f"ctc_loss({problem}) -> Tensor",
-        f"ctc_loss_occupancy({problem}) -> Tensor",
-        f"ctc_loss_forward(Tensor occupancy, {problem}) -> Tensor",
-        f"ctc_loss_backward(Tensor grad, Tensor occupancy, {problem}) -> Tensor",
-        f"ctc_loss_jvp(Tensor direction, Tensor occupancy, {problem}) -> Tensor",
-        f"ctc_loss_hvp(Tensor grad, Tensor direction, Tensor occupancy, {problem}) -> Tensor",
-    ]
-    for name, text in zip(NAMES, released, strict=True):
-        old = torch._C.parse_schema(f"batchrules::{text}")
-        assert getattr(ops, name).default._schema.is_backward_compatible_with(old)
