@@ -1,3 +1,4 @@
+import functools
 from collections import Counter
 
 import pytest
@@ -41,5 +42,9 @@ def test_a_result_that_is_contiguous_in_the_loop_can_be_viewed(fn):
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_a_result_whose_length_depends_on_values_can_be_traced(fn):
     xs = torch.tensor([[0, 2, 1], [2, 1, 0]])
+    if fn is torch.repeat_interleave and torch.__version__ >= "2.14":
+        with pytest.raises(RuntimeError, match="output_size"):  # stock no longer loops over it
+            make_fx(lambda xs: vmap(torch.repeat_interleave)(xs))(xs)
+        fn = functools.partial(fn, output_size=3)
     graph = make_fx(lambda xs: vmap(fn)(xs))(xs)
     assert graph(xs.flip(0)).equal(torch.stack([fn(x) for x in xs.flip(0)]))
