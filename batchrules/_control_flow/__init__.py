@@ -1,0 +1,1 @@
+"""Values and shapes that differ between examples, and `batchrules.vmap`."""

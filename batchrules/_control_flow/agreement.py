@@ -1,0 +1,96 @@
+"""The one policy for code that looks at a batched value: answer if the examples agree.
+
+If they do not, `batchrules.vmap` splits the batch by their answers, and torch's `vmap` raises.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from batchrules._core import transforms
+from batchrules._plumbing import Batched
+
+_SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_MOST_SHOWN = 8  # elements of an answer that an error quotes
+
+# Takes the question and a row of integers for each example, and abandons the running call.
+Splitter = Callable[[str, Tensor], NoReturn]
+
+
+class _Splitters(threading.local):
+    def __init__(self) -> None:
+        self.by_level: dict[int, tuple[int, Splitter]] = {}  # each with the size of its batch
+
+
+splitters = _Splitters()
+
+
+def agreed_value(answers: Tensor | Batched, question: str) -> Tensor | None:
+    """The value that `answers` has in every example of every enclosing vmap.
+
+    Args:
+        answers: Any shape, as one example sees it. In a batch rule it may be a `Batched`.
+        question: What the code asked for, as in "the result of .item()".
+
+    Returns:
+        A plain CPU tensor of that shape, to be read with `.tolist()`, or None for an empty batch.
+    """
+    if isinstance(answers, Batched):
+        bdim = answers.bdim
+        answers = answers.value if bdim is None else transforms.as_example(answers.value, bdim)
+    values, levels = transforms.unwrap(answers)
+    if transforms.is_traced() or values.is_meta:
+        _refuse_to_trace(question)
+    if 0 in values.shape[: len(levels)]:
+        return None
+    with transforms.outside_transforms():
+        values = values.cpu()
+        bits = _bits(values)
+        for dim, level in enumerate(levels):
+            if not bits.equal(bits.narrow(dim, 0, 1).expand_as(bits)):
+                _disagree(question, values, bits, dim, level, len(levels))
+        return values[(0,) * len(levels)]
+
+
+def agreed_int(answers: Tensor | Batched, question: str, if_empty: int = 0) -> int:
+    """`agreed_value` of one integer or boolean. An empty batch answers `if_empty`."""
+    value = agreed_value(answers, question)
+    with transforms.outside_transforms():
+        return if_empty if value is None else int(value)
+
+
+def _bits(values: Tensor) -> Tensor:
+    """Integers that are equal where Python could not tell the values apart, as for two NaNs."""
+    if values.is_complex():
+        values = torch.view_as_real(values.resolve_conj())
+    if values.is_floating_point():
+        values = values.where(values == values, torch.nan)
+    return values.view(_SAME_WIDTH[values.element_size()])
+
+
+def _disagree(
+    question: str, values: Tensor, bits: Tensor, dim: int, level: int, batch_dims: int
+) -> NoReturn:
+    rows = bits.movedim(dim, 0).reshape(bits.shape[dim], -1)
+    size, split = splitters.by_level.get(level, (None, None))
+    if split is not None and size == len(rows):
+        split(question, rows)
+    other = int((rows != rows[0]).any(1).nonzero()[0])
+    detail = f"examples 0 and {other} differ"
+    if batch_dims == 1 and values[0].numel() <= _MOST_SHOWN:
+        detail = f"{values[0].tolist()} in example 0, {values[other].tolist()} in example {other}"
+    raise RuntimeError(
+        f"vmap: the examples disagree about {question} ({detail}). torch.vmap runs your code once "
+        "for all of them, so it cannot follow data-dependent control flow or shapes. Use "
+        "batchrules.vmap, which splits the batch into groups that agree."
+    )
+
+
+def _refuse_to_trace(question: str) -> NoReturn:
+    raise RuntimeError(
+        f"vmap: {question} is data-dependent, so it is not known while a graph is traced or on "
+        "tensors without data. Rewrite the code with torch.where and masks, or run it untraced."
+    )

@@ -1,0 +1,1 @@
+"""Access to functorch's internals."""

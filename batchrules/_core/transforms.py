@@ -1,0 +1,73 @@
+"""Reads the stack of transforms, and the wrappers that they put around a tensor."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch.autograd import forward_ad
+
+_C: Any = torch._C  # its stubs lack some of the names used here
+_Kind = _functorch.TransformType
+_Mode = _C._TorchDispatchModeKey
+
+# A block in which ops on plain tensors give plain tensors, whatever transforms are active.
+outside_transforms = _C._DisableFuncTorch
+
+
+def unwrap(tensor: Tensor) -> tuple[Tensor, list[int]]:
+    """The plain tensor inside all wrappers, and the levels of the vmaps that batch it.
+
+    The levels go from the outermost in, and the result has a leading dim for each. It is a view
+    that autograd does not know of. Work on it inside `outside_transforms()`.
+    """
+    dims: list[int] = []
+    levels: list[int] = []
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        if _functorch.is_batchedtensor(tensor):
+            bdim = _functorch.maybe_get_bdim(tensor)
+            dims = [bdim, *(dim + (dim >= bdim) for dim in dims)]
+            levels.insert(0, _functorch.maybe_get_level(tensor))
+        elif _functorch.is_functionaltensor(tensor):
+            torch._sync(tensor)
+        tensor = _functorch.get_unwrapped(tensor)
+    with outside_transforms():
+        front = list(range(len(dims)))
+        plain = tensor.data if tensor.requires_grad else tensor
+        return plain if dims == front else plain.movedim(dims, front), levels
+
+
+def batch_levels(tensor: Tensor) -> set[int]:
+    """The levels of the vmaps that batch it."""
+    levels = set()
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        if _functorch.is_batchedtensor(tensor):
+            levels.add(_functorch.maybe_get_level(tensor))
+        tensor = _functorch.get_unwrapped(tensor)
+    return levels
+
+
+def as_example(batch: Tensor, bdim: int) -> Tensor:
+    """Inside a batch rule, wraps a tensor again, so that it looks as it does to one example."""
+    return _functorch._add_batch_dim(batch, bdim, _functorch.current_level())
+
+
+def is_transformed() -> bool:
+    """Whether any transform is active, or plain forward mode."""
+    return _functorch.peek_interpreter_stack() is not None or forward_ad._current_level >= 0
+
+
+def is_differentiated() -> bool:
+    """Whether `grad`, `jvp` or one of their kin is active, or plain forward mode."""
+    stack = _functorch.get_interpreter_stack() or ()
+    return forward_ad._current_level >= 0 or any(x.key() in (_Kind.Grad, _Kind.Jvp) for x in stack)
+
+
+def is_traced() -> bool:
+    """Whether a graph is being recorded, in which a value read now would become a constant."""
+    return (
+        _C._get_dispatch_mode(_Mode.PROXY) is not None
+        or _C._get_dispatch_mode(_Mode.FAKE) is not None
+        or _C._is_tracing()
+        or _C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.PreDispatch)
+    )
