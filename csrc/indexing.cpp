@@ -1,11 +1,13 @@
-// Stock's rules for x[...] and x[...] = v misplace dims for two forms of index. These kernels
-// rewrite such a call in a form that stock gets right, and decline every other.
-#include "registry.h"
+// x[...] and x[...] = v. Stock's rules refuse a batched mask, and misplace dims for two other forms
+// of index. These kernels rewrite such a call in a form that stock gets right, and decline the
+// rest.
+#include <ATen/ExpandUtils.h>
+
+#include "plumbing.h"
 
 namespace batchrules {
 namespace {
 
-using at::Tensor;
 using Indices = c10::List<std::optional<Tensor>>;
 
 bool is_mask(const Tensor& index) {
@@ -20,25 +22,38 @@ c10::IValue* arguments(const c10::OperatorHandle& op, Stack& stack) {
   return &stack[stack.size() - op.schema().arguments().size()];
 }
 
-// Stock takes a mask to give the result as many dims as it has, but it gives one.
+// The mask must have the shape of the dims that it covers, which start at `dim`.
+void check_mask(const Tensor& self, const Tensor& mask, int64_t dim) {
+  TORCH_CHECK_INDEX(dim + mask.dim() <= self.dim(), "too many indices for tensor of dimension ",
+                    self.dim());
+  TORCH_CHECK_INDEX(self.sym_sizes().slice(dim, mask.dim()) == mask.sym_sizes(),
+                    "The shape of the mask ", mask.sym_sizes(),
+                    " does not match the shape of the indexed tensor ", self.sym_sizes(),
+                    " from dim ", dim, " on");
+}
+
+// Replaces a mask by the places that it selects. For a batched mask, nonzero asks the examples to
+// agree on their count. A shared one needs this only among other indices: stock takes it to give
+// the result as many dims as it has, but it gives one.
 bool unpack_masks(const c10::OperatorHandle& op, Stack& stack) {
   c10::IValue* args = arguments(op, stack);
   const Indices indices = args[1].toOptionalTensorList();
-  if (indices.size() == 1) return false;
-
-  const c10::SymIntArrayRef sizes = args[0].toTensor().sym_sizes();
   Indices unpacked;
+  int64_t dim = 0;
+  bool changed = false;
   for (size_t i = 0; i < indices.size(); ++i) {
     const Tensor index = index_at(indices, i);
-    if (!index.defined() || !is_mask(index) || index.dim() < 2) {
+    const int64_t mask_rank = index.defined() && is_mask(index) ? index.dim() : 0;
+    if (mask_rank > 0 && (is_batched(index) || (mask_rank > 1 && indices.size() > 1))) {
+      check_mask(args[0].toTensor(), index, dim);
+      for (const Tensor& places : index.nonzero().unbind(1)) unpacked.push_back(places);
+      changed = true;
+    } else {
       unpacked.push_back(indices.get(i));
-      continue;
     }
-    const size_t dim = unpacked.size(), rank = index.dim();
-    if (dim + rank > sizes.size() || sizes.slice(dim, rank) != index.sym_sizes()) return false;
-    for (const Tensor& places : index.nonzero().unbind(1)) unpacked.push_back(places);
+    dim += std::max<int64_t>(mask_rank, 1);
   }
-  if (unpacked.size() == indices.size()) return false;
+  if (!changed) return false;
   args[1] = unpacked;
   op.callBoxed(stack);
   return true;
@@ -82,6 +97,76 @@ bool indexed_dims_first(const c10::OperatorHandle& op, Stack& stack) {
   return true;
 }
 
+// The position of a batched mask that is the only index apart from slices.
+std::optional<int64_t> lone_batched_mask(const Indices& indices) {
+  std::optional<int64_t> found;
+  for (size_t i = 0; i < indices.size(); ++i) {
+    const Tensor index = index_at(indices, i);
+    if (!index.defined()) continue;
+    if (found || !is_mask(index) || index.dim() == 0 || !is_batched(index)) return std::nullopt;
+    found = i;
+  }
+  return found;
+}
+
+bool has_no_examples(const Tensor& tensor) {
+  return std::ranges::any_of(batch_sizes(tensor),
+                             [](const SymInt& size) { return size.maybe_as_int() == 0; });
+}
+
+// index_put as a `where`, if every place that a batched mask selects gets the same values. The
+// examples' counts then need not agree.
+std::optional<Tensor> put_by_where(const Tensor& self, const Indices& indices, Tensor values,
+                                   bool accumulate) {
+  const auto dim = lone_batched_mask(indices);
+  if (!dim || std::ssize(indices) > self.dim()) return std::nullopt;
+  Tensor mask = index_at(indices, *dim);
+  check_mask(self, mask, *dim);
+
+  // Like the op, convert a single value that is assigned, and nothing else.
+  const bool converts =
+      !accumulate && values.sym_numel() == 1 && (self.is_complex() || !values.is_complex());
+  TORCH_CHECK(converts || values.scalar_type() == self.scalar_type(),
+              "index_put: the dtypes must match, but the destination is ", self.scalar_type(),
+              " and the values are ", values.scalar_type());
+
+  // In self[indices] the mask's dims have become one, as long as the mask's count.
+  const int64_t trailing = self.dim() - *dim - mask.dim();
+  if (const int64_t counted = values.dim() - trailing - 1; counted >= 0) {
+    if (values.sym_size(counted) != 1) {
+      if (!has_no_examples(mask)) return std::nullopt;
+      values = values.sum(counted, /*keepdim=*/true, values.scalar_type());  // any count fits
+    }
+    for (int64_t d = 1; d < mask.dim(); ++d) values = values.unsqueeze(counted);
+  }
+  TORCH_CHECK(at::is_expandable_to(values.sym_sizes(), self.sym_sizes()),
+              "shape mismatch: values of shape ", values.sym_sizes(),
+              " cannot be broadcast to what the mask selects from shape ", self.sym_sizes());
+
+  for (int64_t d = 0; d < trailing; ++d) mask = mask.unsqueeze(-1);
+  mask = mask.to(self.device(), at::kBool);
+  values = values.to(self.device(), self.scalar_type());
+  return (accumulate ? self.add(values) : values).where(mask, self);
+}
+
+// These come before autograd, whose formula for the values' gradient reads through the mask.
+std::optional<Tensor> index_put(const Tensor& self, const Indices& indices, const Tensor& values,
+                                bool accumulate) {
+  const auto result = put_by_where(self, indices, values, accumulate);
+  return result && self.is_contiguous() ? result->contiguous() : result;
+}
+
+std::optional<Tensor> index_put_(const Tensor& self, const Indices& indices, const Tensor& values,
+                                 bool accumulate) {
+  const auto result = put_by_where(self, indices, values, accumulate);
+  return result ? std::optional(self.copy_(*result)) : std::nullopt;
+}
+
+std::optional<Tensor> index_put_impl_(const Tensor& self, const Indices& indices,
+                                      const Tensor& values, bool accumulate, bool /*unsafe*/) {
+  return index_put_(self, indices, values, accumulate);
+}
+
 constexpr auto kBatched = c10::DispatchKey::FuncTorchBatched;
 
 const Family indexing("indexing", {
@@ -89,6 +174,9 @@ const Family indexing("indexing", {
                                       {"aten::index_put", kBatched, unpack_masks},
                                       {"aten::index_put_", kBatched, indexed_dims_first},
                                       {"aten::_index_put_impl_", kBatched, indexed_dims_first},
+                                      intercept<index_put>("aten::index_put"),
+                                      intercept<index_put_>("aten::index_put_"),
+                                      intercept<index_put_impl_>("aten::_index_put_impl_"),
                                   });
 
 }  // namespace

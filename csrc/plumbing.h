@@ -1,7 +1,9 @@
 // Unwrap, call the rule, wrap: the one file that knows functorch's internals.
 #pragma once
 
+#include <ATen/FunctionalTensorWrapper.h>
 #include <ATen/functorch/PlumbingHelper.h>
+#include <ATen/functorch/TensorWrapper.h>
 
 // Second: its names would make calls in the header above ambiguous.
 #include <ATen/LegacyBatchedTensorImpl.h>
@@ -59,6 +61,25 @@ inline SymDimVector prepend(const SymInt& size, SymIntArrayRef sizes) {
 
 // Where an example's dim lies once the batch dim is first.
 inline int64_t shifted(int64_t dim, int64_t rank) { return c10::maybe_wrap_dim(dim, rank) + 1; }
+
+// The batch size of each vmap that batches a tensor, whatever other transforms wrap it.
+inline SymDimVector batch_sizes(Tensor tensor) {
+  SymDimVector sizes;
+  while (true) {
+    if (const auto* batched = at::functorch::maybeGetBatchedImpl(tensor)) {
+      sizes.push_back(batched->value().sym_size(batched->bdim()));
+      tensor = batched->value();
+    } else if (const auto* tracked = at::functorch::maybeGetTensorWrapper(tensor)) {
+      tensor = tracked->value();
+    } else if (at::functionalization::impl::isFunctionalTensor(tensor)) {
+      tensor = at::functionalization::impl::unsafeGetFunctionalWrapper(tensor)->value();
+    } else {
+      return sizes;
+    }
+  }
+}
+
+inline bool is_batched(const Tensor& tensor) { return !batch_sizes(tensor).empty(); }
 
 namespace detail {
 

@@ -1,9 +1,7 @@
 """Rule shapes for the ops of neural network layers."""
 
 import functools
-import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 import torch
@@ -51,15 +49,6 @@ def unfold(tensor: Tensor, like: Batched) -> Tensor:
     return tensor.unflatten(0, (like.batch_size, like.shape[0]))
 
 
-def caller(skipping: str) -> FrameType:
-    """The nearest Python frame outside this package and the modules that start with `skipping`."""
-    frame = sys._getframe()
-    skipped = ("batchrules.", skipping)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(skipped):
-        frame = frame.f_back
-    return frame
-
-
 def is_constant(*tensors: Tensor) -> bool:
     """Whether no transform and no autograd watches these, so that any arithmetic will do."""
     return not any(
@@ -68,13 +57,3 @@ def is_constant(*tensors: Tensor) -> bool:
         or forward_ad._current_level >= 0
         for tensor in tensors
     )
-
-
-def batch_levels(tensor: Tensor) -> set[int]:
-    """The enclosing vmaps that batch it."""
-    levels = set()
-    while _functorch.is_functorch_wrapped_tensor(tensor):
-        if _functorch.is_batchedtensor(tensor):
-            levels.add(_functorch.maybe_get_level(tensor))
-        tensor = _functorch.get_unwrapped(tensor)
-    return levels

@@ -137,27 +137,6 @@ def composites(*ops: OpOverload) -> dict[OpOverload, decompose]:
     return {op: decompose(definition(op)) for op in ops}
 
 
-def is_traced() -> bool:
-    """Whether a graph is being recorded, which a rule that reads values would break."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
-
-
-def common(values: Tensor, complaint: str, if_none: int = 0) -> int:
-    """The one integer that every example has, in every enclosing vmap."""
-    values = torch.func.debug_unwrap(values)
-    if values.numel() == 0:
-        return if_none
-    low, high = map(int, values.aminmax())
-    if low != high:
-        raise RuntimeError(f"vmap: {complaint} (from {low} to {high}).")
-    return low
-
-
-def common_length(op: OpOverload, lengths: Tensor, if_none: int = 0) -> int:
-    """The length of a result that depends on values, which must not differ between examples."""
-    return common(lengths, f"{op.name()} gives the examples differently shaped results", if_none)
-
-
 def _is_in_place(op: OpOverload) -> bool:
     return torch.Tag.inplace in op.tags
 

@@ -8,10 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._ops import OpOverload
 
+from batchrules._core.transforms import batch_levels
 from batchrules._plumbing import Batched, decompose, intercept
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require, require_range
-from batchrules.fallbacks._layers import batch_levels, fold, is_constant, or_empty
+from batchrules.fallbacks._layers import fold, is_constant, or_empty
 from batchrules.fallbacks._shapes import composites
 
 SUM, MEAN, MAX = range(3)

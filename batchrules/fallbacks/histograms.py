@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from batchrules._control_flow.agreement import agreed_int
+from batchrules._core.transforms import is_traced
 from batchrules._plumbing import Batched
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require
-from batchrules.fallbacks._shapes import common_length, composites, is_traced
+from batchrules.fallbacks._shapes import composites
 
 _DTYPES = (torch.float32, torch.float64)  # narrower ones round at every step of the kernel
 
@@ -176,7 +178,8 @@ def bincount(op: OpOverload, self: Batched, weights: Batched | None, minlength: 
         return places.new_zeros(self.batch_size, minlength)
     least = Batched(places.amin(1), 0)
     require(least.value >= 0, least, "bincount: least input", "none may be negative", RuntimeError)
-    bins = common_length(op, (places.amax(1) + 1).clamp(min=minlength), if_none=minlength)
+    lengths = Batched((places.amax(1) + 1).clamp(min=minlength), 0)
+    bins = agreed_int(lengths, "the length of bincount's result", if_empty=minlength)
     starts = torch.arange(self.batch_size, device=places.device)[:, None] * bins
     amounts = None if weights is None else weights.front().flatten()
     counts = op((places + starts).flatten(), amounts, self.batch_size * bins)

@@ -10,13 +10,11 @@ from torch._ops import OpOverload
 
 from batchrules._plumbing import Batched, decompose
 from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._bounds import require, require_range
+from batchrules.fallbacks._bounds import require_range
 from batchrules.fallbacks._shapes import (
     along_dim,
     check_writable,
-    common_length,
     composites,
-    is_traced,
     result_type,
     shifted,
     through_copy,
@@ -108,15 +106,6 @@ def _scaled(tensor: Tensor, alpha: Any) -> Tensor:
     return tensor if alpha == 1 else (tensor * alpha).to(tensor.dtype)
 
 
-def masked_select(op: OpOverload, self: Batched, mask: Batched) -> Any:
-    """Stock searches the shared mask once for each example, and fails on an empty batch."""
-    if mask.bdim is not None or mask.value.dtype != torch.bool:
-        return NotImplemented
-    values, chosen = torch.broadcast_tensors(self.front(mask.rank), mask.aligned(self.rank))
-    places = mask.value.expand(chosen.shape[1:]).flatten().nonzero().squeeze(1)
-    return Batched(values, 0, self.batch_size).flat().index_select(1, places)
-
-
 def isin(op: OpOverload, elements: Batched, tests: Any, *, invert: bool, **kwargs: Any) -> Any:
     if not isinstance(tests, Batched):
         return Batched(op(elements.value, tests, invert=invert, **kwargs), elements.bdim)
@@ -162,48 +151,6 @@ def nonzero_static(op: OpOverload, self: Batched, *, size: int, fill_value: int)
     return torch.stack(coordinates, 2).masked_fill((places == seen.shape[1])[..., None], fill_value)
 
 
-# The shapes of the next results depend on values. Like stock's loop, they need examples that agree.
-
-
-def argwhere(op: OpOverload, self: Batched) -> Any:
-    if is_traced():
-        return NotImplemented
-    size = common_length(op, self.flat().bool().sum(1))
-    return op(self.front())[:, 1:].reshape(self.batch_size, size, self.rank)
-
-
-def unique(op: OpOverload, self: Batched, sort: bool, return_inverse: bool) -> Any:
-    if is_traced():
-        return NotImplemented
-    ordered, order = self.flat().sort()
-    changes = ordered[:, 1:] != ordered[:, :-1]
-    groups = torch.constant_pad_nd(changes, (1, 0)).cumsum(1)[:, : ordered.shape[1]]
-    size = common_length(op, changes.sum(1) + 1) if ordered.shape[1] else 0
-    values = ordered.new_empty(self.batch_size, size).scatter(1, groups, ordered)
-    if not return_inverse:
-        return values, groups.new_empty(self.batch_size, 0)
-    return values, groups.scatter(1, order, groups).reshape(self.batch_size, *self.shape)
-
-
-def repeat_interleave(op: OpOverload, repeats: Batched, *, output_size: int | None) -> Any:
-    if repeats.rank != 1 or repeats.value.dtype not in (torch.int, torch.long):
-        return NotImplemented
-    if output_size is None and is_traced():
-        return NotImplemented
-    counts = repeats.front()
-    totals = counts.sum(1)
-    size = common_length(op, totals) if output_size is None else output_size
-    name = "repeat_interleave: repeats"
-    require(repeats.value >= 0, repeats, name, "it cannot be negative", RuntimeError)
-    require(totals == size, Batched(totals, 0), f"{name}' sum", "output_size is not", RuntimeError)
-    # The index goes up by one wherever a run ends.
-    ends = counts.cumsum(1)
-    steps = counts.new_zeros(repeats.batch_size, size + 1).scatter_add(
-        1, ends, counts.new_ones(()).expand_as(ends)
-    )
-    return steps[:, :size].cumsum(1, dtype=counts.dtype)
-
-
 RULES = {
     aten.take.default: take,
     aten.put_.default: put_,
@@ -217,14 +164,10 @@ RULES = {
     aten.scatter_.value: along_dim,
     aten.scatter_.value_reduce: along_dim,
     aten.masked_scatter_.default: through_copy(torch.masked_scatter),
-    aten.masked_select.default: masked_select,
     aten.isin.Scalar_Tensor: decompose(scalar_isin),
     aten.isin.Tensor_Scalar: isin,
     aten.isin.Tensor_Tensor: isin,
     aten.searchsorted.Scalar: decompose(searchsorted),
     aten.nonzero_static.default: nonzero_static,
-    aten.argwhere.default: argwhere,
-    aten._unique.default: unique,
-    aten.repeat_interleave.Tensor: repeat_interleave,
     **composites(aten.cummaxmin_backward.default),
 }

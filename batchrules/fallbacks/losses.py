@@ -4,14 +4,13 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch._ops import OpOverload
 
+from batchrules._core.transforms import batch_levels
 from batchrules._plumbing import Batched, intercept
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require_range
-from batchrules.fallbacks._layers import batch_levels, caller
 from batchrules.fallbacks._shapes import composites
 
 NONE, MEAN, SUM = range(3)
@@ -175,18 +174,6 @@ def smoothed_cross_entropy(
     return (1 - smoothing) * labelled - smoothing * uniform
 
 
-def variance_check(condition: Tensor) -> Any:
-    """Answers `if torch.any(var < 0): raise` in `F.gaussian_nll_loss` for the batch as a whole.
-
-    That loss is Python code, and this `if` is all that keeps vmap from it. Any other branch on a
-    batched value remains an error, as its answer could differ between examples.
-    """
-    frame = caller(skipping="torch.utils.")
-    if frame.f_code is F.gaussian_nll_loss.__code__ and batch_levels(condition):
-        return bool(torch._is_any_true(condition))
-    return NotImplemented
-
-
 RULES = {
     **composites(
         aten.multilabel_margin_loss.default,
@@ -201,5 +188,4 @@ RULES = {
     aten.multilabel_margin_loss_forward.default: multilabel_margin,
     aten.multilabel_margin_loss_backward.default: multilabel_margin_backward,
     aten.cross_entropy_loss.default: intercept(smoothed_cross_entropy),
-    aten.is_nonzero.default: intercept(variance_check),
 }

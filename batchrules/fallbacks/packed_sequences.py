@@ -9,8 +9,9 @@ import itertools
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._C import _functorch
 
+from batchrules._control_flow.agreement import agreed_value
+from batchrules._core import transforms
 from batchrules._plumbing import intercept
 from batchrules.fallbacks._aten import aten
 
@@ -22,24 +23,14 @@ def shared_integers(tensor: Tensor, name: str) -> list[int]:
             f"'{name}' must be a non-empty 1D CPU int64 tensor, but is {tensor.dtype} "
             f"on {tensor.device} with shape {tuple(tensor.shape)}"
         )
-    dim, size = 0, len(tensor)
-    while _functorch.is_functorch_wrapped_tensor(tensor):
-        if _functorch.is_functionaltensor(tensor):
-            torch._sync(tensor)
-        dim += 0 <= _functorch.maybe_get_bdim(tensor) <= dim
-        tensor = _functorch.get_unwrapped(tensor)
-    with torch._C._DisableFuncTorch():
-        rows = tensor.movedim(dim, -1).reshape(-1, size).tolist()
-    if not rows:
+    values: Tensor | None
+    values, levels = transforms.unwrap(tensor)
+    if levels:
+        values = agreed_value(tensor, f"a packed sequence's '{name}'")
+    if values is None:
         raise RuntimeError(f"'{name}' is mapped over no examples, so it gives no packed shape")
-    for example, row in enumerate(rows):
-        if row != rows[0]:
-            raise RuntimeError(
-                f"'{name}' of example {example} is {row}, but that of example 0 is {rows[0]}. "
-                "Under vmap, packed sequences must share their lengths, which set their shape. "
-                "Run the layer on the padded input instead: see docs/recurrent.md in batchrules."
-            )
-    return rows[0]
+    with transforms.outside_transforms():
+        return values.tolist()
 
 
 def runs_of(batch_sizes: list[int]) -> list[tuple[int, int]]:

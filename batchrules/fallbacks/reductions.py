@@ -9,29 +9,7 @@ from torch._ops import OpOverload
 from batchrules._plumbing import Batched, decompose
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require, require_range
-from batchrules.fallbacks._shapes import along_dim, common, composites, reduction, shifted
-
-
-def equal(op: OpOverload, self: Batched, other: Batched) -> bool:
-    """One bool can answer for a batch only if its examples agree, as they do in torch's checks."""
-    if self.shape != other.shape:
-        return False
-    same = (self.flat() == other.flat()).all(1)
-    complaint = "torch.equal is data-dependent control flow, and the examples' answers differ"
-    # No example has an answer in an empty batch, and torch's checks ask whether input is valid.
-    return bool(common(same, complaint, if_none=True))
-
-
-def item(op: OpOverload, self: Batched) -> Any:
-    """The backward of a product by index asks if one has two zeros, to bar a second backward."""
-    node = torch._C._current_autograd_node()
-    if node is None or node.name() not in ("IndexReduceBackward0", "ScatterReduceBackward0"):
-        return NotImplemented
-    if not torch._is_all_true(~self.value):  # the node that bars it cannot take a batch
-        raise RuntimeError(
-            'vmap cannot differentiate reduce="prod" where two or more zeros meet in one product.'
-        )
-    return False
+from batchrules.fallbacks._shapes import along_dim, composites, reduction, shifted
 
 
 def assert_async(op: OpOverload, self: Batched, *message: str) -> Any:
@@ -94,9 +72,6 @@ RULES = {
     aten.linalg__powsum.default: reduction,
     aten.norm.ScalarOpt_dim_dtype: reduction,
     aten.norm.ScalarOpt_dtype: decompose(norm),
-    aten._local_scalar_dense.default: item,
-    aten.item.default: item,
-    aten.equal.default: equal,
     aten._assert_async.default: assert_async,
     aten._assert_async.msg: assert_async,
     aten.renorm.default: renorm,

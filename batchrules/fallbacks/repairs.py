@@ -12,7 +12,6 @@ from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require_range
 from batchrules.fallbacks._shapes import (
     check_writable,
-    common,
     pointwise,
     result_type,
     shifted,
@@ -112,14 +111,6 @@ def pinv(op: OpOverload, self: Batched, *, hermitian: bool, **tolerances: Batche
     return op(self.front(rank + 2), hermitian=hermitian, **aligned)
 
 
-def allclose(op: OpOverload, self: Batched, other: Batched, *tolerances: Any) -> bool:
-    """As for `equal`, the examples must agree. The backward of a complex SVD asks this."""
-    close = torch.isclose(self.aligned(other.rank), other.aligned(self.rank), *tolerances)
-    answers = Batched(close, 0, self.batch_size).flat().all(1)
-    complaint = "torch.allclose is data-dependent control flow, and the examples' answers differ"
-    return bool(common(answers, complaint, if_none=True))
-
-
 def linspace(start: Any, end: Any, steps: int, *, dtype: Any, device: Any, **_: Any) -> Any:
     """Stock takes its steps in float32, whatever the dtype."""
     ends = [each for each in (start, end) if isinstance(each, Tensor)]
@@ -153,7 +144,6 @@ RULES = {
     aten._euclidean_dist.default: euclidean_dist,
     aten.lu_unpack.default: lu_unpack,
     aten.linalg_lu_solve.default: lu_solve,
-    aten.allclose.default: allclose,
     aten.linalg_pinv.atol_rtol_tensor: pinv,
     aten._prelu_kernel_backward.default: pointwise,  # stock's does not nest
     **{getattr(aten.linspace, ends): decompose(linspace) for ends in _TENSOR_ENDS},

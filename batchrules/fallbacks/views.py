@@ -30,15 +30,6 @@ def squeeze_(self: Tensor) -> Tensor:
     return self.squeeze_(dims) if dims else self
 
 
-def tensor_split(op: OpOverload, self: Batched, cuts: Batched, dim: int) -> Any:
-    if cuts.bdim is not None:
-        raise RuntimeError(
-            "vmap: tensor_split with batched indices or sections would give the examples "
-            "differently shaped results. Pass in_dims=None for them."
-        )
-    return op(self.front(), cuts.value, shifted(dim, self.rank)) if self.rank else NotImplemented
-
-
 def chunk_cat(op: OpOverload, tensors: list[Batched], dim: int, num_chunks: int) -> Any:
     if any(not tensor.rank or (dim < 0 and tensor.rank != tensors[0].rank) for tensor in tensors):
         return NotImplemented
@@ -100,7 +91,6 @@ RULES = {
     aten.view_as_real_copy.default: copy_of(torch.view_as_real),
     aten.view_copy.dtype: decompose(lambda x, dtype: _fresh(x).view(dtype)),
     aten.unsafe_split_with_sizes.default: copy_of(aten.split_with_sizes.default),
-    aten.tensor_split.tensor_indices_or_sections: tensor_split,
     aten.squeeze_.default: decompose(squeeze_),
     aten._chunk_cat.default: chunk_cat,
     aten.pad_sequence.default: under_vmap(pad_sequence),
@@ -109,6 +99,5 @@ RULES = {
         aten.column_stack.default,
         aten.diagflat.default,
         aten.moveaxis.int,
-        aten.narrow.Tensor,
     ),
 }
