@@ -2,6 +2,7 @@
 
 from batchrules import fallbacks, testing
 from batchrules._audit import audit
+from batchrules._control_flow.vmap import vmap
 from batchrules._ctc import CTCLoss, ctc_loss
 from batchrules._per_sample import clipped_grad, per_sample_grad
 from batchrules._registry import disable, disabled, enable, is_enabled, rules
@@ -19,6 +20,7 @@ __all__ = [
     "per_sample_grad",
     "rules",
     "testing",
+    "vmap",
 ]
 
 enable()

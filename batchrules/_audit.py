@@ -1,10 +1,14 @@
-"""Finds the ops that vmap loops over."""
+"""Finds what was not batched: ops that vmap loops over, splits, and loops over a whole function."""
 
 import contextlib
 import inspect
 import os
+import threading
+import traceback
+import warnings
 from collections import Counter
 from collections.abc import Iterator
+from types import FrameType
 
 import torch
 
@@ -16,54 +20,124 @@ _HINT = (
     "See help(batchrules.fallbacks.register)."
 )
 
+_Counts = Counter[tuple[str, str]]  # by cause and source line
+
 
 class Report:
     """What `audit` saw. Print it for a table."""
 
     def __init__(self) -> None:
-        self._calls: Counter[tuple[str, str]] = Counter()  # by op and line
+        self._calls: _Counts = Counter()
+        self._splits: _Counts = Counter()
+        self._loops: _Counts = Counter()
 
     @property
     def fallbacks(self) -> dict[str, int]:
         """How many calls of each op looped over a batch, by the op's name, most first."""
-        totals: Counter[str] = Counter()
-        for (op, _), calls in self._calls.items():
-            totals[op] += calls
-        return dict(totals.most_common())
+        return _totals(self._calls, 0)
+
+    @property
+    def splits(self) -> dict[str, int]:
+        """How often a group of examples was split, by "file:line", most first."""
+        return _totals(self._splits, 1)
+
+    @property
+    def loops(self) -> dict[str, int]:
+        """How many examples ran one at a time as a last resort, by "file:line", most first."""
+        return _totals(self._loops, 1)
 
     def _record(self, op: str) -> None:
-        self._calls[op, _users_line()] += 1
+        self._calls[op, users_line()] += 1
 
     def __repr__(self) -> str:
-        if not self._calls:
-            return "No op looped over a batch."
-        rows = [(op, str(calls), line) for (op, line), calls in self._calls.most_common()]
-        rows.insert(0, ("op that looped", "calls", "from"))
-        width = max(len(op) for op, _, _ in rows)
-        return "\n".join([*(f"{op:{width}}  {n:>5}  {line}" for op, n, line in rows), _HINT])
+        parts = [
+            _table(self._calls, "op that looped", "calls") + "\n" + _HINT if self._calls else "",
+            _table(self._splits, "split by", "times") if self._splits else "",
+            _table(self._loops, "ran in a loop because", "examples") if self._loops else "",
+        ]
+        return "\n\n".join(filter(None, parts)) or "No op looped over a batch."
 
 
-def _users_line() -> str:
-    """The innermost line outside torch and batchrules. A device's autograd thread has none."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        file = frame.f_code.co_filename
-        if not file.startswith(_LIBRARIES):
-            return f"{file.removeprefix(os.path.abspath('') + os.sep)}:{frame.f_lineno}"
-        frame = frame.f_back
+def _totals(counts: _Counts, field: int) -> dict[str, int]:
+    totals: Counter[str] = Counter()
+    for key, count in counts.items():
+        totals[key[field]] += count
+    return dict(totals.most_common())
+
+
+def _table(counts: _Counts, cause: str, unit: str) -> str:
+    rows = [(cause, unit, "from")]
+    rows += [(_shortened(text), str(count), line) for (text, line), count in counts.most_common()]
+    width = max(len(text) for text, _, _ in rows)
+    return "\n".join(f"{text:{width}}  {count:>{len(unit)}}  {line}" for text, count, line in rows)
+
+
+def _shortened(text: str, most: int = 100) -> str:
+    return text if len(text) <= most else text[: most - 3] + "..."
+
+
+class _Open(threading.local):
+    def __init__(self) -> None:
+        self.reports: list[Report] = []
+
+
+_open = _Open()
+
+
+def note_split(question: str, line: str) -> None:
+    for report in _open.reports:
+        report._splits[question, line] += 1
+
+
+def note_loop(reason: str, line: str, examples: int) -> bool:
+    """Returns whether any audit is listening."""
+    for report in _open.reports:
+        report._loops[reason, line] += examples
+    return bool(_open.reports)
+
+
+def _is_users(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    return not file.startswith(_LIBRARIES) and file != contextlib.__file__
+
+
+def users_line(error: BaseException | None = None) -> str:
+    """The innermost line outside torch and batchrules: that raised `error`, or is running now.
+
+    A device's autograd thread has none.
+    """
+    raised = list(traceback.walk_tb(error.__traceback__))[::-1] if error else []
+    for frames in (raised, traceback.walk_stack(inspect.currentframe())):
+        for frame, number in frames:
+            if _is_users(frame):
+                file = frame.f_code.co_filename.removeprefix(os.path.abspath("") + os.sep)
+                return f"{file}:{number}"
     return "-"
+
+
+def warn(message: str) -> None:
+    """Warns at the user's line."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    depth = next((i for i, (frame, _) in enumerate(frames) if _is_users(frame)), 0)
+    warnings.warn(message, stacklevel=depth + 1)
 
 
 @contextlib.contextmanager
 def audit(strict: bool = False) -> Iterator[Report]:
-    """Report which ops vmap loops over in a block, for want of a batch rule.
+    """Report what a block did not batch, with the source line of each.
 
-    It covers what this thread runs, custom ops and backward passes included, and takes the place
-    of torch's warnings about them. With `strict=True`, a block in which any op looped ends in a
-    `RuntimeError` that holds the report.
+    That is every op that vmap looped over for want of a batch rule, and every split and
+    last-resort loop of `batchrules.vmap` and the gradient functions. It covers what this thread
+    runs, custom ops and backward passes included, and takes the place of the warnings about them.
+    With `strict=True`, a block with a loop of either kind ends in a `RuntimeError` that holds the
+    report. A split is no error.
     """
     report = Report()
-    with _watch.fallbacks(report._record):
-        yield report
-    if strict and report.fallbacks:
+    _open.reports.append(report)
+    try:
+        with _watch.fallbacks(report._record):
+            yield report
+    finally:
+        _open.reports.remove(report)
+    if strict and (report.fallbacks or report.loops):
         raise RuntimeError(f"vmap looped over the batch inside audit(strict=True):\n{report}")

@@ -12,6 +12,7 @@ import torch.compiler.config
 from torch._ops import OpOverload
 
 from batchrules import _native
+from batchrules._control_flow.methods import METHODS
 from batchrules._plumbing import Entry, install
 
 
@@ -98,6 +99,8 @@ def _switch(enabled: bool, eager: bool) -> None:
         _native.switch(enabled, eager)
         if enabled and not _enabled:
             _install_table()
+        for method in METHODS:
+            method.switch(enabled)
         _enabled, _eager = enabled, eager
         # Tracing dispatches in Python, and remembers which kernel it found.
         for op in (*_table, *filter(None, map(_find, _native.FAMILIES))):

@@ -4,8 +4,7 @@ If they do not, `batchrules.vmap` splits the batch by their answers, and torch's
 """
 
 import threading
-from collections.abc import Callable
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 import torch
 from torch import Tensor
@@ -16,13 +15,26 @@ from batchrules._plumbing import Batched
 _SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MOST_SHOWN = 8  # elements of an answer that an error quotes
 
-# Takes the question and a row of integers for each example, and abandons the running call.
-Splitter = Callable[[str, Tensor], NoReturn]
+
+class Splitter(Protocol):
+    """A running call of a function on a group of examples, which can be abandoned."""
+
+    size: int
+
+    @property
+    def verdict(self) -> int:
+        """Not 0 once it is abandoned."""
+
+    def split(self, question: str, answers: Tensor) -> NoReturn:
+        """`answers` has a row of integers for each example."""
+
+    def refuse(self, reason: str) -> NoReturn:
+        """Only a loop can run it."""
 
 
 class _Splitters(threading.local):
     def __init__(self) -> None:
-        self.by_level: dict[int, tuple[int, Splitter]] = {}  # each with the size of its batch
+        self.by_level: dict[int, Splitter] = {}
 
 
 splitters = _Splitters()
@@ -75,9 +87,9 @@ def _disagree(
     question: str, values: Tensor, bits: Tensor, dim: int, level: int, batch_dims: int
 ) -> NoReturn:
     rows = bits.movedim(dim, 0).reshape(bits.shape[dim], -1)
-    size, split = splitters.by_level.get(level, (None, None))
-    if split is not None and size == len(rows):
-        split(question, rows)
+    splitter = splitters.by_level.get(level)
+    if splitter is not None and splitter.size == len(rows):
+        splitter.split(question, rows)
     other = int((rows != rows[0]).any(1).nonzero()[0])
     detail = f"examples 0 and {other} differ"
     if batch_dims == 1 and values[0].numel() <= _MOST_SHOWN:

@@ -1,5 +1,6 @@
 """Reads the stack of transforms, and the wrappers that they put around a tensor."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -70,4 +71,27 @@ def is_traced() -> bool:
         or _C._get_dispatch_mode(_Mode.FAKE) is not None
         or _C._is_tracing()
         or _C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.PreDispatch)
+    )
+
+
+def current_level() -> int:
+    """The level of the innermost transform, or 0."""
+    return _functorch.maybe_current_level() or 0
+
+
+def overlaps(tensor: Tensor, others: Iterable[Tensor]) -> bool:
+    """Whether two of its elements may share memory, or it shares a storage with one of `others`."""
+    plain, _ = unwrap(tensor)
+    reach = 0
+    for stride, size in sorted(zip(plain.stride(), plain.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += stride * (size - 1)
+    return any(_C._is_alias_of(plain, unwrap(other)[0]) for other in others)
+
+
+def opaque_tensor(cls: Any, like: Tensor) -> Any:
+    """An instance of a subclass, with no data. Even C++ must ask the subclass for its shape."""
+    return Tensor._make_wrapper_subclass(
+        cls, like.shape, dtype=like.dtype, device=like.device, dispatch_sizes_strides_policy="sizes"
     )

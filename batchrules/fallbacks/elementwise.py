@@ -43,6 +43,11 @@ def rrelu(self: Tensor, lower: float, upper: float, training: bool, generator: A
     if not training:
         return torch.nn.functional.leaky_relu(self, (lower + upper) / 2).contiguous()
     draws = torch.rand(self.shape, generator=generator, dtype=self.dtype, device=self.device)
+    return leak(self, lower, upper, draws)
+
+
+def leak(self: Tensor, lower: float, upper: float, draws: Tensor) -> Tensor:
+    """`rrelu` in training, given its uniform draws."""
     return (self * torch.where(self <= 0, lower + (upper - lower) * draws, 1)).contiguous()
 
 

@@ -1,0 +1,89 @@
+"""Cuts the arguments of a mapped call down to a group of examples, or to one."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batchrules._core import autograd, transforms
+
+Rows = Sequence[int]  # places in the batch, in rising order
+
+
+@dataclass
+class Arguments:
+    """The flat arguments of one call."""
+
+    size: int
+    leaves: list[Any]
+    dims: list[int | None]
+    rebuild: Callable[[list[Any]], Any]  # from leaves to what the function is called with
+
+    @cached_property
+    def batched(self) -> list[tuple[int, Tensor, int]]:
+        """The place among the leaves, the tensor and the batch dim of each batched argument."""
+        return [(i, self.leaves[i], dim) for i, dim in enumerate(self.dims) if dim is not None]
+
+    def of_group(self, rows: Rows) -> list[Tensor]:
+        """These rows of each batched argument."""
+        if len(rows) == self.size:
+            return [tensor for _, tensor, _ in self.batched]
+        index = as_index(rows)
+        return [_take(tensor, dim, index) for _, tensor, dim in self.batched]
+
+    def with_batched(self, tensors: Sequence[Tensor]) -> Any:
+        """What to call the function with, given a stand-in for each batched argument."""
+        leaves = self.leaves.copy()
+        for (place, _, _), tensor in zip(self.batched, tensors, strict=True):
+            leaves[place] = tensor
+        return self.rebuild(leaves)
+
+    def of_examples(self, rows: Rows) -> Iterator[Any]:
+        """What to call the function with for each row. An edit reaches the caller's tensor."""
+        columns = [self._examples(number, rows) for number in range(len(self.batched))]
+        return map(self.with_batched, zip(*columns, strict=True))
+
+    def _examples(self, number: int, rows: Rows) -> Iterator[Tensor]:
+        _, tensor, dim = self.batched[number]
+        if not (tensor.requires_grad and torch.is_grad_enabled()):
+            yield from (tensor.select(dim, row) for row in rows)
+            return
+        # The backward of each select would fill a whole batch. Unbind's results cannot be edited.
+        for row, view in zip(rows, _take(tensor, dim, as_index(rows)).unbind(dim), strict=True):
+            copy = view.clone()
+            before = autograd.version(copy)
+            yield copy
+            if autograd.version(copy) != before:
+                self.put_back(number, [row], copy.unsqueeze(dim))
+
+    def can_edit_a_copy(self, number: int) -> bool:
+        """False if an edit of this batched argument would show in another example or argument."""
+        place, tensor, _ = self.batched[number]
+        if tensor.layout != torch.strided:
+            return False
+        others = [x for i, x in enumerate(self.leaves) if i != place and isinstance(x, Tensor)]
+        return not transforms.overlaps(tensor, others)
+
+    def put_back(self, number: int, rows: Rows, edited: Tensor) -> None:
+        """Writes an edited copy of some rows into the caller's tensor."""
+        _, tensor, dim = self.batched[number]
+        is_parameter = tensor.requires_grad and tensor.is_leaf  # it was edited under no_grad
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not is_parameter):
+            tensor.movedim(dim, 0)[as_index(rows)] = edited.movedim(dim, 0)
+
+
+def as_index(rows: Rows) -> slice | Tensor:
+    """A slice if the rows follow one another."""
+    if rows[-1] - rows[0] + 1 == len(rows):
+        return slice(rows[0], rows[-1] + 1)
+    return torch.tensor(rows, device="cpu")
+
+
+def _take(tensor: Tensor, dim: int, index: slice | Tensor) -> Tensor:
+    if tensor.layout != torch.strided:
+        return tensor.index_select(dim, torch.arange(tensor.size(dim), device=tensor.device)[index])
+    # Unlike index_select, indexing keeps the order of the dims in memory.
+    return tensor[index] if dim == 0 else tensor.movedim(dim, 0)[index].movedim(0, dim)

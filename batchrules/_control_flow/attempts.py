@@ -1,0 +1,147 @@
+"""One attempt to run a group of examples in a single batched call."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from batchrules import _audit
+from batchrules._control_flow.agreement import splitters
+from batchrules._control_flow.arguments import Arguments, Rows
+from batchrules._control_flow.draws import Draws, Tape
+from batchrules._control_flow.hints import Hints
+from batchrules._control_flow.indices import GatherIndices
+from batchrules._control_flow.ragged import Ragged
+from batchrules._core import autograd, mapping, transforms
+from batchrules._core.attempt import Record, StopRecomputation, Verdict
+from batchrules._plumbing import Batched
+
+
+class Abandoned(BaseException):
+    """Unwinds a call that will run again. `except Exception` lets it pass."""
+
+
+class Result(NamedTuple):
+    """What a group returned. Each tensor among the leaves is a `Batched`."""
+
+    leaves: list[Any]
+    structure: pytree.TreeSpec
+
+
+class Attempt:
+    """Runs once. It ends with a `result`, or with a `verdict` and the `reason` for it.
+
+    The verdict is kept here and not in an exception, which the user's code could catch.
+    """
+
+    def __init__(self, rows: Rows, hints: Hints, draws: Draws) -> None:
+        self.rows, self.size = rows, len(rows)
+        self.result: Result | None = None
+        self.error: Exception | None = None  # if one ended the call
+        self.answers: list[Any] = []  # after a split: one for each example, equal if they agree
+        self.line = ""  # of the user's code, where it stopped
+        self.follows_draws = draws.randomness != "error" and (
+            hints.follows_draws or draws.are_followed()
+        )
+        self.gather = GatherIndices() if hints.gathers_indices else None
+        self.record = Record(
+            batch_size=self.size,
+            draws_differ=draws.randomness == "different",
+            stop_at_generator=draws.randomness != "error" and not self.follows_draws,
+            batched_origins=hints.batched_origins,
+        )
+        self._draws = draws
+        self._reason = ""
+
+    @property
+    def verdict(self) -> int:
+        return int(self.record.verdict)
+
+    @property
+    def reason(self) -> str:
+        return self._reason or self.record.text.decode(errors="ignore").partition("\n")[0]
+
+    def split(self, question: str, answers: Tensor) -> NoReturn:
+        if self._judge(Verdict.SPLIT, question):
+            with transforms.outside_transforms():
+                self.answers = list(map(tuple, answers.tolist()))
+        raise Abandoned
+
+    def refuse(self, reason: str) -> NoReturn:
+        self._judge(Verdict.REFUSED, reason)
+        raise Abandoned
+
+    def _judge(self, verdict: Verdict, reason: str) -> bool:
+        """The first verdict stands."""
+        if self.record.verdict:
+            return False
+        self.record.verdict, self._reason, self.line = verdict, reason, _audit.users_line()
+        return True
+
+    def run(
+        self, func: Callable[[Any], Any], arguments: Arguments, edited: set[int], tape: Tape
+    ) -> None:
+        """`edited` numbers the batched arguments that the function is known to write to."""
+        tensors = arguments.of_group(self.rows)
+        copied = [number in edited for number in range(len(tensors))]
+        for number in edited:
+            tensors[number] = tensors[number].clone()
+        self.record.set_arguments(tensors, copied)
+        with mapping.new_level(self.size, self._draws.randomness) as level:
+            self.record.level = level
+            self._draws.begin(tape, level)
+            batched = [
+                mapping.add_batch_dim(tensor, dim, level)
+                for tensor, (_, _, dim) in zip(tensors, arguments.batched, strict=True)
+            ]
+            self._call(func, arguments.with_batched(batched), level)
+        stop_if_abandoned()
+        if self.record.verdict:
+            self.result = None
+            return
+        for number in edited if self.size else ():
+            arguments.put_back(number, self.rows, tensors[number])
+
+    def _call(self, func: Callable[[Any], Any], args: Any, level: int) -> None:
+        nothing = contextlib.nullcontext()
+        # Inside a custom Function's own vmap rule, a level's number may be in use twice.
+        outer, splitters.by_level = splitters.by_level, {**splitters.by_level, level: self}
+        try:
+            with (
+                self.record,
+                autograd.refusing_checkpoints(),
+                self._draws.following() if self.follows_draws else nothing,
+                self.gather or nothing,
+            ):
+                leaves, structure = pytree.tree_flatten(func(args))
+                self.result = Result([self._unwrap(leaf, level) for leaf in leaves], structure)
+        except Abandoned:
+            pass
+        except StopRecomputation:
+            raise
+        except Exception as error:
+            if self.record.verdict in (Verdict.NONE, Verdict.FAILED):
+                self._keep(error)
+            self.line = self.line or _audit.users_line(error)
+        finally:
+            splitters.by_level = outer
+
+    def _keep(self, error: Exception) -> None:
+        self.error = error
+        self._reason = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
+        self.record.verdict = self.record.verdict or Verdict.REFUSED
+
+    def _unwrap(self, leaf: Any, level: int) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        if isinstance(leaf, Ragged):
+            leaf = leaf.unpadded()
+        return Batched(*mapping.remove_batch_dim(leaf, level), self.size)
+
+
+def stop_if_abandoned() -> None:
+    """Inside another call's attempt: do no more work once that one has a verdict."""
+    if any(outer.verdict for outer in splitters.by_level.values()):
+        raise Abandoned

@@ -1,0 +1,245 @@
+"""Runs a function on a batch, in groups of examples that agree, and in a loop as a last resort."""
+
+import contextlib
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from batchrules import _audit
+from batchrules._control_flow.arguments import Arguments, Rows
+from batchrules._control_flow.attempts import Attempt, Result, stop_if_abandoned
+from batchrules._control_flow.budget import Budget
+from batchrules._control_flow.draws import Draws, Tape, rows_of
+from batchrules._control_flow.hints import Hints
+from batchrules._core import autograd
+from batchrules._core.attempt import Record, Verdict
+
+# A rule that names an example has found bad input. Stock, in a loop, may not even notice it.
+_BAD_INPUT = re.compile(r" of example [(\d]|randomness error mode")
+_TRIAL_SHARE, _SMALLEST_TRIAL = 8, 4
+
+
+class Sink(Protocol):
+    """Takes the results as they come, in any order."""
+
+    def add_group(self, rows: Rows, result: Result) -> None: ...
+
+    def add_example(self, row: int, result: Any) -> None: ...
+
+
+class _Group(NamedTuple):
+    rows: Rows
+    tape: Tape
+    reason: str = ""  # why it is not part of a larger group
+    line: str = ""
+
+
+class Call:
+    """One call of `batchrules.vmap` or of a gradient function.
+
+    `batched` is run under vmap and `looped` on a single example, each with the rebuilt arguments.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        batched: Callable[[Any], Any],
+        looped: Callable[[Any], Any],
+        arguments: Arguments,
+        draws: Draws,
+        hints: Hints,
+        sink: Sink,
+    ) -> None:
+        self._name, self._batched, self._looped = name, batched, looped
+        self._arguments, self._draws, self._sink = arguments, draws, sink
+        # Checkpointing runs this call twice, and both must save the same tensors.
+        self._hints = Hints(warned=hints.warned) if autograd.saved_tensors_are_hooked() else hints
+        self._budget = Budget(arguments.size)
+        self._edited: set[int] = set()
+        self._to_loop: list[_Group] = []
+        self._gave_up: _Group | None = None
+
+    def run(self, chunk_size: int | None) -> None:
+        size = self._arguments.size
+        step = chunk_size or max(size, 1)
+        for start in range(0, max(size, 1), step):
+            self._run_chunk(range(start, min(start + step, size)))
+        self._draws.finish()
+        self._hints.batching_lost = self._gave_up is not None
+
+    def _run_chunk(self, rows: Rows) -> None:
+        self._to_loop = []
+        trial = self._trial_size(rows)
+        if trial:
+            self._run_groups(_Group(rows[:trial], []))
+            if 2 * sum(len(group.rows) for group in self._to_loop) > trial:
+                self._gave_up = self._to_loop[0]
+        self._run_groups(_Group(rows[trial:], []))
+        if self._to_loop:
+            self._loop(self._to_loop)
+            self._report_loops(len(rows))
+            if self._budget.is_spent:
+                self._gave_up = self._gave_up or self._to_loop[0]
+
+    def _trial_size(self, rows: Rows) -> int:
+        """After a call that ended in a loop, see how a few examples fare before risking all.
+
+        Not with "different": the draws for a given seed would then depend on earlier calls.
+        """
+        if not self._hints.batching_lost or self._draws.randomness == "different":
+            return 0
+        if len(rows) < 4 * _SMALLEST_TRIAL or rows[0] > 0:
+            return 0
+        return max(len(rows) // _TRIAL_SHARE, _SMALLEST_TRIAL)
+
+    def _run_groups(self, whole: _Group) -> None:
+        pending = [whole]
+        while pending:
+            group = pending.pop()
+            if not self._budget.is_free and self._budget.is_spent:
+                self._gave_up = self._gave_up or (group if group.reason else self._last_stop)
+            if self._gave_up:
+                reason = group if group.reason else self._gave_up
+                self._to_loop.append(_Group(group.rows, group.tape, reason.reason, reason.line))
+            elif len(group.rows) == 1 and group is not whole:
+                self._to_loop.append(group)
+            elif not self._budget.is_free and self._budget.needs_an_example and group.rows[1:]:
+                self._loop([_part(group, [0])])
+                pending.append(_part(group, list(range(1, len(group.rows)))))
+            else:
+                pending += self._try(group)
+
+    def _try(self, group: _Group) -> list[_Group]:
+        """Returns the groups that are still to try, with the largest last."""
+        while True:
+            attempt = Attempt(group.rows, self._hints, self._draws)
+            attempt.run(self._batched, self._arguments, self._edited, group.tape)
+            if not self._learn(attempt):
+                break
+            self._draws.rewind()
+        if attempt.result is not None:
+            self._accept(attempt, attempt.result)
+            return []
+        self._raise_if_final(attempt)
+        self._budget.abandoned(attempt.record)
+        line = attempt.line or _audit.users_line()
+        if attempt.verdict != Verdict.SPLIT:
+            self._last_stop = _Group(group.rows, self._draws.tape, _why_not(attempt), line)
+            self._to_loop.append(self._last_stop)
+            return []
+        _audit.note_split(attempt.reason, line)
+        reason = f"too few of them agree about {attempt.reason}"
+        self._last_stop = _Group(group.rows, self._draws.tape, _Disagreement(reason), line)
+        places: dict[Any, list[int]] = {}
+        for place, answer in enumerate(attempt.answers):
+            places.setdefault(answer, []).append(place)
+        return [_part(self._last_stop, each) for each in sorted(places.values(), key=len)]
+
+    def _learn(self, attempt: Attempt) -> bool:
+        """Whether the same group should run again, in a way that gets it further."""
+        hints, verdict, record = self._hints, attempt.verdict, attempt.record
+        if attempt.gather is not None and not attempt.gather.was_used and self._tries_gather:
+            hints.gathers_indices = False
+        self._tries_gather = False
+        if verdict == Verdict.FRESH_WRITE and hints.batch_origin(record.text):
+            return True
+        if verdict == Verdict.ARGUMENT_WRITE and self._arguments.can_edit_a_copy(record.argument):
+            self._edited.add(record.argument)
+            return True
+        if verdict == Verdict.SPLIT and record.asked_for_index and hints.gathers_indices is None:
+            hints.gathers_indices = self._tries_gather = True
+            return True
+        lost_draws = verdict and not attempt.follows_draws and self._draws.torch_has_drawn()
+        if lost_draws or verdict == Verdict.GENERATOR:
+            hints.follows_draws = True
+            return True
+        return False
+
+    _tries_gather = False
+    _last_stop: _Group
+
+    def _accept(self, attempt: Attempt, result: Result) -> None:
+        self._budget.completed(attempt.record)
+        if attempt.size > 1 and self._draws.others_have_drawn():
+            self._hints.warn_once(
+                "shared draws",
+                f"{self._name}: the function draws from NumPy or Python's random module, and the "
+                'examples of a batch share those draws despite randomness="different". Draw with '
+                "torch, or draw beforehand and pass the values in with the batch.",
+            )
+        self._draws.end()
+        self._sink.add_group(attempt.rows, result)
+
+    def _raise_if_final(self, attempt: Attempt) -> None:
+        """Any other error is left for the loop to meet again, if it is not vmap's own."""
+        error, attempt.error = attempt.error, None
+        rows = attempt.rows
+        if not rows:
+            raise error or RuntimeError(
+                f"{self._name}: the batch is empty, and only a loop could run the function, so "
+                f"the shape of its result is unknown: {_why_not(attempt)}."
+            )
+        if error and attempt.verdict == Verdict.FAILED and _BAD_INPUT.search(str(error)):
+            if rows[-1] >= len(rows):
+                shown = ", ".join(map(str, rows[:32])) + ", ..." * (len(rows) > 32)
+                error.add_note(
+                    f"{self._name}: this counts within a group, which holds the batch's examples "
+                    f"{shown}."
+                )
+            raise error
+
+    def _loop(self, groups: list[_Group]) -> None:
+        """In the batch's order, so that of several errors the one that a loop meets is raised."""
+        tapes = {row: (x.tape, place) for x in groups for place, row in enumerate(x.rows)}
+        rows, draws = sorted(tapes), self._draws
+        follows = draws.randomness != "different" or any(group.tape for group in groups)
+        with draws.following() if follows else contextlib.nullcontext():
+            for row, args in zip(rows, self._arguments.of_examples(rows), strict=True):
+                tape, place = tapes[row]
+                draws.begin(tape and rows_of(tape, [place]))
+                result = self._run_example(row, args)
+                draws.end()
+                self._sink.add_example(row, result)
+                del result
+        stop_if_abandoned()
+
+    def _run_example(self, row: int, args: Any) -> Any:
+        if not self._budget.needs_an_example:
+            return self._looped(args)
+        with (record := Record()):
+            result = self._looped(args)
+        self._budget.looped(record)
+        return result
+
+    def _report_loops(self, size: int) -> None:
+        """A few examples that agree with no others are part of splitting, and no last resort."""
+        alone = [x for x in self._to_loop if isinstance(x.reason, _Disagreement)]
+        count = sum(len(group.rows) for group in alone)
+        excused = count < 3 or (2 * count < size and not self._gave_up)
+        for group in self._to_loop:
+            if excused and isinstance(group.reason, _Disagreement):
+                continue
+            if not _audit.note_loop(group.reason, group.line, len(group.rows)):
+                self._hints.warn_once(
+                    "loop",
+                    f"{self._name} ran examples one at a time, which is right but slow, because "
+                    f"of {group.line} ({group.reason.rstrip('.')}). batchrules.audit() lists "
+                    "every such line.",
+                )
+
+
+class _Disagreement(str):
+    """The reason for a group that a split has made."""
+
+
+def _part(group: _Group, places: list[int]) -> _Group:
+    rows = [group.rows[place] for place in places]
+    return _Group(rows, group.tape and rows_of(group.tape, places), group.reason, group.line)
+
+
+def _why_not(attempt: Attempt) -> str:
+    if attempt.verdict == Verdict.ARGUMENT_WRITE:
+        return "an argument that shares memory is edited in place"
+    if attempt.verdict == Verdict.FRESH_WRITE:
+        return f"examples write into the one result of {attempt.reason.split()[0]}"
+    return attempt.reason

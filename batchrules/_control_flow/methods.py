@@ -1,0 +1,29 @@
+"""`Tensor.tolist` and `Tensor.numpy`, which read memory without an op that a rule could take."""
+
+from typing import Any
+
+from torch import Tensor
+
+from batchrules._control_flow.agreement import agreed_value, splitters
+from batchrules._core.hooks import BatchedMethod
+from batchrules._core.transforms import batch_levels, outside_transforms
+
+
+def _tolist(tensor: Tensor) -> Any:
+    if not batch_levels(tensor):
+        return Tensor.tolist(tensor)
+    value = agreed_value(tensor, "the result of .tolist()")
+    with outside_transforms():
+        if value is None:  # no examples
+            return Tensor.new_zeros(Tensor(), tensor.shape, dtype=tensor.dtype).tolist()
+        return value.tolist()
+
+
+def _numpy(tensor: Tensor, **options: Any) -> Any:
+    """It raises for a batched tensor, as on stock, and an `except` must not hide that."""
+    for level in batch_levels(tensor) & splitters.by_level.keys():
+        splitters.by_level[level].refuse(".numpy() cannot be batched")
+    return Tensor.numpy(tensor, **options)
+
+
+METHODS = BatchedMethod("tolist", _tolist), BatchedMethod("numpy", _numpy)

@@ -1,0 +1,90 @@
+"""`batchrules.vmap`."""
+
+import functools
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from batchrules._control_flow.arguments import Arguments
+from batchrules._control_flow.draws import Draws
+from batchrules._control_flow.groups import Call
+from batchrules._control_flow.hints import hints_for
+from batchrules._control_flow.results import Stack
+from batchrules._core import hooks, mapping, transforms
+
+_NAME = "batchrules.vmap"
+
+
+def vmap(
+    func: Callable[..., Any],
+    in_dims: Any = 0,
+    out_dims: Any = 0,
+    randomness: str = "error",
+    *,
+    chunk_size: int | None = None,
+) -> Callable[..., Any]:
+    """`torch.vmap` for any code: it returns what stacking a Python loop's results returns.
+
+    Where the examples disagree about a value or a shape, `func` runs again on each group that
+    agrees, and code that cannot be batched runs one example at a time. So `func` may be called
+    several times, and its side effects on Python objects may repeat.
+
+    Args:
+        func: Takes one example, and returns a tensor or a pytree of tensors, each of one shape
+            in all examples. Keyword arguments are passed on unbatched.
+        in_dims: The dim that holds the examples, or None if they share the argument: one for all
+            arguments, or a tuple shaped like them.
+        out_dims: Where the examples go in the result; likewise.
+        randomness: "error" refuses random ops, "different" draws for each example, and "same"
+            gives all examples the same draws.
+        chunk_size: The most examples to run at once; all of them by default.
+    """
+    if not callable(func):
+        raise TypeError(f"{_NAME}: func must be callable, but is of type {type(func).__name__}.")
+    mapping.check_options(func, out_dims, randomness)
+    check_chunk_size(_NAME, chunk_size)
+
+    def in_groups(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        size, dims, leaves, structure = mapping.flatten_arguments(in_dims, args, func)
+        is_flat = structure.num_nodes == len(args) + 1 == len(leaves) + 1
+        rebuild = tuple if is_flat else functools.partial(pytree.tree_unflatten, treespec=structure)
+        one = lambda args: func(*args, **kwargs)
+        stack = Stack(_NAME, size, out_dims)
+        arguments = Arguments(size, leaves, dims, rebuild)
+        draws = Draws(randomness, leaves)
+        Call(_NAME, one, one, arguments, draws, hints_for(func, _NAME), stack).run(chunk_size)
+        return stack.result()
+
+    def in_one_group(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        stock = torch.vmap(func, in_dims, out_dims, randomness, chunk_size=chunk_size)
+        return stock(*args, **kwargs)
+
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        return dispatch(in_groups, in_one_group, args, kwargs)
+
+    return mapped if torch.compiler.is_compiling() else functools.update_wrapper(
+        mapped, func, updated=()
+    )
+
+
+def dispatch(in_groups: Callable[..., Any], in_one_group: Callable[..., Any], *args: Any) -> Any:
+    """A graph cannot hold a split, so whatever records one is given torch's own vmap."""
+    if torch.compiler.is_dynamo_compiling():
+        # Dynamo cannot resume inside a `try`. If the graph breaks, this whole function runs
+        # uncompiled, and takes the path below.
+        try:
+            return in_one_group(*args)
+        finally:
+            pass
+    with hooks.uncompiled():
+        return in_one_group(*args) if transforms.is_traced() else in_groups(*args)
+
+
+def check_chunk_size(name: str, size: Any) -> None:
+    if isinstance(size, bool) or not isinstance(size, numbers.Integral | None):
+        raise TypeError(f"{name}: chunk_size must be an int or None, but is {size!r}.")
+    if size is not None and size < 1:
+        raise ValueError(f"{name}: chunk_size must be at least 1, but is {size}.")

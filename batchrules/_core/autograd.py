@@ -1,0 +1,78 @@
+"""Reads autograd's state, and the graph that it has recorded."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch.eager_transforms import _vjp_with_argnums
+from torch.autograd.graph import Node
+
+_C: Any = torch._C  # its stubs lack some of the names used here
+
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+
+
+def in_backward() -> bool:
+    return _C._current_graph_task_id() != -1
+
+
+def saved_tensors_are_hooked() -> bool:
+    """True under checkpointing, both in the first pass and in the one that repeats it."""
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def may_be_recomputed() -> bool:
+    """Whether checkpointing of either kind, or a custom Function, may run this code twice."""
+    in_function = not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return in_function or in_backward() or saved_tensors_are_hooked()
+
+
+def refusing_checkpoints() -> contextlib.AbstractContextManager[None]:
+    """A block that raises when it starts a checkpoint, whose second pass would be outside vmap."""
+    if saved_tensors_are_hooked():
+        return contextlib.nullcontext()
+    message = "checkpointing and other saved tensor hooks cannot be batched"
+    return torch.autograd.graph.disable_saved_tensors_hooks(message)
+
+
+def value_and_grad(loss_fn: Callable[..., Any], params: Any, *example: Any) -> tuple[Any, Any, Any]:
+    """The loss, gradient and aux of a function that returns `(loss, aux)`.
+
+    `torch.func.grad` always records a graph of its backward pass, and `vjp` takes no argnums.
+    """
+    loss, pullback, aux, *_ = _vjp_with_argnums(loss_fn, params, *example, argnums=0, has_aux=True)
+    (grads,) = pullback(torch.ones_like(loss), retain_graph=torch.is_grad_enabled())
+    return loss, grads, aux
+
+
+def nodes_behind(tensor: Tensor) -> list[Node]:
+    """Every node of the graph that ends in `tensor`."""
+    nodes = [] if tensor.grad_fn is None else [tensor.grad_fn]
+    seen = {None, *nodes}
+    for node in nodes:
+        for earlier, _ in node.next_functions:
+            if earlier not in seen:
+                seen.add(earlier)
+                nodes.append(earlier)
+    return nodes
+
+
+def node_number(node: Node) -> int:
+    """Nodes are numbered in the order in which their thread made them."""
+    return node._sequence_nr()
+
+
+def is_custom(node: Node) -> bool:
+    """Whether it is the backward of an `autograd.Function` written in Python."""
+    return isinstance(node, _C._FunctionBase)
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def version(tensor: Tensor) -> int:
+    """Goes up with each edit in place."""
+    return tensor._version

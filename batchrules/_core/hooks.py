@@ -1,0 +1,65 @@
+"""Ways to see a call before torch does."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch._ops import OpOverload
+
+_C: Any = torch._C  # its stubs lack some of the names used here
+
+# Torch has no use for this key. It comes before the transforms, and other ops fall through it.
+_KEY_NAME = "TESTING_ONLY_GenericWrapper"
+_KEY = _C._parse_dispatch_key(_KEY_NAME)
+_KEYS = _C.DispatchKeySet(_KEY)
+_library = torch.library.Library("aten", "IMPL")
+
+
+def hook_ops(ops: Iterable[OpOverload], hook: Callable[..., Any]) -> None:
+    """Has `hook(op, *args, **kwargs)` run in place of each op, inside `ops_hooked()` alone."""
+
+    def kernel(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+        with _C._ExcludeDispatchKeyGuard(_KEYS):
+            return hook(op, *args, **kwargs)
+
+    for op in ops:
+        _library.impl(op, functools.partial(kernel, op), _KEY_NAME)
+
+
+def ops_hooked() -> Any:
+    """A block in which this thread calls the hooks of `hook_ops`."""
+    return _C._IncludeDispatchKeyGuard(_KEY)
+
+
+class BatchedMethod:
+    """Replaces a method of `Tensor` that dispatches no op, for tensors inside a transform alone."""
+
+    def __init__(self, name: str, replacement: Callable[..., Any]) -> None:
+        self._name, self._replacement = name, replacement
+        self._original = getattr(_C.TensorBase, name)
+
+    def __get__(self, tensor: Tensor | None, owner: type | None = None) -> Any:
+        if tensor is not None and _functorch.is_functorch_wrapped_tensor(tensor):
+            return functools.partial(self._replacement, tensor)
+        return self._original.__get__(tensor, owner)
+
+    def switch(self, on: bool) -> None:
+        """Leaves the method alone if someone else has replaced it."""
+        current = vars(Tensor).get(self._name)
+        if on and current is None:
+            setattr(Tensor, self._name, self)
+        elif not on and current is self:
+            delattr(Tensor, self._name)
+
+
+class uncompiled:
+    """A block that `torch.compile` leaves alone, without the second that importing it takes."""
+
+    def __enter__(self) -> None:
+        self._before = _C._dynamo.eval_frame.set_eval_frame(None)
+
+    def __exit__(self, *_: object) -> None:
+        _C._dynamo.eval_frame.set_eval_frame(self._before)

@@ -1,0 +1,32 @@
+"""The steps of `torch.vmap`, one by one."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch._C import _functorch
+from torch._functorch import vmap as _vmap
+from torch.utils import _pytree as pytree
+
+# (in_dims, args, func) to the batch size, each leaf's dim, the leaves and their structure.
+flatten_arguments = _vmap._process_batched_inputs
+add_batch_dim = _functorch._add_batch_dim
+# (tensor, level) to the tensor inside and its batch dim, which is None if the examples share it.
+remove_batch_dim = _functorch._unwrap_batched
+
+
+def check_options(func: Callable[..., Any], out_dims: Any, randomness: str) -> None:
+    _vmap._check_randomness_arg(randomness)
+    _vmap._check_out_dims_is_int_or_int_pytree(out_dims, func)
+
+
+def new_level(batch_size: int, randomness: str) -> Any:
+    """A block inside one more vmap. It gives that vmap's level."""
+    _vmap.lazy_load_decompositions()
+    return _vmap.vmap_increment_nesting(batch_size, randomness)
+
+
+def flatten_out_dims(out_dims: Any, structure: pytree.TreeSpec) -> list[Any] | None:
+    """One for each leaf of a result, or None if the two do not match."""
+    if structure.is_leaf() and isinstance(out_dims, tuple) and len(out_dims) == 1:
+        out_dims = out_dims[0]
+    return pytree._broadcast_to_and_flatten(out_dims, structure)
