@@ -74,7 +74,7 @@ def _route(multiply: Product, a: Batched, b: Batched, offs: Batched | None, size
             return _stack_columns(multiply, a.value, b, ends)
 
     groups = (offs or a).shape[0]
-    pooled = any(x.rank == 3 and x.bdim is None for x in (a, b))
+    pooled = a.rank != b.rank and (a if a.rank == 3 else b).bdim is None
     if not pooled and not a.value.is_cpu and a.batch_size * groups >= _DEVICE_GROUPS:
         return NotImplemented
     if offs is None:
@@ -88,8 +88,12 @@ def _route(multiply: Product, a: Batched, b: Batched, offs: Batched | None, size
         result = multiply(_rows(_transposed(a), order).mT, _rows(b, order), ends)
         return result.unflatten(0, (a.batch_size, groups))
 
-    rows, weights = (a, b) if a.rank == 2 else (_transposed(b), _transposed(a))
-    result = multiply(_rows(rows, order), _matrices(weights), ends)
+    weights = a if a.rank == 3 else b
+    matrices = weights.value if pooled else _matrices(weights)
+    if a.rank == 2:
+        result = multiply(_rows(a, order), matrices, ends)
+    else:
+        result = multiply(matrices, _rows(_transposed(b), order).mT, ends).mT
     if order is not None:
         places = torch.arange(order.shape[0], device=order.device)
         result = result.index_select(0, order.scatter(0, order, places))
@@ -100,9 +104,9 @@ def _route(multiply: Product, a: Batched, b: Batched, offs: Batched | None, size
 def _is_costly_to_repeat(shared: Batched, other: Batched, result_size: int) -> bool:
     """Whether a copy of `shared` for each example costs more than stacking the `other` operand.
 
-    Stacking copies both `other` and the result. A 3d operand holds weights, and is never repeated.
+    Stacking copies both `other` and the result.
     """
-    return shared.rank == 3 or math.prod(shared.shape) > math.prod(other.shape) + result_size
+    return math.prod(shared.shape) > math.prod(other.shape) + result_size
 
 
 def _stack_rows(multiply: Product, a: Batched, b: Tensor, offs: Tensor | None) -> Tensor:
@@ -164,9 +168,7 @@ def _rows(x: Batched, order: Tensor | None) -> Tensor:
 
 
 def _matrices(x: Batched) -> Tensor:
-    """The matrices of all examples' 3d operands as one stack, or the shared ones as they are."""
-    if x.bdim is None:
-        return x.value
+    """The matrices of all examples' 3d operands as one stack."""
     value = x.front()
     # If flattening has to copy, it is far quicker when it need not transpose too.
     return value.mT.flatten(0, 1).mT if value.stride(-2) == 1 else value.flatten(0, 1)
