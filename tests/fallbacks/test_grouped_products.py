@@ -98,6 +98,17 @@ def test_any_size_and_layout_gives_the_loops_result_contiguous(form, dims, dtype
 
 
 @pytest.mark.parametrize(("form", "dims"), MIXES)
+@pytest.mark.usefixtures("no_fallback")
+def test_the_batch_dim_may_be_last_and_rows_need_no_alignment(form, dims):
+    a, b, offs = arguments(form, dims, sizes=(3, 5, 7))
+    expected = stock(loop(product, dims), padded(a), padded(b), offs)
+    pairs = zip((a, b, offs), dims, strict=True)
+    moved = [x.movedim(0, -1).contiguous() if dim == 0 else x for x, dim in pairs]
+    last = tuple(-1 if dim == 0 else None for dim in dims)
+    assert_equal(vmap(product, last)(*moved), expected)
+
+
+@pytest.mark.parametrize(("form", "dims"), MIXES)
 @pytest.mark.parametrize("sizes", [(12, 16, 4), (40, 32, 4), (4, 32, 40)], ids=str)
 @pytest.mark.parametrize("layout", [torch.clone, by_columns])
 @pytest.mark.usefixtures("no_fallback")
