@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from batchrules._core import autograd, transforms
 
@@ -21,6 +22,14 @@ class Arguments:
     leaves: list[Any]
     dims: list[int | None]
     rebuild: Callable[[list[Any]], Any]  # from leaves to what the function is called with
+
+    @classmethod
+    def of_tree(
+        cls, size: int, leaves: list[Any], dims: list[int | None], structure: pytree.TreeSpec
+    ) -> "Arguments":
+        """`structure` is that of a tuple of arguments."""
+        is_flat = structure.num_nodes == structure.num_children + 1 == len(leaves) + 1
+        return cls(size, leaves, dims, tuple if is_flat else structure.unflatten)
 
     @cached_property
     def batched(self) -> list[tuple[int, Tensor, int]]:

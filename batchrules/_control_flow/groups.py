@@ -11,7 +11,7 @@ from batchrules._control_flow.attempts import Attempt, Result, stop_if_abandoned
 from batchrules._control_flow.budget import Budget
 from batchrules._control_flow.draws import Draws, Tape, rows_of
 from batchrules._control_flow.hints import Hints
-from batchrules._core import autograd
+from batchrules._core import autograd, transforms
 from batchrules._core.attempt import Record, Verdict
 
 # A rule that names an example has found bad input. Stock, in a loop, may not even notice it.
@@ -174,6 +174,8 @@ class Call:
         """Any other error is left for the loop to meet again, if it is not vmap's own."""
         error, attempt.error = attempt.error, None
         rows = attempt.rows
+        if error and transforms.is_traced():  # a loop would bake its examples' paths into the graph
+            raise error
         if not rows:
             raise error or RuntimeError(
                 f"{self._name}: the batch is empty, and only a loop could run the function, so "

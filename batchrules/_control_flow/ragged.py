@@ -137,7 +137,9 @@ def _convert(func: Any, first: Ragged, /, self: Any, *args: Any, **kwargs: Any) 
 def _linear(func: Any, first: Ragged, /, *args: Any, **kwargs: Any) -> Any:
     if first.padded.dim() < 2 or not args or args[0] is not first:
         return NotImplemented
-    return _convert(func, zeroed := Ragged(first.filled(0), first.count), zeroed, *args[1:], **kwargs)
+    return _convert(
+        func, zeroed := Ragged(first.filled(0), first.count), zeroed, *args[1:], **kwargs
+    )
 
 
 def _reduce(mean: bool, func: Any, first: Ragged, /, *args: Any, **kwargs: Any) -> Any:
@@ -166,7 +168,9 @@ def _pointwise_loss(func: Any, first: Ragged, /, *args: Any, **kwargs: Any) -> A
     if reduction not in ("none", "sum", "mean") or kwargs.get("weight") is not None:
         return NotImplemented
     losses = _pointwise(func, first, *args, **{**kwargs, "reduction": "none"})
-    return losses if losses is NotImplemented or reduction == "none" else getattr(losses, reduction)()
+    return (
+        losses if losses is NotImplemented or reduction == "none" else getattr(losses, reduction)()
+    )
 
 
 def _class_loss(func: Any, first: Ragged, /, *args: Any, **kwargs: Any) -> Any:
@@ -218,7 +222,9 @@ _POINTWISE_LOSSES = """
 @functools.cache
 def _handlers() -> dict[Any, Callable[..., Any]]:
     def each(names: str, *owners: Any) -> list[Any]:
-        return [vars_ for x in owners for name in names.split() if (vars_ := getattr(x, name, None))]
+        return [
+            vars_ for x in owners for name in names.split() if (vars_ := getattr(x, name, None))
+        ]
 
     ctc = F.ctc_loss, torch.ctc_loss, torch.ops.batchrules.ctc_loss.default
     return {

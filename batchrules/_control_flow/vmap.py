@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from batchrules._control_flow.arguments import Arguments
 from batchrules._control_flow.draws import Draws
@@ -47,40 +46,38 @@ def vmap(
     mapping.check_options(func, out_dims, randomness)
     check_chunk_size(_NAME, chunk_size)
 
-    def in_groups(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        size, dims, leaves, structure = mapping.flatten_arguments(in_dims, args, func)
-        is_flat = structure.num_nodes == len(args) + 1 == len(leaves) + 1
-        rebuild = tuple if is_flat else functools.partial(pytree.tree_unflatten, treespec=structure)
-        one = lambda args: func(*args, **kwargs)
-        stack = Stack(_NAME, size, out_dims)
-        arguments = Arguments(size, leaves, dims, rebuild)
-        draws = Draws(randomness, leaves)
-        Call(_NAME, one, one, arguments, draws, hints_for(func, _NAME), stack).run(chunk_size)
-        return stack.result()
-
-    def in_one_group(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        stock = torch.vmap(func, in_dims, out_dims, randomness, chunk_size=chunk_size)
-        return stock(*args, **kwargs)
-
     def mapped(*args: Any, **kwargs: Any) -> Any:
-        return dispatch(in_groups, in_one_group, args, kwargs)
-
-    return mapped if torch.compiler.is_compiling() else functools.update_wrapper(
-        mapped, func, updated=()
-    )
-
-
-def dispatch(in_groups: Callable[..., Any], in_one_group: Callable[..., Any], *args: Any) -> Any:
-    """A graph cannot hold a split, so whatever records one is given torch's own vmap."""
-    if torch.compiler.is_dynamo_compiling():
-        # Dynamo cannot resume inside a `try`. If the graph breaks, this whole function runs
-        # uncompiled, and takes the path below.
+        # A graph cannot hold a split, so whatever records one is given torch's own vmap. Dynamo
+        # cannot resume inside a `try`: if the graph breaks there, all of this runs uncompiled.
         try:
-            return in_one_group(*args)
+            if torch.compiler.is_dynamo_compiling() or transforms.is_traced():
+                stock = torch.vmap(func, in_dims, out_dims, randomness, chunk_size=chunk_size)
+                return stock(*args, **kwargs)
         finally:
             pass
-    with hooks.uncompiled():
-        return in_one_group(*args) if transforms.is_traced() else in_groups(*args)
+        return _in_groups(func, in_dims, out_dims, randomness, chunk_size, args, kwargs)
+
+    if torch.compiler.is_dynamo_compiling():
+        return mapped
+    return functools.update_wrapper(mapped, func, updated=())
+
+
+@hooks.never_compiled
+def _in_groups(
+    func: Callable[..., Any],
+    in_dims: Any,
+    out_dims: Any,
+    randomness: str,
+    chunk_size: int | None,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    size, dims, leaves, structure = mapping.flatten_arguments(in_dims, args, func)
+    arguments = Arguments.of_tree(size, leaves, dims, structure)
+    stack, draws = Stack(_NAME, size, out_dims), Draws(randomness, leaves)
+    one = lambda args: func(*args, **kwargs)
+    Call(_NAME, one, one, arguments, draws, hints_for(func, _NAME), stack).run(chunk_size)
+    return stack.result()
 
 
 def check_chunk_size(name: str, size: Any) -> None:

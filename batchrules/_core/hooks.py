@@ -55,11 +55,17 @@ class BatchedMethod:
             delattr(Tensor, self._name)
 
 
-class uncompiled:
-    """A block that `torch.compile` leaves alone, without the second that importing it takes."""
+def never_compiled(func: Callable[..., Any]) -> Callable[..., Any]:
+    """As `torch.compiler.disable`, without the second that importing the compiler takes."""
 
-    def __enter__(self) -> None:
-        self._before = _C._dynamo.eval_frame.set_eval_frame(None)
+    @functools.wraps(func)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(func)(*args, **kwargs)
+        before = _C._dynamo.eval_frame.set_eval_frame(None)
+        try:
+            return func(*args, **kwargs)
+        finally:
+            _C._dynamo.eval_frame.set_eval_frame(before)
 
-    def __exit__(self, *_: object) -> None:
-        _C._dynamo.eval_frame.set_eval_frame(self._before)
+    return run

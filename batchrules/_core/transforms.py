@@ -95,3 +95,8 @@ def opaque_tensor(cls: Any, like: Tensor) -> Any:
     return Tensor._make_wrapper_subclass(
         cls, like.shape, dtype=like.dtype, device=like.device, dispatch_sizes_strides_policy="sizes"
     )
+
+
+def depends_on_inputs(tensor: Tensor) -> bool:
+    """Directly inside `grad` or `vjp`, whether it depends on what that one differentiates."""
+    return _functorch.maybe_get_level(tensor) == current_level() and tensor.requires_grad

@@ -1,0 +1,5 @@
+"""Per-sample gradients in bounded memory."""
+
+from batchrules._per_sample.functions import ClippedGrad, clipped_grad, per_sample_grad
+
+__all__ = ["ClippedGrad", "clipped_grad", "per_sample_grad"]

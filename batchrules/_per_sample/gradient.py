@@ -1,0 +1,119 @@
+"""One example's gradient: by `torch.func`, which vmap can batch, or by ordinary autograd."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+from torch.utils import _pytree as pytree
+
+from batchrules._core import autograd, transforms
+from batchrules._per_sample.inputs import Params, describe, leaf_name
+from batchrules._per_sample.recomputation import ModuleCalls
+
+Outcome = tuple[list[Tensor], Tensor, Any]  # a gradient for each parameter, the loss and the aux
+
+
+class Gradient:
+    """Of `loss_fn` at `params`. Each method takes one example, as a tuple of arguments."""
+
+    def __init__(
+        self, name: str, loss_fn: Callable[..., Any], has_aux: bool, params: Params
+    ) -> None:
+        self._name, self._loss_fn, self._has_aux, self._params = name, loss_fn, has_aux, params
+        self.params_were_read = False
+
+    def transformed(self, example: tuple[Any, ...]) -> Outcome:
+        def loss_and_aux(leaves: list[Tensor], *example: Any) -> tuple[Tensor, Any]:
+            loss, aux = self._loss(leaves, example)
+            self.params_were_read |= transforms.depends_on_inputs(loss)
+            return loss, aux
+
+        loss, grads, aux = autograd.value_and_grad(loss_and_aux, self._params.leaves, *example)
+        return grads, loss, aux
+
+    def looped(self, example: tuple[Any, ...]) -> Outcome:
+        if transforms.is_transformed():
+            return self.transformed(example)
+        with torch.inference_mode(False), torch.enable_grad():
+            example = pytree.tree_map_only(Tensor, _cut_off, example)
+            with ModuleCalls() as calls:
+                loss, aux = self._loss(self._leaves, example)
+            found = _backward(loss, self._leaves, calls)
+        self.params_were_read |= any(grad is not None for grad in found)
+        grads = [
+            torch.zeros_like(leaf) if grad is None else grad.to_dense()
+            for leaf, grad in zip(self._leaves, found, strict=True)
+        ]
+        return grads, loss.detach(), pytree.tree_map(Tensor.detach, aux) if self._has_aux else aux
+
+    @functools.cached_property
+    def _leaves(self) -> list[Tensor]:
+        return [_cut_off(leaf).requires_grad_() for leaf in self._params.leaves]
+
+    def _loss(self, leaves: list[Tensor], example: tuple[Any, ...]) -> tuple[Tensor, Any]:
+        loss, aux = self._loss_fn(self._params.like(leaves), *example), ()
+        if self._has_aux:
+            loss, aux = self._checked_pair(loss)
+        if not (isinstance(loss, Tensor) and loss.dim() == 0 and loss.is_floating_point()):
+            is_pair = isinstance(loss, tuple) and len(loss) == 2 and not self._has_aux
+            raise ValueError(
+                f"{self._name}: loss_fn must return one example's loss as a 0-d floating-point "
+                f"tensor, but its result is {describe(loss)}."
+                + " To return (loss, aux), pass has_aux=True."
+                * is_pair
+            )
+        return loss, aux
+
+    def _checked_pair(self, result: Any) -> tuple[Any, Any]:
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise ValueError(
+                f"{self._name}: with has_aux=True, loss_fn must return a tuple (loss, aux), but "
+                f"its result is {describe(result)}."
+            )
+        for place, leaf in enumerate(pytree.tree_leaves(result[1])):
+            if not isinstance(leaf, Tensor):
+                raise TypeError(
+                    f"{self._name}: {leaf_name('aux', result[1], place)} is {describe(leaf)}, but "
+                    "aux may hold only tensors."
+                )
+        return result
+
+
+def _cut_off(tensor: Tensor) -> Tensor:
+    """A leaf with the same values, which autograd may save."""
+    leaf = tensor.clone() if tensor.is_inference() else tensor
+    return leaf.detach().requires_grad_(tensor.requires_grad)
+
+
+def _backward(loss: Tensor, leaves: list[Tensor], calls: ModuleCalls) -> list[Tensor | None]:
+    """The graph is retained, as `loss_fn` may close over a part of it that other examples need."""
+    if not loss.requires_grad:
+        return [None] * len(leaves)
+    nodes = autograd.nodes_behind(loss)
+    with calls.reinstated(nodes):
+        if any(map(autograd.is_custom, nodes)):
+            return _accumulate(loss, leaves, [*calls.tensors(), *_leaves_of(nodes)])
+        return list(torch.autograd.grad(loss, leaves, retain_graph=True, allow_unused=True))
+
+
+def _leaves_of(nodes: list[Node]) -> list[Tensor]:
+    return [node.variable for node in nodes if hasattr(node, "variable")]
+
+
+def _accumulate(loss: Tensor, leaves: list[Tensor], others: list[Tensor]) -> list[Tensor | None]:
+    """A reentrant checkpoint, or a reversible layer, gives its weights' gradients only in `.grad`.
+
+    That of `others` is left as it was.
+    """
+    before = {x: x.grad for x in (*leaves, *others) if x.is_leaf and x.requires_grad}
+    try:
+        for tensor in before:
+            tensor.grad = None
+        loss.backward(retain_graph=True)
+        return [leaf.grad for leaf in leaves]
+    finally:
+        for tensor, grad in before.items():
+            tensor.grad = grad

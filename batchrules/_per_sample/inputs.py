@@ -1,0 +1,102 @@
+"""Checks and flattens what a gradient function is called with."""
+
+import copy
+from collections import UserDict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from batchrules._control_flow.arguments import Arguments
+
+
+def describe(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
+    return f"of type {type(value).__name__}"
+
+
+def leaf_name(name: str, tree: Any, place: int) -> str:
+    """As in "params['fc.weight']"."""
+    return name + pytree.keystr(pytree.tree_leaves_with_path(tree)[place][0])
+
+
+class Params(NamedTuple):
+    leaves: list[Tensor]
+    structure: pytree.TreeSpec
+
+    def like(self, leaves: list[Tensor]) -> Any:
+        return pytree.tree_unflatten(leaves, self.structure)
+
+    def name(self, place: int) -> str:
+        return leaf_name("params", self.like(self.leaves), place)
+
+
+def flatten_params(name: str, tree: Any) -> Params:
+    params = Params(*pytree.tree_flatten(tree))
+    for place, leaf in enumerate(params.leaves):
+        if not (isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex())):
+            raise TypeError(
+                f"{name}: {params.name(place)} is {describe(leaf)}, but params may hold only "
+                "floating-point or complex tensors, as dict(model.named_parameters()) does."
+            )
+    if not any(leaf.numel() for leaf in params.leaves):
+        raise ValueError(f"{name}: params is empty, so there is nothing to differentiate.")
+    return params
+
+
+def flatten_batch(name: str, batch: tuple[Any, ...]) -> Arguments:
+    tree = _open_mappings(batch)
+    leaves, structure = pytree.tree_flatten(tree)
+    if not leaves:
+        raise TypeError(f"{name}: no batch was given. Call it as f(params, *batch).")
+    for place, leaf in enumerate(leaves):
+        if not isinstance(leaf, Tensor) or leaf.dim() == 0:
+            raise TypeError(
+                f"{name}: {leaf_name('batch', tree, place)} is {describe(leaf)}, but must be a "
+                "tensor with the examples in dim 0. Let loss_fn close over what the examples share."
+            )
+        if len(leaf) != len(leaves[0]):
+            raise ValueError(
+                f"{name}: {leaf_name('batch', tree, place)} has {len(leaf)} examples in dim 0, "
+                f"but {leaf_name('batch', tree, 0)} has {len(leaves[0])}."
+            )
+    return Arguments.of_tree(len(leaves[0]), leaves, [0] * len(leaves), structure)
+
+
+@dataclass
+class _Opened:
+    """A mapping of a type that pytree does not know, such as a tokenizer's `BatchEncoding`."""
+
+    mapping: Mapping[Any, Any]
+
+
+def _open_mappings(tree: Any) -> Any:
+    return pytree.tree_map(lambda x: _Opened(x) if isinstance(x, Mapping) else x, tree)
+
+
+def _flatten(opened: _Opened) -> tuple[list[Any], Any]:
+    return _open_mappings(list(opened.mapping.values())), opened.mapping
+
+
+def _flatten_with_keys(opened: _Opened) -> tuple[list[Any], Any]:
+    values, mapping = _flatten(opened)
+    return list(zip(map(pytree.MappingKey, mapping), values, strict=True)), mapping
+
+
+def _with_values(values: Any, mapping: Mapping[Any, Any]) -> Any:
+    """Of the same type where a copy is sure to have items of its own, and otherwise a dict."""
+    items = dict(zip(mapping, values, strict=True))
+    if not isinstance(mapping, dict | UserDict):
+        return items
+    example = copy.copy(mapping)
+    for key, value in items.items():
+        example[key] = value
+    return example
+
+
+pytree.register_pytree_node(
+    _Opened, _flatten, _with_values, flatten_with_keys_fn=_flatten_with_keys
+)
