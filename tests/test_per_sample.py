@@ -172,7 +172,7 @@ def test_randomness_is_an_error_by_default(make):
 
 
 def test_each_chunk_is_freed_before_the_next_starts(monkeypatch):
-    seen, real = [], batchrules._per_sample.clip_and_sum
+    seen, real = [], batchrules._per_sample.functions.clip_and_sum
 
     def watching(grads, *args, **kwargs):
         seen.extend(weakref.ref(g.untyped_storage()) for g in grads)
@@ -182,7 +182,7 @@ def test_each_chunk_is_freed_before_the_next_starts(monkeypatch):
         assert all(storage() is None for storage in seen)
         return dot(w, x)
 
-    monkeypatch.setattr(batchrules._per_sample, "clip_and_sum", watching)
+    monkeypatch.setattr(batchrules._per_sample.functions, "clip_and_sum", watching)
     clipped_grad(fn, 1.0, 2)(rand(3), rand(6, 3))
     assert len(seen) == 3
 

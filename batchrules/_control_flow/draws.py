@@ -7,7 +7,7 @@ before its group was abandoned: drawing afresh would favour the outcomes that ca
 import contextlib
 import functools
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -200,7 +200,7 @@ def _rrelu_(self: Tensor, *args: Any) -> Any:
 
 
 # Ops that draw and use the draws in one kernel, outside vmap. Each is written here as two steps.
-_FUSED = {
+_FUSED: dict[OpOverload, Callable[..., Any]] = {
     aten.native_dropout.default: _dropout,
     aten.rrelu.default: _rrelu,
     aten.rrelu_.default: _rrelu_,

@@ -60,7 +60,9 @@ class Ragged(Tensor):
         return _call_unpadded(func, args, kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         return _call_unpadded(func, args, kwargs or {})
 
 

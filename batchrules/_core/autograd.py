@@ -42,14 +42,15 @@ def value_and_grad(loss_fn: Callable[..., Any], params: Any, *example: Any) -> t
 
     `torch.func.grad` always records a graph of its backward pass, and `vjp` takes no argnums.
     """
-    loss, pullback, aux, *_ = _vjp_with_argnums(loss_fn, params, *example, argnums=0, has_aux=True)
-    (grads,) = pullback(torch.ones_like(loss), retain_graph=torch.is_grad_enabled())
+    vjp: Any = _vjp_with_argnums
+    loss, pullback, aux = vjp(loss_fn, params, *example, argnums=0, has_aux=True)
+    grads = pullback(torch.ones_like(loss), retain_graph=torch.is_grad_enabled())
     return loss, grads, aux
 
 
 def nodes_behind(tensor: Tensor) -> list[Node]:
     """Every node of the graph that ends in `tensor`."""
-    nodes = [] if tensor.grad_fn is None else [tensor.grad_fn]
+    nodes: list[Any] = [] if tensor.grad_fn is None else [tensor.grad_fn]
     seen = {None, *nodes}
     for node in nodes:
         for earlier, _ in node.next_functions:
