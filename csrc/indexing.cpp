@@ -35,14 +35,22 @@ void check_mask(const Tensor& self, const Tensor& mask, int64_t dim) {
 // Replaces a mask by the places that it selects. For a batched mask, nonzero asks the examples to
 // agree on their count. A shared one needs this only among other indices: stock takes it to give
 // the result as many dims as it has, but it gives one.
+//
+// Python reads a 0-d mask as a mask over a new dim of size 1, but passes a batched one on as it is.
 bool unpack_masks(const c10::OperatorHandle& op, Stack& stack) {
   c10::IValue* args = arguments(op, stack);
   const Indices indices = args[1].toOptionalTensorList();
+  const Tensor self = args[0].toTensor();
   Indices unpacked;
+  c10::DimVector new_dims;
   int64_t dim = 0;
   bool changed = false;
   for (size_t i = 0; i < indices.size(); ++i) {
-    const Tensor index = index_at(indices, i);
+    Tensor index = index_at(indices, i);
+    if (index.defined() && is_mask(index) && index.dim() == 0 && is_batched(index)) {
+      index = index.unsqueeze(0);
+      args[0] = args[0].toTensor().unsqueeze(new_dims.emplace_back(dim));
+    }
     const int64_t mask_rank = index.defined() && is_mask(index) ? index.dim() : 0;
     if (mask_rank > 0 && (is_batched(index) || (mask_rank > 1 && indices.size() > 1))) {
       check_mask(args[0].toTensor(), index, dim);
@@ -56,6 +64,9 @@ bool unpack_masks(const c10::OperatorHandle& op, Stack& stack) {
   if (!changed) return false;
   args[1] = unpacked;
   op.callBoxed(stack);
+  if (!new_dims.empty() && op.schema().name() != "aten::index") {
+    stack.back() = op.schema().is_mutable() ? self : stack.back().toTensor().squeeze(new_dims);
+  }
   return true;
 }
 
@@ -103,7 +114,7 @@ std::optional<int64_t> lone_batched_mask(const Indices& indices) {
   for (size_t i = 0; i < indices.size(); ++i) {
     const Tensor index = index_at(indices, i);
     if (!index.defined()) continue;
-    if (found || !is_mask(index) || index.dim() == 0 || !is_batched(index)) return std::nullopt;
+    if (found || !is_mask(index) || !is_batched(index)) return std::nullopt;
     found = i;
   }
   return found;
@@ -119,9 +130,10 @@ bool has_no_examples(const Tensor& tensor) {
 std::optional<Tensor> put_by_where(const Tensor& self, const Indices& indices, Tensor values,
                                    bool accumulate) {
   const auto dim = lone_batched_mask(indices);
-  if (!dim || std::ssize(indices) > self.dim()) return std::nullopt;
+  if (!dim) return std::nullopt;
   Tensor mask = index_at(indices, *dim);
   check_mask(self, mask, *dim);
+  if (std::ssize(indices) - 1 + mask.dim() > self.dim()) return std::nullopt;
 
   // Like the op, convert a single value that is assigned, and nothing else.
   const bool converts =
@@ -137,6 +149,7 @@ std::optional<Tensor> put_by_where(const Tensor& self, const Indices& indices, T
       if (!has_no_examples(mask)) return std::nullopt;
       values = values.sum(counted, /*keepdim=*/true, values.scalar_type());  // any count fits
     }
+    if (mask.dim() == 0) values = values.squeeze(counted);
     for (int64_t d = 1; d < mask.dim(); ++d) values = values.unsqueeze(counted);
   }
   TORCH_CHECK(at::is_expandable_to(values.sym_sizes(), self.sym_sizes()),

@@ -89,14 +89,12 @@ def nonzero(op: OpOverload, self: Batched) -> Tensor:
 
 
 def masked_select(op: OpOverload, self: Batched, mask: Batched) -> Any:
-    if mask.value.dtype != torch.bool or (mask.bdim is not None and is_traced()):
+    if mask.value.dtype != torch.bool:
         return NotImplemented
     values, chosen = torch.broadcast_tensors(self.front(mask.rank), mask.aligned(self.rank))
     if mask.bdim is not None:
         count = _agreed_count(chosen)
         return op(values, chosen).reshape(self.batch_size, count)
-    if is_traced() and batch_levels(mask.value):
-        return NotImplemented
     # Stock searches a shared mask once for each example, and fails on an empty batch.
     places = mask.value.expand(chosen.shape[1:]).flatten().nonzero().squeeze(1)
     return Batched(values, 0, self.batch_size).flat().index_select(1, places)
@@ -207,7 +205,8 @@ def repeat_interleave(op: OpOverload, repeats: Batched, *, output_size: int | No
 
 
 def tensor_split(self: Tensor, cuts: Tensor, dim: int) -> Any:
-    if not batch_levels(cuts) or cuts.dim() > 1 or cuts.dtype != torch.long:
+    """Torch's own definition reads the memory of `cuts`, which no transform's wrapper has."""
+    if cuts.dim() > 1 or cuts.dtype != torch.long or (is_traced() and not batch_levels(cuts)):
         return definition(aten.tensor_split.tensor_indices_or_sections)(self, cuts, dim)
     if_empty = [0] * len(cuts) if cuts.dim() else 1
     return self.tensor_split(_as_python(cuts, "where tensor_split cuts", if_empty), dim)

@@ -64,7 +64,7 @@ def test_a_range_that_is_not_finite_is_an_error():
 
 
 def test_bincount_needs_results_of_one_length():
-    with pytest.raises(RuntimeError, match="differently shaped"):
+    with pytest.raises(RuntimeError, match="disagree about the length of bincount"):
         vmap(torch.bincount)(T([[0, 1], [0, 2]]))
     with pytest.raises((RuntimeError, IndexError), match="negative"):
         vmap(torch.bincount)(T([[0, 1], [-1, 1]]))

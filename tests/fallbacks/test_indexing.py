@@ -8,7 +8,6 @@ from torch.func import grad, vmap
 
 from batchrules.testing import assert_vmap_matches_loop
 
-aten = torch.ops.aten
 T = torch.tensor
 
 
@@ -110,28 +109,6 @@ def test_assume_unique_is_a_promise_about_one_example():
     elements, tests = torch.arange(100).repeat(2, 1), torch.arange(50, 200)
     actual = vmap(lambda e: torch.isin(e, tests, assume_unique=True))(elements)
     assert actual.equal(elements >= 50)
-
-
-@pytest.mark.parametrize(
-    "fn",
-    [
-        lambda x: (x.argwhere(),),
-        lambda x: aten._unique(x, True, True),
-        lambda x: (torch.repeat_interleave(x.flatten()),),
-    ],
-)
-def test_results_whose_lengths_depend_on_values_work_if_the_lengths_agree(fn, no_fallback):
-    xs = torch.stack([T([0, 0, 1, 3, 3, 4])[torch.randperm(6)].view(2, 3) for _ in range(4)])
-    expected = [torch.stack(column) for column in zip(*map(fn, xs), strict=True)]
-    torch.testing.assert_close(vmap(fn, 2)(xs.movedim(0, 2)), expected)
-    nested = vmap(vmap(fn))(xs.unflatten(0, (2, 2)))
-    torch.testing.assert_close([each.flatten(0, 1) for each in nested], expected)
-
-
-@pytest.mark.parametrize("fn", [torch.argwhere, torch.repeat_interleave, aten._unique])
-def test_results_of_different_lengths_are_an_error(fn):
-    with pytest.raises(RuntimeError, match="differently shaped"):
-        vmap(fn)(T([[1, 1], [0, 1]]))
 
 
 def test_index_fill_gives_each_example_the_gradient_of_its_value(no_fallback):

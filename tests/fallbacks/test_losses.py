@@ -76,15 +76,12 @@ def test_gaussian_nll_loss_matches_the_loop(inner, in_dims, no_fallback):
 
 
 def test_a_negative_variance_in_any_example_is_refused():
-    variance = tensor([[1.0, 1.0], [1.0, -1.0]])
+    ones = torch.ones(2, 2)
     for loss in (F.gaussian_nll_loss, grad(F.gaussian_nll_loss)):
         with pytest.raises(ValueError, match="negative"):
-            vmap(loss)(torch.ones(2, 2), torch.ones(2, 2), variance)
-
-
-def test_other_branches_on_batched_values_are_still_refused():
-    with pytest.raises(RuntimeError, match="data-dependent control flow"):
-        vmap(lambda x: x if torch.any(x < 0) else -x)(torch.ones(2, 2))
+            vmap(loss)(ones, ones, tensor([[-1.0, 1.0], [1.0, -1.0]]))
+        with pytest.raises(RuntimeError, match="False in example 0, True in example 1"):
+            vmap(loss)(ones, ones, tensor([[1.0, 1.0], [1.0, -1.0]]))
 
 
 def test_smoothed_cross_entropy_runs_in_float32_under_autocast():

@@ -84,7 +84,7 @@ def test_mapped_lengths_work_where_they_agree():
 
 def test_lengths_that_differ_between_examples_are_refused_with_advice():
     xs, lengths = torch.randn(3, 4, 1, 2), torch.tensor([[3], [3], [2]])
-    with pytest.raises(RuntimeError, match=r"'lengths' of example 2 is \[2\].*padded"):
+    with pytest.raises(RuntimeError, match=r"'lengths'.*\[2\] in example 2.*batchrules\.vmap"):
         vmap(grad(lambda x, n: pack_padded_sequence(x, n).data.sum()))(xs, lengths)
 
 

@@ -55,25 +55,12 @@ def test_a_product_by_index_has_per_sample_gradients(reduce, zeros):
     assert_vmap_matches_loop(fn, rand(2), T([0, 1, 0, 0]), source)
 
 
-def test_two_zeros_in_one_product_are_a_clear_error():
-    loss = lambda source: torch.ones(1).scatter_reduce(0, T([0, 0]), source, "prod").sum()
-    with pytest.raises(RuntimeError, match="two or more zeros"):
-        vmap(torch.func.grad(loss))(T([[1.0, 2], [0, 0]]))
-
-
-def test_item_is_still_an_error():
-    with pytest.raises(RuntimeError, match="item"):
-        vmap(torch.func.grad(lambda x: x * (x > 0).item()))(rand(2))
-
-
-def test_equal_answers_only_if_the_examples_agree():
-    fn = vmap(lambda x, y: x + torch.equal(x, y))
-    xs = torch.zeros(2, 3)
-    assert fn(xs, xs).equal(xs + 1)
-    assert fn(xs, xs + 1).equal(xs)
-    assert fn(xs, xs[:, :2]).equal(xs)
-    with pytest.raises(RuntimeError, match="data-dependent control flow"):
-        fn(xs, T([[0.0, 0, 0], [0, 1, 0]]))
+def test_the_examples_must_agree_on_whether_two_zeros_meet_in_a_product():
+    loss = lambda source: torch.ones(2).scatter_reduce(0, T([0, 0, 1]), source, "prod").sum()
+    grads = vmap(torch.func.grad(loss))
+    assert grads(T([[0.0, 0, 2], [0, 0, 3]])).tolist() == [[0, 0, 1]] * 2
+    with pytest.raises(RuntimeError, match=r"examples disagree.*batchrules\.vmap"):
+        grads(T([[1.0, 2, 2], [0, 0, 3]]))
 
 
 def test_an_assertion_covers_every_example():

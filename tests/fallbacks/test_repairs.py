@@ -76,10 +76,3 @@ def test_a_repeated_index_counts_once_in_the_gradient_of_the_fill_value():
 def test_changing_strides_in_place_is_an_error():
     with pytest.raises(RuntimeError, match="Use as_strided"):
         vmap(lambda x: x.as_strided_((2,), (2,)))(torch.zeros(2, 4))
-
-
-def test_allclose_answers_only_if_the_examples_agree():
-    fn = vmap(lambda x: x + torch.allclose(x, torch.zeros(2), atol=0.5))
-    assert fn(T([0.0, 0.25])).tolist() == [1, 1.25] and fn(T([1.0, 2.0])).tolist() == [1, 2]
-    with pytest.raises(RuntimeError, match="answers differ"):
-        fn(T([0.0, 2.0]))

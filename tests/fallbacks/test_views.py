@@ -94,8 +94,3 @@ def test_a_copy_shares_no_memory_with_its_input():
     xs = torch.zeros(2, 3)
     vmap(lambda x: torch.unsqueeze_copy(x, 0).add_(1))(xs)
     assert not xs.any()
-
-
-def test_tensor_split_explains_why_its_indices_cannot_be_batched():
-    with pytest.raises(RuntimeError, match="in_dims=None"):
-        vmap(torch.tensor_split)(rand(2, 4), torch.tensor([[1], [2]]))
