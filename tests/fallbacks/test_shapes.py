@@ -5,7 +5,7 @@ import torch
 from torch.func import vmap
 
 from batchrules import fallbacks
-from batchrules.fallbacks._shapes import common, result_type
+from batchrules.fallbacks._shapes import result_type
 from batchrules.testing import assert_vmap_matches_loop
 
 DTYPES = [
@@ -68,10 +68,3 @@ def test_an_in_place_op_does_not_broadcast_its_output():
 def test_an_op_on_matrices_does_not_take_a_batch_of_vectors_for_one():
     with pytest.raises(RuntimeError, match="at least 2 dimensions"):
         vmap(torch.Tensor.tril_)(torch.rand(3, 3))
-
-
-def test_common_looks_through_every_enclosing_vmap():
-    fn = vmap(vmap(lambda n: n + common(n, "they differ")))
-    assert fn(torch.full((2, 3), 4)).equal(torch.full((2, 3), 8))
-    with pytest.raises(RuntimeError, match=r"they differ \(from 4 to 5\)"):
-        fn(torch.tensor([[4, 4], [5, 5]]))

@@ -376,3 +376,25 @@ def test_one_hot_names_the_example_with_a_bad_label(bad, classes, inner):
 def test_one_hot_with_a_number_of_classes_can_be_traced():
     graph = make_fx(lambda labels: vmap(lambda y: F.one_hot(y, 3))(labels))(T([0, 0]))
     assert graph(T([2, 1])).equal(F.one_hot(T([2, 1])))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, value: x.masked_fill(x > 0, value),
+        lambda x, value: x.index_fill(0, T([1]), value),
+        lambda x, value: (x * value).fill_(value),
+        lambda x, value: x.clamp(min=value),
+        lambda x, value: x.lerp(x.sin(), value),
+        lambda x, value: x.index_put((x > 0,), value),
+    ],
+)
+@pytest.mark.parametrize("in_dims", [(0, 0), (None, 0)], ids=str)
+def test_a_scalar_tensor_keeps_its_gradient_when_the_examples_agree_on_it(fn, in_dims):
+    """A rule that read it with `.item()` would get an answer, and no error."""
+    values, xs = torch.full((2, 2), 0.25, dtype=torch.float64), randn(2, 2, 5)
+    values = values[:, 0] if in_dims[0] is None else values
+    swapped = lambda value, x: fn(x, value)
+    with batchrules.disabled():
+        expected = backward(loop(loop(swapped, in_dims), (0, 0)))(values, xs)
+    assert_close(gradient(vmap(vmap(swapped, in_dims)))(values, xs), expected)
