@@ -138,14 +138,15 @@ def test_where_padding_changes_the_gradient(tiny_speech_model, batch, kind, opti
 
 @kinds
 def test_the_models_own_labels_mask_and_layerdrop_cannot_be_mapped(tiny_speech_model, batch, kind):
-    model = tiny_speech_model(kind, apply_spec_augment=False).double().eval()
+    options = {"apply_spec_augment": False, "layerdrop": 0.5, "num_hidden_layers": 8}
+    model = tiny_speech_model(kind, **options).double().eval()
     audio, mask, labels = (part[:, None] for part in batch)
     with pytest.raises(RuntimeError, match="data-dependent control flow"):
         vmap(lambda audio, labels: model(audio, labels=labels).loss)(audio, labels)
     with pytest.raises(RuntimeError, match="vmap: "):
         vmap(lambda audio, mask: model(audio, mask).logits)(audio, mask)
     with pytest.raises(RuntimeError, match="data-dependent control flow"):
-        ours(model.train(), batch, randomness="different")
+        vmap(lambda audio: model.train()(audio).logits, randomness="different")(audio)
 
 
 def test_the_model_is_left_as_it_was_after_an_error(tiny_speech_model, batch):
