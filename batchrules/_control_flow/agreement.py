@@ -13,6 +13,7 @@ from batchrules._core import transforms
 from batchrules._plumbing import Batched
 
 _SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_MOST_UNANSWERED = 10_000
 _MOST_SHOWN = 8  # elements of an answer that an error quotes
 
 
@@ -37,7 +38,23 @@ class _Splitters(threading.local):
         self.by_level: dict[int, Splitter] = {}
 
 
+class _Unanswered(threading.local):
+    """An empty batch gets a fixed answer, with which `while not done:` would never end."""
+
+    in_a_row = 0
+
+    def note(self, question: str) -> None:
+        self.in_a_row += 1
+        if self.in_a_row > _MOST_UNANSWERED:
+            self.in_a_row = 0
+            raise RuntimeError(
+                f"vmap: the batch is empty, and the code keeps asking for {question}, as a `while` "
+                "loop does that waits for it to change. Skip empty batches."
+            )
+
+
 splitters = _Splitters()
+_unanswered = _Unanswered()
 
 
 def agreed_value(answers: Tensor | Batched, question: str) -> Tensor | None:
@@ -57,7 +74,9 @@ def agreed_value(answers: Tensor | Batched, question: str) -> Tensor | None:
     if transforms.is_traced() or values.is_meta:
         _refuse_to_trace(question)
     if 0 in values.shape[: len(levels)]:
+        _unanswered.note(question)
         return None
+    _unanswered.in_a_row = 0
     with transforms.outside_transforms():
         values = values.cpu()
         bits = _bits(values)
