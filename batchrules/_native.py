@@ -15,6 +15,8 @@ except OSError as error:
 _library.batchrules_switch.argtypes = [ctypes.c_bool, ctypes.c_bool]
 _library.batchrules_switch.restype = ctypes.c_char_p
 _library.batchrules_kernels.restype = ctypes.c_char_p
+# How often csrc/values.cpp has found that the examples agree, on this thread.
+answers_given = ctypes.PYFUNCTYPE(ctypes.c_int64)(("batchrules_answers_given", _library))
 
 # The family of each op that has a C++ kernel, by the op's name.
 FAMILIES: dict[str, str] = dict(map(str.split, _library.batchrules_kernels().decode().splitlines()))

@@ -121,6 +121,8 @@ def layers(batch: int) -> dict[str, Case]:
         "conv_tbc": per_sample(
             partial(F.conv_tbc, bias=stats[0]), (3, 32, 32), x(20, 32).transpose(1, 2)
         ),
+        "gelu, transposed": (torch.ops.aten.gelu_backward, x(64, 100), x(100, 64).mT),
+        "silu, transposed": (torch.ops.aten.silu_backward, x(64, 100), x(100, 64).mT),
         "layer_norm": per_sample(lambda x, w: F.layer_norm(x * w, (64,), w, w), (64,), x(100, 64)),
         "group_norm": per_sample(lambda x, w: F.group_norm(x * w, 4, w, w), (32,), x(32, 8, 32)),
         "instance_norm": per_sample(

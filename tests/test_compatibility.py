@@ -10,7 +10,7 @@ import batchrules
 SCHEMAS = Path(__file__).with_name("released_schemas.txt").read_text().splitlines()
 PUBLIC = {
     batchrules: "CTCLoss audit clipped_grad ctc_loss disable disabled enable fallbacks is_enabled "
-    "per_sample_grad rules testing",
+    "per_sample_grad rules testing vmap",
     batchrules.fallbacks: "Batched decompose fold_into_dim0 pointwise register",
     batchrules.testing: "assert_vmap_matches_loop",
 }

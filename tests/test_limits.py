@@ -39,20 +39,13 @@ def mapped(*functions):
 
 # Each takes x, of shape (2, 3), and a length for each of its rows.
 CAUSES = {
-    "data-dependent control flow": mapped(lambda x, n: x if n > 1 else -x),
-    "calling .item() on a Tensor": mapped(
+    "the examples disagree": mapped(
+        lambda x, n: x if n > 2 else -x,
         lambda x, n: x * n.item(),
-        lambda x, n: x[:n],
-        lambda x, n: torch.arange(n),
-        lambda x, n: F.ctc_loss(x.expand(3, 1, 3), torch.tensor([[1]]), (n,), (1,)),
+        lambda x, n: x[:n].sum(),
+        lambda x, n: x[torch.arange(3) < n].sum(),
     ),
-    "dynamic shape": mapped(
-        lambda x, n: x[x > 0],
-        lambda x, n: x.nonzero(),
-        lambda x, n: x.unique(),
-    ),
-    "differently shaped Tensor": mapped(lambda x, n: x.masked_select(x > 0)),
-    "explicit positive num_classes": mapped(lambda x, n: F.one_hot(n)),
+    "result of the same shape": [batchrules.vmap(lambda x, n: x[:n])],
     "same size in the mapped dimension": [lambda x, n: vmap(sum)([x[0], x[1, :2]])],
     "cannot vmap over non-Tensor arguments": [lambda x, n: vmap(torch.mul)(x, 2)],
     "inplace arithmetic": mapped(lambda x, n: torch.zeros(5).__setitem__(slice(3), x)),
@@ -60,7 +53,7 @@ CAUSES = {
     "would mutate a captured Tensor": mapped(grad(lambda x, n: NORM(x[:, None]).sum())),
     "Batch norm got a batched tensor": mapped(lambda x, n: NORM(x[:, None])),
     "randomness error mode": mapped(lambda x, n: F.dropout(x)),
-    "doesn't have storage": mapped(lambda x, n: x.numpy(), lambda x, n: x.tolist()),
+    "doesn't have storage": mapped(lambda x, n: x.numpy()),
     "escaped from inside": [use_a_stored_tensor],
     "backward() called inside": mapped(lambda x, n: (WEIGHT * x).sum().backward()),
     "requires_grad_()": mapped(lambda x, n: x.requires_grad_()),
@@ -78,11 +71,11 @@ def test_each_cause_raises_the_message_that_the_page_quotes(message):
             cause(torch.randn(2, 3), torch.tensor([2, 3]))
 
 
-@pytest.mark.filterwarnings("ignore:There is a performance drop")
-def test_unequal_lengths_cannot_be_packed():
-    pack = lambda x, n: nn.utils.rnn.pack_padded_sequence(x[:, None], n[None]).data
-    with pytest.raises(RuntimeError):
-        vmap(pack)(torch.randn(2, 3), torch.tensor([2, 3]))
+@pytest.mark.filterwarnings("ignore:.*one at a time")
+def test_our_vmap_runs_batch_norm_in_train_mode_as_a_loop_does():
+    ours, looped, x = nn.BatchNorm1d(2), nn.BatchNorm1d(2), torch.randn(4, 1, 2, 5)
+    torch.testing.assert_close(batchrules.vmap(ours)(x), torch.stack([looped(row) for row in x]))
+    torch.testing.assert_close(ours.state_dict(), looped.state_dict())
 
 
 def test_replaced_batch_norm_normalises_each_example_alone():

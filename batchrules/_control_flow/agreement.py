@@ -9,6 +9,7 @@ from typing import NoReturn, Protocol
 import torch
 from torch import Tensor
 
+from batchrules import _native
 from batchrules._core import transforms
 from batchrules._plumbing import Batched
 
@@ -41,9 +42,11 @@ class _Splitters(threading.local):
 class _Unanswered(threading.local):
     """An empty batch gets a fixed answer, with which `while not done:` would never end."""
 
-    in_a_row = 0
+    in_a_row = answered_natively = 0
 
     def note(self, question: str) -> None:
+        if (answered := _native.answers_given()) != self.answered_natively:
+            self.in_a_row, self.answered_natively = 0, answered
         self.in_a_row += 1
         if self.in_a_row > _MOST_UNANSWERED:
             self.in_a_row = 0
@@ -89,8 +92,7 @@ def agreed_value(answers: Tensor | Batched, question: str) -> Tensor | None:
 def agreed_int(answers: Tensor | Batched, question: str, if_empty: int = 0) -> int:
     """`agreed_value` of one integer or boolean. An empty batch answers `if_empty`."""
     value = agreed_value(answers, question)
-    with transforms.outside_transforms():
-        return if_empty if value is None else int(value)
+    return if_empty if value is None else int(value.tolist())
 
 
 def _bits(values: Tensor) -> Tensor:

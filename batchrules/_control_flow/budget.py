@@ -9,7 +9,13 @@ from batchrules._core.attempt import Record
 _BATCHED_OP = 3
 _ELEMENTS_PER_UNIT = 4000
 _FREE_SPLITS = 2  # padded batches need one or two
-_ALLOWED_LOSS = 0.15  # as a share of the whole loop's cost
+# As shares of the whole loop's cost.
+_ALLOWED_LOSS, _GREAT_LOSS = 0.1, 0.25
+
+
+def tiny_group(size: int) -> int:
+    """The largest part of a split batch that is looped without a try."""
+    return max(1, min(_BATCHED_OP, size // 8))
 
 
 class Budget:
@@ -30,7 +36,14 @@ class Budget:
 
     @property
     def is_spent(self) -> bool:
-        return self._example is not None and self._loss > _ALLOWED_LOSS * self._size * self._example
+        return self._has_lost(_ALLOWED_LOSS)
+
+    @property
+    def lost_much(self) -> bool:
+        return self._has_lost(_GREAT_LOSS)
+
+    def _has_lost(self, share: float) -> bool:
+        return self._example is not None and self._loss > share * self._size * self._example
 
     def abandoned(self, record: Record) -> None:
         self._abandoned += 1

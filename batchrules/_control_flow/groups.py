@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from batchrules import _audit
 from batchrules._control_flow.arguments import Arguments, Rows
 from batchrules._control_flow.attempts import Attempt, Result, stop_if_abandoned
-from batchrules._control_flow.budget import Budget
+from batchrules._control_flow.budget import Budget, tiny_group
 from batchrules._control_flow.draws import Draws, Tape, rows_of
 from batchrules._control_flow.hints import Hints
 from batchrules._core import autograd, transforms
@@ -57,7 +57,9 @@ class Call:
         self._budget = Budget(arguments.size)
         self._edited: set[int] = set()
         self._to_loop: list[_Group] = []
-        self._gave_up: _Group | None = None
+        self._gave_up: _Group | None = None  # once set, all else is looped, for this one's reason
+        self._last_stop = _Group([], [])
+        self._failed_trial = self._tries_gather = False
 
     def run(self, chunk_size: int | None) -> None:
         size = self._arguments.size
@@ -65,7 +67,7 @@ class Call:
         for start in range(0, max(size, 1), step):
             self._run_chunk(range(start, min(start + step, size)))
         self._draws.finish()
-        self._hints.batching_lost = self._gave_up is not None
+        self._hints.batching_lost = self._budget.lost_much or self._failed_trial
 
     def _run_chunk(self, rows: Rows) -> None:
         self._to_loop = []
@@ -73,7 +75,7 @@ class Call:
         if trial:
             self._run_groups(_Group(rows[:trial], []))
             if 2 * sum(len(group.rows) for group in self._to_loop) > trial:
-                self._gave_up = self._to_loop[0]
+                self._gave_up, self._failed_trial = self._to_loop[0], True
         self._run_groups(_Group(rows[trial:], []))
         if self._to_loop:
             self._loop(self._to_loop)
@@ -93,7 +95,7 @@ class Call:
         return max(len(rows) // _TRIAL_SHARE, _SMALLEST_TRIAL)
 
     def _run_groups(self, whole: _Group) -> None:
-        pending = [whole]
+        pending, tiny = [whole], tiny_group(len(whole.rows))
         while pending:
             group = pending.pop()
             if not self._budget.is_free and self._budget.is_spent:
@@ -101,7 +103,7 @@ class Call:
             if self._gave_up:
                 reason = group if group.reason else self._gave_up
                 self._to_loop.append(_Group(group.rows, group.tape, reason.reason, reason.line))
-            elif len(group.rows) == 1 and group is not whole:
+            elif len(group.rows) <= tiny and group is not whole:
                 self._to_loop.append(group)
             elif not self._budget.is_free and self._budget.needs_an_example and group.rows[1:]:
                 self._loop([_part(group, [0])])
@@ -154,9 +156,6 @@ class Call:
             hints.follows_draws = True
             return True
         return False
-
-    _tries_gather = False
-    _last_stop: _Group
 
     def _accept(self, attempt: Attempt, result: Result) -> None:
         self._budget.completed(attempt.record)
