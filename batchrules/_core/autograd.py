@@ -23,10 +23,14 @@ def saved_tensors_are_hooked() -> bool:
     return _C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def in_custom_function() -> bool:
+    """Whether this is the forward pass of an `autograd.Function`."""
+    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def may_be_recomputed() -> bool:
     """Whether checkpointing of either kind, or a custom Function, may run this code twice."""
-    in_function = not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-    return in_function or in_backward() or saved_tensors_are_hooked()
+    return in_custom_function() or in_backward() or saved_tensors_are_hooked()
 
 
 def refusing_checkpoints() -> contextlib.AbstractContextManager[None]:

@@ -1,6 +1,5 @@
 """One example's gradient: by `torch.func`, which vmap can batch, or by ordinary autograd."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +23,7 @@ class Gradient:
     ) -> None:
         self._name, self._loss_fn, self._has_aux, self._params = name, loss_fn, has_aux, params
         self.params_were_read = False
+        self._leaves: list[Tensor] = []
 
     def transformed(self, example: tuple[Any, ...]) -> Outcome:
         def loss_and_aux(leaves: list[Tensor], *example: Any) -> tuple[Tensor, Any]:
@@ -39,6 +39,7 @@ class Gradient:
             return self.transformed(example)
         with torch.inference_mode(False), torch.enable_grad():
             example = pytree.tree_map_only(Tensor, _cut_off, example)
+            self._renew_leaves()
             with ModuleCalls() as calls:
                 loss, aux = self._loss(self._leaves, example)
             found = _backward(loss, self._leaves, calls)
@@ -49,9 +50,10 @@ class Gradient:
         ]
         return grads, loss.detach(), pytree.tree_map(Tensor.detach, aux) if self._has_aux else aux
 
-    @functools.cached_property
-    def _leaves(self) -> list[Tensor]:
-        return [_cut_off(leaf).requires_grad_() for leaf in self._params.leaves]
+    def _renew_leaves(self) -> None:
+        """Only if the last example left a hook on one: autocast keeps a copy of each new leaf."""
+        if not self._leaves or any(map(autograd.has_gradient_hooks, self._leaves)):
+            self._leaves = [_cut_off(leaf).requires_grad_() for leaf in self._params.leaves]
 
     def _loss(self, leaves: list[Tensor], example: tuple[Any, ...]) -> tuple[Tensor, Any]:
         loss, aux = self._loss_fn(self._params.like(leaves), *example), ()

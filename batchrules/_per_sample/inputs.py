@@ -91,9 +91,16 @@ def _with_values(values: Any, mapping: Mapping[Any, Any]) -> Any:
     items = dict(zip(mapping, values, strict=True))
     if not isinstance(mapping, dict | UserDict):
         return items
-    example = copy.copy(mapping)
-    for key, value in items.items():
-        example[key] = value
+    try:
+        example = copy.copy(mapping)
+        for key, value in items.items():
+            example[key] = value
+    except TypeError:  # it is read-only
+        return items
+    attributes = getattr(example, "__dict__", {})
+    for key in attributes.keys() & items.keys():
+        if attributes[key] is mapping[key]:  # it offers its items as attributes too
+            attributes[key] = items[key]
     return example
 
 

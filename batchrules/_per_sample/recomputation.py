@@ -11,23 +11,26 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from batchrules._core import autograd
 
-_Slots = list[tuple[dict[str, Any], str, Any]]  # a module's dict, a name in it, and a tensor
+_Place = tuple[int, str]  # the id of one of a module's dicts, and a name in it
+_Slots = dict[_Place, tuple[Any, Tensor]]  # that dict, and a tensor that it held under that name
 
 
 class ModuleCalls:
-    """Notes which parameters and buffers each outermost call of a module had, in a `with` block."""
+    """Notes which tensors each call of a module had, in a `with` block."""
 
     def __init__(self) -> None:
         self._thread = threading.get_ident()
-        self._depth = 0
-        self._first_nodes: list[int] = []  # the number of each call's first autograd node
-        self._slots: list[_Slots] = []
+        self._running: list[tuple[nn.Module, _Slots]] = []  # the outermost first
+        self._calls: list[_Slots] = []
+        # Each time that a call starts or resumes: the number of its next autograd node.
+        self._timeline: list[tuple[int, _Slots]] = []
 
     def __enter__(self) -> "ModuleCalls":
         self._hooks = (
@@ -41,47 +44,81 @@ class ModuleCalls:
             hook.remove()
         del self._hooks
 
+    def _is_watching(self) -> bool:
+        """A compiled graph needs no help: it holds its own parameters."""
+        return not torch.compiler.is_dynamo_compiling() and threading.get_ident() == self._thread
+
     def _before(self, module: nn.Module, args: Any) -> None:
-        if threading.get_ident() == self._thread:
-            if not self._depth:
-                self._first_nodes.append(autograd.next_node_number())
-            self._depth += 1
+        if self._is_watching():
+            self._running.append((module, {}))
+            self._mark()
 
     def _after(self, module: nn.Module, args: Any, result: Any) -> None:
-        if threading.get_ident() == self._thread and self._depth:
-            self._depth -= 1
-            if not self._depth:
-                dicts = [x for each in module.modules() for x in (each._parameters, each._buffers)]
-                self._slots.append([(x, *item) for x in dicts for item in x.items()])
+        if self._is_watching() and self._running and self._running[-1][0] is module:
+            _, slots = self._running.pop()
+            slots.update(_slots_of(module, with_attributes=not self._running))
+            self._calls.append(slots)
+            if self._running:
+                self._mark()
 
-    def tensors(self) -> list[Any]:
-        return [tensor for slots in self._slots for _, _, tensor in slots if tensor is not None]
+    def _mark(self) -> None:
+        # The node of a reentrant checkpoint is made just before its contents run.
+        number = autograd.next_node_number() - autograd.in_custom_function()
+        self._timeline.append((number, self._running[-1][1]))
+
+    def tensors(self) -> list[Tensor]:
+        return list({id(x): x for slots in self._calls for _, x in slots.values()}.values())
 
     @contextlib.contextmanager
     def reinstated(self, nodes: list[Node]) -> Iterator[None]:
         """A block in which each of `nodes` finds the modules as they were when it was made."""
-        present = [
-            (owner, name, owner[name])
-            for slots in self._slots
-            for owner, name, tensor in slots
-            if owner.get(name, tensor) is not tensor
-        ]
-        if not present:
-            yield
-            return
+        first: _Slots = {}
+        varying: set[_Place] = set()  # as where one module had two sets of parameters
+        for slots in self._calls:
+            for place, slot in slots.items():
+                if first.setdefault(place, slot)[1] is not slot[1]:
+                    varying.add(place)
+        present = {x: (owner, owner[x[1]]) for x, (owner, _) in first.items() if x[1] in owner}
         with contextlib.ExitStack() as stack:
-            stack.callback(_install, present)
-            for slots in self._slots:
-                _install(slots)
-            if len(self._slots) > 1:  # one module may have had two sets of parameters
+            # Other threads may be using the modules, so put back only what was replaced.
+            replaced = [x for x in present if x in varying or present[x][1] is not first[x][1]]
+            stack.callback(_install, {place: present[place] for place in replaced})
+            _install({place: first[place] for place in replaced})
+            if varying := varying & present.keys():
+                numbers = [number for number, _ in self._timeline]
+                states = self._states({place: first[place] for place in varying})
                 for node in nodes:
-                    call = bisect.bisect(self._first_nodes, autograd.node_number(node)) - 1
-                    if call >= 0:
-                        hook = functools.partial(_install, self._slots[call])
-                        stack.enter_context(node.register_prehook(hook))
+                    state = states[bisect.bisect(numbers, autograd.node_number(node))]
+                    stack.enter_context(node.register_prehook(functools.partial(_install, state)))
             yield
 
+    def _states(self, start: _Slots) -> list[_Slots]:
+        """What the places of `start` held before the timeline, and after each of its entries."""
+        states = [start]
+        for _, slots in self._timeline:
+            states.append(states[-1] | {x: slots[x] for x in slots.keys() & start.keys()})
+        return states
 
-def _install(slots: _Slots, *_: Any) -> None:
-    for owner, name, tensor in slots:
+
+def _slots_of(root: nn.Module, with_attributes: bool) -> _Slots:
+    """`functional_call` can also replace a plain attribute, but those are slow to search."""
+    slots: _Slots = {}
+    modules, seen = [root], {root}
+    for module in modules:
+        for owner in module._parameters, module._buffers:
+            for name, tensor in owner.items():
+                if tensor is not None:
+                    slots[id(owner), name] = owner, tensor
+        for name, value in vars(module).items() if with_attributes else ():
+            if isinstance(value, Tensor) and value.requires_grad:
+                slots[id(vars(module)), name] = vars(module), value
+        for child in module._modules.values():
+            if child is not None and child not in seen:
+                seen.add(child)
+                modules.append(child)
+    return slots
+
+
+def _install(slots: _Slots, *gradients: Any) -> None:
+    for (_, name), (owner, tensor) in slots.items():
         owner[name] = tensor

@@ -1,4 +1,5 @@
 import math
+import re
 import weakref
 
 import pytest
@@ -203,10 +204,33 @@ def test_progress_is_shown_only_on_request(make, capsys):
 
 
 @both
-def test_an_error_in_a_later_chunk_says_where_the_chunk_starts(make):
-    with pytest.raises((IndexError, RuntimeError)) as caught:
-        make(lambda w, i: w.gather(0, i).sum(), 2)(rand(3), torch.tensor([[0], [1], [2], [3]]))
-    assert "example 0 of this chunk is 2 of the batch" in caught.value.__notes__[0]
+@pytest.mark.parametrize("chunk_size", [None, 3, 4])
+@pytest.mark.parametrize("splits", [False, True])
+def test_an_error_that_names_an_example_leads_to_its_place_in_the_batch(make, chunk_size, splits):
+    def fn(w, index, flag):
+        return F.embedding(index, w if flag else -w).sum()
+
+    indices = torch.zeros(8, 1, dtype=torch.long)
+    indices[5] = 9
+    flags = torch.tensor([1, 0, 1, 0, 0, 1, 0, 1]) * splits
+    with pytest.raises(IndexError) as caught:
+        make(fn, chunk_size)(rand(3, 2), indices, flags)
+    named = int(re.search(r"of example (\d+) is 9", str(caught.value))[1])
+    for note in getattr(caught.value, "__notes__", []):
+        named = int(re.findall(r"\d+", note)[named])
+    assert named == 5
+
+
+@both
+@pytest.mark.parametrize("loops", [False, True])
+def test_an_error_of_loss_fn_arrives_as_it_was_raised(make, loops):
+    def fn(w, x):
+        if (x.numpy() if loops else x)[0] == 2:
+            raise KeyError("two")
+        return dot(w, x)
+
+    with pytest.raises(KeyError, match="two"):
+        make(fn)(rand(1), torch.arange(4.0)[:, None])
 
 
 @both
@@ -254,3 +278,95 @@ def test_a_bad_argument_is_named(make, args, error, message):
 def test_the_loss_must_be_a_scalar(make, fn):
     with pytest.raises(ValueError, match="loss_fn must return one example's loss"):
         make(fn)(rand(3), rand(2, 3))
+
+
+def three_ways(w, x):
+    """Two groups, one of which only a loop can run, and an example that agrees with no other."""
+    if x[0] > 5:
+        return dot(w, x).square()
+    if x[0] > 0:
+        return dot(w.sin(), x)
+    return dot(w.cos(), x) * float(x.numpy().max())
+
+
+def mixed_batch():
+    x = rand(9, 3)
+    x[:, 0] = torch.tensor([1, -1, 2, -2, 9, 0.1, -0.1, 3, 1])
+    return x
+
+
+@pytest.mark.parametrize("chunk_size", [None, 1, 4])
+@pytest.mark.parametrize("max_norm", [0.01, 1.5, math.inf])
+def test_the_clipped_sum_spans_groups_and_loops(chunk_size, max_norm):
+    w, x = rand(3), mixed_batch()
+    with batchrules.audit() as report:
+        got = clipped_grad(three_ways, max_norm, chunk_size)(w, x)
+    assert 0 < sum(report.loops.values()) < len(x)
+    losses, rows = zip(*loop(three_ways, w, x), strict=True)
+    rows = torch.stack([row for (row,) in rows])
+    want = sum(row * min(1, max_norm / row.norm()) for row in rows)
+    assert_close(tuple(got), (want, rows.norm(dim=1), torch.stack(losses)))
+
+
+@pytest.mark.parametrize("row", [0, 1, 4], ids=["group", "loop", "alone"])
+def test_a_non_finite_example_is_left_out_however_it_was_run(row):
+    w, x = rand(3), mixed_batch()
+    x[row, 1] = math.nan
+    with batchrules.audit():
+        got = clipped_grad(three_ways, 1.0)(w, x)
+        want = clipped_grad(three_ways, 1.0)(w, x[torch.arange(9) != row])
+    assert_close(got.grads, want.grads)
+    assert got.norms.isnan().nonzero().tolist() == [[row]]
+
+
+@both
+@pytest.mark.parametrize("chunk_size", [None, 4])
+def test_aux_is_stacked_in_the_order_of_the_batch(make, chunk_size):
+    def fn(w, x):
+        return three_ways(w, x), {"product": w * x, "rest": [x.argmax(), w]}
+
+    w, x = rand(3).requires_grad_(), mixed_batch()
+    with batchrules.audit():
+        got, aux = make(fn, chunk_size, has_aux=True)(w, x)
+        assert_close(got, make(three_ways, chunk_size)(w, x))
+    assert_close(aux, {"product": w * x, "rest": [x.argmax(1), w.expand(9, 3)]})
+    assert not any(leaf.requires_grad for leaf in pytree.tree_leaves(aux))
+
+
+@both
+def test_an_empty_batch_has_no_aux(make):
+    w, x = rand(3), rand(0, 3)
+    got, aux = make(lambda w, x: (dot(w, x), x), has_aux=True)(w, x)
+    assert_close(got, make(dot)(w, x))
+    assert aux is None
+
+
+@both
+@pytest.mark.parametrize(
+    ("fn", "has_aux", "error", "message"),
+    [
+        (dot, True, ValueError, r"must return a tuple \(loss, aux\)"),
+        (lambda w, x: (dot(w, x), {"n": 1}), True, TypeError, r"aux\['n'\] is of type int"),
+        (lambda w, x: (dot(w, x), x), False, ValueError, "pass has_aux=True"),
+    ],
+)
+def test_a_result_that_does_not_fit_has_aux_is_explained(make, fn, has_aux, error, message):
+    with pytest.raises(error, match=message):
+        make(fn, has_aux=has_aux)(rand(3), rand(2, 3))
+
+
+@both
+def test_progress_counts_groups_and_loops(make, capsys):
+    with batchrules.audit():
+        make(three_ways, progress=True)(rand(3), mixed_batch())
+    assert "9/9" in capsys.readouterr().err
+
+
+@both
+def test_a_compiled_caller_follows_new_data(make):
+    step = lambda w, x: make(three_ways)(w * 2, x)
+    compiled = torch.compile(step, backend="aot_eager")
+    for x in mixed_batch(), mixed_batch().flip(0):
+        w = rand(3)
+        with batchrules.audit():
+            assert_close(compiled(w, x), step(w, x))
