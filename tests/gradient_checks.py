@@ -35,7 +35,7 @@ def check(loss_fn, params, *batch, batched, reference=None):
     want = loop(reference or loss_fn, params, *batch)
     with batchrules.audit(strict=batched) as report:
         got = batchrules.per_sample_grad(loss_fn)(params, *batch)
-        clipped = batchrules.clipped_grad(loss_fn, 0.5, 3)(params, *batch)
+        clipped = batchrules.clipped_grad(loss_fn, 0.5, 4)(params, *batch)
     assert batched or report.loops
     assert_close(got, want)
     norms = torch.cat([x.reshape(len(x), -1) for x in pytree.tree_leaves(want)], 1).norm(dim=1)

@@ -23,14 +23,10 @@ def saved_tensors_are_hooked() -> bool:
     return _C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
-def in_custom_function() -> bool:
-    """Whether this is the forward pass of an `autograd.Function`."""
-    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-
-
 def may_be_recomputed() -> bool:
     """Whether checkpointing of either kind, or a custom Function, may run this code twice."""
-    return in_custom_function() or in_backward() or saved_tensors_are_hooked()
+    in_function = not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return in_function or in_backward() or saved_tensors_are_hooked()
 
 
 def refusing_checkpoints() -> contextlib.AbstractContextManager[None]:
@@ -72,6 +68,11 @@ def node_number(node: Node) -> int:
 def is_custom(node: Node) -> bool:
     """Whether it is the backward of an `autograd.Function` written in Python."""
     return isinstance(node, _C._FunctionBase)
+
+
+def is_accumulator(node: Node) -> bool:
+    """Whether it adds to the `.grad` of a leaf, which is its `variable`."""
+    return isinstance(node, _C._functions.AccumulateGrad)
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:

@@ -2,12 +2,14 @@
 
 from batchrules._control_flow.hints import Hints
 from batchrules._core.autograd import has_gradient_hooks
+from batchrules._core.transforms import is_transformed
 from batchrules._per_sample.inputs import Params
 
 
 def check_params(name: str, params: Params, hints: Hints) -> None:
     trainable = [leaf.requires_grad for leaf in params.leaves]
-    if any(trainable) and not all(trainable):
+    # Inside a transform, requires_grad tells only what that transform differentiates.
+    if any(trainable) and not all(trainable) and not is_transformed():
         hints.warn_once(
             "frozen",
             f"{name}: params mixes trainable tensors with frozen ones, such as "

@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
 from torch.utils import _pytree as pytree
 
-from batchrules._core import autograd, transforms
+from batchrules._core import autograd, swaps, transforms
 from batchrules._per_sample.inputs import Params, describe, leaf_name
-from batchrules._per_sample.recomputation import ModuleCalls
+from batchrules._per_sample.recomputation import modules_rewound
 
 Outcome = tuple[list[Tensor], Tensor, Any]  # a gradient for each parameter, the loss and the aux
 
@@ -23,6 +22,7 @@ class Gradient:
     ) -> None:
         self._name, self._loss_fn, self._has_aux, self._params = name, loss_fn, has_aux, params
         self.params_were_read = False
+        self._is_differentiated = transforms.is_differentiated()
         self._leaves: list[Tensor] = []
 
     def transformed(self, example: tuple[Any, ...]) -> Outcome:
@@ -32,6 +32,8 @@ class Gradient:
             return loss, aux
 
         loss, grads, aux = autograd.value_and_grad(loss_and_aux, self._params.leaves, *example)
+        if self._has_aux and not self._is_differentiated:  # it may hold a parameter as it is
+            aux = pytree.tree_map(Tensor.detach, aux)
         return grads, loss, aux
 
     def looped(self, example: tuple[Any, ...]) -> Outcome:
@@ -40,9 +42,9 @@ class Gradient:
         with torch.inference_mode(False), torch.enable_grad():
             example = pytree.tree_map_only(Tensor, _cut_off, example)
             self._renew_leaves()
-            with ModuleCalls() as calls:
+            with swaps.recorded() as swapped:
                 loss, aux = self._loss(self._leaves, example)
-            found = _backward(loss, self._leaves, calls)
+            found = _backward(loss, self._leaves, swapped)
         self.params_were_read |= any(grad is not None for grad in found)
         grads = [
             torch.zeros_like(leaf) if grad is None else grad.to_dense()
@@ -90,19 +92,23 @@ def _cut_off(tensor: Tensor) -> Tensor:
     return leaf.detach().requires_grad_(tensor.requires_grad)
 
 
-def _backward(loss: Tensor, leaves: list[Tensor], calls: ModuleCalls) -> list[Tensor | None]:
+def _backward(loss: Tensor, leaves: list[Tensor], swapped: list[swaps.Swap]) -> list[Tensor | None]:
     """The graph is retained, as `loss_fn` may close over a part of it that other examples need."""
     if not loss.requires_grad:
         return [None] * len(leaves)
     nodes = autograd.nodes_behind(loss)
-    with calls.reinstated(nodes):
+    with modules_rewound(swapped, nodes):
         if any(map(autograd.is_custom, nodes)):
-            return _accumulate(loss, leaves, [*calls.tensors(), *_leaves_of(nodes)])
+            return _accumulate(loss, leaves, _within_reach(nodes, swapped))
         return list(torch.autograd.grad(loss, leaves, retain_graph=True, allow_unused=True))
 
 
-def _leaves_of(nodes: list[Node]) -> list[Tensor]:
-    return [node.variable for node in nodes if hasattr(node, "variable")]
+def _within_reach(nodes: list[Any], swapped: list[swaps.Swap]) -> list[Tensor]:
+    """The leaves of the graph, and the modules' tensors, which a reentrant checkpoint hides."""
+    tensors = [node.variable for node in nodes if autograd.is_accumulator(node)]
+    for module in {swap.module for swap in swapped}:
+        tensors += module.parameters()
+    return tensors + [x for swap in swapped for x in swap.new.values() if isinstance(x, Tensor)]
 
 
 def _accumulate(loss: Tensor, leaves: list[Tensor], others: list[Tensor]) -> list[Tensor | None]:

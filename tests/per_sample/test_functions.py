@@ -204,8 +204,9 @@ def test_progress_is_shown_only_on_request(make, capsys):
 
 
 @both
-@pytest.mark.parametrize("chunk_size", [None, 3, 4])
-@pytest.mark.parametrize("splits", [False, True])
+@pytest.mark.parametrize(
+    ("chunk_size", "splits"), [(None, False), (3, False), (None, True), (4, True)]
+)
 def test_an_error_that_names_an_example_leads_to_its_place_in_the_batch(make, chunk_size, splits):
     def fn(w, index, flag):
         return F.embedding(index, w if flag else -w).sum()

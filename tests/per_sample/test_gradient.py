@@ -37,7 +37,7 @@ def branching(w, x):
 
 
 def signed_batch():
-    return rand(6, 3).abs() * torch.tensor([1, -1, -1, 1, 1, -1])[:, None]
+    return rand(8, 3).abs() * torch.tensor([1, -1, -1, 1, 1, -1, 1, -1])[:, None]
 
 
 class Reversed(torch.autograd.Function):
@@ -178,7 +178,7 @@ def test_autocast_rounds_as_in_a_loop(batched, around):
 @pytest.mark.parametrize("outer", ["grad", "jvp", "vmap"])
 def test_an_enclosing_transform_sees_through_a_split(outer):
     w, x = rand(3), signed_batch()
-    x[3, 0] = -1  # leaves a group of one in the second chunk
+    x[4, 0] = -1  # leaves an example that agrees with no other in its chunk
     transform = {
         "grad": lambda f: grad(lambda w: f(w).sin().sum())(w),
         "jvp": lambda f: jvp(f, (w,), (w.cos(),)),
@@ -187,8 +187,8 @@ def test_an_enclosing_transform_sees_through_a_split(outer):
     with batchrules.disabled():
         want = transform(lambda w: torch.stack([grad(branching)(w, each) for each in x]))
     with batchrules.audit(strict=True):
-        assert_close(transform(lambda w: per_sample_grad(branching, 3)(w, x)), want)
-        total = transform(lambda w: batchrules.clipped_grad(branching, torch.inf, 3)(w, x).grads)
+        assert_close(transform(lambda w: per_sample_grad(branching, 4)(w, x)), want)
+        total = transform(lambda w: batchrules.clipped_grad(branching, torch.inf, 4)(w, x).grads)
     assert_close(total, transform(lambda w: sum(grad(branching)(w, each) for each in x)))
 
 
@@ -218,7 +218,9 @@ def test_the_loop_runs_a_scripted_layer():
     check(routed(loss_of(model), batched=False), other_params(model), rand(5, 3), batched=False)
 
 
-@pytest.mark.filterwarnings("ignore:.*when there are global hooks")
-def test_the_loop_runs_a_model_compiled_as_one_graph():
-    model = torch.compile(mlp(), backend="aot_eager", fullgraph=True)
-    check(routed(loss_of(model), batched=False), other_params(model), rand(5, 3), batched=False)
+@pytest.mark.parametrize("compiled", ["model", "loss"])
+def test_the_loop_runs_code_that_is_compiled_as_one_graph(compiled):
+    compile = lambda f: torch.compile(f, backend="aot_eager", fullgraph=True)
+    model = compile(mlp()) if compiled == "model" else mlp()
+    fn = compile(loss_of(model)) if compiled == "loss" else loss_of(model)
+    check(routed(fn, batched=False), other_params(model), rand(12, 3), batched=False)

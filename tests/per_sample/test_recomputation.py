@@ -1,6 +1,7 @@
 """Each reference has no checkpoint: on stock, one under `functional_call` is silently wrong."""
 
 import contextlib
+import copy
 from functools import partial
 
 import pytest
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from gradient_checks import check, other_params, rand
 from torch import nn
 from torch.func import functional_call
+from torch.nn.utils._named_member_accessor import NamedMemberAccessor
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -79,13 +81,19 @@ def test_params_may_replace_a_plain_attribute(run):
     check_against_no_checkpoint(model, fn, {"scale": rand(3)})
 
 
+def test_tied_weights_add_their_gradients(run):
+    model = Net(run)
+    model.third.weight = model.first.weight
+    fn = lambda params, x: functional_call(model, params, x).sum()
+    check_against_no_checkpoint(model, fn, other_params(model))
+
+
 def test_one_module_may_run_with_two_sets_of_params_and_its_own(run):
     model = Net(run)
 
     def fn(params, x):
         hidden = functional_call(model, params[0], x)
-        with torch.no_grad():
-            target = model(x)
+        target = model(x).detach()
         hidden = model.run(model.second, hidden)
         return nn.MSELoss()(functional_call(model, params[1], model(hidden)), target)
 
@@ -119,15 +127,24 @@ def test_functional_call_may_be_inside_the_checkpoint(run):
 def test_checkpoints_may_nest(run):
     model = Net(lambda function, x: run(partial(run, function), x))
     fn = lambda params, x: functional_call(model, params, x).sum()
-    with pytest.warns(match="None of") if run.keywords["use_reentrant"] else contextlib.nullcontext():
-        check_against_no_checkpoint(model, fn, other_params(model))
-
-
-def test_a_compiled_module_may_leave_its_checkpoint_uncompiled(run):
-    model = Net(torch.compiler.disable(run))
-    model.compile(backend="aot_eager")
-    fn = lambda params, x: functional_call(model, params, x).sum()
     check_against_no_checkpoint(model, fn, other_params(model))
+
+
+@pytest.mark.parametrize("compiled", ["model", "loss"])
+@pytest.mark.parametrize("breaks_graph", [False, True])
+def test_the_checkpoint_may_be_in_compiled_code(run, compiled, breaks_graph):
+    torch.compiler.reset()
+    model = Net(torch.compiler.disable(run) if breaks_graph else run)
+    twin = copy.deepcopy(model)
+    twin.run = directly
+    loss = lambda params, x: functional_call(model, params, x).sum()
+    if compiled == "model":
+        model.compile(backend="aot_eager")
+    else:
+        loss = torch.compile(loss, backend="aot_eager")
+    fn = lambda params, x: loss(params, torch.from_numpy(x.numpy()))
+    reference = lambda params, x: functional_call(twin, params, x).sum()
+    check(fn, other_params(model), rand(4, 3), batched=False, reference=reference)
 
 
 @pytest.mark.parametrize("fails", [False, True])
@@ -139,11 +156,14 @@ def test_the_module_is_left_as_it_was(run, fails):
 
     model = Net(run)
     before = model.state_dict(keep_vars=True)
-    with batchrules.audit(), pytest.raises(ZeroDivisionError) if fails else contextlib.nullcontext():
+    with (
+        batchrules.audit(),
+        pytest.raises(ZeroDivisionError) if fails else contextlib.nullcontext(),
+    ):
         per_sample_grad(fn)({"second.weight": rand(3, 3)}, rand(4, 3))
     after = model.state_dict(keep_vars=True)
     assert all(after[name] is tensor and tensor.grad is None for name, tensor in before.items())
-    assert not torch.nn.modules.module._has_any_global_hook()
+    assert NamedMemberAccessor.swap_tensors_dict.__module__.startswith("torch.")
 
 
 @pytest.mark.parametrize(("randomness", "masks"), [("different", 6), ("same", 1)])
