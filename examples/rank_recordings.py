@@ -9,15 +9,14 @@ import itertools
 import math
 import sys
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import transformers
-from huggingface_ctc import utterance_loss
 from speech_files import Corpus, Unusable, duration, read_audio, spell
 from torch import Tensor, nn
+from torch.func import functional_call
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
@@ -77,18 +76,22 @@ class Scorer:
         if frames < max(2, len(labels) + (labels[1:] == labels[:-1]).sum()):
             raise Unusable(f"{len(audio) / rate:.2f} s is too short for its transcript")
         values = self.extractor(audio, sampling_rate=rate, return_tensors="pt").input_values
-        mask = torch.ones(len(audio), dtype=torch.bool)
+        mask = torch.ones(len(audio), dtype=torch.long)
         return Utterance(path, transcript, self.front_end(values)[0].T, mask, labels)
+
+    def loss(self, params: dict[str, Tensor], example: dict[str, Tensor]) -> Tensor:
+        inputs = {name: value[None] for name, value in example.items()}
+        return functional_call(self.model, params, (), inputs).loss
 
     def score(self, chunk: list[Utterance]) -> list[Score]:
         paths, transcripts, features, masks, labels = zip(*chunk, strict=True)
-        measure = batchrules.clipped_grad(partial(utterance_loss, self.model), max_norm=math.inf)
-        _, norms, losses = measure(
-            dict(self.model.named_parameters()),
-            pad_sequence(features, batch_first=True).mT,
-            pad_sequence(masks, batch_first=True),
-            pad_sequence(labels, batch_first=True, padding_value=-100),
-        )
+        batch = {
+            "input_values": pad_sequence(features, batch_first=True).mT,
+            "attention_mask": pad_sequence(masks, batch_first=True),
+            "labels": pad_sequence(labels, batch_first=True, padding_value=-100),
+        }
+        measure = batchrules.clipped_grad(self.loss, max_norm=math.inf)
+        _, norms, losses = measure(dict(self.model.named_parameters()), batch)
         return list(map(Score, norms.tolist(), losses.tolist(), paths, transcripts))
 
 

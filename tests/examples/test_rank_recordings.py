@@ -48,11 +48,12 @@ def run(capsys, *argv):
     return [dict(zip(names, row, strict=True)) for row in rows], err
 
 
-def test_scores_are_those_of_each_recording_alone(tmp_path, model_folder, capsys, no_fallback):
+def test_scores_are_those_of_each_recording_alone(tmp_path, model_folder, capsys):
     texts = {"a.wav": "HELLO THERE", "b.flac": "IT'S", "c.wav": "SO"}
     for (name, text), samples in zip(texts.items(), (1500, 700, 1100), strict=True):
         record(tmp_path / name, samples, f"{text.capitalize()}!\n")
-    rows, _ = run(capsys, tmp_path, "--model", model_folder)
+    with batchrules.audit(strict=True):
+        rows, _ = run(capsys, tmp_path, "--model", model_folder)
 
     model = transformers.AutoModelForCTC.from_pretrained(model_folder)
     model.freeze_feature_encoder()
