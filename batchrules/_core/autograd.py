@@ -70,6 +70,11 @@ def is_custom(node: Node) -> bool:
     return isinstance(node, _C._FunctionBase)
 
 
+def is_accumulator(node: Node) -> bool:
+    """Whether it adds to the `.grad` of a leaf, which is its `variable`."""
+    return isinstance(node, _C._functions.AccumulateGrad)
+
+
 def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
