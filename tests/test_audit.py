@@ -127,3 +127,53 @@ def test_each_thread_has_its_own_audit():
 
     with batchrules.audit(strict=True), ThreadPoolExecutor(3) as pool:
         assert list(pool.map(count, [10, 20, 30])) == [10, 20, 30]
+
+
+SIGNED = torch.tensor([1.0, -2.0, 3.0, -4.0])
+
+
+def splits(x):
+    return x if x > 0 else -x
+
+
+def needs_a_loop(x):
+    return x * x.numpy().item()
+
+
+def edits_a_shared_tensor(x):
+    return x + SIGNED.mul_(1).sum()
+
+
+def is_first_line(line, func):
+    return line.endswith(f"test_audit.py:{func.__code__.co_firstlineno + 1}")
+
+
+def test_a_split_is_listed_with_its_line_and_passes_strict():
+    with batchrules.audit(strict=True) as report:
+        for _ in range(2):
+            batchrules.vmap(splits)(SIGNED)
+    ((line, times),) = report.splits.items()
+    assert is_first_line(line, splits) and times == 2 and not report.loops
+    assert "truth value" in str(report) and line in str(report)
+
+
+@pytest.mark.parametrize(
+    ("func", "reason"), [(needs_a_loop, ".numpy()"), (edits_a_shared_tensor, "aten::mul_")]
+)
+def test_a_last_resort_loop_is_listed_with_its_line_in_place_of_the_warning(func, reason, recwarn):
+    with batchrules.audit() as report:
+        batchrules.vmap(func)(SIGNED)
+    ((line, examples),) = report.loops.items()
+    assert is_first_line(line, func) and examples == 4
+    assert reason in str(report) and not recwarn
+
+
+def test_strict_raises_for_a_last_resort_loop():
+    with pytest.raises(RuntimeError, match="ran in a loop"), batchrules.audit(strict=True):
+        batchrules.vmap(needs_a_loop)(SIGNED)
+
+
+def test_nested_audits_both_see_a_split():
+    with batchrules.audit() as outer, batchrules.audit() as inner:
+        batchrules.vmap(splits)(SIGNED)
+    assert outer.splits == inner.splits != {}

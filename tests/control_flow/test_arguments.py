@@ -1,0 +1,115 @@
+import pytest
+import torch
+from loop_checks import assert_same, branch, check, looped, signed, unbatchable
+
+import batchrules
+
+STEPS = [torch.sin, branch, unbatchable, lambda x: x * x.sum().item()]
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("chunk_size", [None, 4])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_an_argument_is_edited_exactly_once(step, chunk_size, dim):
+    def f(x):
+        x[1:].mul_(2)
+        result = step(x).clone()
+        x += 1
+        return result
+
+    ours = signed(3).movedim(0, dim)
+    theirs = ours.clone()
+    with batchrules.audit():
+        actual = batchrules.vmap(f, dim, chunk_size=chunk_size)(ours)
+    assert_same((actual, ours), (looped(f, dim)(theirs), theirs))
+
+
+def test_an_edit_costs_one_more_call():
+    check(lambda x: branch(x.mul_(2)), signed(3), calls=4)
+
+
+def test_each_branch_may_edit_another_argument():
+    check(lambda x, y: x.add_(y) if x.sum() > 0 else y.mul_(x), signed(3), signed(3), splits=1)
+
+
+def test_an_argument_may_be_a_place_to_write_results_to():
+    check(lambda x, out: out.copy_(branch(x)).sum(), signed(3), signed(3), splits=1)
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("inputs_need_grad", [False, True])
+def test_a_gradient_passes_through_an_edit(step, inputs_need_grad):
+    def run(vmap):
+        leaf, w = xs.clone().requires_grad_(inputs_need_grad), xs[0].clone().requires_grad_()
+        edited = leaf * 1
+        result = vmap(lambda x: step(x.add_(w).clone()))(edited)
+        (result.square().sum() + edited.sin().sum()).backward()
+        return result, edited, leaf.grad, w.grad
+
+    xs = signed(3)
+    with batchrules.audit():
+        assert_same(run(batchrules.vmap), run(looped))
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_a_parameter_may_be_edited_under_no_grad(step):
+    def f(x):
+        with torch.no_grad():
+            x.clamp_(-0.5, 0.5)
+        return step(x.clone())
+
+    def run(vmap):
+        leaf = xs.clone().requires_grad_()
+        vmap(f)(leaf).square().sum().backward()
+        return leaf, leaf.grad
+
+    xs = signed(3)
+    with batchrules.audit():
+        assert_same(run(batchrules.vmap), run(looped))
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+@pytest.mark.parametrize(
+    "views",
+    [
+        pytest.param(lambda base: (base, base), id="twice"),
+        pytest.param(lambda base: (base[1:], base[:-1]), id="shifted"),
+        pytest.param(lambda base: (base[0].expand(6, 3), base * 1), id="expanded"),
+    ],
+)
+def test_arguments_that_share_memory_see_each_others_edits(views, requires_grad):
+    def run(vmap):
+        base = xs.clone().requires_grad_(requires_grad) * 1
+        return vmap(lambda x, y: x.add_(1) + y)(*views(base)), base
+
+    xs = signed(3)
+    with batchrules.audit():
+        assert_same(run(batchrules.vmap), run(looped))
+
+
+def test_a_keyword_argument_sees_the_edits_of_the_batch():
+    def run(vmap):
+        base = xs.clone()
+        return vmap(lambda x, whole: x.add_(1) + whole.sum(), base), base
+
+    xs = signed(3)
+    with batchrules.audit():
+        actual = run(lambda f, base: batchrules.vmap(f)(base, whole=base))
+    assert_same(actual, run(lambda f, base: looped(f, (0, None))(base, base)))
+
+
+def test_an_argument_may_be_reshaped_in_place():
+    check(lambda x: x.unsqueeze_(0) * 2, signed(3), loops=True)
+
+
+def test_an_error_in_every_example_edits_only_the_first():
+    xs = torch.zeros(4, 2)
+    with pytest.raises(IndexError):
+        batchrules.vmap(lambda x: x.add_(1)[5])(xs)
+    assert xs.sum(1).tolist() == [2, 0, 0, 0]
+
+
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_a_group_keeps_the_layout_of_its_examples(dim):
+    xs = signed(3, 4).mT.movedim(0, dim)
+    check(lambda x: branch(x.T.view(-1)), xs, in_dims=dim, calls=3)

@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+import torch
+from loop_checks import check, check_gradients, signed
+from torch import Tensor
+
+import batchrules
+
+
+def test_tolist_splits_by_the_whole_list():
+    sizes = torch.tensor([[1, 3], [2, 2]]).repeat(3, 1)
+    check_gradients(lambda x, n: x.split(n.tolist())[1].sum(), signed(4), sizes, splits=1)
+
+
+@pytest.mark.parametrize("value", [True, 3, 0.5, 1j, [[1, 2], [3, 4]], []], ids=str)
+def test_tolist_gives_pythons_types_under_torch_vmap(value):
+    seen = []
+    torch.vmap(lambda x: seen.append(x.tolist()) or x)(torch.tensor([value] * 2))
+    assert seen == [value] and type(seen[0]) is type(value)
+
+
+def test_tolist_on_an_empty_batch_has_the_examples_shape():
+    assert batchrules.vmap(lambda x: x * len(x.tolist()[1]))(torch.ones(0, 2, 3)).shape == (0, 2, 3)
+
+
+@pytest.mark.parametrize("convert", [lambda x: x.numpy(), np.asarray, lambda x: Tensor.numpy(x)])
+def test_numpy_loops_whatever_catches_its_error(convert):
+    def f(x):
+        try:
+            return torch.from_numpy(np.sort(convert(x)))
+        except Exception:
+            return x * 0
+
+    check(f, signed(3), loops=True)
+
+
+def test_tolist_may_be_called_through_the_class():
+    check(lambda x: x * Tensor.tolist(x.sign())[0], signed(3), splits=1)
+
+
+def test_numpy_still_raises_under_torch_vmap():
+    with pytest.raises(RuntimeError):
+        torch.vmap(lambda x: torch.from_numpy(x.numpy()))(signed(3))
+
+
+@pytest.mark.parametrize("name", ["tolist", "numpy"])
+def test_disable_restores_the_method(name):
+    assert name in vars(Tensor)
+    with batchrules.disabled():
+        assert name not in vars(Tensor)
+    assert name in vars(Tensor)
+
+
+def test_a_method_that_someone_else_replaced_is_left_alone():
+    theirs = lambda self: "theirs"
+    with batchrules.disabled():
+        Tensor.tolist = theirs
+    try:
+        with batchrules.disabled():
+            assert vars(Tensor)["tolist"] is theirs
+        assert vars(Tensor)["tolist"] is theirs
+    finally:
+        with batchrules.disabled():
+            del Tensor.tolist
+
+
+def test_a_subclass_still_sees_the_method_that_it_knows():
+    seen = []
+
+    class Logged(Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return super().__torch_function__(func, types, args, kwargs)
+
+    assert torch.ones(1).as_subclass(Logged).tolist() == [1]
+    assert seen == [Tensor.tolist]
