@@ -22,14 +22,15 @@ class Arguments:
     leaves: list[Any]
     dims: list[int | None]
     rebuild: Callable[[list[Any]], Any]  # from leaves to what the function is called with
+    keywords: Any = None  # a pytree that the function gets besides
 
     @classmethod
     def of_tree(
-        cls, size: int, leaves: list[Any], dims: list[int | None], structure: pytree.TreeSpec
+        cls, size: int, leaves: list[Any], dims: list[int | None], structure: pytree.TreeSpec, keywords: Any = None
     ) -> "Arguments":
         """`structure` is that of a tuple of arguments."""
         is_flat = structure.num_nodes == structure.num_children + 1 == len(leaves) + 1
-        return cls(size, leaves, dims, tuple if is_flat else structure.unflatten)
+        return cls(size, leaves, dims, tuple if is_flat else structure.unflatten, keywords)
 
     @cached_property
     def batched(self) -> list[tuple[int, Tensor, int]]:
@@ -57,12 +58,13 @@ class Arguments:
 
     def _examples(self, number: int, rows: Rows) -> Iterator[Tensor]:
         _, tensor, dim = self.batched[number]
-        if not (tensor.requires_grad and torch.is_grad_enabled()):
+        has_backward = tensor.requires_grad and torch.is_grad_enabled()
+        if not (has_backward and self.can_edit_a_copy(number)):
             yield from (tensor.select(dim, row) for row in rows)
             return
         # The backward of each select would fill a whole batch. Unbind's results cannot be edited.
-        for row, view in zip(rows, _take(tensor, dim, as_index(rows)).unbind(dim), strict=True):
-            copy = view.clone()
+        copies = [view.clone() for view in _take(tensor, dim, as_index(rows)).unbind(dim)]
+        for row, copy in zip(rows, copies, strict=True):
             before = autograd.version(copy)
             yield copy
             if autograd.version(copy) != before:
@@ -73,8 +75,8 @@ class Arguments:
         place, tensor, _ = self.batched[number]
         if tensor.layout != torch.strided:
             return False
-        others = [x for i, x in enumerate(self.leaves) if i != place and isinstance(x, Tensor)]
-        return not transforms.overlaps(tensor, others)
+        others = self.leaves[:place] + self.leaves[place + 1 :] + pytree.tree_leaves(self.keywords)
+        return not transforms.overlaps(tensor, [x for x in others if isinstance(x, Tensor)])
 
     def put_back(self, number: int, rows: Rows, edited: Tensor) -> None:
         """Writes an edited copy of some rows into the caller's tensor."""

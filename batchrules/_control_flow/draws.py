@@ -42,6 +42,7 @@ class _Following(threading.local):
 
 
 _following = _Following()
+_installing = threading.Lock()
 
 
 class Draws:
@@ -59,7 +60,8 @@ class Draws:
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
         """A block in which each draw passes through this object."""
-        _install_hooks()
+        with _installing:
+            _install_hooks()
         _following.calls.append(self)
         try:
             with hooks.ops_hooked():

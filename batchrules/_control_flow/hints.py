@@ -1,7 +1,7 @@
 """What earlier calls have taught about a function. It saves time, and never changes a result."""
 
+import inspect
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,8 +36,10 @@ class Hints:
 _hints: weakref.WeakKeyDictionary[Any, dict[str, Hints]] = weakref.WeakKeyDictionary()
 
 
-def hints_for(func: Callable[..., Any], entry_point: str) -> Hints:
+def hints_for(func: Any, entry_point: str) -> Hints:
     """They outlive the wrapper, as `vmap(f)(x)` makes a new one for each call."""
+    if inspect.ismethod(func):  # `model.forward` is a new object each time
+        func, entry_point = func.__self__, f"{entry_point} of {func.__func__!r}"
     try:
         return _hints.setdefault(func, {}).setdefault(entry_point, Hints())
     except TypeError:  # it has no hash, or takes no weak reference

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from batchrules._control_flow.agreement import agreed_int, splitters
-from batchrules._core import attempt, autograd, transforms
+from batchrules._core import attempt, transforms
 
 _COUNT = "how many elements a mask selects"
 
@@ -84,7 +84,7 @@ def _have_one_count(tensors: list[Ragged]) -> bool:
 
 def _select(input: Tensor, mask: Tensor, flatten: bool) -> Ragged | None:
     levels = transforms.batch_levels(mask)
-    if not levels <= splitters.by_level.keys() or autograd.in_backward() or transforms.is_traced():
+    if not levels <= splitters.by_level.keys() or transforms.is_traced():
         return None
     if input.layout != torch.strided or input.device != mask.device or mask.is_meta:
         return None
@@ -118,7 +118,9 @@ def _pointwise(func: Any, first: Ragged, /, *args: Any, **kwargs: Any) -> Any:
     def fill(operand: Any) -> Any:
         if isinstance(operand, Ragged):
             return operand.filled(1)
-        if not isinstance(operand, Tensor):
+        if not isinstance(operand, Tensor) or not (
+            operand.is_floating_point() or operand.is_complex()
+        ):
             return operand
         if operand.dim() == 0:  # it counts for less in type promotion than the same with a dim
             operand = operand.to(real.device, torch.result_type(first.padded, operand))
@@ -224,9 +226,7 @@ _POINTWISE_LOSSES = """
 @functools.cache
 def _handlers() -> dict[Any, Callable[..., Any]]:
     def each(names: str, *owners: Any) -> list[Any]:
-        return [
-            vars_ for x in owners for name in names.split() if (vars_ := getattr(x, name, None))
-        ]
+        return [getattr(x, name) for x in owners for name in names.split() if hasattr(x, name)]
 
     ctc = F.ctc_loss, torch.ctc_loss, torch.ops.batchrules.ctc_loss.default
     return {

@@ -1,5 +1,6 @@
 """Puts the results of groups and of single examples together, in the batch's order."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -25,8 +26,8 @@ class Stack:
         self._first_row = 0
 
     def add_group(self, rows: Rows, result: Result) -> None:
-        self._match(rows[0] if rows else 0, result.leaves, result.structure)
-        for column, leaf in zip(self._columns, result.leaves, strict=True):
+        leaves = self._match(rows[0] if rows else 0, result.leaves, result.structure)
+        for column, leaf in zip(self._columns, leaves, strict=True):
             column.add_group(rows, leaf)
 
     def add_example(self, row: int, result: Any) -> None:
@@ -34,7 +35,7 @@ class Stack:
             leaves, structure = [result], _LEAF
         else:
             leaves, structure = pytree.tree_flatten(result)
-        self._match(row, leaves, structure)
+        leaves = self._match(row, leaves, structure)
         for column, leaf in zip(self._columns, leaves, strict=True):
             column.add_example(row, leaf)
 
@@ -42,7 +43,8 @@ class Stack:
         assert self._structure is not None
         return pytree.tree_unflatten([each.result() for each in self._columns], self._structure)
 
-    def _match(self, row: int, leaves: list[Any], structure: pytree.TreeSpec) -> None:
+    def _match(self, row: int, leaves: list[Any], structure: pytree.TreeSpec) -> list[Any]:
+        """The leaves, in the order of the first result's."""
         if self._structure is None:
             self._structure, self._first_row = structure, row
             dims = mapping.flatten_out_dims(self._out_dims, structure)
@@ -55,12 +57,16 @@ class Stack:
                 _Shared(self._name) if dim is None else _Stacked(self._name, self._size, dim)
                 for dim in dims
             ]
-        elif structure is not self._structure and structure != self._structure:
-            raise RuntimeError(
-                f"{self._name}: every example must give a result of the same structure, but that "
-                f"of example {self._first_row} is like {_outline(self._structure)} and that of "
-                f"example {row} is like {_outline(structure)}."
-            )
+        if structure is self._structure or structure == self._structure:
+            return leaves
+        if structure.num_nodes == self._structure.num_nodes:  # a dict's keys may be in any order
+            with contextlib.suppress(ValueError):
+                return self._structure.flatten_up_to(structure.unflatten(leaves))
+        raise RuntimeError(
+            f"{self._name}: every example must give a result of the same structure, but that "
+            f"of example {self._first_row} is like {_outline(self._structure)} and that of "
+            f"example {row} is like {_outline(structure)}."
+        )
 
 
 def _outline(structure: pytree.TreeSpec) -> str:
@@ -87,7 +93,8 @@ class _Stacked:
             return
         self._check_shape(rows[0], part.shape[1:])
         if _is_plain(part):
-            self._whole_for(part, part.shape[1:])[as_index(rows)] = part
+            whole = self._whole_for(part, part.shape[1:])
+            whole[as_index(rows)] = part.to(whole.dtype)
         else:
             self._groups.append((rows, part))
 

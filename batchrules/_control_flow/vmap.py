@@ -31,6 +31,9 @@ def vmap(
     agrees, and code that cannot be batched runs one example at a time. So `func` may be called
     several times, and its side effects on Python objects may repeat.
 
+    `torch.compile` leaves the call uncompiled. With `fullgraph=True`, and under `make_fx` or
+    `torch.export`, this is `torch.vmap`.
+
     Args:
         func: Takes one example, and returns a tensor or a pytree of tensors, each of one shape
             in all examples. Keyword arguments are passed on unbatched.
@@ -47,14 +50,11 @@ def vmap(
     check_chunk_size(_NAME, chunk_size)
 
     def mapped(*args: Any, **kwargs: Any) -> Any:
-        # A graph cannot hold a split, so whatever records one is given torch's own vmap. Dynamo
-        # cannot resume inside a `try`: if the graph breaks there, all of this runs uncompiled.
-        try:
-            if torch.compiler.is_dynamo_compiling() or transforms.is_traced():
-                stock = torch.vmap(func, in_dims, out_dims, randomness, chunk_size=chunk_size)
-                return stock(*args, **kwargs)
-        finally:
-            pass
+        # A graph cannot hold a split. Where the graph cannot be broken, it gets torch's own vmap.
+        compiling = torch.compiler.is_dynamo_compiling()
+        if hooks.compiles_one_graph() if compiling else transforms.is_traced():
+            stock = torch.vmap(func, in_dims, out_dims, randomness, chunk_size=chunk_size)
+            return stock(*args, **kwargs)
         return _in_groups(func, in_dims, out_dims, randomness, chunk_size, args, kwargs)
 
     if torch.compiler.is_dynamo_compiling():
@@ -73,7 +73,7 @@ def _in_groups(
     kwargs: dict[str, Any],
 ) -> Any:
     size, dims, leaves, structure = mapping.flatten_arguments(in_dims, args, func)
-    arguments = Arguments.of_tree(size, leaves, dims, structure)
+    arguments = Arguments.of_tree(size, leaves, dims, structure, kwargs)
     stack, draws = Stack(_NAME, size, out_dims), Draws(randomness, leaves)
     one = lambda args: func(*args, **kwargs)
     Call(_NAME, one, one, arguments, draws, hints_for(func, _NAME), stack).run(chunk_size)

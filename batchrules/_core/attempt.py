@@ -10,10 +10,12 @@ from torch import Tensor
 from torch.utils import checkpoint
 
 from batchrules import _native
+from batchrules._core.hooks import skip_in_higher_order_ops
 
 _library = ctypes.PyDLL(str(_native.PATH))
 _library.batchrules_begin_attempt.restype = _library.batchrules_end_attempt.restype = None
 _hooks = torch.library.Library("_batchrules", "IMPL")
+skip_in_higher_order_ops("TESTING_ONLY_GenericMode")  # the key of the watch
 
 # Checkpointing raises this through the user's code once it has recomputed all that it needs.
 StopRecomputation = checkpoint._StopRecomputationError
@@ -67,6 +69,7 @@ class Record(ctypes.Structure):
 def on_mask_selection(select: Callable[[Tensor, Tensor, bool], Any]) -> None:
     """Lets `select(input, mask, flatten)` stand in for `input[mask]` and `masked_select`.
 
-    It is called in a watched block, for a batched mask, and returns None to let the op run.
+    It is called in a watched block, for a batched mask, and returns None to let the op run. It is
+    not called in a backward pass that the block starts.
     """
     _hooks.impl("select_ragged", select, "CPU")

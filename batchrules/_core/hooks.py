@@ -18,6 +18,17 @@ _KEYS = _C.DispatchKeySet(_KEY)
 _library = torch.library.Library("aten", "IMPL")
 
 
+def skip_in_higher_order_ops(key_name: str) -> None:
+    """These ops, `autograd.Function` among them, dispatch in Python and raise at an unknown key."""
+    key = _C._parse_dispatch_key(key_name)
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
+    for op in torch._ops._higher_order_ops.values():
+        op.fallthrough(key)
+
+
+skip_in_higher_order_ops(_KEY_NAME)
+
+
 def hook_ops(ops: Iterable[OpOverload], hook: Callable[..., Any]) -> None:
     """Has `hook(op, *args, **kwargs)` run in place of each op, inside `ops_hooked()` alone."""
 
@@ -53,6 +64,17 @@ class BatchedMethod:
             setattr(Tensor, self._name, self)
         elif not on and current is self:
             delattr(Tensor, self._name)
+
+
+def compiles_one_graph() -> bool:
+    """While Dynamo traces: whether a graph break is an error, as with `fullgraph=True`."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return bool(InstructionTranslator.current_tx().one_graph)
+
+
+# As `torch.compiler.assume_constant_result`, which would import the compiler.
+vars(compiles_one_graph)["_dynamo_marked_constant"] = True
 
 
 def never_compiled(func: Callable[..., Any]) -> Callable[..., Any]:

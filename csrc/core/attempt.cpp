@@ -9,6 +9,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/functorch/DynamicLayer.h>
 #include <c10/core/AutogradState.h>
+#include <torch/csrc/autograd/graph_task.h>
 #include <torch/library.h>
 
 #include <algorithm>
@@ -28,7 +29,7 @@ using c10::IValue;
 using c10::OperatorHandle;
 using Arguments = c10::ArrayRef<IValue>;
 
-// Torch has two keys above functorch's and no use for them. The other one is randomness.py's.
+// Torch has two keys above functorch's and no use for them. The other one is hooks.py's.
 constexpr DispatchKey kMode = DispatchKey::TESTING_ONLY_GenericMode;
 
 // These two types are mirrored in batchrules/_core/attempt.py.
@@ -66,7 +67,7 @@ struct Ops {
 
   OperatorHandle index = find("aten::index", "Tensor"), index_put = find("aten::index_put_"),
                  item = find("aten::item"), lift_fresh = find("aten::lift_fresh"),
-                 masked_select = find("aten::masked_select"),
+                 detach = find("aten::detach_"), masked_select = find("aten::masked_select"),
                  renorm = find("aten::embedding_renorm_"),
                  select_ragged = find("_batchrules::select_ragged");
 };
@@ -163,12 +164,51 @@ struct Origin {
   }
 };
 
+// The size and stride of each dim, but for those of size 1 that setitem drops from its value.
+std::vector<c10::SymInt> geometry(const Tensor& tensor) {
+  std::vector<c10::SymInt> numbers;
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    if (tensor.sym_size(dim) == 1) continue;
+    numbers.insert(numbers.end(), {tensor.sym_size(dim), tensor.sym_stride(dim)});
+  }
+  return numbers;
+}
+
+// Which elements an index or index_put_ names. Two calls name the same if these are equal.
+struct Place {
+  Place() = default;
+
+  explicit Place(const Call& call) : memory(call.reads.front()) {
+    const Tensor& tensor = call.args[0].toTensor();
+    numbers = geometry(tensor);
+    numbers.insert(numbers.end(), tensor.sym_sizes().begin(), tensor.sym_sizes().end());
+    numbers.push_back(Unwrapped(tensor).plain->sym_storage_offset());
+    for (const IValue& item : call.args[1].toListRef()) {
+      if (!item.isTensor() || !item.toTensor().defined()) {
+        numbers.emplace_back(-1);
+        continue;
+      }
+      c10::TensorImpl* index = Unwrapped(item.toTensor()).plain;
+      numbers.emplace_back(index->is_inference() ? 0 : index->version_counter().current_version());
+      indices.emplace_back(c10::intrusive_ptr<c10::TensorImpl>::reclaim_copy(index));
+    }
+  }
+
+  bool operator==(const Place&) const = default;
+
+  const void* memory = nullptr;
+  std::vector<c10::SymInt> numbers;  // the tensor's geometry, then the version of each index
+  std::vector<c10::weak_intrusive_ptr<c10::TensorImpl>> indices;
+};
+
 // What an attempt knows of one storage.
 struct Memory {
   bool fresh = false;  // allocated during the attempt
   std::optional<Origin> origin;
   // In a loop x[label] is a view of x, but here it is a copy.
-  const void* gathered_from = nullptr;
+  Place gathered_from;
+  std::vector<c10::SymInt> geometry;
+  std::vector<const void*> bases;  // x, and whatever x itself was gathered from
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> gathers;
 };
 
@@ -189,7 +229,7 @@ class Attempt {
     std::snprintf(record->text, sizeof(record->text), "%s", text.c_str());
   }
 
-  // Throws if the call must not run. Returns whether its result would be a view in a loop.
+  // Throws if the call must not run. Returns whether a loop would read its indices as numbers.
   bool admit(const Call& call) {
     if (call.has_generator && record->stop_at_generator) stop(Verdict::kGenerator, "");
     if (edited_gather_ && !call.is_view() && !puts_back(call)) stop(Verdict::kRefused, kLostView);
@@ -199,7 +239,7 @@ class Attempt {
     if (indices.batched_number && !indices.only_numbers && indices.apart) {
       stop(Verdict::kRefused, "an index has a slice between a 0-d tensor and another tensor");
     }
-    return call.op == ops().index && indices.batched_number && indices.only_numbers;
+    return indices.batched_number && indices.only_numbers;
   }
 
   // Takes note of new memory. Returns whether each example needs its own copy of it.
@@ -216,12 +256,19 @@ class Attempt {
     });
   }
 
-  void gathered(const void* source, const Unwrapped& result) {
+  void gathered(const Place& source, const Tensor& tensor) {
+    const Unwrapped result(tensor);
     if (!result.storage()) return;
-    memory_[result.memory()].gathered_from = source;
-    auto& gathers = memory_[source].gathers;
-    while (!gathers.empty() && gathers.back().expired()) gathers.pop_back();
-    gathers.emplace_back(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(result.storage()));
+    Memory& memory = memory_[result.memory()];
+    memory.gathered_from = source;
+    memory.geometry = geometry(tensor);
+    memory.bases = memory_[source.memory].bases;
+    memory.bases.push_back(source.memory);
+    for (const void* base : memory.bases) {
+      auto& gathers = memory_[base].gathers;
+      while (!gathers.empty() && gathers.back().expired()) gathers.pop_back();
+      gathers.emplace_back(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(result.storage()));
+    }
   }
 
   void finish() {
@@ -238,8 +285,10 @@ class Attempt {
   }
 
   Record* const record;
+  const void* lifted = nullptr;  // the memory of the last op's result, inside torch.tensor
   const c10::impl::LocalDispatchKeySet keys_before = c10::impl::tls_local_dispatch_key_set();
   const bool threads_before = c10::AutogradState::get_tls_state().get_multithreading_enabled();
+  const int backward_before = torch::autograd::get_current_graph_task_id();
 
  private:
   static constexpr const char* kLostView =
@@ -253,7 +302,9 @@ class Attempt {
   // Whether this is the last step of x[label] += y.
   bool puts_back(const Call& call) {
     if (call.op != ops().index_put || call.reads.back() != edited_gather_) return false;
-    return memory_[edited_gather_].gathered_from == call.reads.front();
+    const Memory& memory = memory_[edited_gather_];
+    return geometry(call.args[2].toTensor()) == memory.geometry && !call.args[3].toBool() &&
+           memory.gathered_from == Place(call);
   }
 
   // Such a write stays inside functionalize's own tensors.
@@ -275,7 +326,7 @@ class Attempt {
         stop(Verdict::kRefused, kLostView);
       }
     }
-    if (memory.gathered_from) edited_gather_ = target.memory();
+    if (!memory.bases.empty()) edited_gather_ = target.memory();
 
     const auto refuse = [&](const char* what) {
       stop(Verdict::kRefused, c10::str(call.op.operator_name(), " ", what));
@@ -286,7 +337,8 @@ class Attempt {
       if (call.op.hasTag(at::Tag::inplace_view)) refuse("reshapes an argument in place");
       if (record->verdict == Verdict::kNone) record->argument = argument - arguments_.begin();
       if (!memory.fresh) stop(Verdict::kArgumentWrite, "");
-    } else if (!memory.fresh) {
+    } else if (!memory.fresh || (target.storage() && !target.storage()->resizable())) {
+      // A storage that cannot be resized is borrowed, as from a NumPy array.
       refuse("edits a tensor that the examples share");
     } else if ((call.levels >> record->level & 1) ||
                (record->draws_differ && call.op.hasTag(at::Tag::nondeterministic_seeded))) {
@@ -321,6 +373,7 @@ bool select_ragged(const Call& call, torch::jit::Stack& stack) {
   if (!mask.isTensor() || !mask.toTensor().defined()) return false;
   if (mask.toTensor().scalar_type() != at::kBool || !Unwrapped(mask.toTensor()).levels)
     return false;
+  if (attempts.back()->backward_before != torch::autograd::get_current_graph_task_id()) return false;
   torch::jit::Stack inner{call.args[0], mask, flatten};
   ops().select_ragged.callBoxedForDispatchKey(DispatchKey::CPU, inner);
   if (inner[0].isNone()) return false;
@@ -331,6 +384,11 @@ bool select_ragged(const Call& call, torch::jit::Stack& stack) {
 
 void run_watched(const OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack& stack) {
   const Call call(op, torch::jit::last(stack, op.schema().arguments().size()));
+  // torch.tensor is lift_fresh, perhaps `to`, and a detach_ that changes nothing and has no rule.
+  const void* lifted = std::exchange(attempts.back()->lifted, nullptr);
+  const bool is_lifted = lifted && call.reads.size() == 1 && call.reads[0] == lifted &&
+                         call.args[0].isTensor() && !call.args[0].toTensor().requires_grad();
+  if (is_lifted && op == ops().detach) return;
   // By position, since a kernel may start an attempt of its own.
   const size_t count = attempts.size();
   uint64_t gathers = 0;
@@ -345,6 +403,12 @@ void run_watched(const OperatorHandle& op, c10::DispatchKeySet keys, torch::jit:
                              c10::isIntegralType(call.args[0].toTensor().scalar_type(), false);
   }
   if (select_ragged(call, stack)) return;
+  if (gathers && op == ops().index_put) {  // x[3] = y converts y
+    IValue& value = torch::jit::peek(stack, 2, 4);
+    value = value.toTensor().to(call.args[0].toTensor().scalar_type());
+    gathers = 0;
+  }
+  const Place place = gathers ? Place(call) : Place();
   op.redispatchBoxed(keys, &stack);
 
   const bool transformed = keys.has(DispatchKey::FuncTorchDynamicLayerFrontMode);
@@ -360,7 +424,7 @@ void run_watched(const OperatorHandle& op, c10::DispatchKeySet keys, torch::jit:
         attempt.record->elements += result.plain->sym_numel().maybe_as_int().value_or(0);
         if (!attempt.record->level) continue;
         const bool wanted = attempt.allocated(op, tensor, result);
-        if (gathers >> i & 1) attempt.gathered(call.reads.front(), result);
+        if (gathers >> i & 1) attempt.gathered(place, tensor);
         if (!wanted || !transformed || !stack[r].isTensor() || !attempt.is_on_stack()) continue;
         replacement = tensor = batched_copy(tensor, *attempt.record);
         result = Unwrapped(tensor);
@@ -370,6 +434,9 @@ void run_watched(const OperatorHandle& op, c10::DispatchKeySet keys, torch::jit:
       }
     });
     if (replacement.defined()) stack[r] = std::move(replacement);
+  }
+  if (op == ops().lift_fresh || (is_lifted && op.schema().name() == "aten::to")) {
+    attempts.back()->lifted = Unwrapped(stack.back().toTensor()).memory();
   }
 }
 

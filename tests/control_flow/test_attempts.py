@@ -229,6 +229,30 @@ def test_threads_split_their_own_batches():
         assert_same(list(pool.map(run, batches)), expected)
 
 
+class Triples(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward = staticmethod(lambda x: branch(x))
+    setup_context = staticmethod(lambda *_: None)
+    backward = staticmethod(lambda ctx, g: g * 3)
+
+
+class HasARule(Triples):
+    generate_vmap_rule = False
+    forward = staticmethod(lambda x: x.sin())
+    vmap = staticmethod(lambda info, dims, x: (HasARule.apply(x), dims[0]))
+
+
+@pytest.mark.parametrize(("function", "calls"), [(Triples, 3), (HasARule, 1)])
+def test_a_custom_function_stays_batched(function, calls):
+    check_gradients(function.apply, signed(3), calls=calls)
+
+
+def test_a_custom_function_stays_batched_while_draws_are_followed():
+    f, xs = lambda x: Triples.apply(x + 0 * torch.rand(())), signed(3)
+    with batchrules.audit(strict=True):
+        assert_same(batchrules.vmap(f, randomness="different")(xs), looped(branch)(xs))
+
+
 class OldStyle(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x * 2)
     backward = staticmethod(lambda ctx, g: g * 3)

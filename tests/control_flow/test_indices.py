@@ -42,10 +42,11 @@ def test_writing_by_a_label_needs_no_split(name, value):
     check_gradients(f, cubes(), torch.arange(6.0).double(), LABELS, argnums=(0, 1), splits=0)
 
 
-def test_adding_at_a_label_of_a_fresh_tensor_needs_no_split():
+@pytest.mark.parametrize("name", INDICES)
+def test_adding_at_a_label_of_a_fresh_tensor_needs_no_split(name):
     def f(x, i):
         out = torch.zeros(3, 4, 3, dtype=x.dtype)
-        out[i] += x[i]
+        out[INDICES[name](i)] += x[INDICES[name](i)]
         out[0] *= 2
         return out
 
@@ -108,6 +109,14 @@ def edits_the_view_and_puts_it_in_another_view(x, i):
     return x
 
 
+def edits_the_view_and_puts_part_of_it_back(x, i):
+    x = x.clone()
+    row = x[i]
+    row += 1
+    x[i] = row[0]
+    return x
+
+
 def keeps_the_view_that_it_put_back(x, i):
     x = x.clone()
     row = x[i]
@@ -139,6 +148,7 @@ def edits_a_second_gather(x, i):
         edits_the_view_after_putting_it_back,
         edits_the_view_and_puts_it_elsewhere,
         edits_the_view_and_puts_it_in_another_view,
+        edits_the_view_and_puts_part_of_it_back,
         keeps_the_view_that_it_put_back,
         edits_the_base_of_a_second_gather,
         edits_a_second_gather,

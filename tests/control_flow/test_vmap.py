@@ -58,7 +58,12 @@ def test_packed_sequences_may_have_different_lengths():
         packed = pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
         return pad_packed_sequence(rnn(packed)[0], batch_first=True, total_length=4)[0]
 
-    check_gradients(f, signed(2, 4, 2), torch.stack([LENGTHS, 5 - LENGTHS], 1), splits=1)
+    xs, lengths = signed(2, 4, 2), torch.stack([LENGTHS, 5 - LENGTHS], 1)
+    run = lambda vmap: backward(lambda xs: vmap(f)(xs, lengths))(xs)
+    with batchrules.audit(strict=True):
+        actual, inside = run(batchrules.vmap), batchrules.vmap(grad(lambda *args: f(*args).square().sum()))(xs, lengths)
+    assert_same(actual, run(looped))
+    assert_same(inside, actual[0])
 
 
 def test_code_that_needs_no_split_runs_once():
@@ -248,7 +253,7 @@ def test_make_fx_never_records_an_answer(inside):
         (batchrules.vmap(f) if inside else f)(signed(2, 3).abs())
 
 
-def test_compile_makes_one_graph_of_code_without_branches():
+def test_fullgraph_compiles_code_without_branches():
     f = lambda xs: batchrules.vmap(lambda x: x.sin() * 2)(xs) + 1
     xs = signed(3)
     assert_same(torch.compile(f, backend="aot_eager", fullgraph=True)(xs), xs.sin() * 2 + 1)
@@ -269,6 +274,13 @@ def test_compile_never_keeps_an_answer(build, f):
     for xs in (signed(3).abs(), -signed(3).abs(), signed(3)):
         with batchrules.audit():
             assert_same(compiled(xs), looped(f)(xs))
+
+
+def test_compile_edits_a_shared_tensor_as_a_loop_does():
+    count = torch.zeros(())
+    with batchrules.audit():
+        torch.compile(batchrules.vmap(lambda x: x + count.add_(1)), backend="eager")(signed(3))
+    assert count == 6
 
 
 @pytest.mark.parametrize("f", [torch.sin, branch, mixed, lambda x: x * x.tolist()[0]])
