@@ -101,7 +101,8 @@ def _select(input: Tensor, mask: Tensor, flatten: bool) -> Ragged | None:
     if fewest == most:
         return None
     places = mask.flatten().nonzero_static(size=most, fill_value=0).squeeze(1)
-    return Ragged(input.flatten(0, mask.dim() - 1).index_select(0, places), count)
+    # Not index_select, whose backward pass would forbid a later edit of the input.
+    return Ragged(input.flatten(0, mask.dim() - 1)[places], count)
 
 
 def _pointwise(func: Any, first: Ragged, /, *args: Any, **kwargs: Any) -> Any:

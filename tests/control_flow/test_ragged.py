@@ -157,6 +157,16 @@ def test_a_shared_tensor_may_be_selected_from():
     check_gradients(lambda w, mask: w[mask].exp().sum(), w, MASKS, in_dims=(None, 0), **ONE_CALL)
 
 
+def test_a_tensor_may_be_edited_after_a_selection_from_it():
+    def f(x, mask):
+        x = x * 2
+        selected = x[mask]
+        x.mul_(3)
+        return selected.square().sum() + x[mask].sum()
+
+    check_gradients(f, poisoned(3), MASKS, **ONE_CALL)
+
+
 def assigned(r, x, mask):
     out = torch.zeros(4, 3, dtype=x.dtype)
     out[mask] = r * 2

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from loop_checks import assert_same, looped, unbatchable
 from torch.func import grad, jvp
+from torch.utils._pytree import tree_leaves
 
 import batchrules
 
@@ -118,7 +119,7 @@ def program(rng):
 
 
 def total(results):
-    return sum(each.sin().sum() for each in results)
+    return sum(each.sin().sum() for each in tree_leaves(results))
 
 
 def values(vmap, f, x, w, *rest):
