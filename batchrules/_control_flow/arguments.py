@@ -26,7 +26,12 @@ class Arguments:
 
     @classmethod
     def of_tree(
-        cls, size: int, leaves: list[Any], dims: list[int | None], structure: pytree.TreeSpec, keywords: Any = None
+        cls,
+        size: int,
+        leaves: list[Any],
+        dims: list[int | None],
+        structure: pytree.TreeSpec,
+        keywords: Any = None,
     ) -> "Arguments":
         """`structure` is that of a tuple of arguments."""
         is_flat = structure.num_nodes == structure.num_children + 1 == len(leaves) + 1
@@ -63,12 +68,19 @@ class Arguments:
             yield from (tensor.select(dim, row) for row in rows)
             return
         # The backward of each select would fill a whole batch. Unbind's results cannot be edited.
-        copies = [view.clone() for view in _take(tensor, dim, as_index(rows)).unbind(dim)]
+        taken, version = _take(tensor, dim, as_index(rows)), autograd.version(tensor)
+        copies = [view.clone() for view in taken.unbind(dim)]
         for row, copy in zip(rows, copies, strict=True):
             before = autograd.version(copy)
             yield copy
             if autograd.version(copy) != before:
                 self.put_back(number, [row], copy.unsqueeze(dim))
+        if autograd.version(tensor) != version or transforms.is_transformed() or tensor.is_meta:
+            return
+        # An edit through `.data` or NumPy changes no version.
+        edited = torch.stack([copy.detach() for copy in copies])
+        if not edited.equal(taken.movedim(dim, 0)):
+            tensor.data.movedim(dim, 0)[as_index(rows)] = edited
 
     def can_edit_a_copy(self, number: int) -> bool:
         """False if an edit of this batched argument would show in another example or argument."""

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
+import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
@@ -89,6 +90,7 @@ class Attempt:
         for number in edited:
             tensors[number] = tensors[number].clone()
         self.record.set_arguments(tensors, copied)
+        grad_mode = torch.is_grad_enabled()
         with mapping.new_level(self.size, self._draws.randomness) as level:
             self.record.level = level
             self._draws.begin(tape, level)
@@ -99,6 +101,7 @@ class Attempt:
             self._call(func, arguments.with_batched(batched), level)
         stop_if_abandoned()
         if self.record.verdict:
+            torch.set_grad_enabled(grad_mode)  # the function may have been about to switch it back
             self.result = None
             return
         for number in edited if self.size else ():

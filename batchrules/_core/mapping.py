@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
 from torch._C import _functorch
 from torch._functorch import vmap as _vmap
 from torch.utils import _pytree as pytree
 
-# (in_dims, args, func) to the batch size, each leaf's dim, the leaves and their structure.
-flatten_arguments = _vmap._process_batched_inputs
 add_batch_dim = _functorch._add_batch_dim
 # (tensor, level) to the tensor inside and its batch dim, which is None if the examples share it.
 remove_batch_dim = _functorch._unwrap_batched
@@ -19,6 +18,18 @@ def check_options(func: Callable[..., Any], out_dims: Any, randomness: str) -> N
     _vmap._check_out_dims_is_int_or_int_pytree(out_dims, func)
 
 
+def flatten_arguments(
+    in_dims: Any, args: tuple[Any, ...], func: Callable[..., Any]
+) -> tuple[int, list[Any], list[Any], pytree.TreeSpec]:
+    """The batch size, each leaf's dim, the leaves and their structure."""
+    if type(in_dims) is int and in_dims == 0:  # torch's general way is slow
+        leaves, structure = pytree.tree_flatten(args)
+        sizes = [x.size(0) for x in leaves if isinstance(x, Tensor) and x.dim()]
+        if sizes and sizes == sizes[:1] * len(leaves):
+            return sizes[0], [0] * len(leaves), leaves, structure
+    return _vmap._process_batched_inputs(in_dims, args, func)
+
+
 def new_level(batch_size: int, randomness: str) -> Any:
     """A block inside one more vmap. It gives that vmap's level."""
     _vmap.lazy_load_decompositions()
@@ -27,6 +38,8 @@ def new_level(batch_size: int, randomness: str) -> Any:
 
 def flatten_out_dims(out_dims: Any, structure: pytree.TreeSpec) -> list[Any] | None:
     """One for each leaf of a result, or None if the two do not match."""
+    if type(out_dims) is int:
+        return [out_dims] * structure.num_leaves
     if structure.is_leaf() and isinstance(out_dims, tuple) and len(out_dims) == 1:
         out_dims = out_dims[0]
     return pytree._broadcast_to_and_flatten(out_dims, structure)

@@ -373,7 +373,8 @@ bool select_ragged(const Call& call, torch::jit::Stack& stack) {
   if (!mask.isTensor() || !mask.toTensor().defined()) return false;
   if (mask.toTensor().scalar_type() != at::kBool || !Unwrapped(mask.toTensor()).levels)
     return false;
-  if (attempts.back()->backward_before != torch::autograd::get_current_graph_task_id()) return false;
+  if (attempts.back()->backward_before != torch::autograd::get_current_graph_task_id())
+    return false;
   torch::jit::Stack inner{call.args[0], mask, flatten};
   ops().select_ragged.callBoxedForDispatchKey(DispatchKey::CPU, inner);
   if (inner[0].isNone()) return false;

@@ -52,10 +52,11 @@ def test_a_gradient_passes_through_an_edit(step, inputs_need_grad):
 
 
 @pytest.mark.parametrize("step", STEPS)
-def test_a_parameter_may_be_edited_under_no_grad(step):
+@pytest.mark.parametrize("alias", [lambda x: x, lambda x: x.data, lambda x: x.detach()])
+def test_a_parameter_may_be_edited_under_no_grad(step, alias):
     def f(x):
         with torch.no_grad():
-            x.clamp_(-0.5, 0.5)
+            alias(x).clamp_(-0.5, 0.5)
         return step(x.clone())
 
     def run(vmap):

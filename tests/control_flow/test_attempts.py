@@ -161,6 +161,21 @@ def test_no_handler_hides_a_write_into_a_fresh_tensor():
     check_gradients(f, signed(3), calls=2)
 
 
+def test_a_split_does_not_leave_gradients_switched_off():
+    def f(x):
+        square, before = x * x, torch.is_grad_enabled()
+        torch.set_grad_enabled(False)
+        constant = branch(x)
+        torch.set_grad_enabled(before)
+        return square * constant
+
+    check_gradients(f, signed(3), calls=3)
+
+
+def test_cond_stays_batched():
+    check(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), signed(3), calls=1)
+
+
 def test_a_handler_runs_for_just_the_examples_that_raise():
     def f(x):
         try:

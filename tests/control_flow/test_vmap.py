@@ -61,7 +61,10 @@ def test_packed_sequences_may_have_different_lengths():
     xs, lengths = signed(2, 4, 2), torch.stack([LENGTHS, 5 - LENGTHS], 1)
     run = lambda vmap: backward(lambda xs: vmap(f)(xs, lengths))(xs)
     with batchrules.audit(strict=True):
-        actual, inside = run(batchrules.vmap), batchrules.vmap(grad(lambda *args: f(*args).square().sum()))(xs, lengths)
+        actual, inside = (
+            run(batchrules.vmap),
+            batchrules.vmap(grad(lambda *args: f(*args).square().sum()))(xs, lengths),
+        )
     assert_same(actual, run(looped))
     assert_same(inside, actual[0])
 
@@ -103,6 +106,12 @@ def test_dims_pytrees_and_keywords_are_those_of_torch_vmap(step, chunk_size):
 def test_a_bad_option_is_named(options, kind, message):
     with pytest.raises(kind, match=message):
         batchrules.vmap(**{"func": torch.sin, **options})(signed(3))
+
+
+@pytest.mark.parametrize("args", [(), (1,), (torch.ones(()),), (SIGNS, 1), (SIGNS, LENGTHS[:2])])
+def test_arguments_must_be_batches_of_one_size(args):
+    with pytest.raises(ValueError, match="vmap"):
+        batchrules.vmap(lambda *_: SIGNS)(*args)
 
 
 @pytest.mark.parametrize("func", [torch.tanh, nn.Tanh(), functools.partial(torch.tanh)])
