@@ -9,10 +9,12 @@ from typing import NoReturn, Protocol
 import torch
 from torch import Tensor
 
+from batchrules import _native
 from batchrules._core import transforms
 from batchrules._plumbing import Batched
 
 _SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_MOST_UNANSWERED = 10_000
 _MOST_SHOWN = 8  # elements of an answer that an error quotes
 
 
@@ -37,7 +39,25 @@ class _Splitters(threading.local):
         self.by_level: dict[int, Splitter] = {}
 
 
+class _Unanswered(threading.local):
+    """An empty batch gets a fixed answer, with which `while not done:` would never end."""
+
+    in_a_row = answered_natively = 0
+
+    def note(self, question: str) -> None:
+        if (answered := _native.answers_given()) != self.answered_natively:
+            self.in_a_row, self.answered_natively = 0, answered
+        self.in_a_row += 1
+        if self.in_a_row > _MOST_UNANSWERED:
+            self.in_a_row = 0
+            raise RuntimeError(
+                f"vmap: the batch is empty, and the code keeps asking for {question}, as a `while` "
+                "loop does that waits for it to change. Skip empty batches."
+            )
+
+
 splitters = _Splitters()
+_unanswered = _Unanswered()
 
 
 def agreed_value(answers: Tensor | Batched, question: str) -> Tensor | None:
@@ -57,7 +77,9 @@ def agreed_value(answers: Tensor | Batched, question: str) -> Tensor | None:
     if transforms.is_traced() or values.is_meta:
         _refuse_to_trace(question)
     if 0 in values.shape[: len(levels)]:
+        _unanswered.note(question)
         return None
+    _unanswered.in_a_row = 0
     with transforms.outside_transforms():
         values = values.cpu()
         bits = _bits(values)
@@ -70,8 +92,7 @@ def agreed_value(answers: Tensor | Batched, question: str) -> Tensor | None:
 def agreed_int(answers: Tensor | Batched, question: str, if_empty: int = 0) -> int:
     """`agreed_value` of one integer or boolean. An empty batch answers `if_empty`."""
     value = agreed_value(answers, question)
-    with transforms.outside_transforms():
-        return if_empty if value is None else int(value)
+    return if_empty if value is None else int(value.tolist())
 
 
 def _bits(values: Tensor) -> Tensor:
