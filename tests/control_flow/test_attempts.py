@@ -257,7 +257,11 @@ class HasARule(Triples):
     vmap = staticmethod(lambda info, dims, x: (HasARule.apply(x), dims[0]))
 
 
-@pytest.mark.parametrize(("function", "calls"), [(Triples, 3), (HasARule, 1)])
+class Writes(Triples):
+    forward = staticmethod(lambda x: torch.zeros(3, dtype=x.dtype).add_(x))
+
+
+@pytest.mark.parametrize(("function", "calls"), [(Triples, 3), (HasARule, 1), (Writes, 2)])
 def test_a_custom_function_stays_batched(function, calls):
     check_gradients(function.apply, signed(3), calls=calls)
 

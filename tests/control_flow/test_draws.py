@@ -145,13 +145,9 @@ def test_checkpointing_recomputes_the_same_draws(randomness, reentrant, inside):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_a_checkpoint_that_follows_a_split_recomputes_the_same_draws(reentrant):
-    def f(x):
-        dropped = checkpoint(lambda x: branch(F.dropout(x)), x, use_reentrant=reentrant)
-        return dropped
-
-    xs = -signed(40).abs().requires_grad_()
-    xs.retain_grad()
+def test_a_checkpoint_that_holds_a_branch_recomputes_the_same_draws(reentrant):
+    f = lambda x: checkpoint(lambda x: branch(F.dropout(x)), x, use_reentrant=reentrant)
+    xs = signed(40).abs().neg().requires_grad_()
     ys = batchrules.vmap(f, randomness="different")(xs)
     ys.sum().backward()
     assert_same(xs.grad * xs, 2 * ys)

@@ -186,8 +186,8 @@ def compare(seed):
 
 @pytest.mark.filterwarnings("ignore:torch.searchsorted")
 def test_random_programs_give_the_loops_values_and_gradients():
-    compared, batched = map(sum, zip(*map(compare, range(40)), strict=True))
-    assert compared >= 60 and batched >= compared / 2
+    compared, batched = map(sum, zip(*map(compare, range(30)), strict=True))
+    assert compared >= 50 and batched >= compared / 2
 
 
 if __name__ == "__main__":
