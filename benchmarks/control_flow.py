@@ -37,8 +37,13 @@ def beside_loop(func: Callable[..., Tensor], *batch: Tensor) -> Pair:
     return partial(batchrules.vmap(func), *batch), loop
 
 
-def gradients_beside_loop(loss: Callable[..., Tensor], model: nn.Module, batch: Any) -> Pair:
-    """`loss` takes something to call as the model, and one example."""
+def gradients_beside_loop(
+    loss: Callable[..., Tensor], model: nn.Module, batch: Any, same_function: bool = False
+) -> Pair:
+    """`loss` takes something to call as the model, and one example.
+
+    The loop calls the model itself, which spares it `functional_call`, unless `same_function`.
+    """
     params = dict(model.requires_grad_().named_parameters())
 
     def functional(params: dict[str, Tensor], example: Any) -> Tensor:
@@ -47,9 +52,8 @@ def gradients_beside_loop(loss: Callable[..., Tensor], model: nn.Module, batch: 
     def loop() -> dict[str, Tensor]:
         examples = [{k: v[i] for k, v in batch.items()} for i in range(BATCH)]
         leaves = list(params.values())
-        rows = [
-            torch.autograd.grad(loss(model, x), leaves, materialize_grads=True) for x in examples
-        ]
+        one = partial(functional, params) if same_function else partial(loss, model)
+        rows = [torch.autograd.grad(one(x), leaves, materialize_grads=True) for x in examples]
         return dict(zip(params, map(torch.stack, zip(*rows, strict=True)), strict=True))
 
     return partial(batchrules.per_sample_grad(functional), params, batch), loop
@@ -88,7 +92,7 @@ def own_steps(width: int) -> Pair:
 def own_length_gradients(width: int) -> Pair:
     batch = {"x": torch.randn(BATCH, 2 * BATCH, width), "length": BATCH + torch.randperm(BATCH)}
     loss = lambda model, example: model(example["x"][: example["length"]]).square().mean()
-    return gradients_beside_loop(loss, mlp(width, depth=4), batch)
+    return gradients_beside_loop(loss, mlp(width, depth=4), batch, same_function=True)
 
 
 def ragged_mask(longest: int) -> Tensor:

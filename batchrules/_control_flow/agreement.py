@@ -4,7 +4,7 @@ If they do not, `batchrules.vmap` splits the batch by their answers, and torch's
 """
 
 import threading
-from typing import NoReturn, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor
@@ -92,7 +92,8 @@ def agreed_value(answers: Tensor | Batched, question: str) -> Tensor | None:
 def agreed_int(answers: Tensor | Batched, question: str, if_empty: int = 0) -> int:
     """`agreed_value` of one integer or boolean. An empty batch answers `if_empty`."""
     value = agreed_value(answers, question)
-    return if_empty if value is None else int(value.tolist())
+    answer: Any = if_empty if value is None else value.tolist()
+    return int(answer)
 
 
 def _bits(values: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """Cuts the arguments of a mapped call down to a group of examples, or to one."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ class Arguments:
     size: int
     leaves: list[Any]
     dims: list[int | None]
-    rebuild: Callable[[list[Any]], Any]  # from leaves to what the function is called with
+    rebuild: Callable[[Sequence[Any]], Any]  # from leaves to what the function is called with
     keywords: Any = None  # a pytree that the function gets besides
 
     @classmethod
@@ -37,10 +37,9 @@ class Arguments:
         is_flat = structure.num_nodes == structure.num_children + 1 == len(leaves) + 1
         return cls(size, leaves, dims, tuple if is_flat else structure.unflatten, keywords)
 
-    @cached_property
-    def batched(self) -> list[tuple[int, Tensor, int]]:
-        """The place among the leaves, the tensor and the batch dim of each batched argument."""
-        return [(i, self.leaves[i], dim) for i, dim in enumerate(self.dims) if dim is not None]
+    def __post_init__(self) -> None:
+        # The place among the leaves, the tensor and the batch dim of each batched argument.
+        self.batched = [(i, self.leaves[i], d) for i, d in enumerate(self.dims) if d is not None]
 
     def of_group(self, rows: Rows) -> list[Tensor]:
         """These rows of each batched argument."""
@@ -59,13 +58,14 @@ class Arguments:
     def of_examples(self, rows: Rows) -> Iterator[Any]:
         """What to call the function with for each row. An edit reaches the caller's tensor."""
         columns = [self._examples(number, rows) for number in range(len(self.batched))]
-        return map(self.with_batched, zip(*columns, strict=True))
+        all_batched = len(self.batched) == len(self.leaves)
+        return map(self.rebuild if all_batched else self.with_batched, zip(*columns, strict=True))
 
     def _examples(self, number: int, rows: Rows) -> Iterator[Tensor]:
         _, tensor, dim = self.batched[number]
         has_backward = tensor.requires_grad and torch.is_grad_enabled()
         if not (has_backward and self.can_edit_a_copy(number)):
-            yield from (tensor.select(dim, row) for row in rows)
+            yield from map(functools.partial(tensor.select, dim), rows)
             return
         # The backward of each select would fill a whole batch. Unbind's results cannot be edited.
         taken, version = _take(tensor, dim, as_index(rows)), autograd.version(tensor)

@@ -19,6 +19,8 @@ from batchrules._core import autograd, mapping, transforms
 from batchrules._core.attempt import Record, StopRecomputation, Verdict
 from batchrules._plumbing import Batched
 
+_NOTHING = contextlib.nullcontext()
+
 
 class Abandoned(BaseException):
     """Unwinds a call that will run again. `except Exception` lets it pass."""
@@ -108,17 +110,16 @@ class Attempt:
             arguments.put_back(number, self.rows, tensors[number])
 
     def _call(self, func: Callable[[Any], Any], args: Any, level: int) -> None:
-        nothing = contextlib.nullcontext()
         # Inside a custom Function's own vmap rule, a level's number may be in use twice.
         outer, splitters.by_level = splitters.by_level, {**splitters.by_level, level: self}
         try:
             with (
                 self.record,
                 autograd.refusing_checkpoints(),
-                self._draws.following() if self.follows_draws else nothing,
-                self.gather or nothing,
+                self._draws.following() if self.follows_draws else _NOTHING,
+                self.gather or _NOTHING,
             ):
-                leaves, structure = pytree.tree_flatten(func(args))
+                leaves, structure = mapping.flatten_result(func(args))
                 self.result = Result([self._unwrap(leaf, level) for leaf in leaves], structure)
         except Abandoned:
             pass
@@ -146,5 +147,5 @@ class Attempt:
 
 def stop_if_abandoned() -> None:
     """Inside another call's attempt: do no more work once that one has a verdict."""
-    if any(outer.verdict for outer in splitters.by_level.values()):
+    if splitters.by_level and any(outer.verdict for outer in splitters.by_level.values()):
         raise Abandoned

@@ -54,7 +54,8 @@ class Draws:
         self._position = self._level = 0
         if randomness != "error":
             self._devices = {x.device for x in tensors if isinstance(x, Tensor)}
-            self._start = States(self._devices)
+        if randomness == "same":
+            self._start = States(self._devices, exact=True)
         self._ends: list[States] = []
 
     @contextlib.contextmanager
@@ -113,7 +114,7 @@ class Draws:
                 "vmap: the function draws random numbers in randomness error mode. Pass "
                 'randomness="different" for a draw for each example, or "same" to share one.'
             )
-        if generator is not None:
+        if generator is not None and (self._level or self.randomness == "same"):
             self._start.add(generator)
 
     def _mimics_vmap(self) -> bool:

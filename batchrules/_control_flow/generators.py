@@ -1,5 +1,6 @@
 """Saves and restores the state of every random generator that a function may use."""
 
+import ctypes
 import functools
 import hashlib
 import pickle
@@ -11,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 
 from batchrules._core.transforms import outside_transforms
+
+_CPU = torch.device("cpu")
 
 
 class _Source(NamedTuple):
@@ -42,21 +45,38 @@ def _numpy_state() -> Any:
 _PYTHON = _Source(random.getstate, random.setstate)
 _NUMPY = _Source(_numpy_state, lambda state: sys.modules["numpy.random"].set_state(state))
 
+_TWISTER_BYTES = 625 * 4
+
+
+@functools.lru_cache(maxsize=1)
+def _of_numpys_stream(bit_generator: Any) -> _Source:
+    """NumPy's state but for one spare normal draw, in a hundredth of the time."""
+    if type(bit_generator).__name__ != "MT19937":
+        return _NUMPY
+    address = lambda: bit_generator.ctypes.state_address
+    return _Source(
+        lambda: ctypes.string_at(address(), _TWISTER_BYTES),
+        lambda state: ctypes.memmove(address(), state, _TWISTER_BYTES),
+    )
+
 
 def _alike(source: _Source, first: Any, second: Any) -> bool:
     if source is _NUMPY:  # a dict that holds an array
         return pickle.dumps(first) == pickle.dumps(second)
+    if source.device is None:
+        return bool(first == second)
     with outside_transforms():
-        return bool(first == second if source.device is None else first.equal(second))
+        return bool(first.equal(second))
 
 
 class States:
     """The present states of torch's default generators, and of NumPy's and Python's global ones."""
 
-    def __init__(self, devices: Iterable[torch.device]) -> None:
-        sources = {_of_device(torch.device("cpu")), *map(_of_device, devices), _PYTHON}
-        if "numpy.random" in sys.modules:
-            sources.add(_NUMPY)
+    def __init__(self, devices: Iterable[torch.device], exact: bool = False) -> None:
+        """Unless `exact`, NumPy's next normal draw after `restore` may be another."""
+        sources = {_of_device(_CPU), *map(_of_device, devices), _PYTHON}
+        if numpy := sys.modules.get("numpy.random"):
+            sources.add(_NUMPY if exact else _of_numpys_stream(numpy.get_bit_generator()))
         self._states = {source: source.get_state() for source in sources}
 
     def add(self, generator: torch.Generator) -> None:

@@ -59,7 +59,7 @@ class Call:
         self._to_loop: list[_Group] = []
         self._gave_up: _Group | None = None  # once set, all else is looped, for this one's reason
         self._last_stop = _Group([], [])
-        self._failed_trial = self._tries_gather = False
+        self._failed_trial = self._tries_gather = self._an_op_failed = False
 
     def run(self, chunk_size: int | None) -> None:
         size = self._arguments.size
@@ -80,7 +80,7 @@ class Call:
         if self._to_loop:
             self._loop(self._to_loop)
             self._report_loops(len(rows))
-            if self._budget.is_spent:
+            if not self._budget.is_free and self._budget.is_spent:
                 self._gave_up = self._gave_up or self._to_loop[0]
 
     def _trial_size(self, rows: Rows) -> int:
@@ -103,16 +103,17 @@ class Call:
             if self._gave_up:
                 reason = group if group.reason else self._gave_up
                 self._to_loop.append(_Group(group.rows, group.tape, reason.reason, reason.line))
-            elif len(group.rows) <= tiny and group is not whole:
-                self._to_loop.append(group)
-            elif not self._budget.is_free and self._budget.needs_an_example and group.rows[1:]:
+            elif not self._budget.is_free and self._budget.needs_an_example and group.rows[2:]:
                 self._loop([_part(group, [0])])
                 pending.append(_part(group, list(range(1, len(group.rows)))))
             else:
-                pending += self._try(group)
+                pending += self._try(group, tiny)
 
-    def _try(self, group: _Group) -> list[_Group]:
-        """Returns the groups that are still to try, with the largest last."""
+    def _try(self, group: _Group, tiny: int) -> list[_Group]:
+        """Returns the groups that are still to try, with the largest last.
+
+        Those of at most `tiny` examples are left for the loop.
+        """
         while True:
             attempt = Attempt(group.rows, self._hints, self._draws)
             attempt.run(self._batched, self._arguments, self._edited, group.tape)
@@ -124,6 +125,7 @@ class Call:
             return []
         self._raise_if_final(attempt)
         self._budget.abandoned(attempt.record)
+        self._an_op_failed |= attempt.verdict == Verdict.FAILED
         line = attempt.line or _audit.users_line()
         if attempt.verdict != Verdict.SPLIT:
             self._last_stop = _Group(group.rows, self._draws.tape, _why_not(attempt), line)
@@ -135,7 +137,11 @@ class Call:
         places: dict[Any, list[int]] = {}
         for place, answer in enumerate(attempt.answers):
             places.setdefault(answer, []).append(place)
-        return [_part(self._last_stop, each) for each in sorted(places.values(), key=len)]
+        small = sorted(place for each in places.values() if len(each) <= tiny for place in each)
+        if small:
+            self._to_loop.append(_part(self._last_stop, small))
+        large = sorted((each for each in places.values() if len(each) > tiny), key=len)
+        return [_part(self._last_stop, each) for each in large]
 
     def _learn(self, attempt: Attempt) -> bool:
         """Whether the same group should run again, in a way that gets it further."""
@@ -182,7 +188,7 @@ class Call:
             )
         if error and attempt.verdict == Verdict.FAILED and _BAD_INPUT.search(str(error)):
             if rows[-1] >= len(rows):
-                shown = ", ".join(map(str, rows[:32])) + ", ..." * (len(rows) > 32)
+                shown = ", ".join(map(str, rows))
                 error.add_note(
                     f"{self._name}: this counts within a group, which holds the batch's examples "
                     f"{shown}."
@@ -193,22 +199,28 @@ class Call:
         """In the batch's order, so that of several errors the one that a loop meets is raised."""
         tapes = {row: (x.tape, place) for x in groups for place, row in enumerate(x.rows)}
         rows, draws = sorted(tapes), self._draws
-        follows = draws.randomness != "different" or any(group.tape for group in groups)
+        resets = draws.randomness == "same" or any(group.tape for group in groups)
+        follows = resets or draws.randomness == "error"
         with draws.following() if follows else contextlib.nullcontext():
             for row, args in zip(rows, self._arguments.of_examples(rows), strict=True):
-                tape, place = tapes[row]
-                draws.begin(tape and rows_of(tape, [place]))
-                result = self._run_example(row, args)
-                draws.end()
-                self._sink.add_example(row, result)
-                del result
+                if resets:
+                    tape, place = tapes[row]
+                    draws.begin(tape and rows_of(tape, [place]))
+                self._sink.add_example(row, self._run_example(row, args))
+                if resets:
+                    draws.end()
         stop_if_abandoned()
 
     def _run_example(self, row: int, args: Any) -> Any:
-        if not self._budget.needs_an_example:
-            return self._looped(args)
-        with (record := Record()):
-            result = self._looped(args)
+        try:
+            if not self._budget.needs_an_example:
+                return self._looped(args)
+            with (record := Record()):
+                result = self._looped(args)
+        except (IndexError, RuntimeError) as error:
+            if self._an_op_failed:  # an exception of the user's own is left as it is
+                error.add_note(f"{self._name}: this was raised by example {row} of the batch.")
+            raise
         self._budget.looped(record)
         return result
 

@@ -1,6 +1,7 @@
 """Puts the results of groups and of single examples together, in the batch's order."""
 
 import contextlib
+import itertools
 from typing import Any
 
 import torch
@@ -12,14 +13,17 @@ from batchrules._control_flow.attempts import Result
 from batchrules._core import mapping, transforms
 from batchrules._plumbing import Batched
 
-_LEAF = pytree.tree_structure(0)
 _STREAMED_BYTES = 1 << 14  # below this, one stack at the end beats a copy for each example
 
 
 class Stack:
-    """What `torch.stack` gives for each tensor among a loop's results."""
+    """What `torch.stack` gives for each tensor among a loop's results.
 
-    def __init__(self, name: str, size: int, out_dims: Any = 0) -> None:
+    With `keep_layout`, each example is laid out as vmap gave it, which spares a transposing copy.
+    """
+
+    def __init__(self, name: str, size: int, out_dims: Any = 0, keep_layout: bool = False) -> None:
+        self._keep_layout = keep_layout
         self._name, self._size, self._out_dims = name, size, out_dims
         self._structure: pytree.TreeSpec | None = None
         self._columns: list[_Stacked | _Shared] = []
@@ -31,17 +35,17 @@ class Stack:
             column.add_group(rows, leaf)
 
     def add_example(self, row: int, result: Any) -> None:
-        if isinstance(result, Tensor):
-            leaves, structure = [result], _LEAF
-        else:
-            leaves, structure = pytree.tree_flatten(result)
-        leaves = self._match(row, leaves, structure)
+        if self._structure is mapping.LEAF and isinstance(result, Tensor):
+            self._columns[0].add_example(row, result)
+            return
+        leaves = self._match(row, *mapping.flatten_result(result))
         for column, leaf in zip(self._columns, leaves, strict=True):
             column.add_example(row, leaf)
 
     def result(self) -> Any:
         assert self._structure is not None
-        return pytree.tree_unflatten([each.result() for each in self._columns], self._structure)
+        leaves = [each.result() for each in self._columns]
+        return leaves[0] if self._structure is mapping.LEAF else self._structure.unflatten(leaves)
 
     def _match(self, row: int, leaves: list[Any], structure: pytree.TreeSpec) -> list[Any]:
         """The leaves, in the order of the first result's."""
@@ -54,7 +58,9 @@ class Stack:
                     f"out_dims is {self._out_dims}, and the result is like {_outline(structure)}."
                 )
             self._columns = [
-                _Shared(self._name) if dim is None else _Stacked(self._name, self._size, dim)
+                _Shared(self._name)
+                if dim is None
+                else _Stacked(self._name, self._size, dim, self._keep_layout)
                 for dim in dims
             ]
         if structure is self._structure or structure == self._structure:
@@ -78,8 +84,8 @@ def _outline(structure: pytree.TreeSpec) -> str:
 class _Stacked:
     """One tensor of the result. Where it can, it holds the whole and one part at a time."""
 
-    def __init__(self, name: str, size: int, dim: int) -> None:
-        self._name, self._size, self._dim = name, size, dim
+    def __init__(self, name: str, size: int, dim: int, keep_layout: bool) -> None:
+        self._name, self._size, self._dim, self._keep_layout = name, size, dim, keep_layout
         self._first: tuple[int, tuple[int, ...]] | None = None  # a row and its shape
         self._whole: Tensor | None = None
         self._groups: list[tuple[Rows, Tensor]] = []  # not yet in the whole
@@ -92,17 +98,22 @@ class _Stacked:
             self._whole = part
             return
         self._check_shape(rows[0], part.shape[1:])
-        if _is_plain(part):
-            whole = self._whole_for(part, part.shape[1:])
-            whole[as_index(rows)] = part.to(whole.dtype)
-        else:
+        if not _is_plain(part):
             self._groups.append((rows, part))
+            return
+        whole, runs = self._whole_for(part), _runs(rows)
+        if len(runs) > 2 and part.nbytes < _STREAMED_BYTES * len(runs):
+            whole[as_index(rows)] = part.to(whole.dtype)
+            return
+        for place, length in runs:  # a copy is several times faster than index_put_
+            whole.narrow(0, rows[place], length).copy_(part.narrow(0, place, length))
 
     def add_example(self, row: int, leaf: Any) -> None:
-        self._check_type(leaf, Tensor)
-        self._check_shape(row, leaf.shape)
+        if not (self._first and isinstance(leaf, Tensor) and leaf.shape == self._first[1]):
+            self._check_type(leaf, Tensor)
+            self._check_shape(row, leaf.shape)
         if leaf.numel() * leaf.element_size() >= _STREAMED_BYTES and _is_plain(leaf):
-            self._whole_for(leaf, leaf.shape)[row] = leaf
+            self._whole_for(leaf[None])[row] = leaf
         else:
             self._examples[row] = leaf
 
@@ -123,9 +134,13 @@ class _Stacked:
                 "to one shape, or reduce them."
             )
 
-    def _whole_for(self, part: Tensor, shape: tuple[int, ...]) -> Tensor:
+    def _whole_for(self, part: Tensor) -> Tensor:
         if self._whole is None:
-            self._whole = part.new_empty(self._size, *shape)
+            order = list(range(part.dim()))
+            if self._keep_layout and 0 not in part.stride()[1:]:
+                order[1:] = sorted(order[1:], key=part.stride, reverse=True)
+            sizes = self._size, *part.shape[1:]
+            self._whole = torch.empty_permuted(sizes, order, dtype=part.dtype, device=part.device)
         elif self._whole.dtype != part.dtype:
             self._whole = self._whole.to(torch.promote_types(self._whole.dtype, part.dtype))
         return self._whole
@@ -146,8 +161,16 @@ class _Stacked:
         index = torch.tensor(rows, device=part.device)
         if self._whole is None:
             return part.index_select(0, index.argsort())
-        whole = self._whole_for(part, part.shape[1:])
+        whole = self._whole_for(part)
         return whole.index_copy_(0, index, part.to(whole.dtype))
+
+
+def _runs(rows: Rows) -> list[tuple[int, int]]:
+    """Where in `rows` each stretch of adjacent rows starts, and its length."""
+    if rows[-1] - rows[0] + 1 == len(rows):
+        return [(0, len(rows))]
+    starts = [0, *(i for i in range(1, len(rows)) if rows[i] != rows[i - 1] + 1), len(rows)]
+    return [(start, stop - start) for start, stop in itertools.pairwise(starts)]
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -1,6 +1,5 @@
 """Reads autograd's state, and the graph that it has recorded."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -29,12 +28,19 @@ def may_be_recomputed() -> bool:
     return in_function or in_backward() or saved_tensors_are_hooked()
 
 
-def refusing_checkpoints() -> contextlib.AbstractContextManager[None]:
+class refusing_checkpoints:
     """A block that raises when it starts a checkpoint, whose second pass would be outside vmap."""
-    if saved_tensors_are_hooked():
-        return contextlib.nullcontext()
-    message = "checkpointing and other saved tensor hooks cannot be batched"
-    return torch.autograd.graph.disable_saved_tensors_hooks(message)
+
+    def __enter__(self) -> None:
+        allowed = _C._autograd._saved_tensors_hooks_is_enabled()
+        self._switches = allowed and not saved_tensors_are_hooked()
+        if self._switches:
+            message = "checkpointing and other saved tensor hooks cannot be batched"
+            _C._autograd._saved_tensors_hooks_disable(message)
+
+    def __exit__(self, *_: object) -> None:
+        if self._switches:
+            _C._autograd._saved_tensors_hooks_enable()
 
 
 def value_and_grad(loss_fn: Callable[..., Any], params: Any, *example: Any) -> tuple[Any, Any, Any]:

@@ -1,5 +1,6 @@
 """The steps of `torch.vmap`, one by one."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,8 @@ from torch import Tensor
 from torch._C import _functorch
 from torch._functorch import vmap as _vmap
 from torch.utils import _pytree as pytree
+
+LEAF = pytree.tree_structure(0)
 
 add_batch_dim = _functorch._add_batch_dim
 # (tensor, level) to the tensor inside and its batch dim, which is None if the examples share it.
@@ -23,17 +26,37 @@ def flatten_arguments(
 ) -> tuple[int, list[Any], list[Any], pytree.TreeSpec]:
     """The batch size, each leaf's dim, the leaves and their structure."""
     if type(in_dims) is int and in_dims == 0:  # torch's general way is slow
-        leaves, structure = pytree.tree_flatten(args)
+        is_flat = all(type(x) is Tensor for x in args)
+        leaves, structure = (
+            (list(args), _tuple(len(args))) if is_flat else pytree.tree_flatten(args)
+        )
         sizes = [x.size(0) for x in leaves if isinstance(x, Tensor) and x.dim()]
         if sizes and sizes == sizes[:1] * len(leaves):
             return sizes[0], [0] * len(leaves), leaves, structure
     return _vmap._process_batched_inputs(in_dims, args, func)
 
 
-def new_level(batch_size: int, randomness: str) -> Any:
+@functools.cache
+def _tuple(length: int) -> pytree.TreeSpec:
+    return pytree.tree_structure((0,) * length)
+
+
+def flatten_result(result: Any) -> tuple[list[Any], pytree.TreeSpec]:
+    return ([result], LEAF) if isinstance(result, Tensor) else pytree.tree_flatten(result)
+
+
+class new_level:
     """A block inside one more vmap. It gives that vmap's level."""
-    _vmap.lazy_load_decompositions()
-    return _vmap.vmap_increment_nesting(batch_size, randomness)
+
+    def __init__(self, batch_size: int, randomness: str) -> None:
+        self._options = batch_size, randomness
+
+    def __enter__(self) -> int:
+        _vmap.lazy_load_decompositions()
+        return _functorch._vmap_increment_nesting(*self._options)
+
+    def __exit__(self, *_: object) -> None:
+        _functorch._vmap_decrement_nesting()
 
 
 def flatten_out_dims(out_dims: Any, structure: pytree.TreeSpec) -> list[Any] | None:

@@ -65,7 +65,7 @@ def per_sample_grad(
         weights, examples = flatten_params(job.name, params), flatten_batch(job.name, batch)
         if examples.size == 0:
             return job.with_aux(weights.like([x.new_zeros(0, *x.shape) for x in weights.leaves]))
-        stack = Stack(job.name, examples.size)
+        stack = Stack(job.name, examples.size, keep_layout=chunk_size is None)
         job.run(weights, examples, stack)
         grads, _, aux = stack.result()
         return job.with_aux(weights.like(grads), aux)

@@ -7,6 +7,7 @@ has put the module's own parameters back, and the gradient would silently be of 
 import bisect
 import contextlib
 import functools
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -31,12 +32,19 @@ def modules_rewound(swaps: list[Swap], nodes: list[Node]) -> Iterator[None]:
             done += 1
 
     numbers = [swap.node_number for swap in swaps]
+    by_count = defaultdict(list)  # of the swaps before them
+    for node in nodes if swaps else ():
+        if not autograd.is_accumulator(node):
+            by_count[bisect.bisect(numbers, autograd.node_number(node))].append(node)
+    # Most nodes come from one call of the model. Only the others need hooks, which take time.
+    usual = max(by_count, key=lambda count: len(by_count[count]), default=done)
     handles = []
     try:
-        for node in nodes if swaps else ():
-            if not autograd.is_accumulator(node):
-                count = bisect.bisect(numbers, autograd.node_number(node))
+        go_to(usual)
+        for count in by_count.keys() - {usual}:
+            for node in by_count[count]:
                 handles.append(node.register_prehook(functools.partial(go_to, count)))
+                handles.append(node.register_hook(functools.partial(go_to, usual)))
         yield
     finally:
         for handle in handles:
