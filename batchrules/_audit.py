@@ -84,6 +84,10 @@ class _Open(threading.local):
 _open = _Open()
 
 
+def is_open() -> bool:
+    return bool(_open.reports)
+
+
 def note_split(question: str, line: str) -> None:
     for report in _open.reports:
         report._splits[question, line] += 1

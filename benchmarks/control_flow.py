@@ -17,10 +17,12 @@ from torch import Tensor, nn
 from torch.func import functional_call, grad
 
 import batchrules
+from batchrules._control_flow import hints
 
 Pair = tuple[Callable[[], Any], Callable[[], Any]]  # ours, and its peer
 Case = tuple[str, str, Callable[[], Pair]]  # what it is, the peer's name, and how to build it
 BATCH = 32
+CYCLE = 8  # a function that has to loop is tried in a batch once in this many calls
 
 
 def mlp(width: int, depth: int = 2) -> nn.Module:
@@ -155,6 +157,16 @@ def cases() -> Iterator[Case]:
         yield f"{name} on a padded batch, gradients", "loop", partial(huggingface, name)
 
 
+def repeat(run: Callable[[], Any], count: int) -> None:
+    for _ in range(count):
+        run()
+
+
+def as_first_call(run: Callable[[], Any]) -> None:
+    hints._hints.clear()
+    run()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", default="", help="a regex that picks cases by name")
@@ -162,7 +174,7 @@ def main() -> None:
     warnings.filterwarnings("ignore", ".*one at a time")
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(1)
-    print_header(f"batch of {BATCH}", "ours, ms", "peer", "peer, ms", "ours / peer")
+    print_header(f"batch of {BATCH}", "ours, ms", "peer", "peer, ms", "ours / peer", "first call")
     for name, peer, build in cases():
         if not re.search(only, name):
             continue
@@ -170,9 +182,17 @@ def main() -> None:
         ours, theirs = build()
         if "dropout" not in name:
             torch.testing.assert_close(ours(), theirs(), rtol=1e-3, atol=1e-3)
-        times = best_times({"ours": ours, "peer": theirs})
-        ms = [f"{1e3 * seconds:.3g}" for seconds in times.values()]
-        print_row([name, ms[0], peer, ms[1], f"{times['ours'] / times['peer']:.2f}"])
+        count = CYCLE if "no two" in name else 1
+        runs = {"ours": ours, "peer": theirs, "first": partial(as_first_call, ours)}
+        # Apart, since forgetting would make every call of ours a first one.
+        repeated = {key: partial(repeat, runs[key], count) for key in ("ours", "peer")}
+        times, cold = (
+            best_times(repeated),
+            best_times({key: runs[key] for key in ("first", "peer")}),
+        )
+        ms = [f"{1e3 * seconds / count:.3g}" for seconds in times.values()]
+        ratios = times["ours"] / times["peer"], cold["first"] / cold["peer"]
+        print_row([name, ms[0], peer, ms[1], *(f"{ratio:.2f}" for ratio in ratios)])
 
 
 if __name__ == "__main__":

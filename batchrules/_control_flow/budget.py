@@ -9,8 +9,7 @@ from batchrules._core.attempt import Record
 _BATCHED_OP = 3
 _ELEMENTS_PER_UNIT = 4000
 _FREE_SPLITS = 2  # padded batches need one or two
-# As shares of the whole loop's cost.
-_ALLOWED_LOSS, _GREAT_LOSS = 0.1, 0.25
+_ALLOWED_LOSS = 0.1  # as a share of the whole loop's cost
 
 
 def tiny_group(size: int) -> int:
@@ -28,7 +27,7 @@ class Budget:
     @property
     def needs_an_example(self) -> bool:
         """Whether one example must be measured before `is_spent` can tell."""
-        return self._example is None and self._abandoned > 0
+        return self._example is None and not self.is_free
 
     @property
     def is_free(self) -> bool:
@@ -36,14 +35,7 @@ class Budget:
 
     @property
     def is_spent(self) -> bool:
-        return self._has_lost(_ALLOWED_LOSS)
-
-    @property
-    def lost_much(self) -> bool:
-        return self._has_lost(_GREAT_LOSS)
-
-    def _has_lost(self, share: float) -> bool:
-        return self._example is not None and self._loss > share * self._size * self._example
+        return self._example is not None and self._loss > _ALLOWED_LOSS * self._size * self._example
 
     def abandoned(self, record: Record) -> None:
         self._abandoned += 1

@@ -16,7 +16,7 @@ from batchrules._core.attempt import Record, Verdict
 
 # A rule that names an example has found bad input. Stock, in a loop, may not even notice it.
 _BAD_INPUT = re.compile(r" of example [(\d]|randomness error mode")
-_TRIAL_SHARE, _SMALLEST_TRIAL = 8, 4
+_FEWEST_FOR_A_TRIAL, _CALLS_BETWEEN_TRIALS = 16, 7
 
 
 class Sink(Protocol):
@@ -59,7 +59,7 @@ class Call:
         self._to_loop: list[_Group] = []
         self._gave_up: _Group | None = None  # once set, all else is looped, for this one's reason
         self._last_stop = _Group([], [])
-        self._failed_trial = self._tries_gather = self._an_op_failed = False
+        self._tries_gather = self._an_op_failed = False
 
     def run(self, chunk_size: int | None) -> None:
         size = self._arguments.size
@@ -67,32 +67,46 @@ class Call:
         for start in range(0, max(size, 1), step):
             self._run_chunk(range(start, min(start + step, size)))
         self._draws.finish()
-        self._hints.batching_lost = self._budget.lost_much or self._failed_trial
 
     def _run_chunk(self, rows: Rows) -> None:
         self._to_loop = []
-        trial = self._trial_size(rows)
-        if trial:
-            self._run_groups(_Group(rows[:trial], []))
-            if 2 * sum(len(group.rows) for group in self._to_loop) > trial:
-                self._gave_up, self._failed_trial = self._to_loop[0], True
-        self._run_groups(_Group(rows[trial:], []))
-        if self._to_loop:
-            self._loop(self._to_loop)
-            self._report_loops(len(rows))
-            if not self._budget.is_free and self._budget.is_spent:
-                self._gave_up = self._gave_up or self._to_loop[0]
+        rest = (
+            self._after_a_trial(rows) if self._hints.last_resort and rows[:1] == range(1) else rows
+        )
+        self._run_groups(_Group(rest, []))
+        self._hints.last_resort = None
+        if not self._to_loop:
+            return
+        self._loop(self._to_loop)
+        self._report_loops(len(rows))
+        if not self._budget.is_free and self._budget.is_spent:
+            self._gave_up = self._gave_up or self._to_loop[0]
+        if len(rows) >= _FEWEST_FOR_A_TRIAL and self._mostly_loops(rows):
+            self._hints.last_resort = self._to_loop[0].reason, self._to_loop[0].line
 
-    def _trial_size(self, rows: Rows) -> int:
-        """After a call that ended in a loop, see how a few examples fare before risking all.
+    def _mostly_loops(self, rows: Rows) -> bool:
+        return 2 * sum(len(group.rows) for group in self._to_loop) > len(rows)
 
-        Not with "different": the draws for a given seed would then depend on earlier calls.
+    def _after_a_trial(self, rows: Rows) -> Rows:
+        """The last call ended in a loop. Try a few examples before all, and return the others.
+
+        If those loop too, so do the next few calls, without a try. None of this with "different",
+        where the draws for a given seed would depend on earlier calls, nor in an audit.
         """
-        if not self._hints.batching_lost or self._draws.randomness == "different":
-            return 0
-        if len(rows) < 4 * _SMALLEST_TRIAL or rows[0] > 0:
-            return 0
-        return max(len(rows) // _TRIAL_SHARE, _SMALLEST_TRIAL)
+        hints = self._hints
+        if len(rows) < _FEWEST_FOR_A_TRIAL or self._draws.randomness == "different":
+            return rows
+        if _audit.is_open() or transforms.is_traced() or not hints.last_resort:
+            return rows
+        if hints.calls_to_loop:
+            hints.calls_to_loop -= 1
+            self._gave_up = _Group([], [], *hints.last_resort)
+            return rows
+        trial = rows[: max(len(rows) // 8, _FEWEST_FOR_A_TRIAL // 4)]
+        self._run_groups(_Group(trial, []))
+        if self._mostly_loops(trial):
+            self._gave_up, hints.calls_to_loop = self._to_loop[0], _CALLS_BETWEEN_TRIALS
+        return rows[len(trial) :]
 
     def _run_groups(self, whole: _Group) -> None:
         pending, tiny = [whole], tiny_group(len(whole.rows))
@@ -103,7 +117,7 @@ class Call:
             if self._gave_up:
                 reason = group if group.reason else self._gave_up
                 self._to_loop.append(_Group(group.rows, group.tape, reason.reason, reason.line))
-            elif not self._budget.is_free and self._budget.needs_an_example and group.rows[2:]:
+            elif self._budget.needs_an_example and group.rows[2:]:
                 self._loop([_part(group, [0])])
                 pending.append(_part(group, list(range(1, len(group.rows)))))
             else:

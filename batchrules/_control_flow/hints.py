@@ -14,7 +14,8 @@ class Hints:
     batched_origins: bytes = b""
     follows_draws: bool = False  # whether it is abandoned after a random draw
     gathers_indices: bool | None = None  # whether it has x[label]; None until that is tried
-    batching_lost: bool = False  # whether the last call would have been faster as a loop
+    last_resort: tuple[str, str] | None = None  # why and where, if the last call mostly looped
+    calls_to_loop: int = 0  # before batching it is tried again
     warned: set[str] = field(default_factory=set)
 
     def batch_origin(self, origin: bytes) -> bool:

@@ -37,8 +37,12 @@ class Stack:
     def add_example(self, row: int, result: Any) -> None:
         if self._structure is mapping.LEAF and isinstance(result, Tensor):
             self._columns[0].add_example(row, result)
-            return
-        leaves = self._match(row, *mapping.flatten_result(result))
+        else:
+            self.add_leaves(row, *mapping.flatten_result(result))
+
+    def add_leaves(self, row: int, leaves: list[Any], structure: pytree.TreeSpec) -> None:
+        """One example's result, already flattened."""
+        leaves = self._match(row, leaves, structure)
         for column, leaf in zip(self._columns, leaves, strict=True):
             column.add_example(row, leaf)
 

@@ -48,6 +48,7 @@ class Record(ctypes.Structure):
         ("verdict", ctypes.c_int64),
         ("argument", ctypes.c_int64),
         ("asked_for_index", ctypes.c_bool),
+        ("may_be_recomputed", ctypes.c_bool),
         ("ops", ctypes.c_int64),
         ("elements", ctypes.c_int64),
         ("text", ctypes.c_char * 256),

@@ -41,6 +41,11 @@ def _tuple(length: int) -> pytree.TreeSpec:
     return pytree.tree_structure((0,) * length)
 
 
+@functools.cache
+def list_of(length: int) -> pytree.TreeSpec:
+    return pytree.tree_structure([0] * length)
+
+
 def flatten_result(result: Any) -> tuple[list[Any], pytree.TreeSpec]:
     return ([result], LEAF) if isinstance(result, Tensor) else pytree.tree_flatten(result)
 

@@ -17,7 +17,7 @@ from batchrules._control_flow.groups import Call, Sink
 from batchrules._control_flow.hints import hints_for
 from batchrules._control_flow.results import Stack
 from batchrules._control_flow.vmap import check_chunk_size
-from batchrules._core import hooks, transforms
+from batchrules._core import hooks, mapping, transforms
 from batchrules._per_sample import advice
 from batchrules._per_sample.clipping import clip_and_sum, norm_dtype
 from batchrules._per_sample.gradient import Gradient, Outcome
@@ -65,10 +65,10 @@ def per_sample_grad(
         weights, examples = flatten_params(job.name, params), flatten_batch(job.name, batch)
         if examples.size == 0:
             return job.with_aux(weights.like([x.new_zeros(0, *x.shape) for x in weights.leaves]))
-        stack = Stack(job.name, examples.size, keep_layout=chunk_size is None)
+        stack = _Stacked(job.name, examples.size, has_aux, keep_layout=chunk_size is None)
         job.run(weights, examples, stack)
-        grads, _, aux = stack.result()
-        return job.with_aux(weights.like(grads), aux)
+        aux = stack.aux.result() if has_aux else None
+        return job.with_aux(weights.like(stack.grads.result()), aux)
 
     return hooks.never_compiled(gradients)
 
@@ -142,7 +142,7 @@ class _Job:
         """Hands `sink` an `Outcome` for each group or example, and frees it before the next."""
         hints = hints_for(self.loss_fn, self.name)
         advice.check_params(self.name, params, hints)
-        gradient = Gradient(self.name, self.loss_fn, self.has_aux, params)
+        gradient = Gradient(self.name, self.loss_fn, self.has_aux, params, examples.leaves)
         draws = Draws(self.randomness, params.leaves + examples.leaves)
         # An enclosing grad or jvp would take a result with no graph for a constant.
         with (
@@ -155,6 +155,26 @@ class _Job:
             call.run(self.chunk_size)
         if not gradient.params_were_read:
             advice.params_were_not_read(self.name, hints)
+
+
+class _Stacked:
+    """Stacks the gradients and the aux."""
+
+    def __init__(self, name: str, size: int, has_aux: bool, keep_layout: bool) -> None:
+        self._has_aux = has_aux
+        self.grads, self.aux = Stack(name, size, keep_layout=keep_layout), Stack(name, size)
+
+    def add_group(self, rows: Rows, result: Result) -> None:
+        grads, _, aux = pytree.tree_unflatten(result.leaves, result.structure)
+        self.grads.add_group(rows, Result(grads, mapping.list_of(len(grads))))
+        if self._has_aux:
+            self.aux.add_group(rows, Result(*pytree.tree_flatten(aux)))
+
+    def add_example(self, row: int, result: Outcome) -> None:
+        grads, _, aux = result
+        self.grads.add_leaves(row, grads, mapping.list_of(len(grads)))
+        if self._has_aux:
+            self.aux.add_example(row, aux)
 
 
 class _ClippedSum:

@@ -1,5 +1,6 @@
 """One example's gradient: by `torch.func`, which vmap can batch, or by ordinary autograd."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from batchrules._core import autograd, swaps, transforms
+from batchrules._core.attempt import Record
 from batchrules._per_sample.inputs import Params, describe, leaf_name
 from batchrules._per_sample.recomputation import modules_rewound
 
@@ -18,11 +20,17 @@ class Gradient:
     """Of `loss_fn` at `params`. Each method takes one example, as a tuple of arguments."""
 
     def __init__(
-        self, name: str, loss_fn: Callable[..., Any], has_aux: bool, params: Params
+        self,
+        name: str,
+        loss_fn: Callable[..., Any],
+        has_aux: bool,
+        params: Params,
+        batch: list[Tensor],
     ) -> None:
         self._name, self._loss_fn, self._has_aux, self._params = name, loss_fn, has_aux, params
         self.params_were_read = False
         self._is_differentiated = transforms.is_differentiated()
+        self._batch_is_special = any(x.requires_grad or x.is_inference() for x in batch)
         self._leaves: list[Tensor] = []
 
     def transformed(self, example: tuple[Any, ...]) -> Outcome:
@@ -40,14 +48,15 @@ class Gradient:
         if transforms.is_transformed():
             return self.transformed(example)
         with torch.inference_mode(False), torch.enable_grad():
-            example = pytree.tree_map_only(Tensor, _cut_off, example)
+            if self._batch_is_special:
+                example = pytree.tree_map_only(Tensor, _cut_off, example)
             self._renew_leaves()
-            with swaps.recorded() as swapped:
+            with swaps.recorded() as swapped, (watch := Record()):
                 loss, aux = self._loss(self._leaves, example)
-            found = _backward(loss, self._leaves, swapped)
+            found = _backward(loss, self._leaves, swapped if watch.may_be_recomputed else None)
         self.params_were_read |= any(grad is not None for grad in found)
         grads = [
-            torch.zeros_like(leaf) if grad is None else grad.to_dense()
+            torch.zeros_like(leaf) if grad is None else grad.to_dense() if grad.is_sparse else grad
             for leaf, grad in zip(self._leaves, found, strict=True)
         ]
         return grads, loss.detach(), pytree.tree_map(Tensor.detach, aux) if self._has_aux else aux
@@ -63,11 +72,10 @@ class Gradient:
             loss, aux = self._checked_pair(loss)
         if not (isinstance(loss, Tensor) and loss.dim() == 0 and loss.is_floating_point()):
             is_pair = isinstance(loss, tuple) and len(loss) == 2 and not self._has_aux
+            advice = " To return (loss, aux), pass has_aux=True." if is_pair else ""
             raise ValueError(
                 f"{self._name}: loss_fn must return one example's loss as a 0-d floating-point "
-                f"tensor, but its result is {describe(loss)}."
-                + " To return (loss, aux), pass has_aux=True."
-                * is_pair
+                f"tensor, but its result is {describe(loss)}.{advice}"
             )
         return loss, aux
 
@@ -92,15 +100,23 @@ def _cut_off(tensor: Tensor) -> Tensor:
     return leaf.detach().requires_grad_(tensor.requires_grad)
 
 
-def _backward(loss: Tensor, leaves: list[Tensor], swapped: list[swaps.Swap]) -> list[Tensor | None]:
-    """The graph is retained, as `loss_fn` may close over a part of it that other examples need."""
+def _backward(
+    loss: Tensor, leaves: list[Tensor], swapped: list[swaps.Swap] | None
+) -> list[Tensor | None]:
+    """`swapped` is None if no part of the model will run again.
+
+    The graph is retained, as `loss_fn` may close over a part of it that other examples need.
+    """
     if not loss.requires_grad:
         return [None] * len(leaves)
+    plainly = functools.partial(torch.autograd.grad, retain_graph=True, allow_unused=True)
+    if swapped is None:
+        return list(plainly(loss, leaves))
     nodes = autograd.nodes_behind(loss)
     with modules_rewound(swapped, nodes):
         if any(map(autograd.is_custom, nodes)):
             return _accumulate(loss, leaves, _within_reach(nodes, swapped))
-        return list(torch.autograd.grad(loss, leaves, retain_graph=True, allow_unused=True))
+        return list(plainly(loss, leaves))
 
 
 def _within_reach(nodes: list[Any], swapped: list[swaps.Swap]) -> list[Tensor]:

@@ -145,7 +145,7 @@ def nonzero_static(op: OpOverload, self: Batched, *, size: int, fill_value: int)
     if not self.rank or not seen.shape[1]:
         return seen.new_full((self.batch_size, size, self.rank), fill_value)
     wanted = torch.arange(1, size + 1, device=seen.device).repeat(self.batch_size, 1)
-    places = torch.searchsorted(seen.contiguous(), wanted)
+    places = torch.searchsorted(seen.contiguous(), wanted + seen.new_zeros(()))
     strides = [math.prod(self.shape[d + 1 :]) for d in range(self.rank)]
     coordinates = [places // step % n for step, n in zip(strides, self.shape, strict=True)]
     return torch.stack(coordinates, 2).masked_fill((places == seen.shape[1])[..., None], fill_value)

@@ -6,6 +6,7 @@
 // before such a write, and keeps the verdict where no `except` can reach it. The mode is C++
 // because a Python mode would double the time of small ops.
 #include <ATen/EmptyTensor.h>
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/functorch/DynamicLayer.h>
 #include <c10/core/AutogradState.h>
@@ -55,7 +56,8 @@ struct Record {
 
   Verdict verdict;
   int64_t argument;
-  bool asked_for_index;  // the last op read an integer, as x[label] does under grad
+  bool asked_for_index;    // the last op read an integer, as x[label] does under grad
+  bool may_be_recomputed;  // an op ran under saved tensor hooks, or in a custom Function
   int64_t ops, elements;
   char text[256];
 };
@@ -396,7 +398,11 @@ void run_watched(const OperatorHandle& op, c10::DispatchKeySet keys, torch::jit:
   for (size_t i = 0; i < count; ++i) {
     Record& record = *attempts[i]->record;
     ++record.ops;
-    if (!record.level) continue;
+    if (!record.level) {
+      record.may_be_recomputed |= !c10::AutogradState::get_tls_state().get_fw_grad_mode() ||
+                                  !at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
+      continue;
+    }
     gathers |= uint64_t{attempts[i]->admit(call)} << i;
     if (record.verdict != Verdict::kNone) continue;
     record.asked_for_index = op == ops().item &&

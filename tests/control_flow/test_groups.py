@@ -59,6 +59,36 @@ def test_a_function_that_looped_is_batched_again_once_it_can_be():
     assert f.calls == 1
 
 
+@pytest.mark.filterwarnings("ignore:.*one at a time")
+def test_a_function_that_keeps_looping_is_tried_in_a_batch_now_and_then():
+    calls = []
+    mapped = batchrules.vmap(lambda n: calls.append(None) or torch.arange(n).sum())
+    counts = []
+    for sizes in [torch.arange(16)] * 3 + [torch.full((16,), 3)] * 8:
+        calls.clear()
+        assert mapped(sizes).equal(sizes * (sizes - 1) // 2)
+        counts.append(len(calls))
+    assert counts == [17, 17] + [16] * 7 + [2, 1]
+
+
+def test_an_ops_error_in_the_loop_names_the_example():
+    matrices = torch.stack([torch.eye(2), torch.eye(2), -torch.eye(2)])
+    with pytest.raises(torch.linalg.LinAlgError) as caught:
+        batchrules.vmap(torch.linalg.cholesky)(matrices)
+    assert caught.value.__notes__ == ["batchrules.vmap: this was raised by example 2 of the batch."]
+
+
+@pytest.mark.parametrize("vmap", [torch.vmap, batchrules.vmap])
+def test_a_while_loop_on_an_empty_batch_ends_in_an_error(vmap):
+    def wait(x):
+        while not x > 0:
+            pass
+        return x
+
+    with pytest.raises(RuntimeError, match="the batch is empty"):
+        vmap(wait)(torch.ones(0))
+
+
 def test_a_last_resort_loop_warns_once_at_the_users_line():
     f, xs = lambda x: x * x.numpy().sum(), signed(3)
     with warnings.catch_warnings(record=True) as caught:
