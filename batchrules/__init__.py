@@ -3,9 +3,9 @@
 from batchrules import fallbacks, testing
 from batchrules._audit import audit
 from batchrules._control_flow.vmap import vmap
-from batchrules._ctc import CTCLoss, ctc_loss
+from batchrules._core.registry import disable, disabled, enable, is_enabled, rules
+from batchrules._ops.ctc import CTCLoss, ctc_loss
 from batchrules._per_sample import clipped_grad, per_sample_grad
-from batchrules._registry import disable, disabled, enable, is_enabled, rules
 
 __all__ = [
     "CTCLoss",

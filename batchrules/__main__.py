@@ -6,7 +6,7 @@ import re
 import sys
 from pathlib import Path
 
-from batchrules import _native
+from batchrules._build import loader
 from batchrules.testing import _commands, _ledger
 from batchrules.testing._worker import Worker
 
@@ -28,7 +28,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(arguments)
     if args.command == "build":
-        print(_native.PATH)  # importing the package has built it
+        print(loader.PATH)  # importing the package has built it
         return 0
     if missing := [name for name in ("expecttest", "numpy") if not importlib.util.find_spec(name)]:
         parser.error(f"torch's OpInfo database needs more: pip install {' '.join(missing)}")

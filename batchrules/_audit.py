@@ -12,7 +12,7 @@ from types import FrameType
 
 import torch
 
-from batchrules import _watch
+from batchrules._core import watch
 
 _LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 _HINT = (
@@ -135,7 +135,7 @@ def audit(strict: bool = False) -> Iterator[Report]:
     report = Report()
     _open.reports.append(report)
     try:
-        with _watch.fallbacks(report._record):
+        with watch.fallbacks(report._record):
             yield report
     finally:
         _open.reports.remove(report)

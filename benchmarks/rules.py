@@ -20,7 +20,7 @@ import torch
 from timing import best_times, print_header, print_row
 
 import batchrules
-from batchrules import _watch
+from batchrules._core import watch
 
 NOISE = 0.05  # where an op's own arithmetic takes all the time, a rule can only tie
 
@@ -37,7 +37,7 @@ def load_cases(batch: int, only: str) -> dict[str, functools.partial]:
 def observe(run: functools.partial) -> tuple[set[str], bool]:
     """The ops that a case dispatches, and whether any of them loops."""
     ops: set[str] = set()
-    with batchrules.audit() as report, _watch.ops(ops.add):
+    with batchrules.audit() as report, watch.ops(ops.add):
         run()
     return ops, bool(report.fallbacks)
 

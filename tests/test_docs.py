@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from batchrules import _registry
+from batchrules._core import registry
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -31,9 +31,9 @@ def module(tmp_path, monkeypatch):
     module = types.ModuleType("page")
     monkeypatch.setitem(sys.modules, module.__name__, module)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(_registry, "_table", dict(_registry._table))
+    monkeypatch.setattr(registry, "_table", dict(registry._table))
     yield module
-    _registry.disable()
+    registry.disable()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

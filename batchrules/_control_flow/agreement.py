@@ -9,9 +9,9 @@ from typing import NoReturn, Protocol
 import torch
 from torch import Tensor
 
-from batchrules import _native
+from batchrules._build import loader
 from batchrules._core import transforms
-from batchrules._plumbing import Batched
+from batchrules._core.plumbing import Batched
 
 _SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MOST_UNANSWERED = 10_000
@@ -45,7 +45,7 @@ class _Unanswered(threading.local):
     in_a_row = answered_natively = 0
 
     def note(self, question: str) -> None:
-        if (answered := _native.answers_given()) != self.answered_natively:
+        if (answered := loader.answers_given()) != self.answered_natively:
             self.in_a_row, self.answered_natively = 0, answered
         self.in_a_row += 1
         if self.in_a_row > _MOST_UNANSWERED:

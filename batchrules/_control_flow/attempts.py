@@ -16,7 +16,7 @@ from batchrules._control_flow.indices import GatherIndices
 from batchrules._control_flow.ragged import Ragged
 from batchrules._core import autograd, mapping, transforms
 from batchrules._core.attempt import Record, StopRecomputation, Verdict
-from batchrules._plumbing import Batched
+from batchrules._core.plumbing import Batched
 
 
 class Abandoned(BaseException):

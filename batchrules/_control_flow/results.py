@@ -9,7 +9,7 @@ from torch.utils import _pytree as pytree
 from batchrules._control_flow.arguments import Rows, as_index
 from batchrules._control_flow.attempts import Result
 from batchrules._core import mapping, transforms
-from batchrules._plumbing import Batched
+from batchrules._core.plumbing import Batched
 
 _LEAF = pytree.tree_structure(0)
 _STREAMED_BYTES = 1 << 14  # below this, one stack at the end beats a copy for each example

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils import checkpoint
 
-from batchrules import _native
+from batchrules._build import loader
 
-_library = ctypes.PyDLL(str(_native.PATH))
+_library = ctypes.PyDLL(str(loader.PATH))
 _library.batchrules_begin_attempt.restype = _library.batchrules_end_attempt.restype = None
 _hooks = torch.library.Library("_batchrules", "IMPL")
 

@@ -18,11 +18,11 @@ from batchrules._control_flow.hints import hints_for
 from batchrules._control_flow.results import Stack
 from batchrules._control_flow.vmap import check_chunk_size
 from batchrules._core import hooks, transforms
+from batchrules._core.plumbing import Batched
 from batchrules._per_sample import advice
 from batchrules._per_sample.clipping import clip_and_sum, norm_dtype
 from batchrules._per_sample.gradient import Gradient, Outcome
 from batchrules._per_sample.inputs import Params, describe, flatten_batch, flatten_params
-from batchrules._plumbing import Batched
 
 Randomness = Literal["error", "different", "same"]
 

@@ -9,8 +9,8 @@ import pkgutil
 
 from torch._ops import OpOverload
 
-from batchrules import _registry
-from batchrules._plumbing import Batched, Entry, decompose
+from batchrules._core import registry
+from batchrules._core.plumbing import Batched, Entry, decompose
 from batchrules.fallbacks._shapes import fold_into_dim0, pointwise
 
 __all__ = ["Batched", "decompose", "fold_into_dim0", "pointwise", "register"]
@@ -27,7 +27,7 @@ def register(op: OpOverload, rule: Entry) -> None:
         raise TypeError(f"op must be one overload, such as torch.ops.aten.sin.default, not {op!r}")
     if not callable(rule) and not isinstance(rule, decompose):
         raise TypeError(f"rule must be a function or decompose(fn), not {rule!r}")
-    _registry.add(op, "user", rule)
+    registry.add(op, "user", rule)
 
 
 def _families() -> dict[str, dict[object, Entry]]:
@@ -38,4 +38,4 @@ def _families() -> dict[str, dict[object, Entry]]:
 for _family, _rules in _families().items():
     for _op, _rule in _rules.items():
         if isinstance(_op, OpOverload):  # else this torch version lacks it
-            _registry.add(_op, _family, _rule)
+            registry.add(_op, _family, _rule)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch._C import _functorch
 
-from batchrules._plumbing import Batched
+from batchrules._core.plumbing import Batched
 
 
 def require_range(values: Batched | Tensor, low: int, high: int, name: str) -> None:

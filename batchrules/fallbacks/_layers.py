@@ -10,7 +10,7 @@ from torch._C import _functorch
 from torch._ops import OpOverload
 from torch.autograd import forward_ad
 
-from batchrules._plumbing import Batched
+from batchrules._core.plumbing import Batched
 
 Rule = Callable[..., Any]
 

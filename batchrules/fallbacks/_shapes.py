@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._C import DispatchKey, _functorch
 from torch._ops import OpOverload
 
-from batchrules._plumbing import Batched, decompose, intercept
+from batchrules._core.plumbing import Batched, decompose, intercept
 
 
 def shifted(dim: int, rank: int) -> int:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch._C import _functorch
 from torch._ops import OpOverload
 
-from batchrules._plumbing import Batched, intercept
+from batchrules._core.plumbing import Batched, intercept
 from batchrules.fallbacks._aten import aten
 
 _FUSED_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._C import _functorch
 from torch._ops import OpOverload
 
-from batchrules._plumbing import Batched, intercept
+from batchrules._core.plumbing import Batched, intercept
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._shapes import composites
 

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._ops import OpOverload
 
+from batchrules._core.plumbing import Batched, decompose, intercept
 from batchrules._core.transforms import batch_levels
-from batchrules._plumbing import Batched, decompose, intercept
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require, require_range
 from batchrules.fallbacks._layers import fold, is_constant, or_empty

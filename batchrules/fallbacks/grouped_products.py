@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._plumbing import Batched
+from batchrules._core.plumbing import Batched
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import _is_readable, require
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from batchrules._control_flow.agreement import agreed_int
+from batchrules._core.plumbing import Batched
 from batchrules._core.transforms import is_traced
-from batchrules._plumbing import Batched
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require
 from batchrules.fallbacks._shapes import composites

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from batchrules._control_flow.agreement import agreed_value
 from batchrules._core import transforms
-from batchrules._plumbing import intercept
+from batchrules._core.plumbing import intercept
 from batchrules.fallbacks._aten import aten
 
 

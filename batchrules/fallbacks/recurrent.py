@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._C import _functorch
 
-from batchrules._plumbing import intercept
+from batchrules._core.plumbing import intercept
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks.packed_sequences import runs_of, shared_integers
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._plumbing import Batched, Entry
+from batchrules._core.plumbing import Batched, Entry
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._layers import fold, or_empty, unfold
 from batchrules.fallbacks._shapes import composites, fold_into_dim0

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules._plumbing import intercept
+from batchrules._core.plumbing import intercept
 from batchrules.fallbacks._aten import aten
 
 _KEY_PADDING = 1  # the mask_type of a (N, S) mask; the others broadcast as they are

@@ -1,7 +1,7 @@
 """Ops whose result is a Python value, or has a shape that depends on values.
 
 Each needs the examples to agree, and asks them no more than it must: a count and not the mask,
-a truth value and not the number. See also csrc/values.cpp.
+a truth value and not the number. See also csrc/rules/values.cpp.
 """
 
 import functools
@@ -14,8 +14,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from batchrules._control_flow.agreement import agreed_int, agreed_value
+from batchrules._core.plumbing import Batched, intercept
 from batchrules._core.transforms import batch_levels, is_traced, outside_transforms
-from batchrules._plumbing import Batched, intercept
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require
 from batchrules.fallbacks._shapes import composites, definition, shifted, under_vmap

@@ -1,4 +1,4 @@
-"""Views, their `*_copy` forms that functionalization emits, and joins. See also csrc/views.cpp."""
+"""Views, their `*_copy` forms that functionalization emits, and joins."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._plumbing import Batched, decompose
+from batchrules._core.plumbing import Batched, decompose
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._shapes import composites, shifted, under_vmap
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.func import vmap
 
-from batchrules import _registry, _watch
+from batchrules._core import registry, watch
 from batchrules.testing import _layouts
 from batchrules.testing._example import ROWS, Example
 from batchrules.testing._layouts import Layout, Level
@@ -47,14 +47,14 @@ class Trial:
     def run_and_grow(self) -> tuple[Result, list[str]]:
         """As `run`, with the ops dispatched. More on a larger batch is a loop inside a rule."""
         ops: list[str] = []
-        with _watch.ops(ops.append):
+        with watch.ops(ops.append):
             result = self.run()
         (size, in_dims), *nested = self.layout
         if result.outcome != "ok" or size != ROWS or nested:
             return result, ops
         more: list[str] = []
         try:
-            with _watch.ops(more.append):
+            with watch.ops(more.append):
                 self._mapped()(*self._arguments((Level(2 * ROWS + 1, in_dims),)))
         except Exception as error:
             return Result("error", f"on a larger batch, {type(error).__name__}: {error}"), ops
@@ -68,7 +68,7 @@ class Trial:
         arguments = self._arguments(self.layout)
         versions = [tensor._version for tensor in arguments]
         try:
-            with _watch.fallbacks(looped.append):
+            with watch.fallbacks(looped.append):
                 actual = self._mapped()(*arguments)
         except Exception as error:
             if no_loop := _EMPTY_LOOP.search(str(error)):
@@ -105,7 +105,7 @@ class Trial:
         for _, dims in self.layout:
             pairs = zip(example, dims, strict=True)
             example = [tensor if dim is None else tensor.select(dim, 0) for tensor, dim in pairs]
-        with _registry.disabled():
+        with registry.disabled():
             expected = self.problem.reference((0,) * len(example))
             try:
                 return bool(_difference(self.problem.build()(*example), expected))
@@ -185,7 +185,7 @@ def assert_vmap_matches_loop(fn: Callable[..., Any], *args: Any) -> None:
     A transform that the loop cannot run is skipped. A failure raises `AssertionError`.
     """
     __tracebackhide__ = True
-    with _registry.disabled(), warnings.catch_warnings():
+    with registry.disabled(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the trials show those that matter
         example = Example(fn, args)
         if not example.rows or not (example.results or example.mutated):

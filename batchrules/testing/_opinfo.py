@@ -15,7 +15,7 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves
 
-from batchrules import _registry
+from batchrules._core import registry
 from batchrules.testing import _layouts
 from batchrules.testing._compare import Trial, plan, pose
 from batchrules.testing._example import Example
@@ -60,13 +60,13 @@ def names() -> list[str]:
 def survey(name: str, transforms: Sequence[str], stock: bool) -> list[Finding]:
     """The one check that suits stock and our rules alike: real samples, every tensor batched."""
     cases = _survey_cases(name, tuple(transforms))
-    with _registry.disabled() if stock else contextlib.nullcontext():
+    with registry.disabled() if stock else contextlib.nullcontext():
         return _distinct(case.finding(case.trial.run()) for case in cases)
 
 
 @functools.lru_cache(maxsize=1)  # stock and our rules meet the same loop
 def _survey_cases(name: str, transforms: tuple[str, ...]) -> list[_Case]:
-    with _registry.disabled():
+    with registry.disabled():
         return _cases(_real_examples(_ENTRIES[name]), transforms)
 
 
@@ -74,12 +74,12 @@ def check(name: str, transforms: Sequence[str]) -> list[Finding]:
     """Every check: the harder ones go to the samples that reach a rule of ours."""
     entry = _ENTRIES[name]
     findings: list[Finding] = []
-    with _registry.disabled():
+    with registry.disabled():
         cases = _cases([*_real_examples(entry), *_in_place_examples(entry)], transforms)
         empty = [
             each for case in cases for each in case.in_layouts(_layouts.empty(case.trial.problem))
         ]
-    ours = {rule.op for rule in _registry.rules() if rule.family != "empty_batch"}
+    ours = {rule.op for rule in registry.rules() if rule.family != "empty_batch"}
     reaching = []
     for case in cases:
         result, ops = case.trial.run_and_grow()
@@ -88,7 +88,7 @@ def check(name: str, transforms: Sequence[str]) -> list[Finding]:
             reaching.append(case)
     findings += [case.finding(case.trial.run()) for case in empty]
     if reaching:
-        with _registry.disabled():
+        with registry.disabled():
             reached = [t for t in transforms if any(case.transform == t for case in reaching)]
             complex_cases = _cases(_complex_examples(entry), reached)
             cases = [*complex_cases, *_harder(reaching), *_harder(complex_cases, repeats=1)]

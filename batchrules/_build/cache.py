@@ -1,0 +1,146 @@
+"""Compiles csrc/ against the installed torch, once, into a cache."""
+
+import hashlib
+import os
+import platform
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+
+from batchrules._build import toolchain
+from batchrules._build.toolchain import BuildError
+
+_PACKAGE = Path(__file__).parents[1]
+# Inside the package when installed, beside it in a checkout.
+CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
+_INCLUDE = re.compile(rb'^#include "(.+)"', re.MULTILINE)
+_MAX_JOBS = 8  # each compiler takes most of a gigabyte
+_FEWEST_TO_PRECOMPILE = 4
+
+
+def library() -> Path:
+    """The path of the compiled library, which is built first if no cache holds it."""
+    objects = {source: f"{source.stem}-{_key(source)}.o" for source in sorted(CSRC.rglob("*.cpp"))}
+    name = f"libbatchrules-{_digest(name.encode() for name in objects.values())}.so"
+    preferred, spare = _cache_folders()
+    if (preferred / name).is_file():
+        return preferred / name
+    if _writable(preferred):
+        return _build(objects, preferred / name, where=str(preferred))
+    if _writable(spare) and _private(spare):
+        where = f"{spare}, as {preferred} is not writable (XDG_CACHE_HOME can name another place)"
+        return spare / name if (spare / name).is_file() else _build(objects, spare / name, where)
+    raise BuildError(
+        f"batchrules has to compile, but can use neither {preferred} nor {spare}. "
+        "Set XDG_CACHE_HOME to a folder that you can write to."
+    )
+
+
+def _digest(parts: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:20]
+
+
+def _key(source: Path) -> str:
+    """Covers all that an object file depends on. The flags carry the CPU's vector features."""
+    files = [source]
+    texts = []
+    for file in files:  # grows as it goes
+        texts.append(file.read_bytes())
+        for include in map(bytes.decode, _INCLUDE.findall(texts[-1])):
+            header = file.parent / include if (file.parent / include).exists() else CSRC / include
+            if header not in files:
+                files.append(header)
+    host = (torch.__version__, torch.version.git_version, platform.machine(), platform.libc_ver())
+    return _digest([repr((host, toolchain.compile_flags(source))).encode(), *texts])
+
+
+def _cache_folders() -> tuple[Path, Path]:
+    root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    spare = Path(os.environ.get("TMPDIR") or "/tmp") / f"batchrules-{os.getuid()}"
+    return Path(root).absolute() / "batchrules", spare
+
+
+def _writable(folder: Path) -> bool:
+    try:
+        folder.mkdir(mode=0o755, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        return False
+    return True
+
+
+def _private(folder: Path) -> bool:
+    """Whether no other user could have put a library there."""
+    status = folder.lstat()
+    return status.st_uid == os.getuid() and not status.st_mode & 0o022
+
+
+def _build(objects: dict[Path, str], target: Path, where: str) -> Path:
+    from filelock import FileLock  # here, because an import that finds the library must be quick
+
+    compiler = toolchain.find_compiler()
+    folder = target.parent
+    message = f"batchrules: compiling C++ once (about a minute) into {where}"
+    print(message, file=sys.stderr, flush=True)
+    with FileLock(folder / "lock"):  # the system releases it if this process dies
+        if target.is_file():
+            return target
+        for leftover in folder.glob("scratch-*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        outputs = {source: folder / name for source, name in objects.items()}
+        with tempfile.TemporaryDirectory(prefix="scratch-", dir=folder) as scratch:
+            job = _Job(compiler, Path(scratch))
+            job.compile({source: path for source, path in outputs.items() if not path.is_file()})
+            job.produce(target, [*map(str, outputs.values()), *toolchain.link_flags()])
+    return target
+
+
+class _Job:
+    def __init__(self, compiler: list[str], scratch: Path) -> None:
+        self._compiler, self._scratch = compiler, scratch
+
+    def produce(self, output: Path, arguments: list[str]) -> None:
+        """A file appears whole or not at all, so a killed build resumes from what it finished."""
+        partial = self._scratch / f"partial-{output.name}"
+        toolchain.run([*self._compiler, *arguments, "-o", str(partial)])
+        os.replace(partial, output)
+
+    def compile(self, outputs: dict[Path, Path]) -> None:
+        from concurrent.futures import ThreadPoolExecutor
+
+        glue = [source for source in outputs if not toolchain.is_kernel(source)]
+        kernels = [source for source in outputs if toolchain.is_kernel(source)]
+        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_JOBS))
+        try:
+            # The kernels need no header of torch's, so they compile while those are parsed.
+            precompiled = pool.submit(self._precompile, len(glue))
+
+            def compile_one(source: Path) -> None:
+                header = precompiled.result() if source in glue else []
+                self.produce(outputs[source], [*_flags(source), *header, "-c", str(source)])
+
+            list(pool.map(compile_one, kernels + glue))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _precompile(self, users: int) -> list[str]:
+        """Flags that spare each file the parsing of torch's headers, where that pays."""
+        if users < _FEWEST_TO_PRECOMPILE:
+            return []
+        header = Path(shutil.copy(CSRC / "precompiled.h", self._scratch))
+        try:
+            self.produce(
+                header.with_suffix(".h.gch"), [*_flags(header), "-xc++-header", str(header)]
+            )
+        except BuildError:
+            return []  # it takes 300 MB of disk, and the build can do without
+        return ["-include", str(header)]
+
+
+def _flags(source: Path) -> list[str]:
+    return toolchain.compile_flags(source) + toolchain.include_flags(CSRC)

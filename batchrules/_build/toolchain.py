@@ -1,0 +1,82 @@
+"""The compiler and its flags."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+
+TESTED_TORCH = ("2.13", "2.14", "2.16")
+_TORCH = Path(torch.__file__).parent
+_VECTOR_FLAGS = {
+    "AVX2": ["-mavx2", "-mfma"],
+    "AVX512": ["-mavx2", "-mfma", "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"],
+}
+# at::parallel_for is serial without OpenMP, which Apple's compiler lacks.
+_OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
+
+
+class BuildError(ImportError):
+    """The C++ library could not be built. The message says what to do."""
+
+
+def warn_if_untested() -> None:
+    if ".".join(torch.__version__.split(".")[:2]) not in TESTED_TORCH:
+        warnings.warn(
+            f"batchrules is tested on torch {', '.join(TESTED_TORCH)}, not on {torch.__version__}. "
+            "`python -m batchrules ledger` checks the rules on this version.",
+            stacklevel=2,
+        )
+
+
+def _user_flags() -> list[str]:
+    return shlex.split(os.environ.get("BATCHRULES_CXXFLAGS", ""))
+
+
+def is_kernel(source: Path) -> bool:
+    """csrc/kernels holds the arithmetic. The rest is glue, which -O1 compiles sooner."""
+    return "kernels" in (source.parent.name, source.parent.parent.name)
+
+
+def compile_flags(source: Path) -> list[str]:
+    if is_kernel(source):
+        speed = ["-O3", *_VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), [])]
+    else:
+        speed = ["-O1"]
+    common = ["-std=c++20", "-fPIC", "-fvisibility=hidden", "-DNDEBUG", "-Wall", "-Wextra"]
+    return [*common, *_OPENMP, *speed, *_user_flags()]
+
+
+def include_flags(csrc: Path) -> list[str]:
+    return ["-I", str(csrc), "-isystem", str(_TORCH / "include"), "-idirafter", str(csrc / "shim")]
+
+
+def link_flags() -> list[str]:
+    # No rpath: torch's libraries are loaded first, from whichever environment is running.
+    return ["-shared", *_OPENMP, *_user_flags(), f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10"]
+
+
+def find_compiler() -> list[str]:
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    for command in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
+        if shutil.which(command[0]):
+            return command
+    problem = f"CXX names {chosen[0]!r}, which was not found" if chosen else "none was found"
+    raise BuildError(
+        f"batchrules needs a C++20 compiler once, but {problem}. Install one (on Debian or Ubuntu: "
+        "apt install g++) or point CXX at one, then run `python -m batchrules build`."
+    )
+
+
+def run(command: list[str]) -> None:
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise BuildError(
+            f"{shlex.join(command)}\n{done.stderr[:6000]}\n"
+            f"batchrules failed to compile against torch {torch.__version__}. It works with torch "
+            f"{', '.join(TESTED_TORCH)} and a C++20 compiler such as GCC 12, which CXX can name."
+        )

@@ -1,0 +1,190 @@
+// A call's CPU tensors as a list of utterances, with their labels and lengths checked.
+#pragma once
+
+#include <ATen/core/Reduction.h>
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "kernels/ctc/kernel.h"
+#include "ops.h"
+
+namespace batchrules::ctc {
+
+template <class T>
+using Parts = std::vector<Rows<T>>;
+
+class Batch {
+ public:
+  // Time and memory grow with input length times target length. This much takes about a minute.
+  static constexpr double kMostCells = 2e10;
+
+  Batch(const Problem& p, const Shapes& shapes)
+      : vmap_(C10_AS_INTARRAYREF_SLOW(shapes.vmap)),
+        frames_(shapes.frames.expect_int()),
+        per_call_(shapes.utterances.expect_int()),
+        batched_(shapes.batched),
+        mean_(p.reduction == at::Reduction::Mean),
+        targets_(longs(p.targets)) {
+    const int64_t classes = shapes.classes.expect_int(), width = targets_.size(-1);
+    TORCH_CHECK(classes <= INT32_MAX, "ctc_loss: log_probs has more than 2^31 - 1 classes");
+    const Tensor input_lengths = longs(p.input_lengths), target_lengths = longs(p.target_lengths);
+    calls_ = c10::multiply_integers(vmap_);
+    utterances_.reserve(calls_ * per_call_);
+
+    const int64_t slots = shapes.slots.expect_int();
+    const auto starts = [&](const Tensor& tensor) {
+      return [data = tensor.const_data_ptr<int64_t>(), at = offsets(tensor)](int64_t call) {
+        return data + at[call];
+      };
+    };
+    const auto labels_of = starts(targets_), frames_of = starts(input_lengths),
+               lengths_of = starts(target_lengths);
+
+    for (int64_t call = 0; call < calls_ && per_call_ > 0; ++call) {
+      const int64_t *labels = labels_of(call), *frames = frames_of(call),
+                    *lengths = lengths_of(call);
+      int64_t total = 0;
+      for (int64_t n = 0; n < per_call_; ++n) {
+        check_lengths(size() + n, frames[n], lengths[n], width);
+        total += lengths[n];
+      }
+      // The targets of (T, C) scores may be padded: that is the natural per-sample call.
+      TORCH_CHECK(!shapes.concatenated || !batched_ || total == width,
+                  "ctc_loss: 1-D targets are concatenated, but target_lengths", of_call(call),
+                  " add up to ", total, " and there are ", width,
+                  " targets.\nPass padded targets with shape (N, S).");
+      for (int64_t n = 0; n < per_call_; ++n) {
+        const Utterance u{labels, lengths[n], frames[n], classes, p.blank, slots};
+        check_labels(size(), u);
+        utterances_.push_back(u);
+        labels += shapes.concatenated ? u.length : width;
+        cells_ += double(u.frames) * (u.length + 1);
+      }
+    }
+  }
+
+  // Utterance i is number i % per_call() of vmap's call number i / per_call().
+  const Utterance& operator[](int64_t i) const { return utterances_[i]; }
+  int64_t size() const { return utterances_.size(); }
+  int64_t per_call() const { return per_call_; }
+  int64_t frames() const { return frames_; }
+  double cells() const { return cells_; }
+
+  // What the reduction divides an utterance's loss by.
+  double divisor(int64_t i) const {
+    return mean_ ? double(per_call_) * std::max<int64_t>(utterances_[i].length, 1) : 1;
+  }
+
+  std::vector<const Utterance*> longest_first() const {
+    std::vector<const Utterance*> list;
+    for (const Utterance& u : utterances_) list.push_back(&u);
+    std::ranges::stable_sort(list, std::greater(),
+                             [](const Utterance* u) { return std::pair(u->length, u->frames); });
+    return list;
+  }
+
+  // Each utterance's part of a tensor shaped as log_probs.
+  template <class T>
+  Parts<T> scores(const Tensor& tensor) const {
+    return parts<T>(tensor, /*frame_dim=*/0, /*utterance_dim=*/batched_ ? 1 : -1);
+  }
+
+  template <class T>
+  Parts<T> occupancy(const Tensor& tensor) const {
+    return parts<T>(tensor, /*frame_dim=*/1, /*utterance_dim=*/0);
+  }
+
+  // Each utterance's entry in a tensor shaped as the loss.
+  template <class T>
+  Parts<T> entries(const Tensor& tensor) const {
+    const bool reduced = tensor.dim() == std::ssize(vmap_);
+    return parts<T>(tensor, /*frame_dim=*/-1, /*utterance_dim=*/reduced ? -1 : 0);
+  }
+
+ private:
+  static Tensor longs(const Tensor& tensor) {
+    return (tensor.scalar_type() == at::kLong ? tensor : tensor.to(at::kLong)).contiguous();
+  }
+
+  // Where each of vmap's calls starts in a tensor.
+  std::vector<int64_t> offsets(const Tensor& tensor) const {
+    std::vector<int64_t> result(calls_);
+    int64_t filled = 1;
+    for (int64_t d = std::ssize(vmap_) - 1; d >= 0 && calls_ > 0; filled *= vmap_[d--]) {
+      const int64_t stride = tensor.size(d) == 1 ? 0 : tensor.stride(d);
+      const int64_t size = vmap_[d];
+      for (int64_t i = 0; i < filled; ++i) {
+        const int64_t start = result[i];
+        for (int64_t j = 1; j < size; ++j) result[j * filled + i] = start + j * stride;
+      }
+    }
+    return result;
+  }
+
+  // The dims count from the first after vmap's; -1 means that there is none.
+  template <class T>
+  Parts<T> parts(const Tensor& tensor, int frame_dim, int utterance_dim) const {
+    if (!tensor.defined() || tensor.numel() == 0) return Parts<T>(size());
+    const auto stride = [&](int dim) { return dim < 0 ? 0 : tensor.stride(vmap_.size() + dim); };
+    const int64_t frame_stride = stride(frame_dim), utterance_stride = stride(utterance_dim);
+    // Only tensors that we have just allocated are written to.
+    T* const data = const_cast<T*>(tensor.const_data_ptr<std::remove_const_t<T>>());
+    Parts<T> result;
+    result.reserve(size());
+    for (const int64_t offset : offsets(tensor)) {
+      for (int64_t n = 0; n < per_call_; ++n) {
+        result.push_back({data + offset + n * utterance_stride, frame_stride});
+      }
+    }
+    return result;
+  }
+
+  // " of example 2", or " of example (1, 2)" with the outermost vmap first and N last.
+  std::string name(int64_t call, std::vector<int64_t> indices) const {
+    for (int64_t d = std::ssize(vmap_) - 1; d >= 0; --d) {
+      indices.insert(indices.begin(), call % vmap_[d]);
+      call /= vmap_[d];
+    }
+    if (indices.empty()) return "";
+    const std::string list = c10::Join(", ", indices);
+    return " of example " + (indices.size() == 1 ? list : "(" + list + ")");
+  }
+
+  std::string of_call(int64_t call) const { return name(call, {}); }
+
+  std::string of_example(int64_t i) const {
+    const bool counts = per_call_ > 1 || vmap_.empty();
+    return counts ? name(i / per_call_, {i % per_call_}) : of_call(i);
+  }
+
+  void check_lengths(int64_t i, int64_t frames, int64_t length, int64_t width) const {
+    TORCH_CHECK(0 <= frames && frames <= frames_, "ctc_loss: input_lengths", of_example(i), " is ",
+                frames, ", but must be in [0, ", frames_, "], as log_probs has that many frames.");
+    TORCH_CHECK(0 <= length && length <= width, "ctc_loss: target_lengths", of_example(i), " is ",
+                length, ", but must be in [0, ", width, "], as targets has that many labels.");
+    TORCH_CHECK(length > frames || double(frames) * length <= kMostCells,
+                "ctc_loss: input_lengths (", frames, ") times target_lengths (", length, ")",
+                of_example(i), " is past the limit of ", kMostCells, ". Split the recording.");
+  }
+
+  void check_labels(int64_t i, const Utterance& u) const {
+    for (int64_t s = 0; s < u.length; ++s) {
+      const int64_t label = u.labels[s];
+      TORCH_CHECK(0 <= label && label < u.classes, "ctc_loss: targets[", s, "]", of_example(i),
+                  " is ", label, ", but labels must be in [0, ", u.classes, ").\nIf ", label,
+                  " is padding, target_lengths (", u.length, ") counts too many labels.");
+    }
+  }
+
+  const c10::DimVector vmap_;
+  const int64_t frames_, per_call_;
+  const bool batched_, mean_;
+  const Tensor targets_;
+  int64_t calls_ = 0;
+  double cells_ = 0;
+  std::vector<Utterance> utterances_;
+};
+
+}  // namespace batchrules::ctc

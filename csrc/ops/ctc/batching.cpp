@@ -1,0 +1,77 @@
+// Batch rules for our ops. Each moves the batch dim to the front and counts it in vmap_dims, so
+// nothing is copied and what the examples share is computed once.
+#include "core/plumbing.h"
+#include "ops.h"
+
+namespace batchrules::ctc {
+namespace {
+
+// What the examples share gets a dim of size 1.
+Problem lift(Tensor log_probs, const Batched& targets, const Batched& input_lengths,
+             const Batched& target_lengths, int64_t blank, int64_t reduction, bool zero_infinity,
+             bool stock_gradient, int64_t vmap_dims) {
+  return {std::move(log_probs),
+          targets.aligned(),
+          input_lengths.aligned(),
+          target_lengths.aligned(),
+          blank,
+          reduction,
+          zero_infinity,
+          stock_gradient,
+          vmap_dims + 1};
+}
+
+// The rules take a Problem's fields after log_probs as they come.
+template <class... Rest>
+struct RulesTaking {
+  static Batched loss(Batched log_probs, Rest... rest) {
+    return at_front(ctc::loss(lift(log_probs.aligned(), rest...)));
+  }
+
+  static Batched occupancy(Batched log_probs, Rest... rest) {
+    return at_front(ctc::occupancy(lift(log_probs.aligned(), rest...)));
+  }
+
+  static Batched forward(Batched occupancy, Batched log_probs, Rest... rest) {
+    return at_front(ctc::forward(occupancy.aligned(), lift(log_probs.aligned(), rest...)));
+  }
+
+  // Below, log_probs is expanded: each example has a derivative of its own.
+
+  static Batched backward(Batched grad, Batched occupancy, Batched log_probs, Rest... rest) {
+    return at_front(
+        ctc::backward(grad.front(), occupancy.aligned(), lift(log_probs.front(), rest...)));
+  }
+
+  static Batched jvp(Batched direction, Batched occupancy, Batched log_probs, Rest... rest) {
+    return at_front(
+        ctc::jvp(direction.front(), occupancy.aligned(), lift(log_probs.front(), rest...)));
+  }
+
+  static Batched hvp(Batched grad, Batched direction, Batched occupancy, Batched log_probs,
+                     Rest... rest) {
+    return at_front(ctc::hvp(grad.front(), direction.front(), occupancy.aligned(),
+                             lift(log_probs.front(), rest...)));
+  }
+};
+
+using Rules = RulesTaking<Batched, Batched, Batched, int64_t, int64_t, bool, bool, int64_t>;
+
+const Family family("ctc",
+                    {
+                        batch_rule<Rules::loss>("batchrules::ctc_loss"),
+                        batch_rule<Rules::occupancy>("batchrules::ctc_loss_occupancy"),
+                        batch_rule<Rules::forward>("batchrules::ctc_loss_forward"),
+                        batch_rule<Rules::backward>("batchrules::ctc_loss_backward"),
+                        batch_rule<Rules::jvp>("batchrules::ctc_loss_jvp"),
+                        batch_rule<Rules::hvp>("batchrules::ctc_loss_hvp"),
+                        legacy_batch_rule<Rules::loss>("batchrules::ctc_loss"),
+                        legacy_batch_rule<Rules::occupancy>("batchrules::ctc_loss_occupancy"),
+                        legacy_batch_rule<Rules::forward>("batchrules::ctc_loss_forward"),
+                        legacy_batch_rule<Rules::backward>("batchrules::ctc_loss_backward"),
+                        legacy_batch_rule<Rules::jvp>("batchrules::ctc_loss_jvp"),
+                        legacy_batch_rule<Rules::hvp>("batchrules::ctc_loss_hvp"),
+                    });
+
+}  // namespace
+}  // namespace batchrules::ctc

@@ -1,0 +1,121 @@
+// Sends torch's own CTC ops to ours. Lengths is Tensor or IntArrayRef, as each has both overloads.
+#include <ATen/EmptyTensor.h>
+#include <ATen/core/Reduction.h>
+#include <ATen/ops/_ctc_loss.h>
+#include <ATen/ops/lift_fresh.h>
+
+#include "core/plumbing.h"
+#include "ops.h"
+
+namespace batchrules::ctc {
+namespace {
+
+using c10::DispatchKey;
+using c10::IntArrayRef;
+
+Tensor as_tensor(const Tensor& lengths) { return lengths; }
+
+// Filled out of the dispatcher's sight, then lifted, which is how tracers learn of a constant.
+Tensor as_tensor(IntArrayRef lengths) {
+  const Tensor result = at::detail::empty_cpu({std::ssize(lengths)}, at::kLong);
+  std::ranges::copy(lengths, result.mutable_data_ptr<int64_t>());
+  return at::lift_fresh(result);
+}
+
+Problem problem(const Tensor& log_probs, const Tensor& targets, const Tensor& input_lengths,
+                const Tensor& target_lengths, int64_t blank, int64_t reduction,
+                bool zero_infinity) {
+  const auto beside = [&](const Tensor& tensor) {
+    return tensor.device() == log_probs.device() ? tensor : tensor.to(log_probs.device());
+  };
+  const bool half = c10::isReducedFloatingType(log_probs.scalar_type());
+  return {half ? log_probs.to(at::kFloat) : log_probs,
+          beside(targets),
+          beside(input_lengths),
+          beside(target_lengths),
+          blank,
+          reduction,
+          zero_infinity,
+          /*stock_gradient=*/true,
+          /*vmap_dims=*/0};
+}
+
+template <class Lengths>
+Tensor ctc_loss(const Tensor& log_probs, const Tensor& targets, Lengths input_lengths,
+                Lengths target_lengths, int64_t blank, int64_t reduction, bool zero_infinity) {
+  return loss(problem(log_probs, targets, as_tensor(input_lengths), as_tensor(target_lengths),
+                      blank, reduction, zero_infinity));
+}
+
+// Reached when stock ran the forward pass, outside any transform. Our recursion costs less than
+// the half of stock's that its table would save, and runs once for all the gradients.
+template <class Lengths>
+Tensor native_backward(const Tensor& grad, const Tensor& log_probs, const Tensor& targets,
+                       Lengths input_lengths, Lengths target_lengths, const Tensor& /*loss*/,
+                       const Tensor& /*log_alpha*/, int64_t blank, bool zero_infinity) {
+  const Problem p = problem(log_probs, targets, as_tensor(input_lengths), as_tensor(target_lengths),
+                            blank, at::Reduction::None, zero_infinity);
+  return backward(grad, occupancy(p), p);
+}
+
+// The lengths of the folded batch, and those for our op.
+Tensor folded(const Batched& lengths, int64_t /*batch*/) { return lengths.front().flatten(); }
+Tensor front(const Batched& lengths) { return lengths.aligned(); }
+Tensor front(IntArrayRef lengths) { return as_tensor(lengths).unsqueeze(0); }
+std::vector<int64_t> folded(IntArrayRef lengths, int64_t batch) {
+  std::vector<int64_t> result;
+  for (int64_t b = 0; b < batch; ++b) result.insert(result.end(), lengths.begin(), lengths.end());
+  return result;
+}
+
+// Only stock's kernel makes stock's table, so the batch is folded into its N. With ragged lengths
+// the table is as wide as the longest target of any example.
+template <class Lengths>
+std::tuple<Batched, Batched> native_forward_rule(Batched log_probs, Batched targets,
+                                                 Lengths input_lengths, Lengths target_lengths,
+                                                 int64_t blank, bool zero_infinity) {
+  TORCH_CHECK(log_probs.rank() == 3, "_ctc_loss: log_probs must have shape (T, N, C)");
+  const Tensor scores = log_probs.front();  // (B, T, N, C)
+  const int64_t batch = scores.size(0), frames = scores.size(1), utterances = scores.size(2);
+  // For its checks: stock would read a bad label's score from another example.
+  const Tensor losses = loss({scores.detach(), targets.aligned(), front(input_lengths),
+                              front(target_lengths), blank, at::Reduction::None, zero_infinity,
+                              /*stock_gradient=*/true, /*vmap_dims=*/1});
+  if (batch == 0) {
+    int64_t longest = targets.front().size(-1);
+    if constexpr (std::is_same_v<Lengths, IntArrayRef>) {
+      longest = 0;
+      for (const int64_t length : target_lengths) longest = std::max(longest, length);
+    }
+    return {at_front(losses), at_front(scores.new_empty({0, utterances, frames, 2 * longest + 1}))};
+  }
+  const auto [nll, log_alpha] = at::_ctc_loss(
+      scores.transpose(0, 1).flatten(1, 2), targets.front().flatten(0, 1).contiguous(),
+      folded(input_lengths, batch), folded(target_lengths, batch), blank, zero_infinity);
+  return {at_front(nll.unflatten(0, {batch, utterances})),
+          at_front(log_alpha.unflatten(0, {batch, utterances}))};
+}
+
+constexpr DispatchKey kComposite = DispatchKey::CompositeImplicitAutograd;
+
+const Family family("ctc",
+                    {
+                        intercept<ctc_loss<Tensor>>("aten::ctc_loss.Tensor"),
+                        intercept<ctc_loss<IntArrayRef>>("aten::ctc_loss.IntList"),
+                        batch_rule<native_forward_rule<Batched>>("aten::_ctc_loss.Tensor"),
+                        batch_rule<native_forward_rule<IntArrayRef>>("aten::_ctc_loss"),
+                        decomposition<native_backward<Tensor>>("aten::_ctc_loss_backward.Tensor"),
+                        decomposition<native_backward<IntArrayRef>>("aten::_ctc_loss_backward"),
+                        decomposition<native_backward<Tensor>>("aten::_ctc_loss_backward.Tensor",
+                                                               DispatchKey::Batched),
+                        decomposition<native_backward<IntArrayRef>>("aten::_ctc_loss_backward",
+                                                                    DispatchKey::Batched),
+                        tangent_intercept<ctc_loss<Tensor>>("aten::ctc_loss.Tensor", kComposite),
+                        tangent_intercept<ctc_loss<IntArrayRef>>("aten::ctc_loss.IntList",
+                                                                 kComposite),
+                        eager_intercept<ctc_loss<Tensor>>("aten::ctc_loss.Tensor"),
+                        eager_intercept<ctc_loss<IntArrayRef>>("aten::ctc_loss.IntList"),
+                    });
+
+}  // namespace
+}  // namespace batchrules::ctc

@@ -1,0 +1,97 @@
+// Batch rules for the two ops, and for the backward of an LSTM that ran outside any transform.
+#include <ATen/ops/arange.h>
+
+#include "core/plumbing.h"
+#include "layer.h"
+
+namespace batchrules::rnn {
+namespace {
+
+// One rule for both ops. With shared weights the batch is one more dim of examples, which step
+// together and each get their own weight gradients. Otherwise it is one more dim of groups.
+template <class Level>
+bool batch_layer(const c10::OperatorHandle& op, Stack& stack) {
+  const size_t count = op.schema().arguments().size();
+  Values args = torch::jit::pop(stack, count);
+  const Level level(op, args);
+  std::array<Batched, kSplitDims> tensors;
+  bool batched = false, ensemble = false;
+  for (size_t i = 0; i < std::min(count, tensors.size()); ++i) {
+    if (!args[i].isTensor() || !args[i].toTensor().defined()) continue;
+    tensors[i] = level.unwrap(args[i].toTensor());
+    batched |= tensors[i].bdim.has_value();
+    ensemble |= tensors[i].bdim && is_weight(i);
+  }
+  if (!batched) {  // only an outer vmap batches these
+    for (Tensor& result : call(op, std::move(args))) stack.emplace_back(std::move(result));
+    return true;
+  }
+
+  const Layer layer(args);  // so that an error shows one example's shapes
+  const int64_t bdim = ensemble ? 0 : layer.group_dims;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (!layer[i].defined() || (is_weight(i) && !ensemble)) continue;
+    args[i] = bdim ? tensors[i].front().movedim(0, bdim) : tensors[i].front();
+  }
+  if (layer.is_backward() && !ensemble) args[kSplitDims] = layer.split_dims + 1;
+  const auto results = call(op, std::move(args));
+  for (size_t i = 0; i < results.size(); ++i) {
+    const bool placeholder = layer.is_backward() && !layer.mask[i];
+    stack.emplace_back(placeholder ? results[i] : level.wrap({results[i], bdim}));
+  }
+  return true;
+}
+
+// An eager LSTM has run on oneDNN, and its backward meets a batch of cotangents. oneDNN's workspace
+// is opaque, so our forward runs once for all of them.
+bool batch_onednn_backward(const c10::OperatorHandle& op, Stack& stack) {
+  const auto args = torch::jit::last(stack, op.schema().arguments().size());
+  const auto named = [&](const char* name) -> const c10::IValue& {
+    return args[op.schema().argumentIndexWithName(name).value()];
+  };
+  const auto single = [&](const char* name) {  // as oneDNN's gradients always are
+    const auto tensor = named(name).toOptional<Tensor>();
+    return tensor && tensor->defined() ? tensor->to(at::kFloat) : Tensor();
+  };
+  const bool biased = named("has_biases").toBool(), reverse = named("reverse").toBool();
+  const Values operands{single("input"),
+                        single("hx_"),
+                        single("cx_tmp"),
+                        single("weight1"),
+                        single("weight2"),
+                        optional(biased ? single("weight3") : Tensor()),
+                        optional(biased ? single("weight4") : Tensor()),
+                        c10::IValue(),
+                        "lstm",
+                        reverse};
+  const auto results = call_forward(operands);
+  Tensor grad_output = single("grad_output");
+  if (const Tensor grad_h = single("grad_hy"); grad_h.defined()) {
+    const Tensor steps = at::arange(results[0].sym_size(0)).view({-1, 1, 1});
+    const Tensor spread = grad_h.where(steps.eq(reverse ? SymInt(0) : steps.sym_size(0) - 1), 0);
+    grad_output = grad_output.defined() ? grad_output.add(spread) : spread;
+  }
+  const Mask mask{true, true, true, true, true, biased, biased, false};
+  const auto grads = call_backward(operands, grad_output, single("grad_cy"), results[2], mask);
+  torch::jit::drop(stack, args.size());
+  for (const size_t i : {kInput, kWih, kWhh, kBih, kBhh, kH0, kC0}) {
+    stack.emplace_back(mask[i] ? grads[i] : Tensor());
+  }
+  return true;
+}
+
+constexpr auto kVmap = c10::DispatchKey::FuncTorchBatched, kOlderVmap = c10::DispatchKey::Batched;
+
+const Family recurrent("recurrent",
+                       {
+                           {"batchrules::rnn_layer", kVmap, batch_layer<detail::Level>},
+                           {"batchrules::rnn_layer", kOlderVmap, batch_layer<detail::LegacyLevel>},
+                           {"batchrules::rnn_layer_backward", kVmap, batch_layer<detail::Level>},
+                           {"batchrules::rnn_layer_backward", kOlderVmap,
+                            batch_layer<detail::LegacyLevel>},
+                           {"aten::mkldnn_rnn_layer_backward", kVmap, batch_onednn_backward},
+                           {"aten::mkldnn_rnn_layer_backward", kOlderVmap, batch_onednn_backward},
+                       });
+
+}  // namespace
+}  // namespace batchrules::rnn

@@ -1,0 +1,191 @@
+// Rules for writes through a mask or a flat index, and their backwards.
+#include <ATen/ExpandUtils.h>
+#include <ATen/ops/_assert_async.h>
+#include <ATen/ops/constant_pad_nd.h>
+
+#include "core/autograd.h"
+#include "core/plumbing.h"
+#include "core/tensor_memory.h"
+#include "kernels/rows.h"
+
+namespace batchrules {
+namespace {
+
+SymDimVector shape(const Batched& tensor) {
+  SymDimVector sizes(tensor.value.sym_sizes());
+  if (tensor.bdim) sizes.erase(sizes.begin() + *tensor.bdim);
+  return sizes;
+}
+
+// A contiguous row for each example, broadcast to `to`. A shared tensor has one row.
+Tensor rows(const Batched& tensor, SymIntArrayRef to) {
+  const Tensor aligned = tensor.aligned(to.size());
+  return aligned.expand_symint(prepend(aligned.sym_size(0), to))
+      .reshape_symint({aligned.sym_size(0), c10::multiply_integers(to)})
+      .contiguous();
+}
+
+template <class T>
+const T* row(const Tensor& rows, int64_t i) {
+  return static_cast<const T*>(rows.const_data_ptr()) + (rows.size(0) == 1 ? 0 : i * rows.size(1));
+}
+
+// Calls fn with an unsigned integer as wide as an element. Undefined if no kernel is that wide.
+template <class Fn>
+Tensor with_word(const Tensor& tensor, const Fn& fn) {
+  const auto width = tensor.element_size();
+  return width == 2   ? fn(uint16_t())
+         : width == 4 ? fn(uint32_t())
+         : width == 8 ? fn(uint64_t())
+                      : Tensor();
+}
+
+int64_t checked_count(const Tensor& mask, int64_t example, int64_t available) {
+  const int64_t count = views::count_set(row<uint8_t>(mask, example), mask.size(1));
+  TORCH_CHECK(count <= available, "masked_scatter: mask of example ", example, " selects ", count,
+              " elements, but source has only ", available);
+  return count;
+}
+
+// For each element, how many are set up to and including it.
+Tensor checked_places(const Tensor& mask, const SymInt& available) {
+  Tensor places = mask.cumsum(1);
+  at::_assert_async(places.slice(1, -1).le(available).all(),
+                    "masked_scatter: mask selects more elements than source has");
+  return places;
+}
+
+void check_mask(const Batched& mask) {
+  TORCH_CHECK(mask.value.scalar_type() == at::kBool,
+              "masked_scatter only supports boolean masks, but got ", mask.value.scalar_type());
+}
+
+// masked_scatter on `count` rows, and its transpose. Each is the other's backward.
+Tensor spread(const Tensor& kept, const Tensor& set, const Tensor& given, const SymInt& count);
+Tensor pack(const Tensor& in, const Tensor& set, const SymInt& available, const SymInt& count);
+
+std::vector<Tensor> spread_vjp(const Call& call, at::TensorList grads,
+                               const std::vector<bool>& needed) {
+  const Tensor &grad = grads[0], set = call.tensor(2);
+  return {needed[0] ? grad.masked_fill(set, 0) : Tensor(),
+          needed[1] ? pack(grad.contiguous(), set, call.args[3].toSymInt(), grad.sym_size(0))
+                    : Tensor()};
+}
+
+std::vector<Tensor> pack_vjp(const Call& call, at::TensorList grads, const std::vector<bool>&) {
+  const Tensor &grad = grads[0], set = call.tensor(1);
+  return {spread(grad.new_zeros({1, set.size(1)}), set, grad.contiguous(), grad.sym_size(0))};
+}
+
+Tensor spread(const Tensor& kept, const Tensor& set, const Tensor& given, const SymInt& count) {
+  if (is_readable(kept) && is_readable(set) && is_readable(given)) {
+    const Tensor result = with_word(kept, [&]<class Word>(Word) {
+      const auto fill = [&](Word* out, int64_t i) {
+        checked_count(set, i, given.size(1));
+        views::spread(out, row<uint8_t>(set, i), row<Word>(given, i), row<Word>(kept, i),
+                      set.size(1));
+      };
+      return from_rows<Word>({count, set.size(1)}, kept.scalar_type(), count.expect_int(), fill);
+    });
+    if (result.defined()) {
+      record({"MaskedScatterBackward", {0}, {}, spread_vjp, nullptr},
+             {{kept, given, set, given.size(1)}, {result}});
+      return result;
+    }
+  }
+  // Place 0 is padding, read before the first element that is set.
+  const Tensor places = checked_places(set, given.sym_size(1)).expand_symint({count, -1});
+  const Tensor padded = at::constant_pad_nd(given, {1, 0}).expand_symint({count, -1});
+  return padded.gather(1, places).where(set, kept);
+}
+
+Tensor pack(const Tensor& in, const Tensor& set, const SymInt& available, const SymInt& count) {
+  if (is_readable(in) && is_readable(set)) {
+    const Tensor result = with_word(in, [&]<class Word>(Word) {
+      const int64_t width = available.expect_int();
+      const auto fill = [&](Word* out, int64_t i) {
+        std::fill(out + checked_count(set, i, width), out + width, Word(0));
+        views::pack(out, row<uint8_t>(set, i), row<Word>(in, i), set.size(1));
+      };
+      return from_rows<Word>({count, available}, in.scalar_type(), count.expect_int(), fill);
+    });
+    if (result.defined()) {
+      record({"MaskedScatterBackwardBackward", {0}, {}, pack_vjp, nullptr}, {{in, set}, {result}});
+      return result;
+    }
+  }
+  // Place 0 takes the elements that are not set, and is dropped.
+  const Tensor places = checked_places(set, available).mul(set).expand_symint({count, -1});
+  const Tensor zeros = in.new_zeros_symint({count, available + 1});
+  return zeros.scatter(1, places, in.expand_symint({count, -1})).slice(1, 1).contiguous();
+}
+
+Batched masked_scatter_rule(Batched self, Batched mask, Batched source) {
+  check_mask(mask);
+  const auto dtype = self.value.scalar_type();
+  TORCH_CHECK(source.value.scalar_type() == dtype, "masked_scatter: expected self and source to ",
+              "have same dtypes but got ", dtype, " and ", source.value.scalar_type());
+  const SymDimVector to = at::infer_size_symdimvector(shape(self), shape(mask));
+  const SymDimVector sizes = prepend(self.batch_size(), to);
+  const Tensor kept = rows(self, to), set = rows(mask, to), given = rows(source, shape(source));
+  return at_front(spread(kept, set, given, sizes[0]).reshape_symint(sizes));
+}
+
+Batched masked_scatter_backward_rule(Batched grad, Batched mask, SymIntArrayRef source_sizes) {
+  check_mask(mask);
+  const SymDimVector from = at::infer_size_symdimvector(shape(grad), shape(mask));
+  const SymDimVector sizes = prepend(grad.batch_size(), source_sizes);
+  const SymInt available = c10::multiply_integers(source_sizes);
+  const Tensor in = rows(grad, from), set = rows(mask, from);
+  return at_front(pack(in, set, available, sizes[0]).reshape_symint(sizes));
+}
+
+// The result has the shape that input and mask broadcast to. Autograd sums it down.
+Batched masked_select_backward_rule(Batched grad, Batched input, Batched mask) {
+  const SymDimVector to = at::infer_size_symdimvector(shape(input), shape(mask));
+  const Tensor zeros = grad.value.new_zeros_symint(to);
+  return masked_scatter_rule({zeros, std::nullopt, grad.batch_size()}, mask, grad);
+}
+
+Batched put_rule(Batched self, Batched index, Batched source, bool accumulate) {
+  const auto dtype = self.value.scalar_type();
+  TORCH_CHECK(index.value.scalar_type() == at::kLong && source.value.scalar_type() == dtype,
+              "put: index must be Long and source ", dtype, ", but they are ",
+              index.value.scalar_type(), " and ", source.value.scalar_type());
+  const SymDimVector sizes = prepend(self.batch_size(), shape(self));
+  const Tensor kept = rows(self, shape(self)), places = rows(index, shape(index)),
+               given = rows(source, shape(source));
+  TORCH_CHECK_INDEX(places.sym_size(1) == given.sym_size(1), "put: index has ", places.sym_size(1),
+                    " elements, but source has ", given.sym_size(1));
+
+  // Row by row, each is still in the cache from its copy when the scattered writes come.
+  if (!accumulate && is_plain(kept) && is_plain(places) && is_plain(given)) {
+    const int64_t size = kept.size(1), count = places.size(1);
+    const Tensor result = with_word(kept, [&]<class Word>(Word) {
+      return from_rows<Word>(sizes, dtype, sizes[0].expect_int(), [&](Word* out, int64_t i) {
+        std::copy_n(row<Word>(kept, i), size, out);
+        const int64_t* place = row<int64_t>(places, i);
+        const int64_t done = views::put(out, size, place, row<Word>(given, i), count);
+        TORCH_CHECK_INDEX(done == count, "put: index[", done, "] of example ", i, " is ",
+                          place[done], ", but it must be in [", -size, ", ", size, ")");
+      });
+    });
+    if (result.defined()) return at_front(result);
+  }
+  const auto all = [&](const Tensor& t) { return t.expand_symint({sizes[0], -1}); };
+  const Tensor wrapped = all(places.add(places.lt(0), kept.sym_size(1)));
+  const Tensor result = accumulate ? all(kept).scatter_add(1, wrapped, all(given))
+                                   : all(kept).scatter(1, wrapped, all(given));
+  return at_front(result.reshape_symint(sizes));
+}
+
+const Family family("views",
+                    {
+                        batch_rule<masked_scatter_rule>("aten::masked_scatter"),
+                        batch_rule<masked_scatter_backward_rule>("aten::masked_scatter_backward"),
+                        batch_rule<masked_select_backward_rule>("aten::masked_select_backward"),
+                        batch_rule<put_rule>("aten::put"),
+                    });
+
+}  // namespace
+}  // namespace batchrules

@@ -1,0 +1,98 @@
+// Matrix products that stock batches correctly but slowly. Each rule takes the shapes that it
+// gains on, and declines the rest, bad arguments among them. Like stock's, results are contiguous
+// for each example, as callers may view them.
+#include "core/plumbing.h"
+
+namespace batchrules {
+namespace {
+
+using Result = std::optional<Batched>;
+
+// Where an example's dim lies, given that it counts from the end.
+int64_t physical(const Batched& x, int64_t dim) {
+  const int64_t index = x.rank() + dim;
+  return index + (x.bdim && *x.bdim <= index);
+}
+
+int64_t size(const Batched& x, int64_t dim) { return x.value.size(physical(x, dim)); }
+
+// Whether a @ b is a valid product of this rank. Symbolic sizes are left alone, to add no guards.
+bool multipliable(const Batched& a, const Batched& b, int64_t rank) {
+  const auto plain = [&](const Batched& x) {
+    return x.rank() == rank && x.value.layout() == at::kStrided && x.value.is_floating_point() &&
+           !x.value.unsafeGetTensorImpl()->has_symbolic_sizes_strides() && x.value.numel() > 0;
+  };
+  return plain(a) && plain(b) && a.value.dtype() == b.value.dtype() && size(a, -1) == size(b, -2) &&
+         (rank == 2 || size(a, -3) == size(b, -3));
+}
+
+// Whether the examples' rows make one matrix with no copy.
+bool rows_stack(const Batched& x) {
+  const int64_t rows = physical(x, -2);
+  return x.value.size(rows) == 1 ||
+         x.value.stride(*x.bdim) == x.value.size(rows) * x.value.stride(rows);
+}
+
+// (batch, G, m, k) @ (G, k, n) as G products, in which all the examples' rows meet a shared matrix.
+Tensor stacked_product(const Tensor& batched, const Tensor& shared) {
+  const int64_t batch = batched.size(0), groups = batched.size(1), m = batched.size(2);
+  const int64_t k = shared.size(1), n = shared.size(2);
+  const Tensor rows = groups == 1 ? batched : batched.transpose(0, 1);
+  const Tensor result = rows.reshape({groups, batch * m, k}).bmm(shared);
+  return groups == 1 ? result.view({batch, 1, m, n})
+                     : result.view({groups, batch, m, n}).transpose(0, 1);
+}
+
+// BLAS is slow at a product whose inner size is 1.
+Batched outer_product(const Batched& a, const Batched& b) {
+  return at_front(a.aligned().contiguous().mul(b.aligned().contiguous()));
+}
+
+// Stacking the right operand's columns takes a transposing copy of it and of the result. That pays
+// if they are this many times smaller than the shared operand.
+bool few_columns(const Batched& a, const Batched& b, int64_t times) {
+  const int64_t m = size(a, -2), k = size(a, -1), n = size(b, -1);
+  return !a.bdim && times * n * (k + m) < k * m;
+}
+
+// Stock multiplies each example alone, and if G > 1 first copies a shared operand for each.
+Result bmm_rule(Batched a, Batched b) {
+  if (!multipliable(a, b, 3)) return std::nullopt;
+  const int64_t groups = size(a, -3), m = size(a, -2), k = size(a, -1), n = size(b, -1);
+  if (k == 1) return outer_product(a, b);
+  if (!b.bdim && ((groups == 1 && rows_stack(a)) || m * (k + n) < k * n)) {
+    return at_front(stacked_product(a.aligned(), b.value).contiguous());
+  }
+  if (!few_columns(a, b, groups == 1 ? 8 : 2)) return std::nullopt;
+  return at_front(stacked_product(b.aligned().mT(), a.value.mT()).mT().contiguous());
+}
+
+// Stock stacks rows, but not columns.
+Result mm_rule(Batched a, Batched b) {
+  if (!multipliable(a, b, 2)) return std::nullopt;
+  if (size(a, -1) == 1) return outer_product(a, b);
+  if (!few_columns(a, b, 8)) return std::nullopt;
+  const Tensor result = stacked_product(b.aligned(3).mT(), a.value.mT().unsqueeze(0));
+  return at_front(result.squeeze(1).mT().contiguous());
+}
+
+// A linear layer. Stock adds the bias in a pass of its own, into fresh memory.
+Result addmm_rule(Batched bias, Batched x, Batched weight, const at::Scalar& beta,
+                  const at::Scalar& alpha) {
+  if (bias.bdim || weight.bdim || bias.rank() != 1 || !multipliable(x, weight, 2)) {
+    return std::nullopt;
+  }
+  if (bias.value.dtype() != x.value.dtype() || !rows_stack(x)) return std::nullopt;
+  const Tensor rows = x.aligned();
+  const Tensor result = bias.value.addmm(rows.flatten(0, 1), weight.value, beta, alpha);
+  return at_front(result.unflatten(0, {rows.size(0), rows.size(1)}));
+}
+
+const Family products("products", {
+                                      batch_rule<addmm_rule>("aten::addmm"),
+                                      batch_rule<bmm_rule>("aten::bmm"),
+                                      batch_rule<mm_rule>("aten::mm"),
+                                  });
+
+}  // namespace
+}  // namespace batchrules

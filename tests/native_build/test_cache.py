@@ -1,0 +1,144 @@
+"""The build, on a few tiny sources that take no time to compile."""
+
+import ctypes
+import multiprocessing
+import os
+import shutil
+import signal
+import time
+import warnings
+
+import pytest
+import torch
+
+from batchrules._build import cache
+from batchrules._build import toolchain
+
+fork = multiprocessing.get_context("fork")
+
+
+@pytest.fixture(autouse=True)
+def sources(tmp_path, monkeypatch):
+    folder = tmp_path / "csrc"
+    folder.mkdir()
+    (folder / "value.h").write_text("constexpr int kValue = 7;\n")
+    (folder / "precompiled.h").write_text("#include <cstddef>\n")
+    export = 'extern "C" __attribute__((visibility("default")))'
+    (folder / "a.cpp").write_text(
+        f'#include "value.h"\n{export} int value() {{ return kValue; }}\n'
+    )
+    (folder / "kernels").mkdir()
+    for name in ("b", "c", "d", "kernels/kernel"):
+        (folder / f"{name}.cpp").write_text(f"{export} int {name[0]}() {{ return 0; }}\n")
+    monkeypatch.setattr(cache, "CSRC", folder)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    return folder
+
+
+@pytest.fixture
+def compiled(tmp_path, monkeypatch):
+    """Lists the sources compiled so far. The compiler hangs while the file `hang` exists."""
+    log, script = tmp_path / "log", tmp_path / "cxx"
+    log.touch()
+    script.write_text(
+        f'#!/bin/sh\necho "$@" >> {log}\n'
+        f'while [ -e {tmp_path}/hang ]; do sleep 0.05; done\nexec {shutil.which("c++")} "$@"\n'
+    )
+    script.chmod(0o755)
+    monkeypatch.setenv("CXX", str(script))
+    return lambda: sorted(
+        os.path.basename(w) for w in log.read_text().split() if w.endswith(".cpp")
+    )
+
+
+def value():
+    return ctypes.CDLL(str(cache.library())).value()
+
+
+def test_the_first_build_says_so_in_one_line_and_later_ones_are_silent(capsys):
+    assert value() == 7
+    assert capsys.readouterr().err.count("\n") == 1
+    assert value() == 7
+    assert capsys.readouterr() == ("", "")
+
+
+def test_a_changed_header_recompiles_just_its_users(sources, compiled):
+    value()
+    (sources / "value.h").write_text("constexpr int kValue = 8;\n")
+    assert value() == 8
+    assert compiled() == ["a.cpp", "a.cpp", "b.cpp", "c.cpp", "d.cpp", "kernel.cpp"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda patch: patch.setattr(torch, "__version__", "2.13.1"),
+        lambda patch: patch.setenv("BATCHRULES_CXXFLAGS", "-DOTHER"),
+        lambda patch: patch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT"),
+    ],
+    ids=["torch", "flags", "cpu"],
+)
+def test_another_environment_gets_another_library(monkeypatch, change):
+    monkeypatch.setitem(toolchain._VECTOR_FLAGS, "WIDE", ["-DWIDE"])
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "WIDE")
+    first = cache.library()
+    change(monkeypatch)
+    assert cache.library() != first
+
+
+def test_processes_that_import_at_once_compile_once(compiled):
+    processes = [fork.Process(target=value) for _ in range(3)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    assert [process.exitcode for process in processes] == [0, 0, 0]
+    assert compiled() == ["a.cpp", "b.cpp", "c.cpp", "d.cpp", "kernel.cpp"]
+
+
+def test_a_killed_build_does_not_block_the_next(tmp_path, compiled):
+    (tmp_path / "hang").touch()
+    process = fork.Process(target=lambda: (os.setsid(), value()))
+    process.start()
+    while process.is_alive() and not (tmp_path / "log").read_text():
+        time.sleep(0.01)
+    os.killpg(process.pid, signal.SIGKILL)
+    process.join()
+    (tmp_path / "hang").unlink()
+    assert value() == 7
+    assert not list((tmp_path / "cache" / "batchrules").glob("scratch-*"))
+
+
+def test_an_unwritable_cache_falls_back_to_a_private_temporary_folder(tmp_path, capsys):
+    (tmp_path / "cache").write_text("a file, in which not even root can make a folder")
+    assert cache.library().parent == tmp_path / f"batchrules-{os.getuid()}"
+    assert "XDG_CACHE_HOME" in capsys.readouterr().err
+
+    (tmp_path / f"batchrules-{os.getuid()}").chmod(0o777)
+    with pytest.raises(ImportError, match="Set XDG_CACHE_HOME"):
+        cache.library()
+
+
+def test_a_missing_compiler_is_explained_and_a_built_library_needs_none(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("CXX", "no-such-compiler")
+        with pytest.raises(ImportError, match=r"'no-such-compiler'.*apt install g\+\+"):
+            cache.library()
+    value()
+    monkeypatch.setenv("PATH", "")
+    assert value() == 7
+
+
+def test_a_failed_build_shows_the_error_and_the_versions_that_work(sources):
+    (sources / "b.cpp").write_text("#error this is broken\n")
+    with pytest.raises(ImportError, match=r"(?s)this is broken.*works with torch 2\.13"):
+        cache.library()
+
+
+def test_only_an_untested_torch_gets_a_warning(monkeypatch):
+    with warnings.catch_warnings(action="error"):
+        toolchain.warn_if_untested()
+    monkeypatch.setattr(torch, "__version__", "2.130.0")
+    with pytest.warns(UserWarning, match=r"not on 2\.130\.0"):
+        toolchain.warn_if_untested()
