@@ -1,4 +1,4 @@
-"""The command line: `python -m batchrules build`, `ledger` and `coverage`."""
+"""The command line: `python -m batchrules build`, `explain`, `ledger` and `coverage`."""
 
 import argparse
 import importlib.util
@@ -6,6 +6,7 @@ import re
 import sys
 from pathlib import Path
 
+from batchrules import _explain
 from batchrules._build import loader
 from batchrules.testing import _commands, _ledger
 from batchrules.testing._worker import Worker
@@ -15,6 +16,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m batchrules")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("build", help="compile the C++ now instead of at the first import")
+    explain = commands.add_parser("explain", help="print an op's chain of rules")
+    explain.add_argument("op", metavar="OP", help="such as addmm, or aten::ctc_loss.Tensor")
     ledger = commands.add_parser("ledger", help="show how the harness differs from its ledger")
     coverage = commands.add_parser("coverage", help="count OpInfo outcomes, stock beside ours")
     for command in (ledger, coverage):
@@ -29,6 +32,12 @@ def main(arguments: list[str] | None = None) -> int:
     args = parser.parse_args(arguments)
     if args.command == "build":
         print(loader.PATH)  # importing the package has built it
+        return 0
+    if args.command == "explain":
+        try:
+            print(_explain.explain(args.op))
+        except ValueError as error:
+            parser.error(str(error))
         return 0
     if missing := [name for name in ("expecttest", "numpy") if not importlib.util.find_spec(name)]:
         parser.error(f"torch's OpInfo database needs more: pip install {' '.join(missing)}")

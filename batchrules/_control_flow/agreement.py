@@ -9,8 +9,7 @@ from typing import NoReturn, Protocol
 import torch
 from torch import Tensor
 
-from batchrules._build import loader
-from batchrules._core import transforms
+from batchrules._core import native, transforms
 from batchrules._core.plumbing import Batched
 
 _SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -45,7 +44,7 @@ class _Unanswered(threading.local):
     in_a_row = answered_natively = 0
 
     def note(self, question: str) -> None:
-        if (answered := loader.answers_given()) != self.answered_natively:
+        if (answered := native.answers_given()) != self.answered_natively:
             self.in_a_row, self.answered_natively = 0, answered
         self.in_a_row += 1
         if self.in_a_row > _MOST_UNANSWERED:

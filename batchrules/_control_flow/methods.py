@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from batchrules._control_flow.agreement import agreed_value, splitters
+from batchrules._core import registry
 from batchrules._core.hooks import BatchedMethod
 from batchrules._core.transforms import batch_levels, outside_transforms
 
@@ -26,4 +27,5 @@ def _numpy(tensor: Tensor, **options: Any) -> Any:
     return Tensor.numpy(tensor, **options)
 
 
-METHODS = BatchedMethod("tolist", _tolist), BatchedMethod("numpy", _numpy)
+registry.followers.append(BatchedMethod("tolist", _tolist).switch)
+registry.followers.append(BatchedMethod("numpy", _numpy).switch)

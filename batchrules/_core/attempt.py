@@ -11,7 +11,7 @@ from torch.utils import checkpoint
 
 from batchrules._build import loader
 
-_library = ctypes.PyDLL(str(loader.PATH))
+_library = loader.library
 _library.batchrules_begin_attempt.restype = _library.batchrules_end_attempt.restype = None
 _hooks = torch.library.Library("_batchrules", "IMPL")
 

@@ -1,7 +1,8 @@
-"""Unwrap, call the rule, wrap: what turns a line of the Python table into a dispatcher kernel."""
+"""Unwrap, call the rule, wrap: what turns a Python rule into a dispatcher kernel."""
 
 import functools
 import math
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,8 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet, _ExcludeDispatchKeyGuard, _functorch
 from torch._ops import OpOverload
-from torch.autograd import forward_ad
+
+from batchrules._core.transforms import inside_level
 
 _BATCHED = DispatchKeySet(DispatchKey.FuncTorchBatched)
 
@@ -56,9 +58,9 @@ class Batched:
 
 @dataclass(frozen=True)
 class decompose:
-    """A table entry that rewrites the op in others, which vmap then batches by their own rules.
+    """A rule that rewrites the op in others, which vmap then batches by their own rules.
 
-    `fn` takes the op's arguments as one example sees them.
+    `fn` takes the op's arguments as one example sees them, and returns its result.
     """
 
     fn: Callable[..., Any]
@@ -66,48 +68,56 @@ class decompose:
 
 @dataclass(frozen=True)
 class intercept:
-    """As `decompose`, but under every transform and before any has seen the call.
+    """As `decompose`, but under every transform, even a lone `grad`, and before any sees the call.
 
-    This is how to replace a composite op: `grad` takes it apart before a batch rule could fire.
+    This is the way to replace a composite op, which `grad` takes apart before vmap sees it. The
+    derivative is that of `fn`. If `fn` calls the op itself, it gets the next rule of the chain.
     """
 
     fn: Callable[..., Any]
-    linearize: bool = False  # also under `linearize`, which the dispatcher takes for no transform
 
 
 # A plain callable is a batch rule: rule(op, *args, **kwargs), with a Batched for each tensor. It
-# returns the op's results, each a Batched or a tensor whose first dim is the batch. Any entry may
-# return NotImplemented, which leaves the call to the kernel that it replaced.
+# returns the op's results, each a Batched or a tensor whose first dim is the batch. Any rule may
+# return NotImplemented, which leaves the call to the next link of the op's chain.
 Entry = Callable[..., Any] | decompose | intercept
 
 
-def install(library: torch.library.Library, op: OpOverload, entry: Entry) -> None:
-    if not isinstance(entry, intercept):
-        _override(library, op, "FuncTorchBatched", functools.partial(_run_batched, op, entry))
-        return
-    _override(library, op, "FuncTorchDynamicLayerFrontMode", entry.fn)
-    if entry.linearize:  # this key comes before autograd, and plain eager code never has it
-        _override(library, op, "PythonTLSSnapshot", functools.partial(_run_linearized, entry.fn))
-
-
-def _run_linearized(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """`linearize` traces dual tensors."""
-    tracer = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
-    return fn(*args, **kwargs) if tracer and forward_ad._current_level >= 0 else NotImplemented
-
-
-def _override(
+def install(
     library: torch.library.Library, op: OpOverload, key: str, run: Callable[..., Any]
 ) -> None:
-    replaced = torch.library.get_kernel(op, getattr(DispatchKey, key))  # far quicker than by name
+    """Puts `run` before the op's present kernel, which gets the calls that `run` declines."""
+    # A composite kernel cannot be asked for by its key, but it is what the CPU runs.
+    asked = "CPU" if key == "CompositeImplicitAutograd" else key
+    following = torch.library.get_kernel(op, getattr(DispatchKey, asked))  # quicker than by name
 
     def kernel(keys: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         # The dispatcher drops trailing arguments that equal their defaults.
         positional, keyword = _defaults(op)
         result = run(*args, *positional[len(args) :], **(keyword | kwargs))
-        return replaced.call_boxed(keys, *args, **kwargs) if result is NotImplemented else result
+        return following.call_boxed(keys, *args, **kwargs) if result is NotImplemented else result
 
-    library.impl(op, kernel, key, with_keyset=True)
+    library.impl(op, kernel, key, with_keyset=True, allow_override=True)
+
+
+class _Running(threading.local):
+    now = False
+
+
+def declining_own_calls(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """For a rule that comes before the transforms, and so would meet its own call of the op."""
+    running = _Running()
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if running.now:
+            return NotImplemented
+        running.now = True
+        try:
+            return fn(*args, **kwargs)
+        finally:
+            running.now = False
+
+    return run
 
 
 @functools.cache
@@ -119,9 +129,10 @@ def _defaults(op: OpOverload) -> tuple[list[Any], dict[str, Any]]:
     )
 
 
-def _run_batched(
+def run_batched(
     op: OpOverload, rule: Callable[..., Any] | decompose, /, *args: Any, **kwargs: Any
 ) -> Any:
+    """Runs a rule for the innermost vmap, from the dispatcher's key for batch rules."""
     interpreter = _functorch.peek_interpreter_stack()
     if interpreter is None:
         raise RuntimeError(
@@ -151,6 +162,32 @@ def _run_batched(
         result = rule(op, *unwrapped, **unwrapped_kwargs)
     if result is not NotImplemented and torch.Tag.inplace in op.tags:
         return args[0]
+    return _wrap(result, level)
+
+
+def run_batched_early(
+    op: OpOverload, rule: Callable[..., Any], level: int, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Runs a batch rule for the vmap at `level`, ahead of the transforms inside that vmap.
+
+    Those see nothing of it, so the result has no derivative for them.
+    """
+    stack = _functorch.get_interpreter_stack()
+    batch_size = _functorch.CVmapInterpreterPtr(stack[level - 1]).batchSize()
+
+    def unwrap(arg: Any) -> Any:
+        if not isinstance(arg, Tensor):
+            return [unwrap(item) for item in arg] if isinstance(arg, list) else arg
+        return Batched(*_functorch._unwrap_batched(inside_level(arg, level), level), batch_size)
+
+    unwrapped = [unwrap(arg) for arg in args]
+    unwrapped_kwargs = {name: unwrap(arg) for name, arg in kwargs.items()}
+    layers = [_functorch.pop_dynamic_layer_stack() for _ in stack[level - 1 :]]
+    try:
+        result = rule(op, *unwrapped, **unwrapped_kwargs)
+    finally:
+        for layer in reversed(layers):
+            _functorch.push_dynamic_layer_stack(layer)
     return _wrap(result, level)
 
 

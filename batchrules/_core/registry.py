@@ -1,19 +1,17 @@
-"""The process-wide switch, and the list of rules that it installs."""
+"""Every op's chain, and the process-wide switch that installs them."""
 
 import contextlib
-import functools
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 import torch.compiler.config
-from torch._ops import OpOverload
 
 from batchrules._build import loader
-from batchrules._control_flow.methods import METHODS
-from batchrules._core.plumbing import Entry, install
+from batchrules._core import native, plumbing, schemas
+from batchrules._core.chains import Link, Stage, native_links
 
 
 class Rule(NamedTuple):
@@ -24,12 +22,67 @@ class Rule(NamedTuple):
     language: str  # "C++" or "Python"
 
 
+class _Installed:
+    """Links that are in the dispatcher. Each lies on top of the next of its chain."""
+
+    def __init__(self, links: Iterable[Link]) -> None:
+        self._libraries: dict[str, torch.library.Library] = {}  # by namespace
+        self._slots: list[native.Slot] = []
+        self._ops = set()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for link in reversed(_in_order(links)):
+                op = schemas.find(link.op)
+                if op is not None:  # a user's op may have been deleted
+                    self._ops.add(op)
+                    self._install(op, link)
+        self._forget_kernels()
+
+    def _install(self, op: torch._ops.OpOverload, link: Link) -> None:
+        for key, kernel in link.kernels.items():
+            gate = self._slot(link.op, key) if link.stage == Stage.FORWARD_MODE else None
+            if isinstance(kernel, int):
+                self._slot(link.op, key).install_link(kernel)
+            else:
+                if op.namespace not in self._libraries:
+                    self._libraries[op.namespace] = torch.library.Library(op.namespace, "IMPL")
+                plumbing.install(self._libraries[op.namespace], op, key, kernel)
+            if gate:
+                gate.install_gate(only_if_traced=not isinstance(kernel, int))
+
+    def _slot(self, op: str, key: str) -> native.Slot:
+        self._slots.append(native.Slot(op, key))
+        return self._slots[-1]
+
+    def _forget_kernels(self) -> None:
+        for op in self._ops:
+            schemas.forget_kernels(op)
+
+    def remove(self) -> None:
+        for library in self._libraries.values():
+            library._destroy()
+        for slot in self._slots:
+            slot.close()
+        self._forget_kernels()
+
+
+def _in_order(links: Iterable[Link]) -> list[Link]:
+    return sorted(links, key=lambda link: (link.op, link.stage))
+
+
+def _is_permanent(link: Link) -> bool:
+    """Direct calls and exported programs need the rules of our own ops with the rules off too."""
+    return link.op.startswith("batchrules::") and link.language == "C++"
+
+
 _lock = threading.RLock()
-_table: dict[OpOverload, tuple[str, Entry]] = {}  # op: its family and its Python rule
-_libraries: dict[str, torch.library.Library] = {}  # by namespace; they hold the Python kernels
+_links = native_links()  # among those of one op and stage, the first is met first
+_permanent = _Installed(filter(_is_permanent, _links))
+_switched: _Installed | None = None
 _enabled = _eager = False
 # The switch before each open `disabled` block. One stack, as threads leave theirs in any order.
 _suspended: list[tuple[bool, bool]] = []
+followers: list[Callable[[bool], None]] = []  # are told whenever the rules go on or off
 
 
 def enable(eager: bool = False) -> None:
@@ -65,46 +118,40 @@ def disabled() -> Iterator[None]:
 
 
 def rules() -> list[Rule]:
-    """Every rule, sorted by op, whether the rules are on or off."""
-    native = [Rule(op, family, "C++") for op, family in loader.FAMILIES.items() if _find(op)]
-    python = [Rule(op.name(), family, "Python") for op, (family, _) in _table.items()]
-    return sorted(native + python)
+    """Every link of every chain as `(op, family, language)`, whether the rules are on or off.
+
+    They are sorted by op, and an op's links are in the order in which a call meets them.
+    """
+    return [Rule(link.op, link.family, link.language) for link in _in_order(_links)]
 
 
-def add(op: OpOverload, family: str, entry: Entry) -> None:
-    """Put a Python rule in the table, in place of any that the op has."""
-    with _lock:
-        before = _enabled, _eager
-        disable()
-        _table[op] = family, entry
-        _switch(*before)
+def chain(op: str) -> list[Link]:
+    return _in_order(link for link in _links if link.op == op)
 
 
-@functools.cache
-def _find(name: str) -> OpOverload | None:
-    namespace, _, rest = name.partition("::")
-    packet, _, overload = rest.partition(".")
-    return getattr(
-        getattr(getattr(torch.ops, namespace), packet, None), overload or "default", None
-    )
+def add(links: Iterable[Link]) -> None:
+    """Each goes first in its stage."""
+    with _lock, disabled():
+        _links[:0] = links
+
+
+def remove(link: Link) -> None:
+    with _lock, disabled():
+        _links[:] = [each for each in _links if each is not link]
 
 
 def _switch(enabled: bool, eager: bool) -> None:
-    global _enabled, _eager
+    global _enabled, _eager, _switched
     with _lock:
         if (enabled, eager) == (_enabled, _eager):
             return
-        while _libraries and not enabled:
-            _libraries.popitem()[1]._destroy()
-        loader.switch(enabled, eager)
-        if enabled and not _enabled:
-            _install_table()
-        for method in METHODS:
-            method.switch(enabled)
+        if _switched:
+            _switched.remove()
+        wanted = (x for x in _links if not _is_permanent(x) and (eager or x.stage != Stage.EAGER))
+        _switched = _Installed(wanted) if enabled else None
         _enabled, _eager = enabled, eager
-        # Tracing dispatches in Python, and remembers which kernel it found.
-        for op in (*_table, *filter(None, map(_find, loader.FAMILIES))):
-            op._dispatch_cache.clear()
+        for follower in followers:
+            follower(enabled)
         _tag_compile_caches()
 
 
@@ -116,12 +163,3 @@ def _tag_compile_caches() -> None:
     users_tag = torch.compiler.config.cache_key_tag.partition("+libbatchrules")[0]
     ours = f"+{loader.PATH.stem}-{_eager}" if _enabled else ""
     torch.compiler.config.cache_key_tag = users_tag + ours
-
-
-def _install_table() -> None:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for op, (_, entry) in _table.items():
-            if op.namespace not in _libraries:
-                _libraries[op.namespace] = torch.library.Library(op.namespace, "IMPL")
-            install(_libraries[op.namespace], op, entry)

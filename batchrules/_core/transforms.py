@@ -100,3 +100,20 @@ def opaque_tensor(cls: Any, like: Tensor) -> Any:
 def depends_on_inputs(tensor: Tensor) -> bool:
     """Directly inside `grad` or `vjp`, whether it depends on what that one differentiates."""
     return _functorch.maybe_get_level(tensor) == current_level() and tensor.requires_grad
+
+
+def inside_level(tensor: Tensor, level: int) -> Tensor:
+    """The tensor without the wrappers of the transforms that are inside `level`."""
+    while _functorch.maybe_get_level(tensor) > level:
+        if _functorch.is_functionaltensor(tensor):
+            torch._sync(tensor)
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def kinds() -> list[str]:
+    """The active transforms from the outermost in: "Vmap", "Grad", "Jvp" or "Functionalize".
+
+    The one at index i has level i + 1.
+    """
+    return [interpreter.key().name for interpreter in _functorch.get_interpreter_stack() or ()]

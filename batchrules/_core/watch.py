@@ -13,7 +13,7 @@ from batchrules._build import loader
 Listener = Callable[[str], None]
 
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
-_library = ctypes.PyDLL(str(loader.PATH))
+_library = loader.library
 _library.batchrules_unwatch.argtypes = [ctypes.c_uint64]
 _C: Any = torch._C  # its stubs lack some of the names used here
 

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, _functorch
+from torch._C import _functorch
 from torch._ops import OpOverload
 
 from batchrules._core.plumbing import Batched, decompose, intercept
+from batchrules._core.schemas import composite_kernel
 
 
 def shifted(dim: int, rank: int) -> int:
@@ -126,15 +127,9 @@ def under_vmap(fn: Callable[..., Any]) -> intercept:
     return intercept(redefined)
 
 
-def definition(op: OpOverload) -> Callable[..., Any]:
-    """Torch's own. Not `op.decompose`, which changes once torch._decomp has been imported."""
-    key = DispatchKey.CompositeImplicitAutograd
-    return lambda *args, **kwargs: op._op_dk(key, *args, **kwargs)
-
-
 def composites(*ops: OpOverload) -> dict[OpOverload, decompose]:
     """Entries for ops that torch itself defines by other ops, yet loops over."""
-    return {op: decompose(definition(op)) for op in ops}
+    return {op: decompose(composite_kernel(op)) for op in ops}
 
 
 def _is_in_place(op: OpOverload) -> bool:

@@ -25,7 +25,6 @@ def scaled_dot_product_attention(
     scale: float | None,
     enable_gqa: bool,
 ) -> Any:
-    query, key, value, mask = map(_autocast, (query, key, value, mask))
     if not _well_typed(query, key, value, mask):
         return NotImplemented  # stock has the error messages, and the nested kernels
     if not query.is_cpu:
@@ -35,23 +34,11 @@ def scaled_dot_product_attention(
         return _fused(query, key, value, mask, is_causal, scale)
     if not torch.backends.cuda.math_sdp_enabled():  # despite its name, for every device
         return NotImplemented
-    with torch._C._DisableAutocast():
-        return aten._scaled_dot_product_attention_math.default(
-            *(query, key, value, _additive(mask, query.dtype), dropout_p, is_causal),
-            scale=scale,
-            enable_gqa=enable_gqa,
-        )[0]
-
-
-def _autocast(tensor: Any) -> Any:
-    """An intercept runs before autocast, so it has to cast for itself."""
-    if tensor is None or not torch._C._is_any_autocast_enabled():
-        return tensor
-    device = tensor.device.type
-    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
-    if eligible and torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-        return tensor.to(torch.get_autocast_dtype(device))
-    return tensor
+    return aten._scaled_dot_product_attention_math.default(
+        *(query, key, value, _additive(mask, query.dtype), dropout_p, is_causal),
+        scale=scale,
+        enable_gqa=enable_gqa,
+    )[0]
 
 
 def _well_typed(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:

@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 
 from batchrules._core.plumbing import Batched, decompose, intercept
 from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._layers import fold, or_empty, unfold
+from batchrules.fallbacks._layers import fold, unfold
 
 
 class Geometry(NamedTuple):
@@ -197,17 +197,9 @@ def conv_tbc_backward(
     return grad_x.permute(2, 0, 1), grad_weight.permute(2, 1, 0), grad_bias
 
 
-@or_empty
-def patches(op: OpOverload, *args: Any) -> Any:
-    """Stock's rules for `F.fold` and `F.unfold` fail only on an empty batch."""
-    return NotImplemented
-
-
 RULES = {
     aten.convolution.default: convolution,
     aten.convolution_backward.default: convolution_backward,
     aten.conv_tbc.default: intercept(conv_tbc),  # its own backward accumulates in place
     aten.conv_tbc_backward.default: decompose(conv_tbc_backward),
-    aten.im2col.default: patches,
-    aten.col2im.default: patches,
 }

@@ -12,7 +12,7 @@ from batchrules._core.plumbing import Batched, decompose, intercept
 from batchrules._core.transforms import batch_levels
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require, require_range
-from batchrules.fallbacks._layers import fold, is_constant, or_empty
+from batchrules.fallbacks._layers import fold, is_constant
 from batchrules.fallbacks._shapes import composites
 
 SUM, MEAN, MAX = range(3)
@@ -56,7 +56,6 @@ def _look_up(table: Batched, indices: Tensor, padding: int, by_freq: bool, spars
     return frozen.view_as(padding_rows).where((indices == padding).unsqueeze(2), found)
 
 
-@or_empty
 def embedding(
     op: OpOverload, table: Batched, indices: Batched, padding: int, by_freq: bool, sparse: bool
 ) -> Any:
@@ -102,7 +101,6 @@ def _check_offsets(offsets: Batched, length: int) -> None:
     require(ok.view_as(shown.value), shown, "embedding_bag: offsets", demand, RuntimeError)
 
 
-@or_empty
 def bag(
     op: OpOverload,
     table: Batched,
@@ -178,7 +176,6 @@ def embedding_backward(
     return aten.embedding_dense_backward.default(grad, indices, rows, padding, by_freq)
 
 
-@or_empty
 def dense_backward(
     op: OpOverload, grad: Batched, indices: Batched, rows: int, padding: int, by_freq: bool
 ) -> Tensor:

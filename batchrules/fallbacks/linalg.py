@@ -8,8 +8,9 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from batchrules._core.plumbing import Batched, decompose
+from batchrules._core.schemas import composite_kernel
 from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._shapes import composites, definition, matrices, under_vmap
+from batchrules.fallbacks._shapes import composites, matrices, under_vmap
 
 _EXACT = 2  # cdist's compute_mode that takes differences, not a matrix product
 
@@ -39,7 +40,7 @@ def _summed_bmm(a: Tensor, b: Tensor) -> Tensor:
 
 
 def tensorsolve(a: Tensor, b: Tensor, dims: list[int] | None) -> Tensor:
-    return definition(aten.linalg_tensorsolve.default)(a, b, dims).contiguous()
+    return composite_kernel(aten.linalg_tensorsolve.default)(a, b, dims).contiguous()
 
 
 def ldl_solve(op: OpOverload, factors: Batched, pivots: Batched, b: Batched, **kwargs: Any) -> Any:

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
@@ -153,9 +152,6 @@ def smoothed_cross_entropy(
     selects = weight is not None and reduction == MEAN
     if batch_levels(target) <= (set() if selects else batch_levels(scores)):
         return NotImplemented
-    if torch.is_autocast_enabled(scores.device.type):  # which has not seen the call yet
-        scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
-        weight = None if weight is None else weight.to(scores.dtype)
     dim = min(scores.dim() - 1, 1)
     log_probs = scores.log_softmax(dim)
     labelled = aten.nll_loss_nd.default(log_probs, target, weight, reduction, ignore_index)

@@ -14,7 +14,7 @@ from torch._ops import OpOverload
 
 from batchrules._core.plumbing import Batched, decompose, intercept
 from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._layers import fold, is_constant, or_empty, unfold
+from batchrules.fallbacks._layers import fold, is_constant, unfold
 from batchrules.fallbacks._shapes import composites
 
 
@@ -51,16 +51,7 @@ def _has_channels(x: Batched, *vectors: Batched | None) -> bool:
     return x.rank >= 2 and all(v is None or v.shape == x.shape[1:2] for v in vectors)
 
 
-def batch_norm(op: OpOverload, x: Batched, *args: Any) -> Any:
-    _, _, mean, var, training, _, _ = args
-    running = [arg for arg in (mean, var) if arg is not None]
-    if training and any(map(_all_shared, running)) and not _all_shared(x, *running):
-        return NotImplemented  # examples cannot share an update: stock refuses, with advice
-    return _batch_norm(op, x, *args)
-
-
-@or_empty
-def _batch_norm(
+def batch_norm(
     op: OpOverload,
     x: Batched,
     weight: Batched | None,
@@ -71,6 +62,9 @@ def _batch_norm(
     momentum: float,
     eps: float,
 ) -> Any:
+    running = [arg for arg in (mean, var) if arg is not None]
+    if training and any(map(_all_shared, running)) and not _all_shared(x, *running):
+        return NotImplemented  # examples cannot share an update: stock refuses, with advice
     if not _has_channels(x, weight, bias, mean, var):
         return NotImplemented
     if _all_shared(x, mean, var):
@@ -86,7 +80,6 @@ def _batch_norm(
     return _from_channels(y, x), *(_per_example(each, x.batch_size) for each in saved)
 
 
-@or_empty
 def batch_norm_backward(op: OpOverload, grad: Batched, x: Batched, *args: Any) -> Any:
     *vectors, training, eps, mask = args
     if grad.value.dtype != x.value.dtype or (vectors[0] is None and not x.value.is_cpu):
@@ -127,7 +120,6 @@ def batch_norm_backward_with_reserve(*args: Any) -> tuple[Tensor, ...]:
     return aten.native_batch_norm_backward.default(*args[:-1])
 
 
-@or_empty
 def group_norm(
     op: OpOverload,
     x: Batched,
@@ -152,7 +144,6 @@ def group_norm(
     return y.unflatten(1, (batch, channels)).transpose(0, 1).contiguous(), *saved
 
 
-@or_empty
 def group_norm_backward(
     op: OpOverload,
     grad: Batched,

@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 from batchrules._core.plumbing import Batched, intercept
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require_range
-from batchrules.fallbacks._layers import is_constant, or_empty
+from batchrules.fallbacks._layers import is_constant
 from batchrules.fallbacks._shapes import under_vmap
 
 
@@ -20,7 +20,6 @@ def max_pool(op: OpOverload, x: Batched, *options: Any) -> Any:
     if not (
         x.rank - dims in (1, 2)
         and x.shape[-dims - 1] >= 8
-        and x.batch_size != 0
         and x.value.is_cpu
         and x.value.is_floating_point()
         and is_constant(x.value)
@@ -39,8 +38,6 @@ def adaptive_mean(dims: int) -> intercept:
     def fn(x: Tensor, size: list[int]) -> Any:
         if x.dim() != dims + 2 or size != [1] * dims or x.is_quantized:
             return NotImplemented
-        if dims == 3 and x.is_cpu and torch.is_autocast_enabled("cpu"):
-            return NotImplemented  # autocast casts, and then calls again
         return x.mean(list(range(2, x.dim())), keepdim=True)
 
     return under_vmap(fn)
@@ -51,7 +48,6 @@ def _images(arg: Batched, dims: int) -> Tensor:
     return arg.front(dims + 2).flatten(0, 1)
 
 
-@or_empty
 def fractional(
     op: OpOverload, x: Batched, kernel: list[int], size: list[int], samples: Batched
 ) -> Any:
@@ -63,7 +59,6 @@ def fractional(
     return tuple(each.view(x.batch_size, *x.shape[:-dims], *size) for each in results)
 
 
-@or_empty
 def fractional_backward(
     op: OpOverload, grad: Batched, x: Batched, kernel: list[int], size: list[int], indices: Batched
 ) -> Tensor:
@@ -93,8 +88,6 @@ def unpool(x: Tensor, indices: Tensor, size: list[int], *window: list[int]) -> A
     ):
         return NotImplemented
     require_range(indices, 0, math.prod(size), "max_unpool: indices")
-    if x.is_cpu and torch.is_autocast_enabled("cpu"):  # which has not seen the call yet
-        x = x.to(torch.promote_types(x.dtype, torch.float32))
     return _scatter_planes(x, indices, tuple(size), accumulate=False)
 
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._C import _functorch
 
+from batchrules._core.chains import also_linearized
 from batchrules._core.plumbing import intercept
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks.packed_sequences import runs_of, shared_integers
@@ -176,16 +177,16 @@ def _rnn_cell(activation: Any, input: Tensor, h: Tensor, *weights: Any) -> Tenso
 
 
 RULES = {
-    aten.lstm.input: intercept(partial(_padded, "lstm"), linearize=True),
-    aten.gru.input: intercept(partial(_padded, "gru"), linearize=True),
-    aten.rnn_tanh.input: intercept(partial(_padded, "rnn_tanh"), linearize=True),
-    aten.rnn_relu.input: intercept(partial(_padded, "rnn_relu"), linearize=True),
+    aten.lstm.input: also_linearized(partial(_padded, "lstm")),
+    aten.gru.input: also_linearized(partial(_padded, "gru")),
+    aten.rnn_tanh.input: also_linearized(partial(_padded, "rnn_tanh")),
+    aten.rnn_relu.input: also_linearized(partial(_padded, "rnn_relu")),
     aten.lstm.data: intercept(partial(_packed, "lstm")),
     aten.gru.data: intercept(partial(_packed, "gru")),
     aten.rnn_tanh.data: intercept(partial(_packed, "rnn_tanh")),
     aten.rnn_relu.data: intercept(partial(_packed, "rnn_relu")),
-    aten.lstm_cell.default: intercept(_lstm_cell, linearize=True),
-    aten.gru_cell.default: intercept(_gru_cell, linearize=True),
-    aten.rnn_tanh_cell.default: intercept(partial(_rnn_cell, torch.tanh), linearize=True),
-    aten.rnn_relu_cell.default: intercept(partial(_rnn_cell, torch.relu), linearize=True),
+    aten.lstm_cell.default: also_linearized(_lstm_cell),
+    aten.gru_cell.default: also_linearized(_gru_cell),
+    aten.rnn_tanh_cell.default: also_linearized(partial(_rnn_cell, torch.tanh)),
+    aten.rnn_relu_cell.default: also_linearized(partial(_rnn_cell, torch.relu)),
 }

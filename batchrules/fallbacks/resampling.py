@@ -7,7 +7,7 @@ from torch._ops import OpOverload
 
 from batchrules._core.plumbing import Batched, Entry
 from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._layers import fold, or_empty, unfold
+from batchrules.fallbacks._layers import fold, unfold
 from batchrules.fallbacks._shapes import composites, fold_into_dim0
 
 
@@ -15,20 +15,17 @@ def _folded_size(arg: Batched, size: list[int]) -> list[int]:
     return [arg.batch_size * size[0], *size[1:]]
 
 
-@or_empty
 def upsample_backward(
     op: OpOverload, grad: Batched, output_size: list[int], input_size: list[int], *options: Any
 ) -> Tensor:
     return unfold(op(fold(grad), output_size, _folded_size(grad, input_size), *options), grad)
 
 
-@or_empty
 def affine_grid(op: OpOverload, arg: Batched, size: list[int], align_corners: bool) -> Tensor:
     """Forward, `arg` is the matrices; backward, the grid's gradient."""
     return unfold(op(fold(arg), _folded_size(arg, size), align_corners), arg)
 
 
-@or_empty
 def grid_sample(op: OpOverload, x: Batched, grid: Batched, *options: Any) -> Any:
     """Stock takes the wrong batch size if the two batch dims differ."""
     if x.bdim is None or grid.bdim is None:
@@ -46,5 +43,5 @@ RULES: dict[OpOverload, Entry] = {
 }
 for _name in _LOOPED_BY_STOCK:
     RULES |= composites(getattr(aten, _name).vec)
-    RULES[getattr(aten, _name).default] = or_empty(fold_into_dim0)
+    RULES[getattr(aten, _name).default] = fold_into_dim0
     RULES[getattr(aten, f"{_name}_backward").default] = upsample_backward

@@ -15,10 +15,11 @@ from torch._ops import OpOverload
 
 from batchrules._control_flow.agreement import agreed_int, agreed_value
 from batchrules._core.plumbing import Batched, intercept
+from batchrules._core.schemas import composite_kernel
 from batchrules._core.transforms import batch_levels, is_traced, outside_transforms
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require
-from batchrules.fallbacks._shapes import composites, definition, shifted, under_vmap
+from batchrules.fallbacks._shapes import composites, shifted, under_vmap
 
 _TRUTH = "a tensor's truth value"
 
@@ -207,7 +208,7 @@ def repeat_interleave(op: OpOverload, repeats: Batched, *, output_size: int | No
 def tensor_split(self: Tensor, cuts: Tensor, dim: int) -> Any:
     """Torch's own definition reads the memory of `cuts`, which no transform's wrapper has."""
     if cuts.dim() > 1 or cuts.dtype != torch.long or (is_traced() and not batch_levels(cuts)):
-        return definition(aten.tensor_split.tensor_indices_or_sections)(self, cuts, dim)
+        return composite_kernel(aten.tensor_split.tensor_indices_or_sections)(self, cuts, dim)
     if_empty = [0] * len(cuts) if cuts.dim() else 1
     return self.tensor_split(_as_python(cuts, "where tensor_split cuts", if_empty), dim)
 

@@ -33,10 +33,7 @@ def squeeze_(self: Tensor) -> Tensor:
 def chunk_cat(op: OpOverload, tensors: list[Batched], dim: int, num_chunks: int) -> Any:
     if any(not tensor.rank or (dim < 0 and tensor.rank != tensors[0].rank) for tensor in tensors):
         return NotImplemented
-    dim, size = shifted(dim, tensors[0].rank), tensors[0].batch_size
-    if size == 0:  # the op refuses empty tensors
-        one = op([t.value.new_zeros(1, *t.shape) for t in tensors], dim, num_chunks)
-        return one[:0]
+    dim = shifted(dim, tensors[0].rank)
     return op([tensor.front() for tensor in tensors], dim, num_chunks)
 
 

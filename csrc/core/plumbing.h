@@ -1,4 +1,4 @@
-// Unwrap, call the rule, wrap: the one file that knows functorch's internals.
+// Unwrap, call the rule, wrap: what turns a plain function into a link of an op's chain.
 #pragma once
 
 #include <ATen/FunctionalTensorWrapper.h>
@@ -50,6 +50,11 @@ struct Batched {
     return result.expand_symint(sizes);
   }
 };
+
+// For a Handler: the op's first argument, which the others follow.
+inline c10::IValue* arguments(const c10::OperatorHandle& op, Stack& stack) {
+  return &stack[stack.size() - op.schema().arguments().size()];
+}
 
 inline Batched at_front(Tensor value) { return {std::move(value), 0}; }
 
@@ -201,61 +206,56 @@ bool plumb(const c10::OperatorHandle& op, Stack& stack) {
 }
 
 template <auto fn>
-bool forward(const c10::OperatorHandle& /*op*/, Stack& stack) {
-  return call(fn, NoLevel(), stack);
+constexpr bool kIsBoxed = std::is_same_v<decltype(fn), Handler>;
+
+template <auto fn>
+bool forward(const c10::OperatorHandle& op, Stack& stack) {
+  if constexpr (kIsBoxed<fn>) {
+    return fn(op, stack);
+  } else {
+    return call(fn, NoLevel(), stack);
+  }
 }
 
-inline bool has_tangent(const c10::OperatorHandle& op, const Stack& stack) {
-  return std::ranges::any_of(torch::jit::last(stack, op.schema().arguments().size()),
-                             [](const c10::IValue& arg) {
-                               return arg.isTensor() && arg.toTensor().defined() &&
-                                      arg.toTensor()._fw_grad(/*level=*/0).defined();
-                             });
+template <auto fn>
+Links forwarding(std::string_view ops, std::initializer_list<Stage> stages) {
+  Links links;
+  for (const Stage stage : stages) links.push_back({ops, stage, forward<fn>});
+  return links;
 }
 
 }  // namespace detail
 
-// A rule takes the op's arguments with Batched for Tensor and optional<Batched> for Tensor?, and
-// returns Batched or a tuple of them.
+// The three ways to declare a rule, as in Python. A rule is a function with the op's arguments and
+// result. To be able to decline, it returns an optional result. `ops` may name several ops.
+
+// `rule` takes Batched for Tensor and optional<Batched> for Tensor?, and returns Batched or a tuple
+// of them. Add Stage::kOlderVmap to serve is_grads_batched too.
 template <auto rule>
-Kernel batch_rule(const char* op) {
-  return {op, c10::DispatchKey::FuncTorchBatched, detail::plumb<rule, detail::Level>};
+Links batch_rule(std::string_view ops, std::initializer_list<Stage> stages = {Stage::kBatch}) {
+  Links links;
+  for (const Stage stage : stages) {
+    const bool older = stage == Stage::kOlderVmap;
+    links.push_back(
+        {ops, stage,
+         older ? detail::plumb<rule, detail::LegacyLevel> : detail::plumb<rule, detail::Level>});
+  }
+  return links;
 }
 
-// The same rule for the older vmap.
-template <auto rule>
-Kernel legacy_batch_rule(const char* op) {
-  return {op, c10::DispatchKey::Batched, detail::plumb<rule, detail::LegacyLevel>};
-}
-
-// Runs fn on the op's arguments as one example sees them. vmap batches the ops that it calls.
+// `fn` takes the arguments as one example sees them, and vmap batches the ops that it calls. To
+// serve ops with unlike arguments, it may be a Handler.
 template <auto fn>
-Kernel decomposition(const char* op, c10::DispatchKey key = c10::DispatchKey::FuncTorchBatched) {
-  return {op, key, detail::forward<fn>};
+Links decompose(std::string_view ops, std::initializer_list<Stage> stages = {Stage::kDecompose}) {
+  return detail::forwarding<fn>(ops, stages);
 }
 
-// Runs fn on the op's own arguments, before any transform has seen the call, and never in eager
-// code. This is how to replace a composite op: grad takes it apart before a batch rule could fire.
-// fn may return an optional, empty to decline.
+// As decompose, but under every transform and before any has seen the call. This is how to replace
+// a composite op: grad takes it apart before a batch rule could fire. Stage::kForwardMode and
+// Stage::kEager reach calls outside transforms.
 template <auto fn>
-Kernel intercept(const char* op) {
-  return {op, c10::DispatchKey::FuncTorchDynamicLayerFrontMode, detail::forward<fn>};
-}
-
-// The same for code outside transforms. Replacing the composite kernel itself also reaches
-// inference mode, fake tensors and export's decompositions.
-template <auto fn>
-Kernel eager_intercept(const char* op) {
-  return {op, c10::DispatchKey::CompositeImplicitAutograd, detail::forward<fn>, /*eager=*/true};
-}
-
-// Runs fn only if an argument has a tangent, for an op on which stock would then raise.
-// torch.func.linearize needs this: it uses plain forward mode, which passes no other intercept.
-template <auto fn>
-Kernel tangent_intercept(const char* op, c10::DispatchKey key) {
-  return {op, key, [](const c10::OperatorHandle& handle, Stack& stack) {
-            return detail::has_tangent(handle, stack) && detail::forward<fn>(handle, stack);
-          }};
+Links intercept(std::string_view ops, std::initializer_list<Stage> stages = {Stage::kIntercept}) {
+  return detail::forwarding<fn>(ops, stages);
 }
 
 }  // namespace batchrules

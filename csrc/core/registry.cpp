@@ -3,16 +3,21 @@
 #include <torch/library.h>
 
 #include <memory>
+#include <sstream>
 #include <string>
-#include <vector>
 
 namespace batchrules {
 namespace {
 
+using c10::DispatchKey;
+using c10::OperatorHandle;
+using c10::SafeKernelFunction;
+
 struct Entry {
-  const char* family;
-  Kernel kernel;
-  std::unique_ptr<torch::Library> installed;  // deleting it restores the kernel underneath
+  std::string op;
+  Stage stage;
+  Handler handler;
+  const char *family, *file;
 };
 
 // Never destroyed: at exit the dispatcher may go first.
@@ -21,16 +26,28 @@ std::vector<Entry>& entries() {
   return *all;
 }
 
-struct Overriding final : c10::OperatorKernel {
-  Overriding(Handler handler, c10::SafeKernelFunction replaced)
-      : handler(handler), replaced(std::move(replaced)) {}
+struct LinkKernel final : c10::OperatorKernel {
+  LinkKernel(Handler handler, SafeKernelFunction next) : handler(handler), next(std::move(next)) {}
 
-  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-    if (!handler(op, *stack)) replaced.callBoxed(op, keys, stack);
+  void operator()(const OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+    if (!handler(op, *stack)) next.callBoxed(op, keys, stack);
   }
 
   Handler handler;
-  c10::SafeKernelFunction replaced;
+  SafeKernelFunction next;
+};
+
+// Stands before a forward-mode link of either language, and takes other calls past it.
+struct Gate final : c10::OperatorKernel {
+  Gate(SafeKernelFunction link, SafeKernelFunction past, bool only_if_traced)
+      : link(std::move(link)), past(std::move(past)), only_if_traced(only_if_traced) {}
+
+  void operator()(const OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+    (is_forward_mode(op, *stack, only_if_traced) ? link : past).callBoxed(op, keys, stack);
+  }
+
+  SafeKernelFunction link, past;
+  bool only_if_traced;
 };
 
 // Overriding is the point, so the dispatcher's warning about it is dropped.
@@ -38,68 +55,105 @@ struct Silence final : c10::WarningHandler {
   void process(const c10::Warning&) override {}
 };
 
-c10::OperatorName parse_name(const std::string& op) {
-  const size_t dot = op.find('.');
-  return {op.substr(0, dot), dot == std::string::npos ? "" : op.substr(dot + 1)};
-}
+// One key of one op, with the kernel that was there when the slot was opened. Deleting the slot
+// brings that kernel back.
+class Slot {
+ public:
+  Slot(const std::string& name, const char* key)
+      : name_(name), key_(c10::parseDispatchKey(key)), op_(find(name)), before(current()) {}
 
-void install(Entry& entry) {
-  const Kernel& kernel = entry.kernel;
-  const c10::OperatorName name = parse_name(kernel.op);
-  const auto op = c10::Dispatcher::singleton().findSchema(name);
-  if (!op) return;  // this torch version lacks it
-
-  Silence silence;
-  c10::WarningUtils::WarningHandlerGuard guard(&silence);
   // A composite kernel cannot be asked for by its key, but it is what the CPU runs.
-  const bool composite = kernel.key == c10::DispatchKey::CompositeImplicitAutograd;
-  auto functor = std::make_unique<Overriding>(
-      kernel.handler,
-      op->getComputedKernelForDispatchKey(composite ? c10::DispatchKey::CPU : kernel.key));
-  entry.installed = std::make_unique<torch::Library>(
-      torch::Library::IMPL, std::string(*name.getNamespace()), kernel.key, __FILE__, __LINE__);
-  entry.installed->impl(kernel.op, torch::CppFunction::makeFromBoxedFunctor(std::move(functor)));
+  SafeKernelFunction current() const {
+    const bool composite = key_ == DispatchKey::CompositeImplicitAutograd;
+    return op_.getComputedKernelForDispatchKey(composite ? DispatchKey::CPU : key_);
+  }
+
+  template <class Kernel>
+  void install(std::unique_ptr<Kernel> kernel) {
+    Silence silence;
+    c10::WarningUtils::WarningHandlerGuard guard(&silence);
+    library_.emplace(torch::Library::IMPL, name_.substr(0, name_.find(':')), key_, __FILE__,
+                     __LINE__);
+    library_->impl(name_.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
+  }
+
+ private:
+  static OperatorHandle find(const std::string& name) {
+    const size_t dot = name.find('.');
+    const std::string overload = dot == std::string::npos ? "" : name.substr(dot + 1);
+    return c10::Dispatcher::singleton().findSchemaOrThrow(name.substr(0, dot).c_str(),
+                                                          overload.c_str());
+  }
+
+  std::string name_;
+  DispatchKey key_;
+  OperatorHandle op_;
+  std::optional<torch::Library> library_;
+
+ public:
+  const SafeKernelFunction before;
+};
+
+// Returns null, or the message of what `step` threw.
+template <class Step>
+const char* message_of(const Step& step) {
+  static std::string message;
+  try {
+    step();
+    return nullptr;
+  } catch (const std::exception& error) {
+    return (message = error.what()).c_str();
+  }
 }
 
 }  // namespace
 
-Family::Family(const char* name, std::initializer_list<Kernel> kernels) {
-  for (const Kernel& kernel : kernels) entries().push_back({name, kernel, nullptr});
-}
-
-}  // namespace batchrules
-
-// Python calls these through ctypes.
-extern "C" {
-
-// Returns null, or an error message.
-C10_EXPORT const char* batchrules_switch(bool enabled, bool eager) {
-  static std::string error;
-  try {
-    for (auto& entry : batchrules::entries()) {
-      const bool own_op = std::string_view(entry.kernel.op).starts_with("batchrules::");
-      if (!own_op && !(enabled && (eager || !entry.kernel.eager))) {
-        entry.installed.reset();
-      } else if (!entry.installed) {
-        batchrules::install(entry);
+Family::Family(const char* name, std::initializer_list<Links> links, std::source_location where) {
+  for (const Links& each : links) {
+    for (const Link& link : each) {
+      std::istringstream words{std::string(link.ops)};
+      for (std::string op; words >> op;) {
+        if (op.find("::") == std::string::npos) op.insert(0, "aten::");
+        entries().push_back({op, link.stage, link.handler, name, where.file_name()});
       }
     }
-    return nullptr;
-  } catch (const std::exception& e) {
-    error = e.what();
-    return error.c_str();
   }
 }
 
-// One line for each kernel: its op and its family.
-C10_EXPORT const char* batchrules_kernels() {
+// batchrules/_core/native.py calls these.
+extern "C" {
+
+// A line for each link: its op, stage, family and file.
+C10_EXPORT const char* batchrules_links() {
   static const std::string lines = [] {
-    std::string text;
-    for (const auto& entry : batchrules::entries()) {
-      text += c10::str(entry.kernel.op, " ", entry.family, "\n");
+    std::ostringstream text;
+    for (const Entry& entry : entries()) {
+      text << entry.op << ' ' << static_cast<int>(entry.stage) << ' ' << entry.family << ' '
+           << entry.file << '\n';
     }
-    return text;
+    return text.str();
   }();
   return lines.c_str();
 }
+
+C10_EXPORT const char* batchrules_open_slot(const char* op, const char* key, void** slot) {
+  return message_of([&] { *slot = new Slot(op, key); });
 }
+
+C10_EXPORT const char* batchrules_install_link(void* opened, int64_t number) {
+  Slot& slot = *static_cast<Slot*>(opened);
+  return message_of(
+      [&] { slot.install(std::make_unique<LinkKernel>(entries()[number].handler, slot.before)); });
+}
+
+// Before the link that has been installed since the slot was opened.
+C10_EXPORT const char* batchrules_install_gate(void* opened, bool only_if_traced) {
+  Slot& slot = *static_cast<Slot*>(opened);
+  return message_of(
+      [&] { slot.install(std::make_unique<Gate>(slot.current(), slot.before, only_if_traced)); });
+}
+
+C10_EXPORT void batchrules_close_slot(void* slot) { delete static_cast<Slot*>(slot); }
+}
+
+}  // namespace batchrules

@@ -47,8 +47,8 @@ std::optional<Batched> silu_backward_rule(Batched grad, Batched input) {
 }
 
 const Family family("activations", {
-                                       batch_rule<gelu_backward_rule>("aten::gelu_backward"),
-                                       batch_rule<silu_backward_rule>("aten::silu_backward"),
+                                       batch_rule<gelu_backward_rule>("gelu_backward"),
+                                       batch_rule<silu_backward_rule>("silu_backward"),
                                    });
 
 }  // namespace

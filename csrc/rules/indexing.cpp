@@ -17,11 +17,6 @@ bool is_mask(const Tensor& index) {
 // An undefined tensor stands for a slice.
 Tensor index_at(const Indices& indices, size_t i) { return indices.get(i).value_or(Tensor()); }
 
-// The op's arguments: self, indices and, for index_put, values.
-c10::IValue* arguments(const c10::OperatorHandle& op, Stack& stack) {
-  return &stack[stack.size() - op.schema().arguments().size()];
-}
-
 // The mask must have the shape of the dims that it covers, which start at `dim`.
 void check_mask(const Tensor& self, const Tensor& mask, int64_t dim) {
   TORCH_CHECK_INDEX(dim + mask.dim() <= self.dim(), "too many indices for tensor of dimension ",
@@ -180,17 +175,13 @@ std::optional<Tensor> index_put_impl_(const Tensor& self, const Indices& indices
   return index_put_(self, indices, values, accumulate);
 }
 
-constexpr auto kBatched = c10::DispatchKey::FuncTorchBatched;
-
-const Family indexing("indexing", {
-                                      {"aten::index.Tensor", kBatched, unpack_masks},
-                                      {"aten::index_put", kBatched, unpack_masks},
-                                      {"aten::index_put_", kBatched, indexed_dims_first},
-                                      {"aten::_index_put_impl_", kBatched, indexed_dims_first},
-                                      intercept<index_put>("aten::index_put"),
-                                      intercept<index_put_>("aten::index_put_"),
-                                      intercept<index_put_impl_>("aten::_index_put_impl_"),
-                                  });
+const Family family("indexing", {
+                                    decompose<unpack_masks>("index.Tensor index_put"),
+                                    decompose<indexed_dims_first>("index_put_ _index_put_impl_"),
+                                    intercept<index_put>("index_put"),
+                                    intercept<index_put_>("index_put_"),
+                                    intercept<index_put_impl_>("_index_put_impl_"),
+                                });
 
 }  // namespace
 }  // namespace batchrules

@@ -179,12 +179,12 @@ Batched put_rule(Batched self, Batched index, Batched source, bool accumulate) {
   return at_front(result.reshape_symint(sizes));
 }
 
-const Family family("views",
+const Family family("masks",
                     {
-                        batch_rule<masked_scatter_rule>("aten::masked_scatter"),
-                        batch_rule<masked_scatter_backward_rule>("aten::masked_scatter_backward"),
-                        batch_rule<masked_select_backward_rule>("aten::masked_select_backward"),
-                        batch_rule<put_rule>("aten::put"),
+                        batch_rule<masked_scatter_rule>("masked_scatter"),
+                        batch_rule<masked_scatter_backward_rule>("masked_scatter_backward"),
+                        batch_rule<masked_select_backward_rule>("masked_select_backward"),
+                        batch_rule<put_rule>("put"),
                     });
 
 }  // namespace

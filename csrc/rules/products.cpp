@@ -88,11 +88,26 @@ Result addmm_rule(Batched bias, Batched x, Batched weight, const at::Scalar& bet
   return at_front(result.unflatten(0, {rows.size(0), rows.size(1)}));
 }
 
-const Family products("products", {
-                                      batch_rule<addmm_rule>("aten::addmm"),
-                                      batch_rule<bmm_rule>("aten::bmm"),
-                                      batch_rule<mm_rule>("aten::mm"),
-                                  });
+// With beta=0, addmm ignores its first argument. Stock multiplies it by 0, which keeps NaN. Zeros
+// take its place, and its gradient stays zero.
+bool ignore_bias(const c10::OperatorHandle& op, Stack& stack) {
+  c10::IValue* args = arguments(op, stack);  // bias, two factors, beta, alpha
+  const c10::Scalar beta = args[3].toScalar();
+  if (beta.isSymbolic() || beta.toComplexDouble() != 0.0) return false;
+  const Tensor bias = args[0].toTensor();
+  if (!bias.is_floating_point() && !bias.is_complex()) return false;
+  args[0] = bias.masked_fill(bias.new_ones({}, at::kBool), 0);
+  args[3] = 1;
+  op.callBoxed(stack);
+  return true;
+}
+
+const Family family("products", {
+                                    decompose<ignore_bias>("addmm"),
+                                    batch_rule<addmm_rule>("addmm"),
+                                    batch_rule<bmm_rule>("bmm"),
+                                    batch_rule<mm_rule>("mm"),
+                                });
 
 }  // namespace
 }  // namespace batchrules

@@ -40,7 +40,7 @@ std::optional<bool> is_nonzero(const Tensor& self) {
   return self.to(at::kBool).is_nonzero();
 }
 
-const Family family("values", {intercept<is_nonzero>("aten::is_nonzero")});
+const Family family("values", {intercept<is_nonzero>("is_nonzero")});
 
 }  // namespace
 

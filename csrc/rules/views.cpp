@@ -207,27 +207,19 @@ bool channels_last(const c10::OperatorHandle& op, Stack& stack) {
   return true;
 }
 
-constexpr auto kBatched = c10::DispatchKey::FuncTorchBatched;
-constexpr auto kRandom = c10::DispatchKey::FuncTorchVmapMode;
-
 const Family family("views", {
-                                 batch_rule<select_backward_rule>("aten::select_backward"),
-                                 batch_rule<slice_backward_rule>("aten::slice_backward"),
-                                 batch_rule<diagonal_backward_rule>("aten::diagonal_backward"),
-                                 batch_rule<unfold_backward_rule>("aten::unfold_backward"),
-                                 batch_rule<select_scatter_rule>("aten::select_scatter"),
-                                 batch_rule<slice_scatter_rule>("aten::slice_scatter"),
-                                 batch_rule<as_strided_rule>("aten::as_strided"),
-                                 batch_rule<as_strided_scatter_rule>("aten::as_strided_scatter"),
-                                 batch_rule<roll_rule>("aten::roll"),
-                                 {"aten::clone", kBatched, channels_last},
-                                 {"aten::_to_copy", kBatched, channels_last},
-                                 {"aten::empty_like", kBatched, channels_last},
-                                 {"aten::full_like", kBatched, channels_last},
-                                 {"aten::ones_like", kBatched, channels_last},
-                                 {"aten::zeros_like", kBatched, channels_last},
-                                 {"aten::rand_like", kRandom, channels_last},
-                                 {"aten::randn_like", kRandom, channels_last},
+                                 batch_rule<select_backward_rule>("select_backward"),
+                                 batch_rule<slice_backward_rule>("slice_backward"),
+                                 batch_rule<diagonal_backward_rule>("diagonal_backward"),
+                                 batch_rule<unfold_backward_rule>("unfold_backward"),
+                                 batch_rule<select_scatter_rule>("select_scatter"),
+                                 batch_rule<slice_scatter_rule>("slice_scatter"),
+                                 batch_rule<as_strided_rule>("as_strided"),
+                                 batch_rule<as_strided_scatter_rule>("as_strided_scatter"),
+                                 batch_rule<roll_rule>("roll"),
+                                 decompose<channels_last>(
+                                     "clone _to_copy empty_like full_like ones_like zeros_like"),
+                                 decompose<channels_last>("rand_like randn_like", {Stage::kRandom}),
                              });
 
 }  // namespace

@@ -1,12 +1,9 @@
-// Stock's rules for these ops raise, crash or give the wrong shape on a batch of size 0. An empty
-// batch has no values to compute, so one rule serves them all: it learns the shapes and dtypes of
-// the results from a stand-in example. Any other batch is left to stock.
+// Many rules raise, crash or give the wrong shape on a batch of size 0. An empty batch has no
+// values to compute, so this one stage serves them all: it runs the op on a dummy example to learn
+// the shapes and dtypes of the results, and returns zero rows of each. It declines any other batch.
 #include <ATen/ops/real.h>
 #include <ATen/ops/zeros.h>
-
-#include <deque>
-#include <sstream>
-#include <string>
+#include <torch/headeronly/version.h>
 
 #include "core/plumbing.h"
 
@@ -121,21 +118,22 @@ constexpr const char* kOps =
     "upsample_bilinear2d_backward upsample_linear1d upsample_linear1d_backward upsample_nearest1d "
     "upsample_nearest1d_backward upsample_nearest2d upsample_nearest2d_backward upsample_nearest3d "
     "upsample_nearest3d_backward upsample_trilinear3d upsample_trilinear3d_backward "
-    "_upsample_inter_area2d "  // from torch 2.16
+#if TORCH_VERSION_MINOR >= 16
+    "_upsample_inter_area2d "
+#endif
     // Stock infers a size or a rank from the number of elements.
     "_index_put_impl_ _unsafe_view index.Tensor index_put index_put_ view view_copy "
     // Stock loops, reads the first example, or calls a kernel that takes no empty input.
-    "_fft_c2c _fft_c2r _fft_r2c cat index_add index_add_";
+    "_fft_c2c _fft_c2r _fft_r2c cat index_add index_add_ col2im im2col "
+    // Our own rules for these call such kernels.
+    "_chunk_cat _embedding_bag _embedding_bag_forward_only _upsample_lanczos2d_aa "
+    "_upsample_lanczos2d_aa_backward _upsample_nearest_exact1d _upsample_nearest_exact1d_backward "
+    "_upsample_nearest_exact2d _upsample_nearest_exact2d_backward _upsample_nearest_exact3d "
+    "_upsample_nearest_exact3d_backward affine_grid_generator affine_grid_generator_backward "
+    "fractional_max_pool2d fractional_max_pool2d_backward fractional_max_pool3d "
+    "fractional_max_pool3d_backward";
 
-[[maybe_unused]] const bool registered = [] {
-  static std::deque<std::string> names;  // a Kernel only points at its name
-  std::istringstream words(kOps);
-  for (std::string word; words >> word;) {
-    const char* op = names.emplace_back("aten::" + word).c_str();
-    Family("empty_batch", {{op, c10::DispatchKey::FuncTorchBatched, empty_batch_rule}});
-  }
-  return true;
-}();
+const Family family("empty_batch", {decompose<empty_batch_rule>(kOps, {Stage::kEmptyBatch})});
 
 }  // namespace
 }  // namespace batchrules

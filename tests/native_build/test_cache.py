@@ -11,8 +11,7 @@ import warnings
 import pytest
 import torch
 
-from batchrules._build import cache
-from batchrules._build import toolchain
+from batchrules._build import cache, toolchain
 
 fork = multiprocessing.get_context("fork")
 

@@ -276,17 +276,15 @@ TORCH_LIBRARY_IMPL(batchrules, Autograd, m) {
 constexpr const char* kStockForward = "aten::_scaled_dot_product_flash_attention_for_cpu";
 constexpr const char* kStockBackward = "aten::_scaled_dot_product_flash_attention_for_cpu_backward";
 
-const Family attention("attention",
-                       {
-                           batch_rule<forward_rule>(kForward),
-                           batch_rule<backward_rule>(kBackward),
-                           legacy_batch_rule<backward_rule>(kBackward),
-                           batch_rule<stock_forward_rule>(kStockForward),
-                           tangent_intercept<stock_forward>(kStockForward,
-                                                            c10::DispatchKey::AutogradCPU),
-                           intercept<stock_backward>(kStockBackward),
-                           legacy_batch_rule<stock_backward_rule>(kStockBackward),
-                       });
+const Family family("attention",
+                    {
+                        batch_rule<forward_rule>(kForward),
+                        batch_rule<backward_rule>(kBackward, {Stage::kBatch, Stage::kOlderVmap}),
+                        batch_rule<stock_forward_rule>(kStockForward),
+                        intercept<stock_forward>(kStockForward, {Stage::kForwardMode}),
+                        intercept<stock_backward>(kStockBackward),
+                        batch_rule<stock_backward_rule>(kStockBackward, {Stage::kOlderVmap}),
+                    });
 
 }  // namespace
 }  // namespace batchrules::attention

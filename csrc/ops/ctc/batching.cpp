@@ -57,20 +57,16 @@ struct RulesTaking {
 
 using Rules = RulesTaking<Batched, Batched, Batched, int64_t, int64_t, bool, bool, int64_t>;
 
+constexpr auto kBothVmaps = {Stage::kBatch, Stage::kOlderVmap};
+
 const Family family("ctc",
                     {
-                        batch_rule<Rules::loss>("batchrules::ctc_loss"),
-                        batch_rule<Rules::occupancy>("batchrules::ctc_loss_occupancy"),
-                        batch_rule<Rules::forward>("batchrules::ctc_loss_forward"),
-                        batch_rule<Rules::backward>("batchrules::ctc_loss_backward"),
-                        batch_rule<Rules::jvp>("batchrules::ctc_loss_jvp"),
-                        batch_rule<Rules::hvp>("batchrules::ctc_loss_hvp"),
-                        legacy_batch_rule<Rules::loss>("batchrules::ctc_loss"),
-                        legacy_batch_rule<Rules::occupancy>("batchrules::ctc_loss_occupancy"),
-                        legacy_batch_rule<Rules::forward>("batchrules::ctc_loss_forward"),
-                        legacy_batch_rule<Rules::backward>("batchrules::ctc_loss_backward"),
-                        legacy_batch_rule<Rules::jvp>("batchrules::ctc_loss_jvp"),
-                        legacy_batch_rule<Rules::hvp>("batchrules::ctc_loss_hvp"),
+                        batch_rule<Rules::loss>("batchrules::ctc_loss", kBothVmaps),
+                        batch_rule<Rules::occupancy>("batchrules::ctc_loss_occupancy", kBothVmaps),
+                        batch_rule<Rules::forward>("batchrules::ctc_loss_forward", kBothVmaps),
+                        batch_rule<Rules::backward>("batchrules::ctc_loss_backward", kBothVmaps),
+                        batch_rule<Rules::jvp>("batchrules::ctc_loss_jvp", kBothVmaps),
+                        batch_rule<Rules::hvp>("batchrules::ctc_loss_hvp", kBothVmaps),
                     });
 
 }  // namespace

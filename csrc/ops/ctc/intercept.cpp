@@ -10,7 +10,6 @@
 namespace batchrules::ctc {
 namespace {
 
-using c10::DispatchKey;
 using c10::IntArrayRef;
 
 Tensor as_tensor(const Tensor& lengths) { return lengths; }
@@ -96,25 +95,17 @@ std::tuple<Batched, Batched> native_forward_rule(Batched log_probs, Batched targ
           at_front(log_alpha.unflatten(0, {batch, utterances}))};
 }
 
-constexpr DispatchKey kComposite = DispatchKey::CompositeImplicitAutograd;
+constexpr auto kEverywhere = {Stage::kIntercept, Stage::kEager, Stage::kForwardMode};
+constexpr auto kBothVmaps = {Stage::kDecompose, Stage::kOlderVmap};
 
 const Family family("ctc",
                     {
-                        intercept<ctc_loss<Tensor>>("aten::ctc_loss.Tensor"),
-                        intercept<ctc_loss<IntArrayRef>>("aten::ctc_loss.IntList"),
-                        batch_rule<native_forward_rule<Batched>>("aten::_ctc_loss.Tensor"),
-                        batch_rule<native_forward_rule<IntArrayRef>>("aten::_ctc_loss"),
-                        decomposition<native_backward<Tensor>>("aten::_ctc_loss_backward.Tensor"),
-                        decomposition<native_backward<IntArrayRef>>("aten::_ctc_loss_backward"),
-                        decomposition<native_backward<Tensor>>("aten::_ctc_loss_backward.Tensor",
-                                                               DispatchKey::Batched),
-                        decomposition<native_backward<IntArrayRef>>("aten::_ctc_loss_backward",
-                                                                    DispatchKey::Batched),
-                        tangent_intercept<ctc_loss<Tensor>>("aten::ctc_loss.Tensor", kComposite),
-                        tangent_intercept<ctc_loss<IntArrayRef>>("aten::ctc_loss.IntList",
-                                                                 kComposite),
-                        eager_intercept<ctc_loss<Tensor>>("aten::ctc_loss.Tensor"),
-                        eager_intercept<ctc_loss<IntArrayRef>>("aten::ctc_loss.IntList"),
+                        intercept<ctc_loss<Tensor>>("ctc_loss.Tensor", kEverywhere),
+                        intercept<ctc_loss<IntArrayRef>>("ctc_loss.IntList", kEverywhere),
+                        batch_rule<native_forward_rule<Batched>>("_ctc_loss.Tensor"),
+                        batch_rule<native_forward_rule<IntArrayRef>>("_ctc_loss"),
+                        decompose<native_backward<Tensor>>("_ctc_loss_backward.Tensor", kBothVmaps),
+                        decompose<native_backward<IntArrayRef>>("_ctc_loss_backward", kBothVmaps),
                     });
 
 }  // namespace

@@ -80,18 +80,15 @@ bool batch_onednn_backward(const c10::OperatorHandle& op, Stack& stack) {
   return true;
 }
 
-constexpr auto kVmap = c10::DispatchKey::FuncTorchBatched, kOlderVmap = c10::DispatchKey::Batched;
+constexpr const char* kOps = "batchrules::rnn_layer batchrules::rnn_layer_backward";
 
-const Family recurrent("recurrent",
-                       {
-                           {"batchrules::rnn_layer", kVmap, batch_layer<detail::Level>},
-                           {"batchrules::rnn_layer", kOlderVmap, batch_layer<detail::LegacyLevel>},
-                           {"batchrules::rnn_layer_backward", kVmap, batch_layer<detail::Level>},
-                           {"batchrules::rnn_layer_backward", kOlderVmap,
-                            batch_layer<detail::LegacyLevel>},
-                           {"aten::mkldnn_rnn_layer_backward", kVmap, batch_onednn_backward},
-                           {"aten::mkldnn_rnn_layer_backward", kOlderVmap, batch_onednn_backward},
-                       });
+const Family family("recurrent",
+                    {
+                        decompose<batch_layer<detail::Level>>(kOps, {Stage::kBatch}),
+                        decompose<batch_layer<detail::LegacyLevel>>(kOps, {Stage::kOlderVmap}),
+                        decompose<batch_onednn_backward>("mkldnn_rnn_layer_backward",
+                                                         {Stage::kDecompose, Stage::kOlderVmap}),
+                    });
 
 }  // namespace
 }  // namespace batchrules::rnn

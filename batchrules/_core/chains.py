@@ -1,0 +1,99 @@
+"""Each op has one chain of rules, whose links may be written in C++ or in Python.
+
+A call meets the links in the order of their stages. Any link may decline, and the call then goes on
+to the next, and at last to torch's own kernel.
+"""
+
+import enum
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch._ops import OpOverload
+
+from batchrules._core import native, plumbing, schemas
+from batchrules._core.plumbing import Entry, decompose, intercept
+
+# The dispatch keys at which links sit.
+BEFORE_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
+IN_VMAP = "FuncTorchBatched"
+_IN_RANDOM_OP, _IN_OLDER_VMAP = "FuncTorchVmapMode", "Batched"
+_AS_DEFINITION, _BEFORE_AUTOGRAD = "CompositeImplicitAutograd", "AutogradCPU"
+
+
+class Stage(enum.IntEnum):
+    """The numbers are shared with csrc/core/registry.h."""
+
+    USER = 0  # from fallbacks.register, the latest first
+    AUTOCAST = 1  # lets autocast cast the arguments before a rule takes the op apart
+    INTERCEPT = 2  # under any transform, before it sees the call
+    EMPTY_BATCH = 3  # this and the next two run for each vmap, from the innermost out
+    DECOMPOSE = 4  # rewrites the call as one example sees it
+    BATCH = 5  # computes the whole batch
+    RANDOM = 6  # a random op under vmap, even with no batched argument
+    OLDER_VMAP = 7  # the vmap behind is_grads_batched=True
+    EAGER = 8  # outside transforms, after enable(eager=True)
+    FORWARD_MODE = 9  # outside transforms, if an argument has a tangent
+
+
+_KEYS = {
+    # A call that stock makes as a part of another op does not come before the transforms again.
+    Stage.AUTOCAST: (BEFORE_TRANSFORMS, IN_VMAP),
+    Stage.INTERCEPT: (BEFORE_TRANSFORMS,),
+    Stage.EMPTY_BATCH: (IN_VMAP,),
+    Stage.DECOMPOSE: (IN_VMAP,),
+    Stage.BATCH: (IN_VMAP,),
+    Stage.RANDOM: (_IN_RANDOM_OP,),
+    Stage.OLDER_VMAP: (_IN_OLDER_VMAP,),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Link:
+    op: str  # as the dispatcher names it: "aten::ctc_loss.Tensor"
+    stage: Stage
+    family: str
+    file: str
+    # At each dispatch key, a Python function of the op's arguments, or the number of a C++ link.
+    kernels: Mapping[str, Callable[..., Any] | int]
+
+    @property
+    def language(self) -> str:
+        return "C++" if isinstance(next(iter(self.kernels.values())), int) else "Python"
+
+
+@dataclass(frozen=True)
+class also_linearized(intercept):
+    """An intercept that `torch.func.linearize` meets too, though that is no transform.
+
+    Other forward mode outside transforms keeps stock's results.
+    """
+
+
+def _keys(op: str, stage: Stage) -> tuple[str, ...]:
+    if stage in _KEYS:
+        return _KEYS[stage]
+    # Replacing a definition also reaches inference mode, fake tensors and export's decompositions.
+    return (_AS_DEFINITION if schemas.is_composite(op) else _BEFORE_AUTOGRAD,)
+
+
+def native_links() -> list[Link]:
+    """Without those for ops that this version of torch lacks."""
+    return [
+        Link(op, Stage(stage), family, file, dict.fromkeys(_keys(op, Stage(stage)), number))
+        for number, (op, stage, family, file) in enumerate(native.links())
+        if schemas.find(op)
+    ]
+
+
+def python_links(op: OpOverload, rule: Entry, family: str, file: str) -> list[Link]:
+    """For one line of a family's table."""
+    if isinstance(rule, intercept):
+        run = plumbing.declining_own_calls(rule.fn)
+        stages = [Stage.INTERCEPT, Stage.FORWARD_MODE][: 1 + isinstance(rule, also_linearized)]
+    else:
+        run = functools.partial(plumbing.run_batched, op, rule)
+        stages = [Stage.DECOMPOSE if isinstance(rule, decompose) else Stage.BATCH]
+    name = op.name()
+    return [Link(name, x, family, file, dict.fromkeys(_keys(name, x), run)) for x in stages]

@@ -1,0 +1,52 @@
+"""Python's side of csrc/core/registry.cpp."""
+
+import ctypes
+from collections.abc import Iterator
+from typing import Any
+
+from batchrules._build.loader import library
+
+
+def _function(name: str, result: Any, *arguments: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *arguments)((f"batchrules_{name}", library))
+
+
+_Text, _Pointer = ctypes.c_char_p, ctypes.c_void_p
+_links = _function("links", _Text)
+_open_slot = _function("open_slot", _Text, _Text, _Text, ctypes.POINTER(_Pointer))
+_install_link = _function("install_link", _Text, _Pointer, ctypes.c_int64)
+_install_gate = _function("install_gate", _Text, _Pointer, ctypes.c_bool)
+_close_slot = _function("close_slot", None, _Pointer)
+
+# How often csrc/rules/values.cpp has found that the examples agree, on this thread.
+answers_given = _function("answers_given", ctypes.c_int64)
+
+
+def links() -> Iterator[tuple[str, int, str, str]]:
+    """The op, stage, family and file of each C++ link, in the order that numbers them."""
+    for line in _links().decode().splitlines():
+        op, stage, family, file = line.split(" ", 3)
+        yield op, int(stage), family, "csrc/" + file.rpartition("/csrc/")[2]
+
+
+def _check(message: bytes | None) -> None:
+    if message:
+        raise RuntimeError(message.decode())
+
+
+class Slot:
+    """One dispatch key of one op. `close` brings back the kernel that it had when this was made."""
+
+    def __init__(self, op: str, key: str) -> None:
+        self._slot = _Pointer()
+        _check(_open_slot(op.encode(), key.encode(), ctypes.byref(self._slot)))
+
+    def install_link(self, number: int) -> None:
+        _check(_install_link(self._slot, number))
+
+    def install_gate(self, only_if_traced: bool) -> None:
+        """Lets only calls in forward mode reach what has been installed since this was made."""
+        _check(_install_gate(self._slot, only_if_traced))
+
+    def close(self) -> None:
+        _close_slot(self._slot)

@@ -1,0 +1,53 @@
+"""What the dispatcher knows about an op."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+_COMPOSITE = "CompositeImplicitAutograd"
+
+
+def find(name: str) -> OpOverload | None:
+    """From a name as the dispatcher writes it: "aten::add.Tensor", or "aten::sin"."""
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    found = getattr(getattr(torch.ops, namespace, None), packet, None)
+    found = getattr(found, overload or "default", None)
+    return found if isinstance(found, OpOverload) else None
+
+
+def all_names() -> list[str]:
+    return torch._C._dispatch_get_all_op_names()
+
+
+def has_kernel(name: str, key: str) -> bool:
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(name, key))
+
+
+def is_composite(name: str) -> bool:
+    """Whether torch defines it by other ops, into which `grad` and `jvp` take it apart."""
+    return has_kernel(name, _COMPOSITE) and not has_kernel(name, "Autograd")
+
+
+def composite_kernel(op: OpOverload) -> Callable[..., Any]:
+    """Torch's own definition. Not `op.decompose`, which changes once torch._decomp is imported."""
+    key = getattr(torch._C.DispatchKey, _COMPOSITE)
+    return lambda *args, **kwargs: op._op_dk(key, *args, **kwargs)
+
+
+@functools.cache
+def argument_names(op: OpOverload) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def aliases_an_argument(op: OpOverload) -> bool:
+    """Whether it writes to an argument or returns a view of one."""
+    return any(argument.alias_info for argument in op._schema.arguments)
+
+
+def forget_kernels(op: OpOverload) -> None:
+    """Tracing dispatches in Python, and remembers which kernel it found."""
+    op._dispatch_cache.clear()

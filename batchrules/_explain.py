@@ -1,0 +1,51 @@
+"""`python -m batchrules explain OP`, which prints an op's chain."""
+
+import difflib
+
+from batchrules._core import registry, schemas
+
+
+def ops_named(name: str) -> list[str]:
+    """The overloads that a name may mean, however it is spelt. Raises if there is none."""
+    short = name.strip().removeprefix("torch.ops.").removeprefix("torch.")
+    known = schemas.all_names()
+    namespace, dot, rest = short.partition(".")
+    if "::" not in short:
+        is_namespace = dot and any(op.startswith(f"{namespace}::") for op in known)
+        short = f"{namespace}::{rest}" if is_namespace else f"aten::{short}"
+    if short.endswith(".default"):
+        found = [op for op in known if op == short.removesuffix(".default")]
+    else:
+        found = sorted(op for op in known if op == short or op.startswith(f"{short}."))
+    if found:
+        return found
+    close = difflib.get_close_matches(short, known, cutoff=0.8)
+    hint = f" Did you mean {' or '.join(close)}?" if close else ""
+    raise ValueError(f"there is no op {name!r}.{hint}")
+
+
+def explain(name: str) -> str:
+    """For a name with several overloads, those that have a rule of ours, or else all."""
+    ops = ops_named(name)
+    return "\n\n".join(map(_describe, [op for op in ops if registry.chain(op)] or ops))
+
+
+def _describe(op: str) -> str:
+    rows = [
+        f"  {link.stage.name.lower():14}{link.family:18}{link.language:8}{link.file}"
+        for link in registry.chain(op)
+    ]
+    with registry.disabled():
+        return "\n".join([op, *rows, f"  {'stock':14}{_what_stock_does(op)}"])
+
+
+def _what_stock_does(op: str) -> str:
+    if op.startswith("batchrules::"):
+        return "nothing: the op is ours"
+    if schemas.has_kernel(op, "FuncTorchBatched") or schemas.has_kernel(op, "FuncTorchVmapMode"):
+        under_vmap = "has a batch rule"
+    elif schemas.has_kernel(op, "FuncTorchBatchedDecomposition"):
+        return "takes it apart into other ops"
+    else:
+        under_vmap = "has no batch rule"
+    return under_vmap + "; grad and jvp take it apart into other ops" * schemas.is_composite(op)

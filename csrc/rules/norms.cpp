@@ -1,0 +1,21 @@
+// Group norm on strided input. The other rules for norms are in fallbacks/norms.py.
+#include "core/plumbing.h"
+
+namespace batchrules {
+namespace {
+
+// Torch's definition asks whether a strided input is channels-last, a question that vmap refuses.
+bool contiguous_input(const c10::OperatorHandle& op, Stack& stack) {
+  c10::IValue& input = arguments(op, stack)[0];
+  if (input.toTensor().suggest_memory_format() == at::MemoryFormat::Contiguous) return false;
+  const Tensor dense = input.toTensor().contiguous();
+  if (dense.suggest_memory_format() != at::MemoryFormat::Contiguous) return false;
+  input = dense;
+  op.callBoxed(stack);
+  return true;
+}
+
+const Family family("norms", {decompose<contiguous_input>("group_norm")});
+
+}  // namespace
+}  // namespace batchrules
