@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils import checkpoint
 
-from batchrules import _native
+from batchrules._build import loader
 from batchrules._core.hooks import skip_in_higher_order_ops
 
-_library = ctypes.PyDLL(str(_native.PATH))
+_library = loader.library
 _library.batchrules_begin_attempt.restype = _library.batchrules_end_attempt.restype = None
 _hooks = torch.library.Library("_batchrules", "IMPL")
 skip_in_higher_order_ops("TESTING_ONLY_GenericMode")  # the key of the watch

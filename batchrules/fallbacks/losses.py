@@ -3,12 +3,11 @@
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from batchrules._core.plumbing import Batched, intercept
 from batchrules._core.transforms import batch_levels
-from batchrules._plumbing import Batched, intercept
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require_range
 from batchrules.fallbacks._shapes import composites
@@ -153,9 +152,6 @@ def smoothed_cross_entropy(
     selects = weight is not None and reduction == MEAN
     if batch_levels(target) <= (set() if selects else batch_levels(scores)):
         return NotImplemented
-    if torch.is_autocast_enabled(scores.device.type):  # which has not seen the call yet
-        scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
-        weight = None if weight is None else weight.to(scores.dtype)
     dim = min(scores.dim() - 1, 1)
     log_probs = scores.log_softmax(dim)
     labelled = aten.nll_loss_nd.default(log_probs, target, weight, reduction, ignore_index)

@@ -1,4 +1,4 @@
-"""Views, their `*_copy` forms that functionalization emits, and joins. See also csrc/views.cpp."""
+"""Views, their `*_copy` forms that functionalization emits, and joins."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._plumbing import Batched, decompose
+from batchrules._core.plumbing import Batched, decompose
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._shapes import composites, shifted, under_vmap
 
@@ -33,10 +33,7 @@ def squeeze_(self: Tensor) -> Tensor:
 def chunk_cat(op: OpOverload, tensors: list[Batched], dim: int, num_chunks: int) -> Any:
     if any(not tensor.rank or (dim < 0 and tensor.rank != tensors[0].rank) for tensor in tensors):
         return NotImplemented
-    dim, size = shifted(dim, tensors[0].rank), tensors[0].batch_size
-    if size == 0:  # the op refuses empty tensors
-        one = op([t.value.new_zeros(1, *t.shape) for t in tensors], dim, num_chunks)
-        return one[:0]
+    dim = shifted(dim, tensors[0].rank)
     return op([tensor.front() for tensor in tensors], dim, num_chunks)
 
 

@@ -1,0 +1,203 @@
+"""Unwrap, call the rule, wrap: what turns a Python rule into a dispatcher kernel."""
+
+import functools
+import math
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet, _ExcludeDispatchKeyGuard, _functorch
+from torch._ops import OpOverload
+
+from batchrules._core.transforms import inside_level
+
+_BATCHED = DispatchKeySet(DispatchKey.FuncTorchBatched)
+
+
+@dataclass(slots=True)
+class Batched:
+    """A rule's view of a tensor argument or result. With no `bdim`, the examples share `value`."""
+
+    value: Tensor
+    bdim: int | None
+    batch_size: int = 0  # a result need not say
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one example."""
+        sizes = tuple(self.value.shape)
+        return sizes if self.bdim is None else sizes[: self.bdim] + sizes[self.bdim + 1 :]
+
+    @property
+    def rank(self) -> int:
+        """The rank of one example."""
+        return self.value.dim() - (self.bdim is not None)
+
+    def aligned(self, rank: int = 0) -> Tensor:
+        """Ready to broadcast: the batch dim, of size 1 if shared, then size-1 dims up to `rank`."""
+        if self.bdim is None:
+            value = self.value.unsqueeze(0)
+        else:
+            value = self.value.movedim(self.bdim, 0) if self.bdim else self.value
+        for _ in range(rank - self.rank):
+            value = value.unsqueeze(1)
+        return value
+
+    def front(self, rank: int = 0) -> Tensor:
+        """As `aligned`, with a shared value expanded to the batch size."""
+        value = self.aligned(rank)
+        return value.expand(self.batch_size, *value.shape[1:]) if self.bdim is None else value
+
+    def flat(self) -> Tensor:
+        """One row for each example."""
+        return self.front().reshape(self.batch_size, math.prod(self.shape))
+
+
+@dataclass(frozen=True)
+class decompose:
+    """A rule that rewrites the op in others, which vmap then batches by their own rules.
+
+    `fn` takes the op's arguments as one example sees them, and returns its result.
+    """
+
+    fn: Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class intercept:
+    """As `decompose`, but under every transform, even a lone `grad`, and before any sees the call.
+
+    This is the way to replace a composite op, which `grad` takes apart before vmap sees it. The
+    derivative is that of `fn`. If `fn` calls the op itself, it gets the next rule of the chain.
+    """
+
+    fn: Callable[..., Any]
+
+
+# A plain callable is a batch rule: rule(op, *args, **kwargs), with a Batched for each tensor. It
+# returns the op's results, each a Batched or a tensor whose first dim is the batch. Any rule may
+# return NotImplemented, which leaves the call to the next link of the op's chain.
+Entry = Callable[..., Any] | decompose | intercept
+
+
+def install(
+    library: torch.library.Library, op: OpOverload, key: str, run: Callable[..., Any]
+) -> None:
+    """Puts `run` before the op's present kernel, which gets the calls that `run` declines."""
+    # A composite kernel cannot be asked for by its key, but it is what the CPU runs.
+    asked = "CPU" if key == "CompositeImplicitAutograd" else key
+    following = torch.library.get_kernel(op, getattr(DispatchKey, asked))  # quicker than by name
+
+    def kernel(keys: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+        # The dispatcher drops trailing arguments that equal their defaults.
+        positional, keyword = _defaults(op)
+        result = run(*args, *positional[len(args) :], **(keyword | kwargs))
+        return following.call_boxed(keys, *args, **kwargs) if result is NotImplemented else result
+
+    library.impl(op, kernel, key, with_keyset=True, allow_override=True)
+
+
+class _Running(threading.local):
+    now = False
+
+
+def declining_own_calls(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """For a rule that comes before the transforms, and so would meet its own call of the op."""
+    running = _Running()
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if running.now:
+            return NotImplemented
+        running.now = True
+        try:
+            return fn(*args, **kwargs)
+        finally:
+            running.now = False
+
+    return run
+
+
+@functools.cache
+def _defaults(op: OpOverload) -> tuple[list[Any], dict[str, Any]]:
+    arguments = op._schema.arguments
+    return (
+        [a.default_value for a in arguments if not a.kwarg_only],
+        {a.name: a.default_value for a in arguments if a.kwarg_only},
+    )
+
+
+def run_batched(
+    op: OpOverload, rule: Callable[..., Any] | decompose, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Runs a rule for the innermost vmap, from the dispatcher's key for batch rules."""
+    interpreter = _functorch.peek_interpreter_stack()
+    if interpreter is None:
+        raise RuntimeError(
+            f"{op.name()}: a tensor has escaped from inside a vmap. "
+            "Return it from the mapped function instead of storing it."
+        )
+    level = interpreter.level()
+    batch_size = _functorch.CVmapInterpreterPtr(interpreter).batchSize()
+    any_batched = False
+
+    def unwrap(arg: Any) -> Any:
+        nonlocal any_batched
+        if isinstance(arg, Tensor):
+            value, bdim = _functorch._unwrap_batched(arg, level)
+            any_batched |= bdim is not None
+            return Batched(value, bdim, batch_size)
+        return [unwrap(item) for item in arg] if isinstance(arg, list) else arg
+
+    unwrapped = [unwrap(arg) for arg in args]
+    unwrapped_kwargs = {name: unwrap(arg) for name, arg in kwargs.items()}
+    if any_batched and isinstance(rule, decompose):
+        return rule.fn(*args, **kwargs)
+    with _ExcludeDispatchKeyGuard(_BATCHED):
+        if not any_batched:  # only an outer vmap batches these
+            return op(*args, **kwargs)
+        assert not isinstance(rule, decompose)
+        result = rule(op, *unwrapped, **unwrapped_kwargs)
+    if result is not NotImplemented and torch.Tag.inplace in op.tags:
+        return args[0]
+    return _wrap(result, level)
+
+
+def run_batched_early(
+    op: OpOverload, rule: Callable[..., Any], level: int, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Runs a batch rule for the vmap at `level`, ahead of the transforms inside that vmap.
+
+    Those see nothing of it, so the result has no derivative for them.
+    """
+    stack = _functorch.get_interpreter_stack()
+    batch_size = _functorch.CVmapInterpreterPtr(stack[level - 1]).batchSize()
+
+    def unwrap(arg: Any) -> Any:
+        if not isinstance(arg, Tensor):
+            return [unwrap(item) for item in arg] if isinstance(arg, list) else arg
+        return Batched(*_functorch._unwrap_batched(inside_level(arg, level), level), batch_size)
+
+    unwrapped = [unwrap(arg) for arg in args]
+    unwrapped_kwargs = {name: unwrap(arg) for name, arg in kwargs.items()}
+    layers = [_functorch.pop_dynamic_layer_stack() for _ in stack[level - 1 :]]
+    try:
+        result = rule(op, *unwrapped, **unwrapped_kwargs)
+    finally:
+        for layer in reversed(layers):
+            _functorch.push_dynamic_layer_stack(layer)
+    return _wrap(result, level)
+
+
+def _wrap(result: Any, level: int) -> Any:
+    if isinstance(result, Tensor):
+        return _functorch._add_batch_dim(result, 0, level)
+    if isinstance(result, Batched):
+        if result.bdim is None:
+            return result.value
+        return _functorch._add_batch_dim(result.value, result.bdim, level)
+    if isinstance(result, tuple | list):
+        return tuple(_wrap(item, level) for item in result)
+    return result

@@ -1,0 +1,165 @@
+"""Every op's chain, and the process-wide switch that installs them."""
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+import torch.compiler.config
+
+from batchrules._build import loader
+from batchrules._core import native, plumbing, schemas
+from batchrules._core.chains import Link, Stage, native_links
+
+
+class Rule(NamedTuple):
+    """One line of `rules()`."""
+
+    op: str  # as the dispatcher names it: "aten::ctc_loss.Tensor"
+    family: str
+    language: str  # "C++" or "Python"
+
+
+class _Installed:
+    """Links that are in the dispatcher. Each lies on top of the next of its chain."""
+
+    def __init__(self, links: Iterable[Link]) -> None:
+        self._libraries: dict[str, torch.library.Library] = {}  # by namespace
+        self._slots: list[native.Slot] = []
+        self._ops = set()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for link in reversed(_in_order(links)):
+                op = schemas.find(link.op)
+                if op is not None:  # a user's op may have been deleted
+                    self._ops.add(op)
+                    self._install(op, link)
+        self._forget_kernels()
+
+    def _install(self, op: torch._ops.OpOverload, link: Link) -> None:
+        for key, kernel in link.kernels.items():
+            gate = self._slot(link.op, key) if link.stage == Stage.FORWARD_MODE else None
+            if isinstance(kernel, int):
+                self._slot(link.op, key).install_link(kernel)
+            else:
+                if op.namespace not in self._libraries:
+                    self._libraries[op.namespace] = torch.library.Library(op.namespace, "IMPL")
+                plumbing.install(self._libraries[op.namespace], op, key, kernel)
+            if gate:
+                gate.install_gate(only_if_traced=not isinstance(kernel, int))
+
+    def _slot(self, op: str, key: str) -> native.Slot:
+        self._slots.append(native.Slot(op, key))
+        return self._slots[-1]
+
+    def _forget_kernels(self) -> None:
+        for op in self._ops:
+            schemas.forget_kernels(op)
+
+    def remove(self) -> None:
+        for library in self._libraries.values():
+            library._destroy()
+        for slot in self._slots:
+            slot.close()
+        self._forget_kernels()
+
+
+def _in_order(links: Iterable[Link]) -> list[Link]:
+    return sorted(links, key=lambda link: (link.op, link.stage))
+
+
+def _is_permanent(link: Link) -> bool:
+    """Direct calls and exported programs need the rules of our own ops with the rules off too."""
+    return link.op.startswith("batchrules::") and link.language == "C++"
+
+
+_lock = threading.RLock()
+_links = native_links()  # among those of one op and stage, the first is met first
+_permanent = _Installed(filter(_is_permanent, _links))
+_switched: _Installed | None = None
+_enabled = _eager = False
+# The switch before each open `disabled` block. One stack, as threads leave theirs in any order.
+_suspended: list[tuple[bool, bool]] = []
+followers: list[Callable[[bool], None]] = []  # are told whenever the rules go on or off
+
+
+def enable(eager: bool = False) -> None:
+    """Turn the rules on, as importing batchrules does.
+
+    With `eager=True`, `F.ctc_loss` outside transforms also runs on our kernel. The latest call
+    decides, so a plain `enable()` turns that off again.
+    """
+    _switch(True, bool(eager))
+
+
+def disable() -> None:
+    """Turn the rules off, which restores stock's kernels."""
+    _switch(False, False)
+
+
+def is_enabled() -> bool:
+    """Whether the rules are on."""
+    return _enabled
+
+
+@contextlib.contextmanager
+def disabled() -> Iterator[None]:
+    """Run a block on stock's kernels, in every thread, then put the switch back as it was."""
+    with _lock:
+        _suspended.append((_enabled, _eager))
+        disable()
+    try:
+        yield
+    finally:
+        with _lock:
+            _switch(*_suspended.pop())
+
+
+def rules() -> list[Rule]:
+    """Every link of every chain as `(op, family, language)`, whether the rules are on or off.
+
+    They are sorted by op, and an op's links are in the order in which a call meets them.
+    """
+    return [Rule(link.op, link.family, link.language) for link in _in_order(_links)]
+
+
+def chain(op: str) -> list[Link]:
+    return _in_order(link for link in _links if link.op == op)
+
+
+def add(links: Iterable[Link]) -> None:
+    """Each goes first in its stage."""
+    with _lock, disabled():
+        _links[:0] = links
+
+
+def remove(link: Link) -> None:
+    with _lock, disabled():
+        _links[:] = [each for each in _links if each is not link]
+
+
+def _switch(enabled: bool, eager: bool) -> None:
+    global _enabled, _eager, _switched
+    with _lock:
+        if (enabled, eager) == (_enabled, _eager):
+            return
+        if _switched:
+            _switched.remove()
+        wanted = (x for x in _links if not _is_permanent(x) and (eager or x.stage != Stage.EAGER))
+        _switched = _Installed(wanted) if enabled else None
+        _enabled, _eager = enabled, eager
+        for follower in followers:
+            follower(enabled)
+        _tag_compile_caches()
+
+
+def _tag_compile_caches() -> None:
+    """torch.compile's caches on disk are keyed by the user's code alone, before any rule has run.
+
+    Without a tag, a process that lacks batchrules could be handed code that calls our ops.
+    """
+    users_tag = torch.compiler.config.cache_key_tag.partition("+libbatchrules")[0]
+    ours = f"+{loader.PATH.stem}-{_eager}" if _enabled else ""
+    torch.compiler.config.cache_key_tag = users_tag + ours

@@ -1,0 +1,73 @@
+// The transforms come before autocast, which would see only the parts of an op that a rule, ours or
+// stock's, has taken apart. This stage lets autocast see the whole op first.
+#include <ATen/autocast_mode.h>
+#include <c10/util/ScopeExit.h>
+
+#include "core/plumbing.h"
+
+namespace batchrules {
+namespace {
+
+using c10::DispatchKey;
+
+// The key of the autocast that applies to a call, if that is on.
+std::optional<DispatchKey> autocast_key(const c10::OperatorHandle& op, const Stack& stack) {
+  const auto args = torch::jit::last(stack, op.schema().arguments().size());
+  const auto tensor = std::ranges::find_if(args, &c10::IValue::isTensor);
+  if (tensor == args.end()) return std::nullopt;
+  const Tensor& first = tensor->toTensor();
+  if (!first.defined() || !(first.is_cpu() || first.is_cuda())) return std::nullopt;
+  const DispatchKey key = first.is_cpu() ? DispatchKey::AutocastCPU : DispatchKey::AutocastCUDA;
+  return c10::impl::tls_is_dispatch_key_excluded(key) ? std::nullopt : std::optional(key);
+}
+
+bool autocast_first(const c10::OperatorHandle& op, Stack& stack) {
+  const auto key = autocast_key(op, stack);
+  if (!key || !op.hasKernelForDispatchKey(*key)) return false;
+  // A cast made here may be wrapped by a transform, and must not outlive it in autocast's cache.
+  const auto restore = c10::make_scope_exit([cached = at::autocast::is_autocast_cache_enabled()] {
+    at::autocast::set_autocast_cache_enabled(cached);
+  });
+  at::autocast::set_autocast_cache_enabled(false);
+  op.callBoxedForDispatchKey(*key, stack);  // casts, and calls the op again with autocast off
+  return true;
+}
+
+// Stock batches these as matrix products, which autocast narrows even if it leaves the op alone.
+bool autocast_or_not(const c10::OperatorHandle& op, Stack& stack) {
+  const auto key = autocast_key(op, stack);
+  if (!key || op.hasKernelForDispatchKey(*key)) return autocast_first(op, stack);
+  const c10::impl::ExcludeDispatchKeyGuard off(*key);
+  op.callBoxed(stack);
+  return true;
+}
+
+constexpr const char* kAutocastOps =
+    // Products, which autocast narrows.
+    "addbmm addmm baddbmm bmm conv1d conv1d.padding conv2d conv2d.padding conv3d conv3d.padding "
+    "conv_transpose1d conv_transpose2d.input conv_transpose3d.input linalg_vecdot linear matmul mm "
+    "prelu "
+    // Losses, which it widens, as it does the rest.
+    "binary_cross_entropy binary_cross_entropy_with_logits cosine_embedding_loss "
+    "cross_entropy_loss hinge_embedding_loss huber_loss kl_div l1_loss margin_ranking_loss "
+    "mse_loss multi_margin_loss multilabel_margin_loss nll_loss nll_loss2d poisson_nll_loss "
+    "smooth_l1_loss soft_margin_loss triplet_margin_loss "
+    "fft_fft fft_fft2 fft_fftn fft_hfft fft_ifft fft_ifft2 fft_ifftn fft_ihfft fft_irfft "
+    "fft_irfft2 fft_irfftn fft_rfft fft_rfft2 fft_rfftn stft stft.center "
+    "cdist inverse linalg_cholesky linalg_cond linalg_cond.p_str linalg_eigh linalg_eigvals "
+    "linalg_eigvalsh linalg_inv linalg_matrix_rank.atol_rtol_float "
+    "linalg_matrix_rank.atol_rtol_tensor linalg_solve linalg_svd linalg_svdvals linalg_tensorinv "
+    "linalg_tensorsolve lu_solve _lu_with_info pinverse svd trace "
+    "adaptive_avg_pool3d nanquantile nanquantile.scalar quantile quantile.scalar "
+    // Ops that we intercept.
+    "_native_multi_head_attention conv_tbc ctc_loss.IntList ctc_loss.Tensor gru_cell index_put "
+    "lstm_cell max_unpool2d max_unpool3d rnn_relu_cell rnn_tanh_cell scaled_dot_product_attention";
+
+const Family family("autocast",
+                    {
+                        intercept<autocast_first>(kAutocastOps, {Stage::kAutocast}),
+                        intercept<autocast_or_not>("addmv dot mv vdot", {Stage::kAutocast}),
+                    });
+
+}  // namespace
+}  // namespace batchrules
