@@ -1,5 +1,7 @@
 """What has been released keeps working: public names, and the ops that exported programs name."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -31,3 +33,11 @@ def test_every_op_is_listed_and_accepts_its_released_calls():
     for old in map(torch._C.parse_schema, SCHEMAS):
         assert current.pop((old.name, old.overload_name)).is_backward_compatible_with(old)
     assert not current, "add new ops to released_schemas.txt"
+
+
+@pytest.mark.parametrize(
+    ("path", "name"), [("_ctc.loss", "CTCLoss"), ("_per_sample", "ClippedGrad")]
+)
+def test_a_pickle_finds_a_class_where_it_was_released(path, name):
+    code = f"import pickle; print(pickle.loads(b'cbatchrules.{path}\\n{name}\\n.').__name__)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == name

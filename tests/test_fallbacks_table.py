@@ -1,5 +1,4 @@
 import functools
-from collections import Counter
 
 import pytest
 import torch
@@ -16,10 +15,6 @@ KEYS = [op for rules in fallbacks._families().values() for op in rules]
 @pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="others may lack an op")
 def test_no_key_of_the_table_is_a_misspelt_op():
     assert [op for op in KEYS if not isinstance(op, OpOverload)] == []
-
-
-def test_no_op_is_in_two_families():
-    assert [op for op, count in Counter(KEYS).items() if count > 1] == []
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def has_kernel(name: str, key: str) -> bool:
 
 def is_composite(name: str) -> bool:
     """Whether torch defines it by other ops, into which `grad` and `jvp` take it apart."""
-    return has_kernel(name, _COMPOSITE) and not has_kernel(name, "Autograd")
+    return has_kernel(name, _COMPOSITE) and not has_kernel(name, "CPU")
 
 
 def composite_kernel(op: OpOverload) -> Callable[..., Any]:

@@ -75,7 +75,9 @@ def _kernels(op: OpOverload, rule: Entry) -> dict[str, Callable[..., Any]]:
     if isinstance(rule, intercept):
         return {BEFORE_TRANSFORMS: plumbing.declining_own_calls(rule.fn)}
     name = op.name()
-    in_vmap = {IN_VMAP: functools.partial(plumbing.run_batched, op, rule)}
+    in_vmap: dict[str, Callable[..., Any]] = {
+        IN_VMAP: functools.partial(plumbing.run_batched, op, rule)
+    }
     # Such an op is gone, or has become others, before the call comes to a vmap.
     intercepted = any(link.stage == Stage.INTERCEPT for link in registry.chain(name))
     if not (schemas.is_composite(name) or intercepted or _has_users_intercept(name)):

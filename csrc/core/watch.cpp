@@ -1,10 +1,12 @@
 // Tells Python what the dispatcher does on this thread, and on autograd's threads on its behalf.
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/functorch/BatchedFallback.h>
 #include <ATen/record_function.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <atomic>
 #include <memory>
+#include <set>
 #include <string>
 #include <string_view>
 
@@ -20,23 +22,60 @@ std::atomic<Listener> on_fallback, on_op;
 // A warning is the one sign that every loop gives, in both vmaps, whether it is the default kernel
 // or a stock rule calls it. Each of torch's entry points brings its own warning handler, so ours is
 // put in front again for the span of each op.
-struct FallbackFilter final : at::ObserverContext, c10::WarningHandler {
+class FallbackFilter final : public at::ObserverContext, c10::WarningHandler {
+ public:
+  explicit FallbackFilter(const at::RecordFunction& call) {
+    if (caller_ && caller_->looping_) note_part(call);
+  }
+
+  ~FallbackFilter() override { innermost_ = caller_; }
+
+ private:
   void process(const c10::Warning& warning) override {
     constexpr std::string_view lead = "batching rule for ";
     const std::string& text = warning.msg();
     const size_t found = text.find(lead);
     if (found == std::string::npos || !text.starts_with("There is a performance drop")) {
-      return outer->process(warning);
+      return outer_->process(warning);
     }
     const size_t start = found + lead.size();
-    on_fallback.load()(text.substr(start, text.find(". ", start) - start).c_str());
+    const std::string op = text.substr(start, text.find(". ", start) - start);
+    on_fallback.load()(op.c_str());
+    looping_ = this;
+    named_ = {op};
   }
 
-  c10::WarningHandler* outer = c10::WarningUtils::get_warning_handler();
-  c10::WarningUtils::WarningHandlerGuard guard{this};
+  // Under grad a composite op that loops is taken apart, and its parts loop in its place. So those
+  // of them that lack a rule are named too.
+  void note_part(const at::RecordFunction& call) {
+    using c10::DispatchKey;
+    const auto name = call.operator_name();
+    const auto op = name ? c10::Dispatcher::singleton().findSchema(*name) : std::nullopt;
+    if (!op) return;
+    if (op->hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd)) {
+      looping_ = caller_->looping_;
+      return;
+    }
+    const auto& arguments = op->schema().arguments();
+    const bool needs_rule = !arguments.empty() && arguments[0].type() == c10::TensorType::get() &&
+                            !op->hasKernelForDispatchKey(DispatchKey::FuncTorchBatched) &&
+                            !op->hasKernelForDispatchKey(DispatchKey::FuncTorchVmapMode);
+    if (!needs_rule || caller_ == caller_->looping_) return;
+    const auto [part, is_new] = caller_->looping_->named_.insert(c10::toString(*name));
+    if (is_new) on_fallback.load()(part->c_str());
+  }
+
+  static inline thread_local FallbackFilter* innermost_ = nullptr;
+  FallbackFilter* const caller_ = std::exchange(innermost_, this);
+  FallbackFilter* looping_ = nullptr;  // the looping call, if only composite ops lie in between
+  std::set<std::string> named_;
+  c10::WarningHandler* outer_ = c10::WarningUtils::get_warning_handler();
+  c10::WarningUtils::WarningHandlerGuard guard_{this};
 };
 
-Context filter_fallbacks(const at::RecordFunction&) { return std::make_unique<FallbackFilter>(); }
+Context filter_fallbacks(const at::RecordFunction& call) {
+  return std::make_unique<FallbackFilter>(call);
+}
 
 // Below the last transform the key is off, so what a backend's kernel calls is left out.
 Context report_op(const at::RecordFunction& call) {

@@ -55,14 +55,6 @@ def test_a_product_by_index_has_per_sample_gradients(reduce, zeros):
     assert_vmap_matches_loop(fn, rand(2), T([0, 1, 0, 0]), source)
 
 
-def test_the_examples_must_agree_on_whether_two_zeros_meet_in_a_product():
-    loss = lambda source: torch.ones(2).scatter_reduce(0, T([0, 0, 1]), source, "prod").sum()
-    grads = vmap(torch.func.grad(loss))
-    assert grads(T([[0.0, 0, 2], [0, 0, 3]])).tolist() == [[0, 0, 1]] * 2
-    with pytest.raises(RuntimeError, match=r"examples disagree.*batchrules\.vmap"):
-        grads(T([[1.0, 2, 2], [0, 0, 3]]))
-
-
 def test_an_assertion_covers_every_example():
     def positive(x):
         torch._assert_async(x > 0, "not positive")

@@ -1,0 +1,81 @@
+"""`scatter_reduce` and `index_reduce` with "prod", where several factors may be zero.
+
+Torch's backward looks for such zeros, to forbid a second backward. That needs the examples to
+agree, and under `torch.func.grad` the second backward silently gives zeros.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch._ops import OpOverload
+
+from batchrules._core import transforms
+from batchrules._core.plumbing import intercept
+from batchrules.fallbacks._aten import aten
+
+Reduction = Callable[[Tensor, Tensor], Tensor]  # of self and the source
+
+
+def _product(product: Reduction, total: Reduction, *factors: Tensor) -> Tensor:
+    """Torch multiplies only the factors that are not zero.
+
+    The product of up to three zeros is a polynomial in the sums of their powers (Newton's
+    identities). That of more has no derivative below the fourth.
+    """
+    others = product(*(x.where(x != 0, 1) for x in factors))
+    count = total(*((x == 0).to(x.dtype) for x in factors))
+    zeros = [x.where(x == 0, 0) for x in factors]
+    p1, p2, p3 = (total(*(x**power for x in zeros)) for power in (1, 2, 3))
+    terms: list[Any] = [1, p1, (p1**2 - p2) / 2, (p1**3 - 3 * p1 * p2 + 2 * p3) / 6]
+    result = others * sum([(count == n) * term for n, term in enumerate(terms)])
+    # The other factors may overflow where the whole product does not.
+    return result.where(~result.isnan(), product(*(x.detach() for x in factors)))
+
+
+def _needs_care(reduce: str, source: Tensor) -> bool:
+    """One plain `grad` is right as it is, and faster."""
+    kinds = transforms.kinds()
+    return reduce == "prod" and source.is_floating_point() and "Grad" in kinds and len(kinds) > 1
+
+
+def scatter_reduce(
+    self: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool
+) -> Any:
+    if not _needs_care(reduce, source):
+        return NotImplemented
+
+    def by(how: str) -> Reduction:
+        return lambda x, y: x.scatter_reduce(dim, index, y, how, include_self=include_self)
+
+    return _product(by("prod"), by("sum"), self, source)
+
+
+def index_reduce(
+    self: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool
+) -> Any:
+    if not _needs_care(reduce, source):
+        return NotImplemented
+
+    def total(x: Tensor, y: Tensor) -> Tensor:
+        return (x if include_self else x.index_fill(dim, index.long(), 0)).index_add(dim, index, y)
+
+    product = lambda x, y: x.index_reduce(dim, index, y, "prod", include_self=include_self)
+    return _product(product, total, self, source)
+
+
+def _in_place(op: OpOverload) -> intercept:
+    def fn(self: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, **how: bool) -> Any:
+        if not _needs_care(reduce, source):
+            return NotImplemented
+        return self.copy_(op(self, dim, index, source, reduce, **how))
+
+    return intercept(fn)
+
+
+RULES = {
+    aten.scatter_reduce.two: intercept(scatter_reduce),
+    aten.scatter_reduce_.two: _in_place(aten.scatter_reduce.two),
+    aten.index_reduce.default: intercept(index_reduce),
+    aten.index_reduce_.default: _in_place(aten.index_reduce.default),
+}
