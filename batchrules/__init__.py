@@ -6,7 +6,7 @@ from batchrules._control_flow import methods as _methods  # noqa: F401 (it follo
 from batchrules._control_flow.vmap import vmap
 from batchrules._core.registry import disable, disabled, enable, is_enabled, rules
 from batchrules._ops.ctc import CTCLoss, ctc_loss
-from batchrules._per_sample import clipped_grad, per_sample_grad
+from batchrules._per_sample import clipped_grad, grad_dots, grad_norms, per_sample_grad
 
 __all__ = [
     "CTCLoss",
@@ -17,6 +17,8 @@ __all__ = [
     "disabled",
     "enable",
     "fallbacks",
+    "grad_dots",
+    "grad_norms",
     "is_enabled",
     "per_sample_grad",
     "rules",

@@ -69,11 +69,12 @@ CONTENDERS: dict[str, Callable[[Workload], Run]] = {
     "floor": floor,
 }
 OURS = ("ours", "per_sample_grad")
+WITH_RULES = (*OURS, "norms", "formed", "dots", "formed dots")  # the others are in clipping.py
 PER_SAMPLE = (*OURS, "loop", "stock", "opacus")
 
 
 def kernels(name: str) -> contextlib.AbstractContextManager:
-    return contextlib.nullcontext() if name in OURS else batchrules.disabled()
+    return contextlib.nullcontext() if name in WITH_RULES else batchrules.disabled()
 
 
 def norms(grads: dict[str, Tensor]) -> Tensor:

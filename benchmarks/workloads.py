@@ -171,7 +171,10 @@ class Workload:
     batch: tuple[Tensor, ...]
 
     def params(self) -> dict[str, Tensor]:
-        return {name: p.detach() for name, p in self.model.named_parameters()}
+        return {name: p.detach() for name, p in self.trainable().items()}
+
+    def trainable(self) -> dict[str, Tensor]:
+        return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
 
     def example_loss(self, params: dict[str, Tensor], *example: Tensor) -> Tensor:
         model = lambda *inputs: functional_call(self.model, params, inputs)
@@ -189,9 +192,7 @@ class Workload:
 
     def summed(self, *batch: Tensor) -> dict[str, Tensor]:
         """The ordinary gradient of a batch."""
-        return torch.autograd.grad(
-            self.loss(self.model, *batch), dict(self.model.named_parameters())
-        )
+        return torch.autograd.grad(self.loss(self.model, *batch), self.trainable())
 
 
 def transcribed(model: nn.Module, shape: tuple[int, ...], labels: int) -> Workload:

@@ -32,6 +32,9 @@ class Splitter(Protocol):
     def refuse(self, reason: str) -> NoReturn:
         """Only a loop can run it."""
 
+    def limit(self, examples: int | None) -> None:
+        """No more than so many fit in memory."""
+
 
 class _Splitters(threading.local):
     def __init__(self) -> None:

@@ -22,6 +22,7 @@ class Arguments:
     leaves: list[Any]
     dims: list[int | None]
     rebuild: Callable[[Sequence[Any]], Any]  # from leaves to what the function is called with
+    structure: pytree.TreeSpec
     keywords: Any = None  # a pytree that the function gets besides
 
     @classmethod
@@ -35,7 +36,9 @@ class Arguments:
     ) -> "Arguments":
         """`structure` is that of a tuple of arguments."""
         is_flat = structure.num_nodes == structure.num_children + 1 == len(leaves) + 1
-        return cls(size, leaves, dims, tuple if is_flat else structure.unflatten, keywords)
+        return cls(
+            size, leaves, dims, tuple if is_flat else structure.unflatten, structure, keywords
+        )
 
     def __post_init__(self) -> None:
         # The place among the leaves, the tensor and the batch dim of each batched argument.

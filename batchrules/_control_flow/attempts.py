@@ -55,7 +55,7 @@ class Attempt:
             stop_at_generator=draws.randomness != "error" and not self.follows_draws,
             batched_origins=hints.batched_origins,
         )
-        self._draws = draws
+        self._hints, self._draws = hints, draws
         self._reason = ""
 
     @property
@@ -75,6 +75,13 @@ class Attempt:
     def refuse(self, reason: str) -> NoReturn:
         self._judge(Verdict.REFUSED, reason)
         raise Abandoned
+
+    def limit(self, examples: int | None) -> None:
+        """From now on the function runs on at most so many at once."""
+        self._hints.most_at_once = examples
+        if examples and self.size > examples:
+            self._judge(Verdict.TOO_LARGE, "")
+            raise Abandoned
 
     def _judge(self, verdict: Verdict, reason: str) -> bool:
         """The first verdict stands."""

@@ -1,6 +1,7 @@
 """Runs a function on a batch, in groups of examples that agree, and in a loop as a last resort."""
 
 import contextlib
+import itertools
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -117,6 +118,8 @@ class Call:
             if self._gave_up:
                 reason = group if group.reason else self._gave_up
                 self._to_loop.append(_Group(group.rows, group.tape, reason.reason, reason.line))
+            elif len(group.rows) > (self._hints.most_at_once or len(group.rows)):
+                pending += reversed(_in_parts(group, self._hints.most_at_once or 1))
             elif self._budget.needs_an_example and group.rows[2:]:
                 self._loop([_part(group, [0])])
                 pending.append(_part(group, list(range(1, len(group.rows)))))
@@ -131,6 +134,9 @@ class Call:
         while True:
             attempt = Attempt(group.rows, self._hints, self._draws)
             attempt.run(self._batched, self._arguments, self._edited, group.tape)
+            if attempt.verdict == Verdict.TOO_LARGE:
+                self._draws.rewind()
+                return [group]
             if not self._learn(attempt):
                 break
             self._draws.rewind()
@@ -262,6 +268,13 @@ class _Disagreement(str):
 def _part(group: _Group, places: list[int]) -> _Group:
     rows = [group.rows[place] for place in places]
     return _Group(rows, group.tape and rows_of(group.tape, places), group.reason, group.line)
+
+
+def _in_parts(group: _Group, most: int) -> list[_Group]:
+    size = len(group.rows)
+    count = -(-size // most)
+    bounds = [size * i // count for i in range(count + 1)]
+    return [_part(group, list(range(*pair))) for pair in itertools.pairwise(bounds)]
 
 
 def _why_not(attempt: Attempt) -> str:

@@ -16,6 +16,7 @@ class Hints:
     gathers_indices: bool | None = None  # whether it has x[label]; None until that is tried
     last_resort: tuple[str, str] | None = None  # why and where, if the last call mostly looped
     calls_to_loop: int = 0  # before batching it is tried again
+    most_at_once: int | None = None  # examples, if memory limits them
     warned: set[str] = field(default_factory=set)
 
     def batch_origin(self, origin: bytes) -> bool:

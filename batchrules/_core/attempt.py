@@ -31,6 +31,7 @@ class Verdict(enum.IntEnum):
     FRESH_WRITE = 4
     ARGUMENT_WRITE = 5
     GENERATOR = 6
+    TOO_LARGE = 7  # set by Python alone
 
 
 class Record(ctypes.Structure):

@@ -1,5 +1,6 @@
 """Reads autograd's state, and the graph that it has recorded."""
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,8 @@ import torch
 from torch import Tensor
 from torch._functorch.eager_transforms import _vjp_with_argnums
 from torch.autograd.graph import Node
+
+from batchrules._build import loader
 
 _C: Any = torch._C  # its stubs lack some of the names used here
 
@@ -88,3 +91,55 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
 def version(tensor: Tensor) -> int:
     """Goes up with each edit in place."""
     return tensor._version
+
+
+def recorded(loss_fn: Callable[..., Any], params: Any, *example: Any) -> tuple[Any, Any, Any]:
+    """The forward half of `value_and_grad`: the loss and the leaves of its graph, and the aux.
+
+    `torch.autograd.grad` works on those two, under vmap too. Pass what it saved through `plain`.
+    """
+    graph = []
+
+    def keeping(params: Any, *example: Any) -> Any:
+        loss, aux = loss_fn(params, *example)
+        graph.extend([loss, params])
+        return loss, aux
+
+    vjp: Any = _vjp_with_argnums
+    aux = vjp(keeping, params, *example, argnums=0, has_aux=True)[2]
+    return graph[0], graph[1], aux
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """A tensor of a recorded graph, cut off from it."""
+    return _C._functorch.unwrap_if_dead(tensor).detach()
+
+
+def saved(node: Node, name: str) -> Any:
+    """What the node keeps for its backward, under the name that its formula uses."""
+    return _signed(getattr(node, f"_saved_{name}"))
+
+
+def _signed(value: Any) -> Any:
+    """Torch hands over a negative integer as an unsigned one."""
+    if type(value) is tuple:
+        return tuple(map(_signed, value))
+    return value - (1 << 64) if type(value) is int and value >> 63 == 1 else value
+
+
+def result_shape(node: Node, number: int = 0) -> tuple[int, ...]:
+    """Of the op's result with this number."""
+    return tuple(node._input_metadata[number].shape)
+
+
+def isolate_hooks(tensor: Tensor) -> set[int]:
+    """The numbers of the nodes behind `tensor` that have hooks. Each now gets its own gradients."""
+    numbers: set[int] = set()
+    _isolate_hooks(tensor._cdata, _Listener(numbers.add))
+    return numbers
+
+
+_Listener = ctypes.PYFUNCTYPE(None, ctypes.c_uint64)
+_isolate_hooks = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, _Listener)(
+    ("batchrules_isolate_hooks", loader.library)
+)

@@ -117,3 +117,11 @@ def kinds() -> list[str]:
     The one at index i has level i + 1.
     """
     return [interpreter.key().name for interpreter in _functorch.get_interpreter_stack() or ()]
+
+
+def share_memory(first: Tensor, second: Tensor) -> bool:
+    """For plain tensors: whether they have one storage."""
+    return bool(_C._is_alias_of(first, second))
+
+
+without_autocast = _C._DisableAutocast

@@ -1,4 +1,4 @@
-"""Norms and the clipped sum of one chunk of per-sample gradients."""
+"""Norms and clipped sums of gradients that have been formed, with the examples in dim 0."""
 
 import functools
 import math
@@ -6,6 +6,8 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
+
+Limit = float | list[float]  # on the norm over all parameters, or on that of each
 
 # vector_norm adds in sequence, so its float32 error grows with the length of a row.
 _BLOCK = 1024
@@ -16,69 +18,84 @@ def norm_dtype(tensors: Iterable[Tensor]) -> torch.dtype:
     return functools.reduce(torch.promote_types, (t.dtype for t in tensors), torch.float).to_real()
 
 
-def clip_and_sum(
-    grads: list[Tensor], max_norm: float, may_branch: bool
-) -> tuple[list[Tensor], Tensor]:
-    """The sum of the examples' clipped gradients, in float32 at least, and their norms.
+def sum_dtype(param: Tensor, norms: torch.dtype) -> torch.dtype:
+    return torch.promote_types(param.dtype, norms)
 
-    Each of `grads` has the examples in dim 0. `may_branch` allows a look at their values.
+
+def squared_norms(grad: Tensor, dtype: torch.dtype) -> Tensor:
+    """In float64, from squares in `dtype`, which may leave its range."""
+    parts = _norms_of_blocks(_rows(grad, dtype))
+    return (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).double().square().sum(1)
+
+
+def added_to(total: Tensor | None, grad: Tensor, scales: Tensor) -> Tensor:
+    """`total` plus each example's gradient times its scale. It may be edited in place."""
+    rows, order = _rows(grad, scales.dtype), _memory_order(grad)
+    scales, dims = scales.to(rows.device, rows.dtype), [dim - 1 for dim in order]
+    if total is not None and (in_order := total.permute(dims)).is_contiguous():
+        in_order.view(-1).addmv_(rows.T, scales)
+        return total
+    part = (scales @ rows).view([grad.shape[dim] for dim in order])
+    part = part.movedim(list(range(len(dims))), dims)
+    return part if total is None else total.add_(part)
+
+
+def clip_and_sum(grads: list[Tensor], limit: Limit | None) -> tuple[list[Tensor], Tensor]:
+    """The sums, if there is a limit, and the norms. A gradient that is not finite adds nothing.
+
+    It works in units of each example's largest entry, where nothing overflows or underflows.
     """
     dtype = norm_dtype(grads)
-    if may_branch:
-        norms = _norms(_rows(grad, dtype) for grad in grads)
-        weights = (max_norm / norms).clamp(max=1)
-        tiny = torch.finfo(dtype).tiny
-        # Both hold unless a gradient is not finite, or its squares have left the dtype's range.
-        if ((norms > tiny**0.25) & (weights > tiny)).all():
-            return [_weighted_sum(grad, weights) for grad in grads], norms
-    return _clip_and_sum_rescaled(grads, max_norm, dtype)
-
-
-def _clip_and_sum_rescaled(
-    grads: list[Tensor], max_norm: float, dtype: torch.dtype
-) -> tuple[list[Tensor], Tensor]:
-    """Works in units of each example's largest entry, where nothing overflows or underflows."""
-    peaks = [_rows(grad.detach(), dtype).abs().amax(1) for grad in grads if grad.numel()]
-    peak = torch.stack(peaks).amax(0)
+    peak = _peak(grads, dtype)
     finite = peak.isfinite()
+    sums, norms = _clip_together(grads, None if isinstance(limit, list) else limit, finite, peak)
+    if isinstance(limit, list):
+        for grad, bound in zip(grads, limit, strict=True):
+            sums += _clip_together([grad], bound, finite, _peak([grad], dtype))[0]
+    return sums, torch.where(finite, norms.clamp(max=torch.finfo(dtype).max), peak)
+
+
+def _peak(grads: list[Tensor], dtype: torch.dtype) -> Tensor:
+    peaks = [_rows(grad.detach(), dtype).abs().amax(1) for grad in grads if grad.numel()]
+    return torch.stack(peaks).amax(0) if peaks else grads[0].new_zeros(len(grads[0]), dtype=dtype)
+
+
+def _clip_together(
+    grads: list[Tensor], limit: float | None, finite: Tensor, peak: Tensor
+) -> tuple[list[Tensor], Tensor]:
     unit = torch.where(finite & (peak > 0), peak, 1)
 
     def rescaled(grad: Tensor) -> Tensor:
         return torch.where(_column(finite, grad), grad, 0) / _column(unit, grad)
 
-    lengths = _norms(_rows(rescaled(grad), dtype) for grad in grads)
+    lengths = _norms(_rows(rescaled(grad), peak.dtype) for grad in grads)
     norms = lengths * unit
-    too_long = norms > max_norm
-    weights = torch.where(too_long, max_norm / torch.where(too_long, lengths, 1), unit)
-    sums = [(rescaled(grad) * _column(weights, grad)).sum(0) for grad in grads]
-    return sums, torch.where(finite, norms.clamp(max=torch.finfo(dtype).max), peak)
+    if limit is None:
+        return [], norms
+    too_long = norms > limit
+    weights = torch.where(too_long, limit / torch.where(too_long, lengths, 1), unit)
+    return [(rescaled(grad) * _column(weights, grad)).sum(0) for grad in grads], norms
+
+
+def _norms_of_blocks(rows: Tensor) -> list[Tensor]:
+    norm, whole = torch.linalg.vector_norm, rows.shape[1] // _BLOCK * _BLOCK
+    if not whole:
+        return [norm(rows, dim=1, keepdim=True)]
+    parts = [norm(rows[:, :whole].unflatten(1, (-1, _BLOCK)), dim=2)]
+    return parts if whole == rows.shape[1] else [*parts, norm(rows[:, whole:], dim=1, keepdim=True)]
 
 
 def _norms(matrices: Iterable[Tensor]) -> Tensor:
     """The norm of each row of the matrices set side by side."""
-    norm = torch.linalg.vector_norm
-    parts = []
-    for rows in matrices:
-        whole = rows.shape[1] // _BLOCK * _BLOCK
-        if whole:
-            parts.append(norm(rows[:, :whole].unflatten(1, (-1, _BLOCK)), dim=2))
-        parts.append(norm(rows[:, whole:], dim=1, keepdim=True))
-    partial = torch.cat(parts, dim=1)
-    return norm(partial, dim=1) if partial.shape[1] <= _BLOCK else _norms([partial])
-
-
-def _weighted_sum(grad: Tensor, weights: Tensor) -> Tensor:
-    rows, order = _rows(grad, weights.dtype), _memory_order(grad)
-    total = rows.new_empty(rows.shape[1])
-    torch.mv(rows.T, weights.to(rows.dtype), out=total)  # autocast leaves out= calls alone
-    total = total.view([grad.shape[dim] for dim in order])
-    return total.movedim(list(range(len(order))), [dim - 1 for dim in order])
+    parts = torch.cat([part for rows in matrices for part in _norms_of_blocks(rows)], dim=1)
+    return torch.linalg.vector_norm(parts, dim=1) if parts.shape[1] <= _BLOCK else _norms([parts])
 
 
 def _rows(grad: Tensor, dtype: torch.dtype) -> Tensor:
     """One row for each example, in memory order: a linear layer's gradient comes transposed."""
-    rows = grad.permute(0, *_memory_order(grad)).reshape(len(grad), math.prod(grad.shape[1:]))
-    return rows.to(torch.promote_types(grad.dtype, dtype))
+    if grad.dim() != 2:
+        grad = grad.permute(0, *_memory_order(grad)).reshape(len(grad), math.prod(grad.shape[1:]))
+    return grad if grad.dtype == dtype else grad.to(torch.promote_types(grad.dtype, dtype))
 
 
 def _memory_order(grad: Tensor) -> list[int]:

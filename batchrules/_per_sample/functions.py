@@ -1,30 +1,26 @@
-"""`per_sample_grad` and `clipped_grad`."""
+"""The public gradient functions."""
 
-import contextlib
-import numbers
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, get_args
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from batchrules._control_flow.arguments import Arguments, Rows
-from batchrules._control_flow.attempts import Result
-from batchrules._control_flow.draws import Draws
-from batchrules._control_flow.groups import Call, Sink
-from batchrules._control_flow.hints import hints_for
-from batchrules._control_flow.results import Stack
-from batchrules._control_flow.vmap import check_chunk_size
-from batchrules._core import hooks, mapping, transforms
-from batchrules._core.plumbing import Batched
-from batchrules._per_sample import advice
-from batchrules._per_sample.clipping import clip_and_sum, norm_dtype
-from batchrules._per_sample.gradient import Gradient, Outcome
-from batchrules._per_sample.inputs import Params, describe, flatten_batch, flatten_params
-
-Randomness = Literal["error", "different", "same"]
+from batchrules._core import hooks
+from batchrules._per_sample import sinks
+from batchrules._per_sample.clipping import Limit, norm_dtype
+from batchrules._per_sample.inputs import (
+    Params,
+    check_max_norm,
+    describe,
+    flatten_batch,
+    flatten_max_norm,
+    flatten_params,
+)
+from batchrules._per_sample.job import Job, Randomness, can_read_values
+from batchrules._per_sample.measuring import Totals
+from batchrules._per_sample.pairing import all_products
 
 
 class ClippedGrad(NamedTuple):
@@ -59,13 +55,13 @@ def per_sample_grad(
         has_aux: `loss_fn` returns `(loss, aux)`, where `aux` is a pytree of tensors, and the result
             is `(grads, aux)` with each tensor of `aux` stacked. An empty batch has None for `aux`.
     """
-    job = _Job("per_sample_grad", loss_fn, chunk_size, randomness, progress, has_aux)
+    job = Job("per_sample_grad", loss_fn, chunk_size, randomness, progress, has_aux)
 
     def gradients(params: Any, *batch: Any) -> Any:
         weights, examples = flatten_params(job.name, params), flatten_batch(job.name, batch)
         if examples.size == 0:
             return job.with_aux(weights.like([x.new_zeros(0, *x.shape) for x in weights.leaves]))
-        stack = _Stacked(job.name, examples.size, has_aux, keep_layout=chunk_size is None)
+        stack = sinks.Stacked(job.name, examples.size, has_aux, keep_layout=chunk_size is None)
         job.run(weights, examples, stack)
         aux = stack.aux.result() if has_aux else None
         return job.with_aux(weights.like(stack.grads.result()), aux)
@@ -75,7 +71,7 @@ def per_sample_grad(
 
 def clipped_grad(
     loss_fn: Callable[..., Any],
-    max_norm: float,
+    max_norm: Any,
     chunk_size: int | None = None,
     *,
     randomness: Randomness = "error",
@@ -84,157 +80,110 @@ def clipped_grad(
 ) -> Callable[..., Any]:
     """Make a function of `(params, *batch)` that returns `(grads, norms, losses)`.
 
-    `grads` is the sum of the examples' gradients, each first scaled down to an L2 norm of at most
-    `max_norm` over all of `params`; `math.inf` clips nothing. A gradient that is not finite adds
-    nothing, and its entry in `norms` is inf or NaN. An empty batch gives zeros. Only one chunk of
-    gradients is in memory at a time.
+    `grads` is shaped like `params`, and is the sum of the examples' clipped gradients. `norms`, from
+    before clipping, and `losses` have shape (B,). A gradient that is not finite adds nothing, and
+    its norm is inf or NaN. An empty batch gives zeros. It costs little more than one ordinary
+    backward pass, because a large weight's gradient is never formed for each example.
+
+    Args:
+        max_norm: Each example's gradient is scaled down to at most this L2 norm, taken over all of
+            `params`; `math.inf` clips nothing. A pytree of numbers like `params` clips each
+            parameter on its own, and `norms` is still over all of them.
 
     The other arguments are those of `per_sample_grad`. With `has_aux=True` the result is
     `((grads, norms, losses), aux)`.
     """
-    job = _Job("clipped_grad", loss_fn, chunk_size, randomness, progress, has_aux)
-    if isinstance(max_norm, bool) or not isinstance(max_norm, numbers.Real):
-        raise TypeError(f"clipped_grad: max_norm must be a number, but is {describe(max_norm)}.")
-    if not max_norm > 0:
-        raise ValueError(f"clipped_grad: max_norm must be positive, but is {max_norm}.")
+    job = Job("clipped_grad", loss_fn, chunk_size, randomness, progress, has_aux)
+    check_max_norm(job.name, max_norm)
 
     def clipped(params: Any, *batch: Any) -> Any:
         weights, examples = flatten_params(job.name, params), flatten_batch(job.name, batch)
-        if examples.size == 0:
-            empty = weights.leaves[0].new_zeros(0, dtype=norm_dtype(weights.leaves))
-            zeros = pytree.tree_map(torch.zeros_like, params)
-            return job.with_aux(ClippedGrad(zeros, empty, empty.clone()))
-        total = _ClippedSum(job.name, examples.size, float(max_norm))
-        job.run(weights, examples, total)
-        grads = [_laid_out_as(*pair) for pair in zip(weights.leaves, total.sums, strict=True)]
-        norms, losses, aux = total.rest.result()
+        limit = flatten_max_norm(job.name, max_norm, weights)
+        sums, norms, losses, aux = _measure(job, weights, examples, limit)
+        grads = [_laid_out_as(*pair) for pair in zip(weights.leaves, sums, strict=True)]
         return job.with_aux(ClippedGrad(weights.like(grads), norms, losses), aux)
 
     return hooks.never_compiled(clipped)
 
 
-@dataclass(frozen=True)
-class _Job:
-    """What the two functions share: the checks of their options, and the walk over a batch."""
+def grad_norms(
+    loss_fn: Callable[..., Any],
+    chunk_size: int | None = None,
+    *,
+    randomness: Randomness = "error",
+    progress: bool = False,
+    has_aux: bool = False,
+) -> Callable[..., Any]:
+    """Make a function of `(params, *batch)` that returns each example's gradient norm.
 
-    name: str
-    loss_fn: Callable[..., Any]
-    chunk_size: int | None
-    randomness: Randomness
-    progress: bool
-    has_aux: bool
+    The result has shape (B,), and is the `norms` of `clipped_grad`, for less than one ordinary
+    backward pass. The arguments are those of `per_sample_grad`.
+    """
+    job = Job("grad_norms", loss_fn, chunk_size, randomness, progress, has_aux)
 
-    def __post_init__(self) -> None:
-        name = self.name
-        if not callable(self.loss_fn):
-            raise TypeError(f"{name}: loss_fn must be callable, but is {describe(self.loss_fn)}.")
-        check_chunk_size(name, self.chunk_size)
-        if self.randomness not in get_args(Randomness):
-            raise ValueError(
-                f"{name}: randomness must be one of {get_args(Randomness)}, "
-                f"but is {self.randomness!r}."
-            )
+    def norms(params: Any, *batch: Any) -> Any:
+        weights, examples = flatten_params(job.name, params), flatten_batch(job.name, batch)
+        _, norms, _, aux = _measure(job, weights, examples, limit=None)
+        return job.with_aux(norms, aux)
 
-    def with_aux(self, result: Any, aux: Any = None) -> Any:
-        return (result, aux) if self.has_aux else result
-
-    def run(self, params: Params, examples: Arguments, sink: Sink) -> None:
-        """Hands `sink` an `Outcome` for each group or example, and frees it before the next."""
-        hints = hints_for(self.loss_fn, self.name)
-        advice.check_params(self.name, params, hints)
-        gradient = Gradient(self.name, self.loss_fn, self.has_aux, params, examples.leaves)
-        draws = Draws(self.randomness, params.leaves + examples.leaves)
-        # An enclosing grad or jvp would take a result with no graph for a constant.
-        with (
-            contextlib.nullcontext() if transforms.is_differentiated() else torch.no_grad(),
-            _with_progress(sink, examples.size, self.progress) as sink,
-        ):
-            call = Call(
-                self.name, gradient.transformed, gradient.looped, examples, draws, hints, sink
-            )
-            call.run(self.chunk_size)
-        if not gradient.params_were_read:
-            advice.params_were_not_read(self.name, hints)
+    return hooks.never_compiled(norms)
 
 
-class _Stacked:
-    """Stacks the gradients and the aux."""
+def grad_dots(
+    loss_fn: Callable[..., Any],
+    chunk_size: int | None = None,
+    *,
+    randomness: Randomness = "error",
+    progress: bool = False,
+) -> Callable[..., Tensor]:
+    """Make a function of `(params, batch, other)` that returns inner products of gradients.
 
-    def __init__(self, name: str, size: int, has_aux: bool, keep_layout: bool) -> None:
-        self._has_aux = has_aux
-        self.grads, self.aux = Stack(name, size, keep_layout=keep_layout), Stack(name, size)
+    `batch` and `other` are each a tuple of `loss_fn`'s arguments, with B and M examples. Entry
+    (i, j) of the (B, M) result is the inner product, over all of `params`, of the gradients of
+    `batch`'s example i and `other`'s example j. The gradients of the smaller batch are held
+    throughout, as factors where those are smaller. The arguments are those of `per_sample_grad`.
+    """
+    job = Job("grad_dots", loss_fn, chunk_size, randomness, progress, has_aux=False)
 
-    def add_group(self, rows: Rows, result: Result) -> None:
-        grads, _, aux = pytree.tree_unflatten(result.leaves, result.structure)
-        self.grads.add_group(rows, Result(grads, mapping.list_of(len(grads))))
-        if self._has_aux:
-            self.aux.add_group(rows, Result(*pytree.tree_flatten(aux)))
+    def products(params: Any, batch: tuple[Any, ...], other: tuple[Any, ...]) -> Tensor:
+        weights = flatten_params(job.name, params)
+        for name, value in (("batch", batch), ("other", other)):
+            if not isinstance(value, tuple | list):
+                raise TypeError(
+                    f"grad_dots: {name} must be a tuple of loss_fn's arguments, but is "
+                    f"{describe(value)}. Write one argument as (x,)."
+                )
+        first = flatten_batch(job.name, tuple(batch))
+        second = flatten_batch(job.name, tuple(other), called="other")
+        if first.size < second.size:
+            return all_products(job, weights, second, first).T.contiguous()
+        return all_products(job, weights, first, second)
 
-    def add_example(self, row: int, result: Outcome) -> None:
-        grads, _, aux = result
-        self.grads.add_leaves(row, grads, mapping.list_of(len(grads)))
-        if self._has_aux:
-            self.aux.add_example(row, aux)
-
-
-class _ClippedSum:
-    """Adds up the clipped gradients, and stacks the norms, the losses and the aux in `rest`."""
-
-    def __init__(self, name: str, size: int, max_norm: float) -> None:
-        self._max_norm = max_norm
-        self.sums: list[Tensor] = []
-        self.rest = Stack(name, size)
-
-    def add_group(self, rows: Rows, result: Result) -> None:
-        grads, losses, aux = pytree.tree_unflatten(result.leaves, result.structure)
-        norms = Batched(self._add([grad.front() for grad in grads]), 0)
-        self.rest.add_group(rows, Result(*pytree.tree_flatten((norms, losses, aux))))
-
-    def add_example(self, row: int, result: Outcome) -> None:
-        grads, loss, aux = result
-        self.rest.add_example(row, (self._add([grad[None] for grad in grads])[0], loss, aux))
-
-    def _add(self, grads: list[Tensor]) -> Tensor:
-        may_branch = not (transforms.is_transformed() or transforms.is_traced())
-        sums, norms = clip_and_sum(grads, self._max_norm, may_branch=may_branch)
-        if not self.sums:
-            self.sums = sums
-        elif may_branch:
-            for total, part in zip(self.sums, sums, strict=True):
-                total += part
-        else:  # an enclosing vmap may batch one group's sum and not another's
-            self.sums = [total + part for total, part in zip(self.sums, sums, strict=True)]
-        return norms
+    return hooks.never_compiled(products)
 
 
-def _laid_out_as(param: Tensor, grad: Tensor) -> Tensor:
+def _measure(
+    job: Job, params: Params, examples: Arguments, limit: Limit | None
+) -> tuple[list[Tensor | None], Tensor, Tensor, Any]:
+    """The clipped sums, the norms, the losses and the aux."""
+    totals = Totals(params.leaves, limit)
+    if examples.size == 0:
+        empty = params.leaves[0].new_zeros(0, dtype=norm_dtype(params.leaves))
+        return totals.sums, empty, empty.clone(), None
+
+    def add(grads: Any, rows: Rows) -> Tensor:
+        return totals.add(grads, len(rows)) if can_read_values() else totals.add_carefully(grads)
+
+    sink = sinks.Reduced(job.name, examples.size, params.leaves, add)
+    job.run(params, examples, sink)
+    return totals.sums, *sink.rest.result()
+
+
+def _laid_out_as(param: Tensor, grad: Tensor | None) -> Tensor:
     """With the dtype and strides of `param`, which fused optimizers take for granted."""
+    if grad is None:
+        return torch.zeros_like(param)
     if grad.dtype == param.dtype and grad.stride() == param.stride():
         return grad
     strides = torch.empty_like(param, device="meta").stride()
     return grad.new_empty_strided(param.shape, strides, dtype=param.dtype).copy_(grad)
-
-
-@dataclass
-class _Progress:
-    sink: Sink
-    advance: Callable[[int], object]
-
-    def add_group(self, rows: Rows, result: Result) -> None:
-        self.sink.add_group(rows, result)
-        self.advance(len(rows))
-
-    def add_example(self, row: int, result: Any) -> None:
-        self.sink.add_example(row, result)
-        self.advance(1)
-
-
-@contextlib.contextmanager
-def _with_progress(sink: Sink, total: int, show: bool) -> Iterator[Sink]:
-    if not show:
-        yield sink
-        return
-    from tqdm.auto import tqdm  # slow to import
-
-    with tqdm(total=total, unit="example") as bar:
-        yield _Progress(sink, bar.update)

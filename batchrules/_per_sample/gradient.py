@@ -8,12 +8,20 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from batchrules._control_flow.agreement import splitters
 from batchrules._core import autograd, swaps, transforms
 from batchrules._core.attempt import Record
+from batchrules._per_sample.factors.graph import Graph
 from batchrules._per_sample.inputs import Params, describe, leaf_name
 from batchrules._per_sample.recomputation import modules_rewound
 
-Outcome = tuple[list[Tensor], Tensor, Any]  # a gradient for each parameter, the loss and the aux
+# A gradient for each parameter, the loss and the aux. After `keep_factors`, a gradient may also be a
+# list of terms, or None for zeros.
+Outcome = tuple[list[Any], Tensor, Any]
+
+# With no chunk_size, gradients that have no factors may take so much for all examples at once, or
+# half as much as the parameters if that is more.
+FORMED_BYTES = 24 << 20
 
 
 class Gradient:
@@ -32,33 +40,61 @@ class Gradient:
         self._is_differentiated = transforms.is_differentiated()
         self._batch_is_special = any(x.requires_grad or x.is_inference() for x in batch)
         self._leaves: list[Tensor] = []
+        self._keeps_factors = self._limits_memory = False
 
-    def transformed(self, example: tuple[Any, ...]) -> Outcome:
-        def loss_and_aux(leaves: list[Tensor], *example: Any) -> tuple[Tensor, Any]:
-            loss, aux = self._loss(leaves, example)
-            self.params_were_read |= transforms.depends_on_inputs(loss)
-            return loss, aux
+    def keep_factors(self, limit_memory: bool) -> None:
+        self._keeps_factors, self._limits_memory = True, limit_memory
 
-        loss, grads, aux = autograd.value_and_grad(loss_and_aux, self._params.leaves, *example)
+    def batched(self, example: tuple[Any, ...]) -> Outcome:
+        if not self._keeps_factors:
+            return self._transformed(example)
+        attempt = splitters.by_level[transforms.current_level()]
+        loss, leaves, aux = autograd.recorded(self._loss_of, self._params.leaves, *example)
+        graph = Graph(loss, leaves, attempt.size)
+        attempt.limit(self._most_at_once(graph.unfactorable_bytes))
+        grads = graph.backward(retain_graph=False)
+        aux = pytree.tree_map(Tensor.detach, aux) if self._has_aux else aux
+        return grads, autograd.plain(loss), aux
+
+    def _most_at_once(self, bytes_each: int) -> int | None:
+        if not (self._limits_memory and bytes_each):
+            return None
+        allowed = max(
+            FORMED_BYTES, sum(leaf.numel() * leaf.itemsize for leaf in self._params.leaves) // 2
+        )
+        return max(allowed // bytes_each, 2)
+
+    def _transformed(self, example: tuple[Any, ...]) -> Outcome:
+        loss, grads, aux = autograd.value_and_grad(self._loss_of, self._params.leaves, *example)
         if self._has_aux and not self._is_differentiated:  # it may hold a parameter as it is
             aux = pytree.tree_map(Tensor.detach, aux)
         return grads, loss, aux
 
+    def _loss_of(self, leaves: list[Tensor], *example: Any) -> tuple[Tensor, Any]:
+        loss, aux = self._loss(leaves, example)
+        self.params_were_read |= transforms.depends_on_inputs(loss)
+        return loss, aux
+
     def looped(self, example: tuple[Any, ...]) -> Outcome:
         if transforms.is_transformed():
-            return self.transformed(example)
+            return self._transformed(example)
         with torch.inference_mode(False), torch.enable_grad():
             if self._batch_is_special:
                 example = pytree.tree_map_only(Tensor, _cut_off, example)
             self._renew_leaves()
             with swaps.recorded() as swapped, (watch := Record()):
                 loss, aux = self._loss(self._leaves, example)
-            found = _backward(loss, self._leaves, swapped if watch.may_be_recomputed else None)
+            found: list[Any]
+            if self._keeps_factors and not watch.may_be_recomputed:
+                with torch.no_grad():
+                    found = Graph(loss, self._leaves, examples=1).backward(retain_graph=True)
+            else:
+                found = _backward(loss, self._leaves, swapped if watch.may_be_recomputed else None)
         self.params_were_read |= any(grad is not None for grad in found)
-        grads = [
-            torch.zeros_like(leaf) if grad is None else grad.to_dense() if grad.is_sparse else grad
-            for leaf, grad in zip(self._leaves, found, strict=True)
-        ]
+        grads = [x.to_dense() if isinstance(x, Tensor) and x.is_sparse else x for x in found]
+        if not self._keeps_factors:
+            pairs = zip(self._leaves, grads, strict=True)
+            grads = [torch.zeros_like(leaf) if grad is None else grad for leaf, grad in pairs]
         return grads, loss.detach(), pytree.tree_map(Tensor.detach, aux) if self._has_aux else aux
 
     def _renew_leaves(self) -> None:

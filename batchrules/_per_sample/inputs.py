@@ -1,6 +1,7 @@
 """Checks and flattens what a gradient function is called with."""
 
 import copy
+import numbers
 from collections import UserDict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from batchrules._control_flow.arguments import Arguments
+from batchrules._per_sample.clipping import Limit
 
 
 def describe(value: Any) -> str:
@@ -47,21 +49,47 @@ def flatten_params(name: str, tree: Any) -> Params:
     return params
 
 
-def flatten_batch(name: str, batch: tuple[Any, ...]) -> Arguments:
+def check_max_norm(name: str, max_norm: Any) -> None:
+    for place, leaf in enumerate(pytree.tree_leaves(max_norm)):
+        is_number = isinstance(leaf, numbers.Real) and not isinstance(leaf, bool)
+        if not (is_number and leaf > 0):
+            where = f"{name}: {leaf_name('max_norm', max_norm, place)}"
+            if is_number:
+                raise ValueError(f"{where} must be positive, but is {leaf}.")
+            raise TypeError(f"{where} must be a number, but is {describe(leaf)}.")
+
+
+def flatten_max_norm(name: str, max_norm: Any, params: Params) -> Limit:
+    if isinstance(max_norm, numbers.Real):
+        return float(max_norm)
+    given = dict(pytree.tree_leaves_with_path(max_norm))
+    paths = dict(pytree.tree_leaves_with_path(params.like(params.leaves)))
+    for path in (*paths, *given):
+        if (path in given) != (path in paths):
+            has, lacks = ("max_norm", "params") if path in given else ("params", "max_norm")
+            raise ValueError(
+                f"{name}: max_norm must be one number, or have one for each tensor of params, but "
+                f"there is a {has}{pytree.keystr(path)} and no {lacks}{pytree.keystr(path)}."
+            )
+    return [float(given[path]) for path in paths]
+
+
+def flatten_batch(name: str, batch: tuple[Any, ...], called: str = "batch") -> Arguments:
     tree = _open_mappings(batch)
     leaves, structure = pytree.tree_flatten(tree)
     if not leaves:
-        raise TypeError(f"{name}: no batch was given. Call it as f(params, *batch).")
+        usage = "f(params, batch, other)" if name == "grad_dots" else "f(params, *batch)"
+        raise TypeError(f"{name}: no {called} was given. Call it as {usage}.")
     for place, leaf in enumerate(leaves):
         if not isinstance(leaf, Tensor) or leaf.dim() == 0:
             raise TypeError(
-                f"{name}: {leaf_name('batch', tree, place)} is {describe(leaf)}, but must be a "
+                f"{name}: {leaf_name(called, tree, place)} is {describe(leaf)}, but must be a "
                 "tensor with the examples in dim 0. Let loss_fn close over what the examples share."
             )
         if len(leaf) != len(leaves[0]):
             raise ValueError(
-                f"{name}: {leaf_name('batch', tree, place)} has {len(leaf)} examples in dim 0, "
-                f"but {leaf_name('batch', tree, 0)} has {len(leaves[0])}."
+                f"{name}: {leaf_name(called, tree, place)} has {len(leaf)} examples in dim 0, "
+                f"but {leaf_name(called, tree, 0)} has {len(leaves[0])}."
             )
     return Arguments.of_tree(len(leaves[0]), leaves, [0] * len(leaves), structure)
 

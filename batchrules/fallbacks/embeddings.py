@@ -194,7 +194,7 @@ def dense_backward(
     return op(terms, places.flatten(), batch * rows, padding, by_freq).view(batch, rows, width)
 
 
-def _bag_of(indices: Tensor, offsets: Tensor, saved: Tensor) -> Tensor:
+def bag_of_each(indices: Tensor, offsets: Tensor, saved: Tensor) -> Tensor:
     """The bag of each index. The forward pass does not always save it."""
     if saved.shape == indices.shape:
         return saved
@@ -222,10 +222,28 @@ def bag_backward(
     padding: int,
 ) -> Tensor:
     _refuse_sparse(sparse)
-    bag_of = _bag_of(indices, offsets, bag_of)
+    bag_of = bag_of_each(indices, offsets, bag_of)
     return bag_dense_backward(
         grad, indices, bag_of, sizes, winners, rows, by_freq, mode, weights, padding
     )
+
+
+def bag_terms(
+    grad: Tensor,
+    indices: Tensor,
+    bag_of: Tensor,
+    sizes: Tensor,
+    mode: int,
+    weights: Tensor | None,
+    padding: int,
+) -> tuple[Tensor, Tensor]:
+    """For a sum or a mean: what each index adds to its row's gradient, and whether it counts."""
+    bags = grad.shape[0]
+    if mode == MEAN:
+        grad = grad / sizes[:bags, None].clamp(min=1)
+    used = (bag_of >= 0) & (bag_of < bags) & (indices != padding)
+    terms = _per_index(grad, bag_of, used)
+    return terms if weights is None else terms * weights.where(used, 0).unsqueeze(1), used
 
 
 def bag_dense_backward(
@@ -245,13 +263,8 @@ def bag_dense_backward(
         filled = sizes[:bags, None] > 0
         grad, winners = grad.where(filled, 0), winners.where(filled, 0).long()
         return grad.new_zeros(rows, width).scatter_add_(0, winners, grad)
-    if mode == MEAN:
-        grad = grad / sizes[:bags, None].clamp(min=1)
-    used = (bag_of >= 0) & (bag_of < bags) & (indices != padding)
+    terms, used = bag_terms(grad, indices, bag_of, sizes, mode, weights, padding)
     indices = indices.where(used, 0).long()
-    terms = _per_index(grad, bag_of, used)
-    if weights is not None:
-        terms = terms * weights.where(used, 0).unsqueeze(1)
     if by_freq:
         counts = indices.new_zeros(rows).scatter_add(0, indices, used.long())
         terms = terms / counts.gather(0, indices).clamp(min=1).unsqueeze(1)
@@ -267,7 +280,7 @@ def bag_weights_backward(
     mode: int,
     padding: int,
 ) -> Tensor:
-    bag_of = _bag_of(indices, offsets, bag_of)
+    bag_of = bag_of_each(indices, offsets, bag_of)
     used = (bag_of >= 0) & (bag_of < grad.shape[0]) & (indices != padding)
     found = F.embedding(indices.where(used, 0), table)
     return (_per_index(grad, bag_of, used) * found).sum(1).where(used, 0)

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <mutex>
+#include <unordered_set>
 
 namespace batchrules {
 namespace {
@@ -122,7 +123,34 @@ struct AutogradKernel final : c10::OperatorKernel {
   std::shared_ptr<const Derivatives> derivatives;
 };
 
+struct CopyGradients final : torch::autograd::FunctionPreHook {
+  variable_list operator()(const variable_list& grads) override {
+    variable_list copies;
+    for (const Tensor& grad : grads) copies.push_back(grad.defined() ? grad.clone() : grad);
+    return copies;
+  }
+};
+
 }  // namespace
+
+// Python calls this through ctypes, since it cannot see a node's hooks. A hook may edit its
+// gradient in place, and another branch of the graph may hold the same tensor.
+extern "C" C10_EXPORT void batchrules_isolate_hooks(c10::TensorImpl* root,
+                                                    void (*listener)(uint64_t number)) {
+  const Tensor tensor(c10::intrusive_ptr<c10::TensorImpl>::reclaim_copy(root));
+  std::vector<torch::autograd::Node*> pending{tensor.grad_fn().get()};
+  std::unordered_set<torch::autograd::Node*> seen{nullptr};
+  while (!pending.empty()) {
+    torch::autograd::Node* node = pending.back();
+    pending.pop_back();
+    if (!seen.insert(node).second || node->num_outputs() == 0) continue;
+    for (const auto& edge : node->next_edges()) pending.push_back(edge.function.get());
+    auto& first = node->tensor_pre_hooks();
+    if (first.empty() && node->pre_hooks().empty() && node->post_hooks().empty()) continue;
+    first.insert(first.begin(), std::make_unique<CopyGradients>());
+    listener(node->sequence_nr());
+  }
+}
 
 void record(Derivatives derivatives, const Call& call) {
   const auto asks = [](const c10::IValue& arg) {

@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 
 import batchrules
 from batchrules import clipped_grad, per_sample_grad
+from batchrules._per_sample.measuring import Totals
 
 both = pytest.mark.parametrize(
     "make",
@@ -173,17 +174,17 @@ def test_randomness_is_an_error_by_default(make):
 
 
 def test_each_chunk_is_freed_before_the_next_starts(monkeypatch):
-    seen, real = [], batchrules._per_sample.functions.clip_and_sum
+    seen, real = [], Totals.add
 
-    def watching(grads, *args, **kwargs):
+    def watching(totals, grads, count):
         seen.extend(weakref.ref(g.untyped_storage()) for g in grads)
-        return real(grads, *args, **kwargs)
+        return real(totals, grads, count)
 
     def fn(w, x):
         assert all(storage() is None for storage in seen)
         return dot(w, x)
 
-    monkeypatch.setattr(batchrules._per_sample.functions, "clip_and_sum", watching)
+    monkeypatch.setattr(Totals, "add", watching)
     clipped_grad(fn, 1.0, 2)(rand(3), rand(6, 3))
     assert len(seen) == 3
 

@@ -1,0 +1,130 @@
+"""Inner products between the gradients of two groups of examples."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from batchrules._per_sample.factors.factored import MEMORY_COST, Factored, Piece
+from batchrules._per_sample.factors.terms import Lookup
+from batchrules._per_sample.measuring import Gradients
+
+# Elements of one operand, or of one matrix of products between positions, that are held at once.
+ELEMENTS_AT_ONCE = 1 << 24
+
+
+def inner_products(first: Gradients, second: Gradients, zeros: Tensor) -> Tensor:
+    """`zeros` has the result's shape and dtype: a row for each example of `first`."""
+    total = zeros
+    for a, b in zip(first, second, strict=True):
+        if a is not None and b is not None:
+            total = total + _of_one_parameter(a, b, zeros.dtype).to(zeros.device)
+    return total
+
+
+def _of_one_parameter(a: Tensor | Factored, b: Tensor | Factored, dtype: torch.dtype) -> Tensor:
+    if isinstance(a, Factored) and isinstance(b, Factored) and (pairs := _pairs_of_pieces(a, b)):
+        products = (_of_pieces(x, y, len(a), len(b)) for x, y in pairs)
+        return sum(products, a.param.new_zeros(len(a), len(b), dtype=dtype))
+    columns = [torch.cat([x @ y.T for x in _formed(a, dtype)]) for y in _formed(b, dtype)]
+    return torch.cat(columns, 1)
+
+
+def _formed(grad: Tensor | Factored, dtype: torch.dtype) -> Iterator[Tensor]:
+    """Real matrices with a row for each example, in blocks."""
+    if isinstance(grad, Factored):
+        for rows in _blocks(len(grad), 4 * ELEMENTS_AT_ONCE // grad.param.numel()):
+            yield grad.formed(rows).flatten(1)
+        return
+    real = torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad[..., None]
+    yield real.flatten(1).to(dtype)
+
+
+def _blocks(count: int, step: int) -> list[slice]:
+    return [slice(start, start + max(step, 1)) for start in range(0, count, max(step, 1))]
+
+
+def _pairs_of_pieces(a: Factored, b: Factored) -> list[tuple[Piece, Piece]] | None:
+    """Those with one place, unless forming the gradients is cheaper, or needed."""
+    if a.pieces is None or b.pieces is None:
+        return None
+    if {x.place for x in a.pieces} != {x.place for x in b.pieces}:
+        return None
+    pairs, by_factors, formed = list(zip(a.pieces, b.pieces, strict=True)), 0, 0
+    for x, y in pairs:
+        stacked, m, n = x.place.sizes
+        looked_up = [piece.lookup.steps if piece.lookup else 0 for piece in (x, y)]
+        crossed = x.steps * looked_up[1] + y.steps * looked_up[0]
+        each_pair = x.steps * y.steps * (m + n + MEMORY_COST // 2) + crossed * (n + MEMORY_COST)
+        by_factors += stacked * len(a) * len(b) * each_pair
+        making = len(a) * (x.steps + MEMORY_COST) + len(b) * (y.steps + MEMORY_COST)
+        formed += stacked * m * n * (making + len(a) * len(b))
+    return pairs if by_factors < formed else None
+
+
+def _of_pieces(a: Piece, b: Piece, count: int, others: int) -> Tensor:
+    parts = []
+    if a.dense and b.dense:
+        parts.append(_dense_by_dense(a, b, count, others))
+    if a.lookup and b.lookup:
+        parts.append(_lookup_by_lookup(a.lookup, b.lookup))
+    if a.dense and b.lookup:
+        parts.append(_dense_by_lookup(a, b.lookup, count))
+    if a.lookup and b.dense:
+        parts.append(_dense_by_lookup(b, a.lookup, others).T)
+    return sum(parts[1:], parts[0])
+
+
+def _dense_by_dense(a: Piece, b: Piece, count: int, others: int) -> Tensor:
+    """For each pair of examples, the sum over pairs of positions of two inner products."""
+    stacked, m, n = a.place.sizes
+    # Square blocks of positions that stay in the cache.
+    positions = min(1024, ELEMENTS_AT_ONCE // (stacked * (m + n)))
+    columns = []
+    for theirs in _blocks(others, positions // b.steps):
+        second = [_by_position(side) for side in b.sides(theirs)]
+        rows = []
+        for ours in _blocks(count, positions // a.steps):
+            left, right = (
+                _by_position(x) @ y.mT for x, y in zip(a.sides(ours), second, strict=True)
+            )
+            terms = left.mul_(right).view(stacked, -1, a.steps, left.shape[2]).sum((0, 2))
+            rows.append(terms.unflatten(1, (-1, b.steps)).sum(2))
+        columns.append(torch.cat(rows))
+    return torch.cat(columns, 1)
+
+
+def _by_position(side: Tensor) -> Tensor:
+    return side.transpose(0, 1).flatten(1, 2)
+
+
+def _dense_by_lookup(a: Piece, b: Lookup, count: int) -> Tensor:
+    indices, values = b.indices.flatten(), b.values.flatten(0, 1)
+    rows = []
+    for ours in _blocks(count, ELEMENTS_AT_ONCE // 4 // (a.steps * len(indices))):
+        left, right = (_by_position(side)[0] for side in a.sides(ours))
+        terms = left.index_select(1, indices).mul_(right @ values.T)
+        rows.append(terms.view(-1, a.steps, len(b.indices), b.steps).sum((1, 3)))
+    return torch.cat(rows)
+
+
+def _lookup_by_lookup(a: Lookup, b: Lookup) -> Tensor:
+    """Forms only the rows of the table that both groups have looked up."""
+    used = a.indices.unique()
+    shared = used[torch.isin(used, b.indices)]
+    total = a.values.new_zeros(len(a.indices), len(b.indices))
+    most = ELEMENTS_AT_ONCE // 4 // (max(total.shape) * a.values.shape[2])
+    for rows in _blocks(len(shared), most):
+        first, second = (_rows_of_tables(x, shared[rows]) for x in (a, b))
+        total.addmm_(first, second.T)
+    return total
+
+
+def _rows_of_tables(lookup: Lookup, rows: Tensor) -> Tensor:
+    """These rows, which are sorted, of each example's gradient: (examples, rows * width)."""
+    count, _, width = lookup.values.shape
+    at = torch.searchsorted(rows, lookup.indices).clamp(max=len(rows) - 1)
+    example, step = (rows[at] == lookup.indices).nonzero().unbind(1)
+    tables = lookup.values.new_zeros(count * len(rows), width)
+    tables.index_add_(0, example * len(rows) + at[example, step], lookup.values[example, step])
+    return tables.view(count, -1)

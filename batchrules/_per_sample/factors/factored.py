@@ -1,0 +1,192 @@
+"""The gradients of one parameter for a group of examples, as a sum of terms."""
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from batchrules._per_sample.factors.places import Place, whole
+from batchrules._per_sample.factors.terms import Convolution, Lookup, Product, Term, rows_of
+
+# Both from benchmarks/clipping.py. Writing an element of a gradient and reading it twice takes as
+# long as so many multiplications, and so many elements of a convolution's windows are held at once.
+MEMORY_COST = 128
+WINDOWS_AT_ONCE = 1 << 20
+
+
+class Piece:
+    """The terms that share one place of shape (H, m, n)."""
+
+    def __init__(self, place: Place, terms: list[Term]) -> None:
+        self.place = place
+        products = [term for term in terms if isinstance(term, Product)]
+        lookups = [term for term in terms if isinstance(term, Lookup)]
+        self.dense: list[Product | Convolution] = [x for x in terms if isinstance(x, Convolution)]
+        if products:
+            left, right = zip(*(term.sides() for term in products), strict=True)
+            self.dense.append(Product(place, _cat(left, 2), _cat(right, 2)))
+        self.lookup = None
+        if lookups:
+            indices, values = zip(*((x.indices, x.values) for x in lookups), strict=True)
+            self.lookup = Lookup(place, _cat(indices, 1), _cat(values, 1)).merged()
+        self.steps = sum(term.steps for term in self.dense)
+
+    @property
+    def terms(self) -> list[Term]:
+        return [*self.dense, *([self.lookup] if self.lookup else [])]
+
+    def sides(self, rows: slice) -> tuple[Tensor, Tensor]:
+        """Of all but the lookups: (examples, H, T, m) and (examples, H, T, n)."""
+        pairs = [x._make(_sliced(f, rows) for f in x).sides() for x in self.dense]
+        return _cat([left for left, _ in pairs], 2), _cat([right for _, right in pairs], 2)
+
+    def blocks(self, count: int) -> Iterator[slice]:
+        """Of examples, whose sides and Gram matrices take little memory."""
+        stacked, m, n = self.place.sizes
+        made = m + n if len(self.dense) > 1 or isinstance(self.dense[0], Convolution) else 0
+        step = max(1, WINDOWS_AT_ONCE // (stacked * self.steps * (made + self.steps) or 1))
+        return (slice(start, start + step) for start in range(0, count, step))
+
+    @property
+    def gram_cost(self) -> int:
+        stacked, m, n = self.place.sizes
+        looked_up = self.lookup.steps if self.lookup else 0
+        return stacked * self.steps * (self.steps * (m + n) + looked_up * n)
+
+    def squares(self, count: int) -> tuple[Tensor, Tensor]:
+        """Each example's squared norm, and the size of the numbers whose sum that is."""
+        if self.lookup:
+            lengths = torch.linalg.vector_norm(self.lookup.values, dim=2).double()
+            own = lengths.square().sum(1)
+            if not self.dense:
+                return own, own
+        pairs = [self._dense_squares(rows) for rows in self.blocks(count)]
+        squares, sizes = (_cat(each, 0) for each in zip(*pairs, strict=True))
+        return (squares + own, sizes + own) if self.lookup else (squares, sizes)
+
+    def _dense_squares(self, rows: slice) -> tuple[Tensor, Tensor]:
+        left, right = self.sides(rows)
+        first, second = (_gram(x).double() for x in (left, right))
+        squares = (first * second).sum((1, 2, 3))
+        first, second = first.diagonal(dim1=2, dim2=3), second.diagonal(dim1=2, dim2=3)
+        # One side's squares may underflow though the other side is large enough to make them count.
+        limits = torch.finfo(left.dtype)
+        lost = limits.tiny / limits.eps
+        sizes = ((first + lost) * (second + lost)).sum((1, 2))
+        if self.lookup:
+            indices, values = self.lookup.indices[rows], self.lookup.values[rows]
+            picked = left[:, 0].gather(2, indices[:, None].expand(-1, self.steps, -1))
+            squares += 2 * (picked.double() * (right[:, 0] @ values.mT)).sum((1, 2))
+        return squares, sizes
+
+
+def _sliced(field: object, rows: slice) -> object:
+    return field[rows] if isinstance(field, Tensor) else field
+
+
+def _cat(tensors: tuple[Tensor, ...] | list[Tensor], dim: int) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)
+
+
+def _gram(side: Tensor) -> Tensor:
+    if side.shape[2] == 1:
+        return side.square().sum(3, keepdim=True)
+    return side @ side.mT
+
+
+class Factored:
+    """`terms` have `count` examples in dim 0. Their factors are widened to `dtype`."""
+
+    def __init__(self, param: Tensor, terms: list[Term], count: int, dtype: torch.dtype) -> None:
+        self.param, self.count, self.dtype = param, count, dtype
+        self._given = terms
+        self.terms = [rows_of(term, slice(None), dtype) for term in terms]
+        self.pieces = _pieces(self.terms)
+        if self.pieces is not None:
+            self.terms = [term for piece in self.pieces for term in piece.terms]
+
+    def __len__(self) -> int:
+        return self.count
+
+    def rows(self, rows: slice | Tensor, dtype: torch.dtype | None = None) -> "Factored":
+        terms = [rows_of(term, rows, dtype or self.dtype) for term in self._given]
+        return Factored(self.param, terms, len(terms[0][-1]), dtype or self.dtype)
+
+    @functools.cached_property
+    def is_cheaper_formed(self) -> bool:
+        """Either way a sum over the examples takes one product of the factors."""
+        if self.pieces is None:
+            return True
+        return sum(piece.gram_cost for piece in self.pieces) > MEMORY_COST * self.param.numel()
+
+    @property
+    def may_cancel(self) -> bool:
+        """Whether it has several positions, and Gram matrices that are worth taking."""
+        return not self.is_cheaper_formed and any(
+            piece.steps + bool(piece.lookup) > 1 for piece in self.pieces or ()
+        )
+
+    def squares(self) -> tuple[Tensor, Tensor]:
+        """As `Piece.squares`, in float64. Rounding errs by a share of the second result."""
+        assert self.pieces is not None
+        pairs = [piece.squares(self.count) for piece in self.pieces]
+        squares, sizes = (functools.reduce(torch.add, each) for each in zip(*pairs, strict=True))
+        return squares, sizes
+
+    def formed(self, rows: slice = slice(None)) -> Tensor:
+        """(examples, *the parameter's shape)."""
+        terms = [rows_of(term, rows, self.dtype) for term in self.terms]
+        count, shape = len(terms[0][-1]), self.param.shape
+        if self._is_whole(terms[0].place):
+            total = terms.pop(0).formed().reshape(count, -1).contiguous()
+        else:
+            total = self.param.new_zeros(count, shape.numel(), dtype=self.dtype)
+        for term in terms:
+            view = term.place.of(total)
+            if isinstance(term, Lookup):
+                view[:, 0].scatter_add_(
+                    1, term.indices[..., None].expand_as(term.values), term.values
+                )
+            else:
+                view += term.formed()
+        return total.view(count, *shape)
+
+    def added_to(self, total: Tensor | None, scales: Tensor) -> Tensor:
+        """`total` plus each example's gradient times its scale. It may be edited in place."""
+        overwrite = total is None and self._is_whole(self.terms[0].place)
+        if total is None:
+            make = self.param.new_empty if overwrite else self.param.new_zeros
+            total = make(self.param.shape, dtype=self.dtype)
+        total, scales = total.contiguous(), scales.to(self.param.device, self.dtype)
+        for term in self.terms:
+            term.add_to(term.place.of(total.view(-1)), scales, overwrite)
+            overwrite = False
+        return total
+
+    def is_zero(self) -> Tensor:
+        """For each example: whether a factor of each term is zero throughout."""
+
+        def vanishes(term: Term) -> Tensor:
+            factors = [x for x in term if isinstance(x, Tensor) and x.is_floating_point()]
+            return functools.reduce(torch.logical_or, (~x.flatten(1).any(1) for x in factors))
+
+        return functools.reduce(torch.logical_and, map(vanishes, self.terms))
+
+    def _is_whole(self, place: Place) -> bool:
+        return place == whole(place.sizes) and place.numel() == self.param.numel()
+
+
+def _pieces(terms: list[Term]) -> list[Piece] | None:
+    """None if two terms overlap without having the same place."""
+    by_place = defaultdict(list)
+    for term in terms:
+        if (place := term.matrices) is None:
+            return None
+        by_place[place].append(term)
+    places = sorted(by_place, key=lambda place: place.offset)
+    if any(first.end > second.offset for first, second in itertools.pairwise(places)):
+        return None
+    return [Piece(place, by_place[place]) for place in places]

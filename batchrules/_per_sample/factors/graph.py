@@ -1,0 +1,125 @@
+"""A backward pass that keeps the factors of large weights' gradients, and forms only the others.
+
+It reads the graph that the forward pass has recorded, so the model runs exactly as it is. Asked for
+the gradients of some ops' results and not for their weights', autograd skips the weights' products.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, Node
+
+from batchrules._core import autograd
+from batchrules._per_sample.factors.places import VIEWS, Place, whole
+from batchrules._per_sample.factors.terms import Term
+from batchrules._per_sample.factors.uses import USES, Use
+
+# Forming fewer elements than this, for all examples together, is quicker than the Python that
+# handles one use's factors. From the CTC models of benchmarks/clipping.py.
+FEWEST_FACTORED = 1 << 17
+
+
+class Graph:
+    """That of one example's loss. Inside vmap, `examples` says how many it stands for."""
+
+    def __init__(self, loss: Tensor, leaves: list[Tensor], examples: int) -> None:
+        self._loss, self._leaves = loss, leaves
+        self._uses: dict[int, list[Use]] = {}  # by the leaf's position
+        self.unfactorable_bytes = 0  # of one example's gradients that have to be formed
+        self._hooked = autograd.isolate_hooks(loss)
+        # For each node: those that use its results, with which argument and which result.
+        self._users: dict[Node, list[tuple[Node, int, int]]] = defaultdict(list)
+        accumulators = self._walk(loss.grad_fn)
+        for position, leaf in enumerate(leaves):
+            node = accumulators.get(id(leaf))
+            if node is None:
+                continue
+            elements = leaf.numel()
+            is_worth_a_look = elements * examples >= FEWEST_FACTORED and leaf.is_floating_point()
+            uses = self._uses_of(node, 0, whole(leaf.shape)) if is_worth_a_look else None
+            if uses is None or autograd.has_gradient_hooks(leaf):
+                self.unfactorable_bytes += elements * leaf.element_size()
+            elif _factors_pay(elements, examples, uses):
+                self._uses[position] = uses
+
+    def _walk(self, root: Any) -> dict[int, Node]:
+        """Returns the node of each leaf, by the leaf's id."""
+        accumulators = {}
+        nodes = [] if root is None else [root]
+        for node in nodes:
+            edges = node.next_functions
+            if not edges and autograd.is_accumulator(node):
+                accumulators[id(node.variable)] = node
+            elif autograd.is_custom(node):  # it may edit a gradient that is also a factor
+                node.register_prehook(_copies)
+            for argument, (earlier, number) in enumerate(edges):
+                if earlier is not None:
+                    if earlier not in self._users:
+                        nodes.append(earlier)
+                    self._users[earlier].append((node, argument, number))
+        return accumulators
+
+    def _uses_of(self, node: Node, number: int, place: Place) -> list[Use] | None:
+        """Of one result of a node, which is that place of a weight. None unless all have factors."""
+        uses: list[Use] = []
+        for user, argument, used in self._users[node]:
+            if used != number:
+                continue
+            name = type(user).__name__
+            if autograd.is_custom(user) or autograd.node_number(user) in self._hooked:
+                return None
+            if name in VIEWS:
+                found = self._uses_of_views(user, place)
+            elif (name, argument) in USES and 0 not in place.sizes:
+                use = USES[name, argument](user, place)
+                found = None if use is None else [use]
+            else:
+                return None
+            if found is None:
+                return None
+            uses += found
+        return uses
+
+    def _uses_of_views(self, node: Node, place: Place) -> list[Use] | None:
+        if node not in self._users:  # it is the loss
+            return None
+        uses: list[Use] = []
+        for number in sorted({number for _, _, number in self._users[node]}):
+            view = VIEWS[type(node).__name__](place, node, number)
+            found = None if view is None else self._uses_of(node, number, view)
+            if found is None:
+                return None
+            uses += found
+        return uses
+
+    def backward(self, retain_graph: bool) -> list[Tensor | list[Term] | None]:
+        """For each leaf its gradient, or the terms of that, or None if it has none."""
+        if not self._loss.requires_grad:
+            return [None] * len(self._leaves)
+        uses = [use for each in self._uses.values() for use in each]
+        kept = [(x, autograd.version(x)) for use in uses for x in use.kept if not x.is_inference()]
+        nodes = list(dict.fromkeys(use.node for use in uses))
+        formed = [i for i in range(len(self._leaves)) if i not in self._uses]
+        wanted = [*(GradientEdge(node, 0) for node in nodes), *(self._leaves[i] for i in formed)]
+        seed = torch.ones_like(self._loss)
+        found = torch.autograd.grad(
+            self._loss, wanted, seed, retain_graph=retain_graph, allow_unused=True
+        )
+        if any(autograd.version(x) != version for x, version in kept):
+            raise RuntimeError("the backward pass edits in place a tensor that it has yet to read")
+        grads: dict[Any, Any] = dict(zip([*nodes, *formed], found, strict=True))
+        for position, each in self._uses.items():
+            reached = [use for use in each if grads[use.node] is not None]
+            grads[position] = [use.term(autograd.plain(grads[use.node])) for use in reached] or None
+        return [grads[position] for position in range(len(self._leaves))]
+
+
+def _factors_pay(elements: int, examples: int, uses: list[Use]) -> bool:
+    is_smaller = 0 < sum(use.size for use in uses) < elements
+    return is_smaller and elements * examples >= FEWEST_FACTORED
+
+
+def _copies(grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    return tuple(None if grad is None else grad.clone() for grad in grads)

@@ -1,0 +1,187 @@
+"""The terms of which a weight's gradient is the sum, one for each use of the weight.
+
+The shapes here have the examples in dim 0. Inside vmap, where the terms are made, they lack it.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from batchrules._per_sample.factors.places import Place
+
+aten = torch.ops.aten
+
+
+def _scaled(tensor: Tensor, scales: Tensor) -> Tensor:
+    return tensor * scales.view(-1, *[1] * (tensor.dim() - 1))
+
+
+class Product(NamedTuple):
+    """For each of H matrices of shape (m, n), the sum over T of a column times a row."""
+
+    place: Place  # (H, m, n)
+    left: Tensor  # (examples, H, T, m)
+    right: Tensor  # (examples, H, T, n)
+
+    @property
+    def matrices(self) -> Place | None:
+        return self.place
+
+    @property
+    def steps(self) -> int:
+        return self.left.shape[2]
+
+    def sides(self) -> tuple[Tensor, Tensor]:
+        return self.left, self.right
+
+    def formed(self) -> Tensor:
+        return self.left.mT @ self.right
+
+    def add_to(self, total: Tensor, scales: Tensor, overwrite: bool) -> None:
+        """Adds each example's gradient, times its scale, to `total`, which has the place's shape."""
+        left, right = self.left, self.right
+        if left.shape[3] < right.shape[3]:
+            left = _scaled(left, scales)
+        else:
+            right = _scaled(right, scales)
+        left, right = (x.transpose(0, 1).flatten(1, 2) for x in (left, right))
+        if len(total) == 1:
+            total[0].addmm_(left[0].T, right[0], beta=0 if overwrite else 1)
+        else:
+            total.baddbmm_(left.mT, right, beta=0 if overwrite else 1)
+
+
+class Lookup(NamedTuple):
+    """Rows that are added to the rows of a table."""
+
+    place: Place  # (1, m, n)
+    indices: Tensor  # (examples, T), in [0, m)
+    values: Tensor  # (examples, T, n)
+
+    @property
+    def matrices(self) -> Place | None:
+        return self.place
+
+    @property
+    def steps(self) -> int:
+        return self.indices.shape[1]
+
+    def merged(self) -> "Lookup":
+        """The same gradients, with one row of an example for each index. The others are zero."""
+        indices = self.indices.contiguous()
+        in_order = indices.sort().values
+        starts = torch.arange(len(indices), device=indices.device)[:, None] * self.steps
+        firsts = (torch.searchsorted(in_order, indices) + starts).flatten()
+        rows = self.values.flatten(0, 1)
+        values = rows.new_zeros(rows.shape).index_add_(0, firsts, rows)
+        return Lookup(self.place, in_order, values.view(self.values.shape))
+
+    def formed(self) -> Tensor:
+        count, (_, rows, width) = len(self.indices), self.place.sizes
+        starts = torch.arange(count, device=self.indices.device)[:, None] * rows
+        tables = self.values.new_zeros(count * rows, width)
+        tables.index_add_(0, (self.indices + starts).flatten(), self.values.flatten(0, 1))
+        return tables.view(count, 1, rows, width)
+
+    def add_to(self, total: Tensor, scales: Tensor, overwrite: bool) -> None:
+        table = total[0].zero_() if overwrite else total[0]
+        table.index_add_(0, self.indices.flatten(), _scaled(self.values, scales).flatten(0, 1))
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a convolution's kernel moves."""
+
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    transposed: bool
+    output_padding: tuple[int, ...]
+    groups: int
+
+
+class Convolution(NamedTuple):
+    """A `Product` whose right side, the input's windows, is only made when it is needed."""
+
+    place: Place  # the weight's
+    window: Window
+    grad: Tensor  # (examples, N, out, *positions)
+    input: Tensor  # (examples, N, in, *sizes)
+
+    @property
+    def matrices(self) -> Place | None:
+        groups, (rows, *rest) = self.window.groups, self.place.sizes
+        return self.place.then("view", (groups, rows // groups, math.prod(rest)))
+
+    @property
+    def steps(self) -> int:
+        centres = self.input if self.window.transposed else self.grad
+        return centres.shape[1] * math.prod(centres.shape[3:])
+
+    def sides(self) -> tuple[Tensor, Tensor]:
+        window, kernel = self.window, self.place.sizes[2:]
+        centres, images = (self.input, self.grad) if window.transposed else (self.grad, self.input)
+        dims, count = len(kernel), len(images)
+        padding = [amount for amount in reversed(_each(window.padding, dims)) for _ in range(2)]
+        windows = F.pad(images, padding).unflatten(2, (window.groups, -1))
+        moves = zip(kernel, _each(window.stride, dims), _each(window.dilation, dims), strict=True)
+        for i, (size, step, gap) in enumerate(moves):
+            windows = windows.unfold(4 + i, (size - 1) * gap + 1, step)[..., ::gap]
+            windows = windows.narrow(4 + i, 0, centres.shape[3 + i])
+        positions, taps = range(4, 4 + dims), range(4 + dims, 4 + 2 * dims)
+        right = windows.permute(0, 2, 3, *taps, 1, *positions)
+        left = centres.unflatten(2, (window.groups, -1)).movedim(1, 3)
+        shape = count, window.groups, -1, self.steps
+        return left.reshape(shape).mT, right.reshape(shape).mT
+
+    def formed(self) -> Tensor:
+        return torch.vmap(self._weight_gradient)(self.grad, self.input)
+
+    def add_to(self, total: Tensor, scales: Tensor, overwrite: bool) -> None:
+        grad, input = self.grad, self.input
+        if grad.numel() < input.numel():
+            grad = _scaled(grad, scales)
+        else:
+            input = _scaled(input, scales)
+        summed = self._weight_gradient(grad.flatten(0, 1), input.flatten(0, 1))
+        (total.copy_ if overwrite else total.add_)(summed)
+
+    def _weight_gradient(self, grad: Tensor, input: Tensor) -> Tensor:
+        unread = torch.empty(self.place.sizes, dtype=input.dtype, device=input.device)
+        options = vars(self.window).values()
+        return aten.convolution_backward(grad, input, unread, None, *options, (False, True, False))[
+            1
+        ]
+
+
+def _each(values: tuple[int, ...], dims: int) -> tuple[int, ...]:
+    """One value may stand for all dims."""
+    return values * dims if len(values) == 1 else values
+
+
+Term = Product | Lookup | Convolution
+
+
+def product(place: Place, left: Tensor, right: Tensor) -> Product:
+    """Inside vmap. The rows of the place are made the parameter's own, so that uses can meet."""
+    (count, *sizes), (between, *strides) = place.sizes, place.strides
+    if count > 1 and not between:  # one matrix, broadcast
+        count, left, right = 1, left.flatten(0, 1)[None], right.flatten(0, 1)[None]
+    if strides[0] < strides[1]:
+        sizes, strides, left, right = sizes[::-1], strides[::-1], right, left
+    return Product(Place((count, *sizes), (between, *strides), place.offset), left, right)
+
+
+def rows_of(term: Term, rows: slice | Tensor, dtype: torch.dtype) -> Term:
+    """Some of its examples, with the factors in `dtype`."""
+
+    def take(field: object) -> object:
+        if not isinstance(field, Tensor):
+            return field
+        return field[rows].to(dtype) if field.is_floating_point() else field[rows]
+
+    return term._make(map(take, term))

@@ -1,0 +1,133 @@
+"""The ops that give a weight's gradient as factors, by the names of their autograd nodes.
+
+Each function here looks at a node before the backward pass. It returns None if this use has no
+factors after all. It runs inside vmap, so its tensors are those of one example.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from batchrules._core.autograd import plain, result_shape, saved
+from batchrules._per_sample.factors.places import Place
+from batchrules._per_sample.factors.terms import Convolution, Lookup, Term, Window, product
+from batchrules.fallbacks import embeddings
+
+
+class Use(NamedTuple):
+    node: Node
+    kept: tuple[Tensor, ...]  # what the node saved, and `term` reads
+    size: int  # elements in the factors
+    term: Callable[[Tensor], Term]  # from the gradient of the op's first result
+
+
+def _as_stack(place: Place) -> Place:
+    missing = 3 - len(place.sizes)
+    return Place((1,) * missing + place.sizes, (0,) * missing + place.strides, place.offset)
+
+
+def _matrix_product(other: str, is_first: bool, node: Node, place: Place) -> Use | None:
+    """The weight is the first or the second of two matrices, or of two stacks of them."""
+    place, operand = _as_stack(place), plain(saved(node, other))
+    one = Place(place.sizes[1:], place.strides[1:])
+    if operand.layout != torch.strided or one.repeats_elements:
+        return None
+    alpha = saved(node, "alpha") if "dd" in node.name() else 1
+
+    def term(grad: Tensor) -> Term:
+        x, g = (t if t.dim() > 1 else t[:, None] for t in (operand, grad))
+        x, g = (t if t.dim() > 2 else t[None] for t in (x, g if alpha == 1 else g * alpha))
+        return product(place, g.mT, x.mT) if is_first else product(place, x, g)
+
+    return Use(node, (operand,), operand.numel() + math.prod(result_shape(node)), term)
+
+
+def _convolution(node: Node, place: Place) -> Use | None:
+    input = plain(saved(node, "input"))
+    if place.repeats_elements or input.layout != torch.strided:
+        return None
+    window = Window(*(saved(node, name) for name in Window.__annotations__))
+    size = input.numel() + math.prod(result_shape(node))
+    return Use(node, (input,), size, lambda grad: Convolution(place, window, grad, input))
+
+
+def _lookup(
+    node: Node, place: Place, indices: Tensor, values: Callable[[Tensor], Tensor], *kept: Tensor
+) -> Use | None:
+    """`values` maps the gradient to a row for each index. An index may count from the end."""
+    rows, width = place.sizes[0], math.prod(place.sizes[1:])
+    table = place.then("view", (1, rows, width))
+    if table is None or table.repeats_elements or indices.dtype not in (torch.int, torch.long):
+        return None
+
+    def term(grad: Tensor) -> Term:
+        places = indices.flatten().to(grad.device, torch.long) % rows
+        return Lookup(table, places, values(grad).reshape(len(places), width))
+
+    return Use(node, (indices, *kept), indices.numel() * width, term)
+
+
+def _embedding(node: Node, place: Place) -> Use | None:
+    indices, padding = plain(saved(node, "indices")), saved(node, "padding_idx")
+    if saved(node, "scale_grad_by_freq"):
+        return None
+    if padding < 0:
+        return _lookup(node, place, indices, lambda grad: grad)
+    return _lookup(node, place, indices, lambda grad: grad.where(indices[..., None] != padding, 0))
+
+
+def _bag(node: Node, place: Place) -> Use | None:
+    mode, padding = saved(node, "mode"), saved(node, "padding_idx")
+    if mode == embeddings.MAX or saved(node, "scale_grad_by_freq"):
+        return None
+    names = "indices", "offsets", "result1", "result2"
+    indices, offsets, bag_of, sizes = (plain(saved(node, name)) for name in names)
+    weights = saved(node, "per_sample_weights")
+    weights = None if weights is None else plain(weights)
+
+    def values(grad: Tensor) -> Tensor:
+        bags = embeddings.bag_of_each(indices, offsets, bag_of)
+        return embeddings.bag_terms(grad, indices, bags, sizes, mode, weights, padding)[0]
+
+    return _lookup(node, place, indices, values, offsets, *([] if weights is None else [weights]))
+
+
+def _index(node: Node, place: Place) -> Use | None:
+    first, *others = saved(node, "indices")
+    return None if others or first is None else _lookup(node, place, plain(first), lambda x: x)
+
+
+def _index_select(node: Node, place: Place) -> Use | None:
+    if not place.sizes or saved(node, "dim") % len(place.sizes):
+        return None
+    return _lookup(node, place, plain(saved(node, "index")), lambda grad: grad)
+
+
+def _products(node: str, first: str, second: str, at: int = 0) -> dict[tuple[str, int], "Reader"]:
+    return {
+        (node, at): functools.partial(_matrix_product, second, True),
+        (node, at + 1): functools.partial(_matrix_product, first, False),
+    }
+
+
+Reader = Callable[[Node, Place], Use | None]
+
+# By the node's name, and by which of its differentiable arguments the weight is.
+USES: dict[tuple[str, int], Reader] = {
+    **_products("MmBackward0", "self", "mat2"),
+    **_products("BmmBackward0", "self", "mat2"),
+    **_products("AddmmBackward0", "mat1", "mat2", at=1),
+    **_products("BaddbmmBackward0", "batch1", "batch2", at=1),
+    ("MvBackward0", 0): functools.partial(_matrix_product, "vec", True),
+    ("AddmvBackward0", 1): functools.partial(_matrix_product, "vec", True),
+    ("ConvolutionBackward0", 1): _convolution,
+    ("EmbeddingBackward0", 0): _embedding,
+    ("EmbeddingBagBackward0", 0): _bag,
+    ("IndexBackward0", 0): _index,
+    ("IndexSelectBackward0", 0): _index_select,
+}

@@ -1,0 +1,164 @@
+"""The norms of a group's gradients, some of them formed and some factored, and their clipped sum."""
+
+import functools
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from batchrules._per_sample import clipping
+from batchrules._per_sample.clipping import Limit
+from batchrules._per_sample.factors.factored import Factored
+
+# For each parameter, with the examples in dim 0. None stands for zeros.
+Gradients = list[Tensor | Factored | None]
+
+# A squared norm from Gram matrices errs by a few roundings of its terms. It is trusted while they
+# add up to no more than this many times the result; other examples are formed in float64.
+MOST_CANCELLATION = 32
+FORMED_BYTES = 16 << 20  # at a time, or else one example's; from benchmarks/clipping.py
+
+
+class Totals:
+    """Measures one group after another. With a `limit`, it adds up their clipped gradients."""
+
+    def __init__(self, params: list[Tensor], limit: Limit | None) -> None:
+        self._params, self._limit = params, limit
+        self._dtype = clipping.norm_dtype(params)
+        self.sums: list[Tensor | None] = [None] * len(params)
+
+    def add(self, grads: Gradients, count: int) -> Tensor:
+        """Returns the norms of these `count` examples."""
+        norms, trusted = self.measure(grads, count)
+        for rows, exact in redone(grads, trusted):
+            norms[rows] = self.add_carefully(exact)
+        return norms
+
+    def add_carefully(self, grads: list[Tensor | None]) -> Tensor:
+        """For formed gradients of any size, finite or not. It looks at no value."""
+        present = [i for i, grad in enumerate(grads) if grad is not None]
+        limit = self._limit_of(present)
+        sums, norms = clipping.clip_and_sum([x for x in grads if x is not None], limit)
+        for i, part in zip(present, sums, strict=False):
+            part = part.to(clipping.sum_dtype(self._params[i], self._dtype))
+            # Out of place, as an enclosing vmap may batch one group's sum and not another's.
+            self.sums[i] = part if (total := self.sums[i]) is None else total + part
+        return norms.where(~norms.isfinite(), norms.clamp(max=torch.finfo(self._dtype).max)).to(
+            self._dtype
+        )
+
+    def measure(self, grads: Gradients, count: int) -> tuple[Tensor, Tensor]:
+        """The norms, and which of them can be trusted. Only those examples are added."""
+        device = self._params[0].device
+        present = {i: grad for i, grad in enumerate(grads) if grad is not None}
+        if not present:
+            zeros = torch.zeros(count, dtype=self._dtype, device=device)
+            return zeros, zeros == 0
+        later = {
+            i: grad
+            for i, grad in present.items()
+            if isinstance(grad, Factored) and grad.is_cheaper_formed
+        }
+        now = {i: grad for i, grad in present.items() if i not in later}
+        known = [self._squares(grad) for grad in now.values()]
+        order = [*now, *later]
+        size = sum(x.param.numel() * x.dtype.itemsize for x in later.values())
+        step = max(1, FORMED_BYTES // size) if size else count
+        outcomes = []
+        for rows in (slice(start, start + step) for start in range(0, count, step)):
+            formed = {i: grad.formed(rows) for i, grad in later.items()}
+            pairs = known if step >= count else [(x[rows], y[rows]) for x, y in known]
+            pairs = pairs + [self._squares(grad) for grad in formed.values()]
+            squares, sizes = (
+                torch.stack([x.to(device) for x in xs]) for xs in zip(*pairs, strict=True)
+            )
+            norms, scales, trusted = self._judge(squares, sizes, order, present, rows)
+            self._add_scaled(formed, scales[len(now) :], trusted)
+            outcomes.append((norms, scales[: len(now)].T, trusted))
+            del formed
+        norms, scales, trusted = (torch.cat(each) for each in zip(*outcomes, strict=True))
+        self._add_scaled(now, scales.T, trusted)
+        return norms, trusted
+
+    def _squares(self, grad: Tensor | Factored) -> tuple[Tensor, Tensor]:
+        if isinstance(grad, Factored):
+            return grad.squares()
+        squares = clipping.squared_norms(grad, self._dtype)
+        return squares, squares
+
+    def _limit_of(self, positions: list[int]) -> Limit | None:
+        return [self._limit[i] for i in positions] if isinstance(self._limit, list) else self._limit
+
+    def _judge(
+        self,
+        squares: Tensor,
+        sizes: Tensor,
+        order: list[int],
+        grads: dict[int, Tensor | Factored],
+        rows: slice,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """From (parameters, examples): the norms, a scale for each entry, and whom to trust."""
+        limits = torch.finfo(self._dtype)
+        least = limits.tiny**0.5  # a smaller squared norm may have lost terms to underflow
+        total, size = squares.sum(0), sizes.sum(0)
+        in_range = size < limits.max  # and so not NaN
+        trusted = in_range & (size <= MOST_CANCELLATION * total) & (total > least)
+        limit = self._limit_of(order)
+        if isinstance(limit, list):
+            bounds = squares.new_tensor(limit)[:, None]
+            decisive = torch.maximum(squares, bounds.square())
+            trusted &= ((sizes <= MOST_CANCELLATION * decisive) & (decisive > least)).all(0)
+            scales = (bounds / squares.clamp(min=0).sqrt()).clamp(max=1)
+        else:
+            scales = ((limit or math.inf) / total.sqrt()).clamp(max=1).expand_as(squares)
+        trusted &= (scales > limits.tiny**0.5).all(0)
+        if not trusted.all() and (may_be_zero := in_range & (total == 0)).any():
+            zero = (_is_zero(grad, rows).to(total.device) for grad in grads.values())
+            trusted |= functools.reduce(torch.logical_and, zero, may_be_zero)
+        return total.sqrt().to(self._dtype), scales.to(self._dtype), trusted
+
+    def _add_scaled(
+        self,
+        grads: dict[int, Tensor] | dict[int, Tensor | Factored],
+        scales: Tensor,
+        trusted: Tensor,
+    ) -> None:
+        if self._limit is None or not grads:
+            return
+        # A scale of 0 would not remove a NaN.
+        rows = None if trusted.all() else trusted.nonzero()[:, 0]
+        if rows is not None and not len(rows):
+            return
+        scales = scales.contiguous() if rows is None else scales[:, rows]
+        for (i, grad), scale in zip(grads.items(), scales, strict=True):
+            grad = grad if rows is None else some_of(grad, rows)
+            if isinstance(grad, Factored):
+                self.sums[i] = grad.added_to(self.sums[i], scale)
+            else:
+                self.sums[i] = clipping.added_to(self.sums[i], grad, scale)
+
+
+def some_of(grad: Tensor | Factored, rows: Tensor) -> Tensor | Factored:
+    if isinstance(grad, Factored):
+        return grad.rows(rows.to(grad.param.device))
+    return grad[rows.to(grad.device)]
+
+
+def _is_zero(grad: Tensor | Factored, rows: slice) -> Tensor:
+    if isinstance(grad, Factored):
+        return grad.is_zero()[rows]
+    return ~grad[rows, ..., None].flatten(1).any(1)
+
+
+def redone(grads: Gradients, trusted: Tensor) -> Iterator[tuple[slice, list[Tensor | None]]]:
+    """The gradients of each example that is not trusted, with factors multiplied in float64."""
+    for row in (~trusted).nonzero()[:, 0].tolist():
+        rows = slice(row, row + 1)
+        yield rows, [_exactly(grad, rows) for grad in grads]
+
+
+def _exactly(grad: Tensor | Factored | None, rows: slice) -> Tensor | None:
+    if isinstance(grad, Factored):
+        return grad.rows(rows, torch.float64).formed()
+    return None if grad is None else grad[rows]

@@ -1,0 +1,105 @@
+"""What each gradient function does with the results of a group, or of one example."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from batchrules._control_flow.arguments import Rows
+from batchrules._control_flow.attempts import Result
+from batchrules._control_flow.groups import Sink
+from batchrules._control_flow.results import Stack
+from batchrules._core import mapping, transforms
+from batchrules._core.plumbing import Batched
+from batchrules._per_sample import clipping
+from batchrules._per_sample.factors.factored import Factored
+from batchrules._per_sample.gradient import Outcome
+from batchrules._per_sample.measuring import Gradients
+
+
+class Stacked:
+    """Stacks the gradients and the aux."""
+
+    def __init__(self, name: str, size: int, has_aux: bool, keep_layout: bool) -> None:
+        self._has_aux = has_aux
+        self.grads, self.aux = Stack(name, size, keep_layout=keep_layout), Stack(name, size)
+
+    def add_group(self, rows: Rows, result: Result) -> None:
+        grads, _, aux = pytree.tree_unflatten(result.leaves, result.structure)
+        self.grads.add_group(rows, Result(grads, mapping.list_of(len(grads))))
+        if self._has_aux:
+            self.aux.add_group(rows, Result(*pytree.tree_flatten(aux)))
+
+    def add_example(self, row: int, result: Outcome) -> None:
+        grads, _, aux = result
+        self.grads.add_leaves(row, grads, mapping.list_of(len(grads)))
+        if self._has_aux:
+            self.aux.add_example(row, aux)
+
+
+class Reduced:
+    """Hands each group's gradients to `reduce(grads, rows)`, which returns a row for each example.
+
+    `rest` stacks those rows, the losses and the aux.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        size: int,
+        params: list[Tensor],
+        reduce: Callable[[Gradients, Rows], Tensor],
+    ) -> None:
+        self._params, self._reduce = params, reduce
+        self._dtype = clipping.norm_dtype(params)
+        self.rest = Stack(name, size)
+
+    def add_group(self, rows: Rows, result: Result) -> None:
+        grads, losses, aux = pytree.tree_unflatten(result.leaves, result.structure)
+        reduced = Batched(self._run(grads, rows, Batched, Batched.front), 0)
+        self.rest.add_group(rows, Result(*pytree.tree_flatten((reduced, losses, aux))))
+
+    def add_example(self, row: int, result: Outcome) -> None:
+        grads, loss, aux = result
+        reduced = self._run(grads, [row], Tensor, lambda tensor: tensor[None])
+        self.rest.add_example(row, (reduced[0], loss, aux))
+
+    def _run(
+        self, grads: list[Any], rows: Rows, kind: type, front: Callable[[Any], Tensor]
+    ) -> Tensor:
+        def with_examples(grad: Any, param: Tensor) -> Tensor | Factored | None:
+            if not isinstance(grad, list):
+                return None if grad is None else front(grad)
+            terms = [x._make(front(f) if isinstance(f, kind) else f for f in x) for x in grad]
+            return Factored(param, terms, len(rows), self._dtype)
+
+        with transforms.without_autocast():
+            return self._reduce(list(map(with_examples, grads, self._params)), rows)
+
+
+@dataclass
+class _Progress:
+    sink: Sink
+    advance: Callable[[int], object]
+
+    def add_group(self, rows: Rows, result: Result) -> None:
+        self.sink.add_group(rows, result)
+        self.advance(len(rows))
+
+    def add_example(self, row: int, result: Any) -> None:
+        self.sink.add_example(row, result)
+        self.advance(1)
+
+
+@contextlib.contextmanager
+def with_progress(sink: Sink, total: int, show: bool) -> Iterator[Sink]:
+    if not show:
+        yield sink
+        return
+    from tqdm.auto import tqdm  # slow to import
+
+    with tqdm(total=total, unit="example") as bar:
+        yield _Progress(sink, bar.update)
