@@ -41,7 +41,9 @@ def formed(work: Workload) -> Run:
         totals: dict[str, Tensor] = {}
         for chunk in zip(*(x.split(step) for x in work.batch), strict=True):
             grads = each(work.params(), *chunk)
-            lengths = [torch.linalg.vector_norm(g, dim=[*range(1, g.dim())]) for g in grads.values()]
+            lengths = [
+                torch.linalg.vector_norm(g, dim=[*range(1, g.dim())]) for g in grads.values()
+            ]
             scales = (MAX_NORM / torch.stack(lengths).norm(dim=0)).clamp(max=1)
             for name, grad in grads.items():
                 totals[name] = totals.get(name, 0) + torch.tensordot(scales, grad, 1)

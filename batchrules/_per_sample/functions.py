@@ -80,10 +80,10 @@ def clipped_grad(
 ) -> Callable[..., Any]:
     """Make a function of `(params, *batch)` that returns `(grads, norms, losses)`.
 
-    `grads` is shaped like `params`, and is the sum of the examples' clipped gradients. `norms`, from
-    before clipping, and `losses` have shape (B,). A gradient that is not finite adds nothing, and
-    its norm is inf or NaN. An empty batch gives zeros. It costs little more than one ordinary
-    backward pass, because a large weight's gradient is never formed for each example.
+    `grads` is shaped like `params`, and is the sum of the examples' clipped gradients. `norms`,
+    from before clipping, and `losses` have shape (B,). A gradient that is not finite adds nothing,
+    and its norm is inf or NaN. An empty batch gives zeros. It costs little more than one
+    ordinary backward pass, because a large weight's gradient is never formed for each example.
 
     Args:
         max_norm: Each example's gradient is scaled down to at most this L2 norm, taken over all of
@@ -169,14 +169,15 @@ def _measure(
     totals = Totals(params.leaves, limit)
     if examples.size == 0:
         empty = params.leaves[0].new_zeros(0, dtype=norm_dtype(params.leaves))
-        return totals.sums, empty, empty.clone(), None
+        return totals.sums(), empty, empty.clone(), None
 
     def add(grads: Any, rows: Rows) -> Tensor:
         return totals.add(grads, len(rows)) if can_read_values() else totals.add_carefully(grads)
 
     sink = sinks.Reduced(job.name, examples.size, params.leaves, add)
     job.run(params, examples, sink)
-    return totals.sums, *sink.rest.result()
+    norms, losses, aux = sink.rest.result()
+    return totals.sums(), norms, losses, aux
 
 
 def _laid_out_as(param: Tensor, grad: Tensor | None) -> Tensor:

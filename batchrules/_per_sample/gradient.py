@@ -15,8 +15,8 @@ from batchrules._per_sample.factors.graph import Graph
 from batchrules._per_sample.inputs import Params, describe, leaf_name
 from batchrules._per_sample.recomputation import modules_rewound
 
-# A gradient for each parameter, the loss and the aux. After `keep_factors`, a gradient may also be a
-# list of terms, or None for zeros.
+# A gradient for each parameter, the loss and the aux. After `keep_factors`, a gradient may also be
+# a list of terms, or None for zeros.
 Outcome = tuple[list[Any], Tensor, Any]
 
 # With no chunk_size, gradients that have no factors may take so much for all examples at once, or

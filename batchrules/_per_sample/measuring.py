@@ -1,4 +1,4 @@
-"""The norms of a group's gradients, some of them formed and some factored, and their clipped sum."""
+"""The norms of a group's gradients, some formed and some factored, and their clipped sum."""
 
 import functools
 import math
@@ -17,6 +17,7 @@ Gradients = list[Tensor | Factored | None]
 # A squared norm from Gram matrices errs by a few roundings of its terms. It is trusted while they
 # add up to no more than this many times the result; other examples are formed in float64.
 MOST_CANCELLATION = 32
+SMALL = 4096  # elements of a parameter; from the table of benchmarks/clipping.py
 FORMED_BYTES = 16 << 20  # at a time, or else one example's; from benchmarks/clipping.py
 
 
@@ -26,11 +27,38 @@ class Totals:
     def __init__(self, params: list[Tensor], limit: Limit | None) -> None:
         self._params, self._limit = params, limit
         self._dtype = clipping.norm_dtype(params)
-        self.sums: list[Tensor | None] = [None] * len(params)
+        self._sums: list[Tensor | None] = [None] * (len(params) + 1)  # the last is the bundle's
+        # Each op costs more than the arithmetic on a small gradient, so these are joined.
+        like = params[0].device, self._dtype
+        small = [
+            i
+            for i, x in enumerate(params)
+            if 0 < x.numel() <= SMALL and (x.device, x.dtype) == like
+        ]
+        self._small = small if len(small) > 1 and not isinstance(limit, list) else []
+
+    def sums(self) -> list[Tensor | None]:
+        """For each parameter, in float32 at least. None stands for zeros."""
+        *sums, bundle = self._sums
+        if bundle is not None:
+            parts = bundle.split([self._params[i].numel() for i in self._small])
+            for i, part in zip(self._small, parts, strict=True):
+                part, other = part.view(self._params[i].shape), sums[i]
+                sums[i] = part.clone() if other is None else part + other
+        return sums
+
+    def _bundled(self, grads: Gradients, count: int) -> Gradients:
+        parts = [x for i in self._small if isinstance(x := grads[i], Tensor)]
+        if not parts or len(parts) < len(self._small):
+            return grads
+        bundled = [*grads, torch.cat([x.reshape(count, -1) for x in parts], 1)]
+        for i in self._small:
+            bundled[i] = None
+        return bundled
 
     def add(self, grads: Gradients, count: int) -> Tensor:
         """Returns the norms of these `count` examples."""
-        norms, trusted = self.measure(grads, count)
+        norms, trusted = self.measure(self._bundled(grads, count), count)
         for rows, exact in redone(grads, trusted):
             norms[rows] = self.add_carefully(exact)
         return norms
@@ -43,7 +71,7 @@ class Totals:
         for i, part in zip(present, sums, strict=False):
             part = part.to(clipping.sum_dtype(self._params[i], self._dtype))
             # Out of place, as an enclosing vmap may batch one group's sum and not another's.
-            self.sums[i] = part if (total := self.sums[i]) is None else total + part
+            self._sums[i] = part if (total := self._sums[i]) is None else total + part
         return norms.where(~norms.isfinite(), norms.clamp(max=torch.finfo(self._dtype).max)).to(
             self._dtype
         )
@@ -134,9 +162,9 @@ class Totals:
         for (i, grad), scale in zip(grads.items(), scales, strict=True):
             grad = grad if rows is None else some_of(grad, rows)
             if isinstance(grad, Factored):
-                self.sums[i] = grad.added_to(self.sums[i], scale)
+                self._sums[i] = grad.added_to(self._sums[i], scale)
             else:
-                self.sums[i] = clipping.added_to(self.sums[i], grad, scale)
+                self._sums[i] = clipping.added_to(self._sums[i], grad, scale)
 
 
 def some_of(grad: Tensor | Factored, rows: Tensor) -> Tensor | Factored:

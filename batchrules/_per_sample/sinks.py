@@ -16,6 +16,7 @@ from batchrules._core import mapping, transforms
 from batchrules._core.plumbing import Batched
 from batchrules._per_sample import clipping
 from batchrules._per_sample.factors.factored import Factored
+from batchrules._per_sample.factors.terms import with_tensors
 from batchrules._per_sample.gradient import Outcome
 from batchrules._per_sample.measuring import Gradients
 
@@ -73,7 +74,7 @@ class Reduced:
         def with_examples(grad: Any, param: Tensor) -> Tensor | Factored | None:
             if not isinstance(grad, list):
                 return None if grad is None else front(grad)
-            terms = [x._make(front(f) if isinstance(f, kind) else f for f in x) for x in grad]
+            terms = [with_tensors(term, front, kind) for term in grad]
             return Factored(param, terms, len(rows), self._dtype)
 
         with transforms.without_autocast():

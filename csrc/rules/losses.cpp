@@ -1,5 +1,8 @@
-// The losses that stock's rules get wrong only in a nested vmap. See also fallbacks/losses.py.
+// The losses that most models end in. The others are in fallbacks/losses.py.
 #include <ATen/ExpandUtils.h>
+#include <ATen/core/Reduction.h>
+#include <ATen/ops/nll_loss_backward.h>
+#include <ATen/ops/nll_loss_forward.h>
 
 #include "core/plumbing.h"
 
@@ -19,7 +22,70 @@ bool broadcast_first(const c10::OperatorHandle& op, Stack& stack) {
   return true;
 }
 
-const Family family("losses", {decompose<broadcast_first>("huber_loss mse_loss smooth_l1_loss")});
+// Stock writes nll_loss in other ops, in Python, with several passes over all classes in backward.
+// These two rules make one call of the kernel, without a reduction, on the rows of all examples.
+
+using Weight = std::optional<Batched>;
+
+// The rows of one example, or 0 for a call that is left to stock, such as a bad one.
+int64_t rows_of(const Batched& scores, const Batched& target, const Weight& weight) {
+  for (const Tensor& each : {scores.value, target.value}) {
+    if (each.unsafeGetTensorImpl()->has_symbolic_sizes_strides() || each.numel() == 0) return 0;
+  }
+  if ((weight && weight->bdim) || scores.batch_size().maybe_as_int().value_or(0) == 0) return 0;
+  if (scores.rank() != target.rank() + 1 || target.rank() > 1) return 0;
+  const int64_t rows = scores.aligned(2).size(1);
+  return target.aligned(1).size(1) == rows ? rows : 0;
+}
+
+std::optional<Tensor> shared(const Weight& weight) {
+  return weight ? std::optional(weight->value) : std::nullopt;
+}
+
+std::optional<std::tuple<Batched, Batched>> nll_loss_rule(Batched scores, Batched target,
+                                                          Weight weight, int64_t reduction,
+                                                          SymInt ignored) {
+  const int64_t rows = rows_of(scores, target, weight);
+  if (!rows || !scores.bdim) return std::nullopt;
+  const Tensor labels = target.front(1);
+  const auto [each, zero] =
+      at::nll_loss_forward_symint(scores.front(2).flatten(0, 1), labels.flatten().contiguous(),
+                                  shared(weight), at::Reduction::None, ignored);
+  const Tensor losses = each.view({-1, rows});
+  if (reduction == at::Reduction::None && scores.rank() == 2) {
+    return std::tuple(at_front(losses), Batched{zero, std::nullopt});
+  }
+  const Tensor counted = labels.to(at::kLong).ne(ignored);
+  const Tensor total =
+      weight ? weight->value.take(labels.to(at::kLong).mul(counted)).where(counted, 0).sum(1)
+             : counted.sum(1).to(each.scalar_type());
+  const Tensor sums = losses.sum(1);
+  return std::tuple(at_front(reduction == at::Reduction::Mean ? sums.div(total) : sums),
+                    at_front(total));
+}
+
+std::optional<Batched> nll_loss_backward_rule(Batched grad, Batched scores, Batched target,
+                                              Weight weight, int64_t reduction, SymInt ignored,
+                                              Batched total) {
+  const int64_t rows = rows_of(scores, target, weight);
+  const bool each_row = reduction == at::Reduction::None && scores.rank() == 2;
+  if (!rows || grad.rank() != each_row || total.rank() != 0) return std::nullopt;
+  const int64_t batch = scores.batch_size().expect_int(), classes = scores.aligned().size(-1);
+  Tensor grads = grad.front(1);
+  // Where no row counts, the kernel writes zeros whatever it is given.
+  if (reduction == at::Reduction::Mean) grads = grads.div(total.aligned(1));
+  const Tensor unread = grads.new_zeros({});
+  const Tensor result = at::nll_loss_backward_symint(
+      grads.expand({batch, rows}).flatten().contiguous(), unread.expand({batch * rows, classes}),
+      target.front(1).flatten().contiguous(), shared(weight), at::Reduction::None, ignored, unread);
+  return at_front(scores.rank() == 2 ? result.view({batch, rows, classes}) : result);
+}
+
+const Family family("losses", {
+                                  decompose<broadcast_first>("huber_loss mse_loss smooth_l1_loss"),
+                                  batch_rule<nll_loss_rule>("nll_loss_forward"),
+                                  batch_rule<nll_loss_backward_rule>("nll_loss_backward"),
+                              });
 
 }  // namespace
 }  // namespace batchrules

@@ -9,7 +9,14 @@ import torch
 from torch import Tensor
 
 from batchrules._per_sample.factors.places import Place, whole
-from batchrules._per_sample.factors.terms import Convolution, Lookup, Product, Term, rows_of
+from batchrules._per_sample.factors.terms import (
+    Convolution,
+    Lookup,
+    Product,
+    Term,
+    rows_of,
+    with_tensors,
+)
 
 # Both from benchmarks/clipping.py. Writing an element of a gradient and reading it twice takes as
 # long as so many multiplications, and so many elements of a convolution's windows are held at once.
@@ -40,7 +47,7 @@ class Piece:
 
     def sides(self, rows: slice) -> tuple[Tensor, Tensor]:
         """Of all but the lookups: (examples, H, T, m) and (examples, H, T, n)."""
-        pairs = [x._make(_sliced(f, rows) for f in x).sides() for x in self.dense]
+        pairs = [with_tensors(x, lambda tensor: tensor[rows]).sides() for x in self.dense]
         return _cat([left for left, _ in pairs], 2), _cat([right for _, right in pairs], 2)
 
     def blocks(self, count: int) -> Iterator[slice]:
@@ -83,10 +90,6 @@ class Piece:
         return squares, sizes
 
 
-def _sliced(field: object, rows: slice) -> object:
-    return field[rows] if isinstance(field, Tensor) else field
-
-
 def _cat(tensors: tuple[Tensor, ...] | list[Tensor], dim: int) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)
 
@@ -103,7 +106,7 @@ class Factored:
     def __init__(self, param: Tensor, terms: list[Term], count: int, dtype: torch.dtype) -> None:
         self.param, self.count, self.dtype = param, count, dtype
         self._given = terms
-        self.terms = [rows_of(term, slice(None), dtype) for term in terms]
+        self.terms = [rows_of(term, None, dtype) for term in terms]
         self.pieces = _pieces(self.terms)
         if self.pieces is not None:
             self.terms = [term for piece in self.pieces for term in piece.terms]

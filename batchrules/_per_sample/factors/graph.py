@@ -41,7 +41,7 @@ class Graph:
             uses = self._uses_of(node, 0, whole(leaf.shape)) if is_worth_a_look else None
             if uses is None or autograd.has_gradient_hooks(leaf):
                 self.unfactorable_bytes += elements * leaf.element_size()
-            elif _factors_pay(elements, examples, uses):
+            elif _factors_pay(elements, uses):
                 self._uses[position] = uses
 
     def _walk(self, root: Any) -> dict[int, Node]:
@@ -62,7 +62,7 @@ class Graph:
         return accumulators
 
     def _uses_of(self, node: Node, number: int, place: Place) -> list[Use] | None:
-        """Of one result of a node, which is that place of a weight. None unless all have factors."""
+        """Of a node's result, which is that place of a weight. None unless all have factors."""
         uses: list[Use] = []
         for user, argument, used in self._users[node]:
             if used != number:
@@ -102,7 +102,10 @@ class Graph:
         kept = [(x, autograd.version(x)) for use in uses for x in use.kept if not x.is_inference()]
         nodes = list(dict.fromkeys(use.node for use in uses))
         formed = [i for i in range(len(self._leaves)) if i not in self._uses]
-        wanted = [*(GradientEdge(node, 0) for node in nodes), *(self._leaves[i] for i in formed)]
+        wanted: Any = [
+            *(GradientEdge(node, 0) for node in nodes),
+            *(self._leaves[i] for i in formed),
+        ]
         seed = torch.ones_like(self._loss)
         found = torch.autograd.grad(
             self._loss, wanted, seed, retain_graph=retain_graph, allow_unused=True
@@ -116,9 +119,9 @@ class Graph:
         return [grads[position] for position in range(len(self._leaves))]
 
 
-def _factors_pay(elements: int, examples: int, uses: list[Use]) -> bool:
-    is_smaller = 0 < sum(use.size for use in uses) < elements
-    return is_smaller and elements * examples >= FEWEST_FACTORED
+def _factors_pay(elements: int, uses: list[Use]) -> bool:
+    """If not, the gradient takes less memory than its factors, and is quicker formed at once."""
+    return all(use.size for use in uses) and sum(use.size for use in uses) < elements
 
 
 def _copies(grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:

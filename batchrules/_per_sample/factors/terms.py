@@ -4,8 +4,9 @@ The shapes here have the examples in dim 0. Inside vmap, where the terms are mad
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -42,7 +43,7 @@ class Product(NamedTuple):
         return self.left.mT @ self.right
 
     def add_to(self, total: Tensor, scales: Tensor, overwrite: bool) -> None:
-        """Adds each example's gradient, times its scale, to `total`, which has the place's shape."""
+        """Adds each example's gradient, times its scale, to `total`, shaped like the place."""
         left, right = self.left, self.right
         if left.shape[3] < right.shape[3]:
             left = _scaled(left, scales)
@@ -176,12 +177,16 @@ def product(place: Place, left: Tensor, right: Tensor) -> Product:
     return Product(Place((count, *sizes), (between, *strides), place.offset), left, right)
 
 
-def rows_of(term: Term, rows: slice | Tensor, dtype: torch.dtype) -> Term:
-    """Some of its examples, with the factors in `dtype`."""
+def with_tensors(term: Any, change: Callable[[Any], Tensor], kind: type = Tensor) -> Any:
+    """A term of the same type, with each of its tensors changed."""
+    return term._make(change(field) if isinstance(field, kind) else field for field in term)
 
-    def take(field: object) -> object:
-        if not isinstance(field, Tensor):
-            return field
-        return field[rows].to(dtype) if field.is_floating_point() else field[rows]
 
-    return term._make(map(take, term))
+def rows_of(term: Term, rows: slice | Tensor | None, dtype: torch.dtype) -> Any:
+    """Some of its examples, or all for None, with the factors in `dtype`."""
+
+    def take(tensor: Tensor) -> Tensor:
+        tensor = tensor if rows is None else tensor[rows]
+        return tensor.to(dtype) if tensor.dtype != dtype and tensor.is_floating_point() else tensor
+
+    return with_tensors(term, take)

@@ -1,0 +1,343 @@
+"""Sums, norms and products from factors equal those of a loop of backward passes in float64."""
+
+import math
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.func import functional_call
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import batchrules
+from batchrules import clipped_grad, grad_dots, grad_norms
+from batchrules._per_sample import dots, gradient, measuring
+from batchrules._per_sample.factors import factored, graph
+
+R = torch.randn
+
+
+@pytest.fixture(params=["gram", "formed"])
+def factors(request, monkeypatch):
+    """Keeps factors however small the weight, and lists the parameters' shapes that had them."""
+    shapes, real = [], factored.Factored.__init__
+
+    def noting(self, param, *args):
+        shapes.append(param.shape)
+        real(self, param, *args)
+
+    monkeypatch.setattr(factored.Factored, "__init__", noting)
+    monkeypatch.setattr(graph, "FEWEST_FACTORED", 0)
+    monkeypatch.setattr(graph, "_factors_pay", lambda _, uses: all(use.size for use in uses))
+    for module in (factored, dots):
+        monkeypatch.setattr(module, "MEMORY_COST", 1 << 30 if request.param == "gram" else 0)
+    monkeypatch.setattr(factored, "WINDOWS_AT_ONCE", 100)
+    monkeypatch.setattr(dots, "ELEMENTS_AT_ONCE", 200)
+    monkeypatch.setattr(measuring, "FORMED_BYTES", 1000)
+    monkeypatch.setattr(measuring, "SMALL", 6)
+    return shapes
+
+
+def wide(tensor):
+    return tensor.double() if tensor.is_floating_point() else tensor
+
+
+def looped(loss_fn, params, *batch):
+    """For each parameter, a row for each example."""
+    leaves = [wide(x).detach().requires_grad_() for x in params]
+    with batchrules.disabled():
+        losses = [loss_fn(leaves, *map(wide, example)) for example in zip(*batch, strict=True)]
+        rows = [torch.autograd.grad(x, leaves, materialize_grads=True) for x in losses]
+    return [torch.stack([x.to_dense().flatten() for x in each]) for each in zip(*rows, strict=True)]
+
+
+def check(loss_fn, params, *batch, tolerance=1e-9, **options):
+    rows = looped(loss_fn, params, *batch)
+    whole = torch.cat(rows, 1)
+    norms = whole.norm(dim=1)
+
+    def close(got, want):
+        assert_close(got.double(), want, rtol=0, atol=tolerance * want.abs().max().item())
+
+    def flat(grads):
+        return torch.cat([x.flatten() for x in grads])
+
+    limit = norms.median().item() or 1.0
+    result = clipped_grad(loss_fn, limit, **options)(params, *batch)
+    close(result.norms, norms)
+    close(flat(result.grads), (limit / norms).clamp(max=1) @ whole)
+    limits = [x.norm(dim=1).median().item() or 1.0 for x in rows]
+    each = [(m / x.norm(dim=1)).clamp(max=1) @ x for m, x in zip(limits, rows, strict=True)]
+    close(flat(clipped_grad(loss_fn, limits, **options)(params, *batch).grads), flat(each))
+    close(grad_norms(loss_fn, **options)(params, *batch), norms)
+    products, few = grad_dots(loss_fn, **options), tuple(x[1:] for x in batch)
+    close(products(params, batch, batch), whole @ whole.T)
+    close(products(params, few, batch), whole[1:] @ whole.T)
+
+
+def bag(w, ids, **options):
+    return F.embedding_bag(ids, w, torch.tensor([0, 1, 1]), **options)
+
+
+# Each takes a weight of shape (6, 4), an input of shape (3, 4), and 3 indices below 4.
+FACTORED = {
+    "linear": lambda w, x, ids: F.linear(x, w, x.new_ones(6)),
+    "vector": lambda w, x, ids: F.linear(x[0], w),
+    "stack": lambda w, x, ids: x.expand(2, 3, 4) @ w.T,
+    "on the left": lambda w, x, ids: w @ x.T,
+    "mv": lambda w, x, ids: w @ x[0],
+    "addmv": lambda w, x, ids: torch.addmv(x.new_ones(6), w, x[0], alpha=2),
+    "addmm": lambda w, x, ids: torch.addmm(x[:, :1], x, w.T, alpha=-3, beta=2),
+    "einsum": lambda w, x, ids: torch.einsum("ti,oi->ot", x, w),
+    "heads": lambda w, x, ids: torch.einsum("hi,hoi->ho", x, w.view(3, 2, 4)),
+    "broadcast": lambda w, x, ids: torch.bmm(x[:, None], w.T.expand(3, 4, 6)),
+    "baddbmm": lambda w, x, ids: torch.baddbmm(x[:, :1, None], w.view(3, 2, 4), x[..., None]),
+    "reshaped": lambda w, x, ids: x @ w.view(4, 6),
+    "copied": lambda w, x, ids: x @ w.T.contiguous(),
+    "rows": lambda w, x, ids: x @ w[1:5:2].T,
+    "columns": lambda w, x, ids: x[:, :2] @ w[:, -2:].T,
+    "chunks": lambda w, x, ids: (x @ w.chunk(2)[0].T).cos() * (x @ w.chunk(2)[1].T),
+    "one row": lambda w, x, ids: x @ w[-1][:, None],
+    "twice": lambda w, x, ids: (x @ w.T).tanh() @ w,
+    "squared": lambda w, x, ids: x @ (w.T @ w),
+    "embedding": lambda w, x, ids: F.embedding(ids, w) * x,
+    "padded": lambda w, x, ids: F.embedding(ids, w, padding_idx=1) * x,
+    "sparse": lambda w, x, ids: F.embedding(ids, w, sparse=True) * x,
+    "shared indices": lambda w, x, ids: F.embedding(torch.arange(3), w) * x,
+    "transposed table": lambda w, x, ids: F.embedding(ids, w.T) * x[:, :1],
+    "indexed": lambda w, x, ids: w[ids - 2] * x,
+    "selected": lambda w, x, ids: w.view(6, 2, 2).index_select(0, ids).flatten(1) * x,
+    "tied": lambda w, x, ids: (F.embedding(ids, w) * x) @ w.T,
+    "mean bag": lambda w, x, ids: bag(w, ids, mode="mean", padding_idx=0) * x,
+    "weighted bag": lambda w, x, ids: bag(w, ids, mode="sum", per_sample_weights=x[:, 0]),
+    "conv1d": lambda w, x, ids: F.conv1d(x[None], w.view(4, 3, 2), stride=2, padding=1),
+    "grouped": lambda w, x, ids: F.conv1d(x.T[None], w.view(6, 2, 2), groups=2, dilation=2),
+    "conv2d": lambda w, x, ids: F.conv2d(x.expand(2, 2, 3, 4), w.view(3, 2, 2, 2), padding=(0, 1)),
+    "transposed": lambda w, x, ids: F.conv_transpose1d(
+        x[None], w.view(3, 2, 4), stride=2, padding=1, output_padding=1
+    ),
+    "flipped kernel": lambda w, x, ids: F.conv1d(x[None], w.view(3, 4, 2).transpose(0, 1)),
+}
+ORDINARY = {
+    "pointwise": lambda w, x, ids: w[:3] * x,
+    "normalised": lambda w, x, ids: x @ F.normalize(w).T,
+    "mask": lambda w, x, ids: w[torch.arange(6) < 3] * x,
+    "by frequency": lambda w, x, ids: F.embedding(ids, w, scale_grad_by_freq=True) * x,
+    "max bag": lambda w, x, ids: bag(w, ids, mode="max") * x,
+    "repeated row": lambda w, x, ids: x @ w[0, :, None].expand(4, 4),
+    "copied and viewed": lambda w, x, ids: x @ w.T.reshape(-1).view(4, 6),
+}
+USES = FACTORED | ORDINARY
+
+
+def batch_of(size=5, dtype=torch.float64):
+    return R(size, 3, 4, dtype=dtype), torch.randint(4, (size, 3))
+
+
+@pytest.mark.parametrize("name", USES)
+def test_each_use_of_a_weight(name, factors):
+    loss_fn = lambda params, x, ids: USES[name](params[0], x * params[1], ids).sin().sum()
+    with batchrules.audit() as report:
+        check(loss_fn, [R(6, 4).double(), R(4).double()], *batch_of())
+    assert not report.loops and ((6, 4) in factors) == (name in FACTORED)
+
+
+def random_model(seed):
+    rng = random.Random(seed)
+    pool = list(USES if seed % 2 else FACTORED)
+    steps = [(rng.randrange(3), rng.choice(pool), rng.random() < 0.2) for _ in range(5)]
+
+    def loss_fn(params, x, ids):
+        for weight, name, is_optional in steps:
+            if not is_optional or ids[0] < 2:
+                x = x + USES[name](params[weight], x, ids).sin().mean() * params[3]
+        return x.square().sum()
+
+    return loss_fn, [R(6, 4) / 2 for _ in range(3)] + [R(4)], rng.choice([None, 1, 4])
+
+
+@pytest.mark.filterwarnings("ignore:.*(one at a time|depends on params)")
+@pytest.mark.parametrize("seed", range(24))
+def test_random_models_that_share_weights_and_branch(seed, factors):
+    torch.manual_seed(seed)
+    loss_fn, params, chunk_size = random_model(seed)
+    check(loss_fn, [x.double() for x in params], *batch_of(7), chunk_size=chunk_size)
+
+
+@pytest.mark.filterwarnings("ignore:.*(one at a time|depends on params)")
+@pytest.mark.parametrize("gap", [1e-1, 1e-2, 1e-3, 1e-5, 0])
+@pytest.mark.parametrize("seed", range(6))
+def test_no_example_exceeds_max_norm_when_its_positions_nearly_cancel(seed, gap, factors):
+    torch.manual_seed(seed)
+    model, params, _ = random_model(seed)
+    loss_fn = lambda params, x, y, ids: 1e3 * (model(params, x, ids) - model(params, y, ids))
+    x, ids = batch_of(1, torch.float32)
+    batch = x, x + gap * R(x.shape), ids
+    for max_norm in (1e-6, [1e-6] * 4):
+        grads = clipped_grad(loss_fn, max_norm)(params, *batch).grads
+        lengths = torch.stack([grad.double().norm() for grad in grads])
+        assert (lengths if isinstance(max_norm, list) else lengths.norm()).max() <= 1e-6 * (
+            1 + 1e-5
+        )
+
+
+@pytest.mark.parametrize("factors", ["gram"], indirect=True)  # forming errs as a float32 loop does
+@pytest.mark.parametrize("gap", [1, 2**-4, 2**-10, 2**-20])
+def test_norms_and_products_keep_their_digits_when_positions_cancel(gap, factors):
+    loss_fn = lambda params, x, signs: ((x @ params[0]) * signs).sum()
+    x, signs = R(4, 1, 30).expand(4, 2, 30).clone(), R(4, 1, 20) * torch.tensor([[1.0], [-1]])
+    x[1:, 1] += gap * R(3, 30)
+    check(loss_fn, [R(30, 20)], x[1:], signs[1:], tolerance=1e-5)
+    assert grad_norms(loss_fn)([R(30, 20)], x, signs)[0] == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*one at a time")
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+@pytest.mark.parametrize("max_norm", [0.1, math.inf, [0.1] * 4])
+@pytest.mark.parametrize("seed", range(3))
+def test_an_example_that_is_not_finite_adds_nothing(seed, max_norm, bad, factors):
+    torch.manual_seed(seed)
+    model, params, _ = random_model(seed)
+    loss_fn = lambda params, x, ids, scale: scale * model(params, x, ids)
+    batch, good = (*batch_of(5, torch.float32), torch.tensor([1, 1, bad, 1, 1])), [0, 1, 3, 4]
+    result = clipped_grad(loss_fn, max_norm)(params, *batch)
+    expected = clipped_grad(loss_fn, max_norm)(params, *(x[good] for x in batch))
+    assert_close(result.grads, expected.grads, rtol=1e-4, atol=1e-5)
+    assert not result.norms[2].isfinite() and result.norms[good].isfinite().all()
+
+
+@pytest.mark.parametrize(("left", "right"), [(0, 0), (-80, 0), (-80, 70), (70, 40), (-70, -70)])
+def test_factors_may_have_any_scale(left, right, factors):
+    loss_fn = lambda params, x, g: ((x @ params[0]) * g).sum()
+    batch = R(3, 2, 5) * 2.0**left, R(3, 2, 4) * 2.0**right
+    (rows,), limit = (
+        looped(loss_fn, [torch.zeros(5, 4)], *batch),
+        2.0 ** max(left + right - 3, -120),
+    )
+    result = clipped_grad(loss_fn, limit)([torch.zeros(5, 4)], *batch)
+    expected = ((limit / rows.norm(dim=1)).clamp(max=1) @ rows).view(5, 4)
+    assert_close(result.norms, rows.norm(dim=1).float(), rtol=1e-5, atol=1e-44)
+    assert_close(
+        result.grads[0], expected.float(), rtol=0, atol=1e-5 * expected.abs().max() + 1e-44
+    )
+
+
+def test_examples_without_a_gradient_are_not_formed_again(factors, monkeypatch):
+    monkeypatch.delattr(measuring.Totals, "add_carefully")
+    loss_fn = lambda params, x, weight: weight * F.linear(x, *params).sin().sum()
+    norms = clipped_grad(loss_fn, 1.0)([R(6, 4), R(6)], R(3, 2, 4), torch.tensor([1.0, 0, 1])).norms
+    assert (norms == 0).tolist() == [False, True, False]
+
+
+class Doubled(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward = staticmethod(lambda x: 2 * x)
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+    backward = staticmethod(lambda ctx, grad: grad.mul_(2))
+
+
+def with_hook(tensor, hook):
+    tensor.register_hook(hook)
+    return tensor
+
+
+MEDDLING = {
+    "hook on the result": lambda w, h: with_hook(h @ w, lambda grad: 3 * grad),
+    "hook on a view": lambda w, h: h @ with_hook(w.T, lambda grad: grad.clamp(max=0.1)),
+    "hook on the weight": lambda w, h: h @ with_hook(w, torch.tanh),
+    "hook that edits a shared gradient": lambda w, h: with_hook(h + 1, lambda g: g.mul_(2)) + h @ w,
+    "Function that edits a shared gradient": lambda w, h: Doubled.apply(h) + h @ w,
+    "result edited in place": lambda w, h: (h @ w).mul_(2).relu_(),
+    "checkpoint": lambda w, h: checkpoint(lambda: h @ w, use_reentrant=False),
+    "gradient in the loss": lambda w, h: torch.func.grad(lambda h: (h @ w).sin().sum())(h),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*one at a time")
+@pytest.mark.parametrize("name", MEDDLING)
+def test_code_that_meddles_with_gradients_or_factors(name, factors):
+    def loss_fn(params, x):
+        # A copy, so that the hooks of one example do not stay on the reference's leaves.
+        w = (
+            params[0]
+            if name != "hook on the weight" or not params[0].is_leaf
+            else params[0].clone()
+        )
+        return MEDDLING[name](w, x @ params[1]).sin().sum()
+
+    check(loss_fn, [R(4, 4).double(), R(4, 4).double()], R(5, 3, 4).double())
+
+
+def test_under_autocast_the_bound_holds_and_the_norms_are_the_loops(factors):
+    model, x = nn.Sequential(nn.Conv1d(4, 8, 2), nn.Tanh(), nn.Linear(2, 5)), R(6, 4, 3)
+    params = dict(model.named_parameters())
+    loss_fn = lambda params, x: functional_call(model, params, x).float().square().sum()
+    with torch.autocast("cpu"):
+        rows = [torch.autograd.grad(loss_fn(params, each), [*params.values()]) for each in x]
+        norms = grad_norms(loss_fn)(params, x)
+        grads = clipped_grad(loss_fn, 0.01)(params, x[:1]).grads
+    assert {(8, 4, 2), (5, 2)} <= set(factors)
+    assert_close(norms, torch.stack([*map(nn.utils.get_total_norm, rows)]), rtol=2e-2, atol=0)
+    assert nn.utils.get_total_norm(grads.values()).item() == pytest.approx(0.01, rel=1e-5)
+
+
+def test_large_weights_have_factors_by_default_and_small_ones_do_not(monkeypatch):
+    kinds, real = [], measuring.Totals.add
+    spy = lambda self, grads, count: kinds.extend(map(type, grads)) or real(self, grads, count)
+    monkeypatch.setattr(measuring.Totals, "add", spy)
+    loss_fn = lambda params, x: ((x @ params[0]).tanh() @ params[1]).sum()
+    clipped_grad(loss_fn, 1.0)([R(300, 300), R(300, 2)], R(8, 3, 300))
+    assert kinds == [factored.Factored, torch.Tensor]
+
+
+@pytest.mark.parametrize("randomness", ["error", "different"])
+def test_gradients_without_factors_are_formed_a_few_examples_at_a_time(randomness, monkeypatch):
+    counts, real = [], measuring.Totals.add
+    spy = lambda self, grads, count: counts.append(count) or real(self, grads, count)
+    monkeypatch.setattr(measuring.Totals, "add", spy)
+    monkeypatch.setattr(gradient, "FORMED_BYTES", 3 * 400)
+    loss_fn = lambda w, x: F.dropout(w * x, 0.5, randomness == "different").sin().sum()
+    step, args, results = clipped_grad(loss_fn, 1.0, randomness=randomness), (R(100), R(8, 100)), []
+    with batchrules.audit(strict=True):
+        for _ in range(2):
+            torch.manual_seed(0)
+            results.append(step(*args))
+    assert counts == [2, 3, 3] * 2
+    assert_close(*results, rtol=0, atol=0)
+
+
+def test_inside_a_transform_norms_and_products_have_derivatives():
+    loss_fn = lambda w, x: (x @ w).sin().sum()
+    w, x = R(4, 3).double(), R(5, 2, 4).double()
+    rows = lambda x: torch.vmap(torch.func.grad(loss_fn), (None, 0))(w, x).flatten(1)
+    pairs = [
+        (lambda x: grad_norms(loss_fn)(w, x), lambda x: rows(x).norm(dim=1)),
+        (lambda x: grad_dots(loss_fn, 2)(w, (x,), (x[:3],)), lambda x: rows(x) @ rows(x[:3]).T),
+        (lambda x: grad_dots(loss_fn)(w, (x,), (x,)), lambda x: rows(x) @ rows(x).T),
+    ]
+    for ours, theirs in pairs:
+        assert_close(torch.func.jacrev(ours)(x), torch.func.jacrev(theirs)(x))
+
+
+def test_empty_batches_give_empty_results():
+    loss_fn, w = lambda w, x: w @ x, R(3)
+    assert grad_norms(loss_fn)(w, R(0, 3)).shape == (0,)
+    assert grad_dots(loss_fn)(w, (R(0, 3),), (R(2, 3),)).shape == (0, 2)
+    assert grad_dots(loss_fn)(w, (R(2, 3),), (R(0, 3),)).shape == (2, 0)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda f, p, x: grad_dots(f)(p, x, (x,)), TypeError, r"batch must be a tuple.*\(x,\)"),
+        (lambda f, p, x: grad_dots(f)(p, (x,), (x, x[1:])), ValueError, r"other\[1\] has 1 exam"),
+        (lambda f, p, x: clipped_grad(f, {"a": 1, "b": 0}), ValueError, r"max_norm\['b'\] must be"),
+        (lambda f, p, x: clipped_grad(f, {"a": 1})(p, x), ValueError, r"no max_norm\['b'\]"),
+        (lambda f, p, x: clipped_grad(f, dict.fromkeys("abc", 1))(p, x), ValueError, "no params"),
+    ],
+)
+def test_bad_arguments_are_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call(lambda p, x: p["a"] @ x, {"a": R(3), "b": R(3)}, R(2, 3))
