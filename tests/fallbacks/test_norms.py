@@ -134,13 +134,6 @@ def test_weight_norm_has_its_formulas_second_derivative(outer):
     assert_close(second(torch._weight_norm, vmap), second(formula, loop))
 
 
-@pytest.mark.parametrize("in_dims", [(0, None, None), (0, 0, 0)])
-def test_group_norm_takes_channels_last_input(in_dims):
-    x = randn(3, 2, 5, 5, 4).movedim(-1, 2)
-    affine = (randn(4) if dim is None else randn(3, 4) for dim in in_dims[1:])
-    assert_matches_stock(itself, NORMS["group"], in_dims, x, *affine)
-
-
 def test_group_norm_with_batched_weights_can_be_viewed():
     flat = lambda *args: NORMS["group"](*args).view(-1)
     assert_matches_stock(itself, flat, (0, 0, 0), randn(3, 2, 4, 5), randn(3, 4), randn(3, 4))

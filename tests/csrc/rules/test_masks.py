@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.func import functionalize, grad, jacrev, jvp, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
-from view_checks import coin, loop, rand
+from view_checks import assert_a_trace_serves_other_batch_sizes, coin, loop, rand
 
 from batchrules.testing import assert_vmap_matches_loop
 
@@ -98,3 +98,14 @@ def test_autograd_differentiates_a_mapped_masked_scatter_twice(in_dims):
     leaves = x.requires_grad_(), source.requires_grad_()
     assert torch.autograd.gradcheck(scattered, leaves, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(scattered, leaves)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x.masked_scatter(x > 0, x.sin()),
+        lambda x: aten.masked_scatter_backward(x, x > 0, [7]),
+    ],
+)
+def test_a_symbolic_trace_serves_other_batch_sizes(fn):
+    assert_a_trace_serves_other_batch_sizes(fn, (3, 2))

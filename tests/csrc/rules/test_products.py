@@ -1,7 +1,9 @@
+import math
 from functools import partial
 
 import pytest
 import torch
+from layer_checks import OUTER, assert_matches_stock, itself, randn
 from torch.func import vmap
 
 from batchrules.testing import assert_vmap_matches_loop
@@ -55,3 +57,23 @@ def test_a_shared_operand_is_not_copied_for_each_example():
 def test_operands_that_do_not_fit_raise(product, a, b):
     with pytest.raises(RuntimeError, match=r"size|type"):
         vmap(product)(a, b)
+
+
+PRODUCTS = {
+    torch.addbmm: [(3, 5), (2, 3, 4), (2, 4, 5)],
+    torch.addmm: [(5,), (3, 4), (4, 5)],
+    torch.addmv: [(3,), (3, 4), (4,)],
+    torch.addr: [(3, 5), (3,), (5,)],
+    torch.baddbmm: [(), (2, 3, 4), (2, 4, 5)],
+}
+
+
+@pytest.mark.parametrize("product", PRODUCTS)
+@pytest.mark.parametrize("in_dims", [(0, 0, 0), (0, None, None), (None, 0, None), (None, None, 0)])
+def test_beta_zero_ignores_the_bias(product, in_dims, no_fallback):
+    pairs = zip(PRODUCTS[product], in_dims, strict=True)
+    bias, a, b = (randn(*shape) if dim is None else randn(2, *shape) for shape, dim in pairs)
+    fn = partial(product, beta=0, alpha=2)
+    assert_matches_stock(itself, fn, in_dims, bias * math.nan, a, b)
+    for outer in OUTER if product is torch.addmm else ():  # the others are stock's
+        assert_matches_stock(outer, fn, in_dims, bias, a, b)

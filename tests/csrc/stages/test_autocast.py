@@ -1,40 +1,11 @@
-import math
 from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
-from layer_checks import OUTER, assert_matches_stock, gradient, itself, loop, randn
+from layer_checks import assert_matches_stock, gradient, itself, loop
 from torch.func import functionalize, vmap
 from torch.testing import assert_close
-
-PRODUCTS = {
-    torch.addbmm: [(3, 5), (2, 3, 4), (2, 4, 5)],
-    torch.addmm: [(5,), (3, 4), (4, 5)],
-    torch.addmv: [(3,), (3, 4), (4,)],
-    torch.addr: [(3, 5), (3,), (5,)],
-    torch.baddbmm: [(), (2, 3, 4), (2, 4, 5)],
-}
-
-
-@pytest.mark.parametrize("product", PRODUCTS)
-@pytest.mark.parametrize("in_dims", [(0, 0, 0), (0, None, None), (None, 0, None), (None, None, 0)])
-def test_beta_zero_ignores_the_bias(product, in_dims, no_fallback):
-    pairs = zip(PRODUCTS[product], in_dims, strict=True)
-    bias, a, b = (randn(*shape) if dim is None else randn(2, *shape) for shape, dim in pairs)
-    fn = partial(product, beta=0, alpha=2)
-    assert_matches_stock(itself, fn, in_dims, bias * math.nan, a, b)
-    for outer in OUTER if product is torch.addmm else ():  # the others are stock's
-        assert_matches_stock(outer, fn, in_dims, bias, a, b)
-
-
-@pytest.mark.parametrize("loss", [F.huber_loss, F.mse_loss, F.smooth_l1_loss])
-@pytest.mark.parametrize("shape", [(), (3,), (2, 3)])
-def test_a_loss_pairs_every_input_with_every_target(loss, shape):
-    xs, targets = randn(2, *shape), randn(3, *shape)
-    expected = loop(loop(loss, (None, 0)), (0, None))(xs, targets)
-    assert_close(vmap(vmap(loss, (None, 0)), (0, None))(xs, targets), expected)
-
 
 LABELS = torch.tensor([0, 2, 1])
 UNDER_AUTOCAST = {

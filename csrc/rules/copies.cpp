@@ -1,0 +1,44 @@
+// Ops that make a tensor shaped as their first argument: roll, clone, `to` and the *_like
+// factories. These rules take only the cases that stock gets wrong.
+#include "core/plumbing.h"
+
+namespace batchrules {
+namespace {
+
+// Stock rolls a batch of scalars along the batch.
+std::optional<Batched> roll_rule(Batched self, SymIntArrayRef shifts, at::IntArrayRef dims) {
+  if (self.rank() > 0) return std::nullopt;
+  TORCH_CHECK_INDEX(dims.empty(), "Dimension specified as ", dims[0],
+                    " but tensor has no dimensions");
+  TORCH_CHECK(shifts.size() == 1, "roll: a scalar takes one shift, but got ", shifts.size());
+  return Batched{self.value.clone(), self.bdim};
+}
+
+// Stock applies a channels-last format to the whole batch, which has one dim too many. This gives
+// it to each example, for any op that copies its first argument's shape and ends in a format.
+bool channels_last(const c10::OperatorHandle& op, Stack& stack) {
+  const auto format = stack.back().toOptional<at::MemoryFormat>();
+  if (format != at::MemoryFormat::ChannelsLast && format != at::MemoryFormat::ChannelsLast3d) {
+    return false;
+  }
+  c10::IValue& self = stack[stack.size() - op.schema().arguments().size()];
+  const int64_t rank = format == at::MemoryFormat::ChannelsLast ? 4 : 5;
+  TORCH_CHECK(self.toTensor().dim() == rank, "required rank ", rank, " tensor to use ",
+              rank == 4 ? "channels_last" : "channels_last_3d", " format");
+  self = self.toTensor().movedim(1, -1);
+  stack.back() = at::MemoryFormat::Contiguous;
+  op.callBoxed(stack);
+  stack.back() = stack.back().toTensor().contiguous().movedim(-1, 1);
+  return true;
+}
+
+const Family family(
+    "copies",
+    {
+        batch_rule<roll_rule>("roll"),
+        decompose<channels_last>("clone _to_copy empty_like full_like ones_like zeros_like"),
+        decompose<channels_last>("rand_like randn_like", {Stage::kRandom}),
+    });
+
+}  // namespace
+}  // namespace batchrules
