@@ -34,6 +34,11 @@ def cases() -> Iterator[tuple[str, Run]]:
     heads = partial(torch.einsum, "hi,hij->hj")
     yield "`hi,hij->hj`, 256 of 8x64", mapped(heads, [randn(256, 8, 64)], [randn(8, 64, 64)])
 
+    after = lambda x, weight: weight @ x
+    for left, right in ((256, 256), (256, 8)), ((8, 64, 64), (8, 64, 8)):
+        name = f"shared left {'x'.join(map(str, left))}, 256 of 8 columns"
+        yield name, mapped(after, [randn(256, *right)], [randn(left)])
+
     inputs, weight = [randn(256, 4, 64), randn(256, 4, 64)], [randn(32, 64, 64)]
     yield "`bilinear`, 256 of 4x64, 32 outputs", mapped(F.bilinear, inputs, weight)
     yield "its per-sample gradients", mapped(gradient(F.bilinear, 0, 1, 2), inputs, weight)

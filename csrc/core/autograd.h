@@ -37,8 +37,8 @@ struct Derivatives {
 // For an op that returns tensors and takes no list of tensors. Register it on the Autograd key.
 torch::CppFunction autograd_kernel(Derivatives derivatives);
 
-// Gives reverse-mode history to what a kernel has computed without any op, if an argument asks for
-// it. For linear maps: `vjp` gets no output, and no argument that could have a gradient.
+// Attaches a backward node to outputs that were computed outside the dispatcher, if an argument
+// requires grad. Only for linear maps: `vjp` gets no outputs and no floating-point arguments.
 void record(Derivatives derivatives, const Call& call);
 
 }  // namespace batchrules

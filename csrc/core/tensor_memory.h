@@ -33,7 +33,7 @@ inline bool is_readable(const at::Tensor& tensor) {
          !tensor._fw_grad(/*level=*/0).defined();
 }
 
-// Whether any kernel may.
+// As is_readable, for a kernel that records no backward: the tensor must also need no gradient.
 inline bool is_plain(const at::Tensor& tensor) {
   return is_readable(tensor) && !(tensor.requires_grad() && c10::GradMode::is_enabled());
 }
@@ -46,7 +46,8 @@ at::Tensor from_rows(c10::SymIntArrayRef sizes, at::ScalarType dtype, int64_t ro
   at::Tensor result = at::detail::empty_cpu(C10_AS_INTARRAYREF_SLOW(sizes), dtype);
   T* data = static_cast<T*>(result.mutable_data_ptr());
   const int64_t width = result.numel() / std::max<int64_t>(rows, 1);
-  at::parallel_for(0, rows, (1 << 15) / (width + 1) + 1, [&](int64_t begin, int64_t end) {
+  constexpr int64_t kElementsPerThread = 1 << 15;  // as in torch's own elementwise kernels
+  at::parallel_for(0, rows, kElementsPerThread / (width + 1) + 1, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) fill(data + i * width, i);
   });
   return result;

@@ -1,6 +1,5 @@
 // Tells Python what the dispatcher does on this thread, and on autograd's threads on its behalf.
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <ATen/functorch/BatchedFallback.h>
 #include <ATen/record_function.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
@@ -9,6 +8,11 @@
 #include <set>
 #include <string>
 #include <string_view>
+
+// From ATen/functorch/BatchedFallback.h, which declares every op and takes seconds to compile.
+namespace at::functorch {
+TORCH_API bool isVmapFallbackWarningEnabled();
+}
 
 namespace batchrules {
 namespace {
@@ -19,9 +23,9 @@ using Context = std::unique_ptr<at::ObserverContext>;
 // RecordFunction takes plain functions, so the listeners cannot be captured.
 std::atomic<Listener> on_fallback, on_op;
 
-// A warning is the one sign that every loop gives, in both vmaps, whether it is the default kernel
-// or a stock rule calls it. Each of torch's entry points brings its own warning handler, so ours is
-// put in front again for the span of each op.
+// Finds the ops that loop over a batch by catching their warning, the only sign that all such loops
+// give, in both vmaps. Each of torch's entry points installs its own warning handler, so ours is
+// installed again for the length of each op.
 class FallbackFilter final : public at::ObserverContext, c10::WarningHandler {
  public:
   explicit FallbackFilter(const at::RecordFunction& call) {
@@ -77,7 +81,7 @@ Context filter_fallbacks(const at::RecordFunction& call) {
   return std::make_unique<FallbackFilter>(call);
 }
 
-// Below the last transform the key is off, so what a backend's kernel calls is left out.
+// Leaves out the ops that a backend's kernel calls: the key is off once all transforms are done.
 Context report_op(const at::RecordFunction& call) {
   if (c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode)) {
     const std::string overload = call.overload_name();

@@ -7,11 +7,11 @@
 #include <immintrin.h>
 #endif
 
-namespace batchrules::views {
+namespace batchrules::row_kernels {
 namespace {
 
-// The branch-free loops touch the next free element even where the mask is clear, and after the
-// last one that is set there is no such element.
+// Where the branch-free loops must stop. They touch the next packed element even where the mask is
+// clear, which would be out of bounds after the last place that is set.
 int64_t past_last_set(const uint8_t* mask, int64_t begin, int64_t end) {
   while (end > begin && !mask[end - 1]) --end;
   return end;
@@ -95,8 +95,8 @@ int64_t count_set(const uint8_t* mask, int64_t size) {
 }
 
 template <class Word>
-void spread(Word* out, const uint8_t* mask, const Word* source, const Word* otherwise,
-            int64_t size) {
+void masked_scatter(Word* out, const uint8_t* mask, const Word* source, const Word* otherwise,
+                    int64_t size) {
   int64_t i = 0;
 #ifdef __AVX512BW__
   for (; sizeof(Word) == 4 && i + 16 <= size; i += 16) {
@@ -121,7 +121,7 @@ void spread(Word* out, const uint8_t* mask, const Word* source, const Word* othe
 }
 
 template <class Word>
-void pack(Word* out, const uint8_t* mask, const Word* in, int64_t size) {
+void masked_select(Word* out, const uint8_t* mask, const Word* in, int64_t size) {
   int64_t i = 0;
 #ifdef __AVX512BW__
   for (; sizeof(Word) == 4 && i + 16 <= size; i += 16) {
@@ -173,16 +173,16 @@ void overlap_add(Real* out, const Real* in, const Windows& w) {
   }
 }
 
-template void spread(uint16_t*, const uint8_t*, const uint16_t*, const uint16_t*, int64_t);
-template void spread(uint32_t*, const uint8_t*, const uint32_t*, const uint32_t*, int64_t);
-template void spread(uint64_t*, const uint8_t*, const uint64_t*, const uint64_t*, int64_t);
-template void pack(uint16_t*, const uint8_t*, const uint16_t*, int64_t);
-template void pack(uint32_t*, const uint8_t*, const uint32_t*, int64_t);
-template void pack(uint64_t*, const uint8_t*, const uint64_t*, int64_t);
+template void masked_scatter(uint16_t*, const uint8_t*, const uint16_t*, const uint16_t*, int64_t);
+template void masked_scatter(uint32_t*, const uint8_t*, const uint32_t*, const uint32_t*, int64_t);
+template void masked_scatter(uint64_t*, const uint8_t*, const uint64_t*, const uint64_t*, int64_t);
+template void masked_select(uint16_t*, const uint8_t*, const uint16_t*, int64_t);
+template void masked_select(uint32_t*, const uint8_t*, const uint32_t*, int64_t);
+template void masked_select(uint64_t*, const uint8_t*, const uint64_t*, int64_t);
 template int64_t put(uint16_t*, int64_t, const int64_t*, const uint16_t*, int64_t);
 template int64_t put(uint32_t*, int64_t, const int64_t*, const uint32_t*, int64_t);
 template int64_t put(uint64_t*, int64_t, const int64_t*, const uint64_t*, int64_t);
 template void overlap_add(float*, const float*, const Windows&);
 template void overlap_add(double*, const double*, const Windows&);
 
-}  // namespace batchrules::views
+}  // namespace batchrules::row_kernels

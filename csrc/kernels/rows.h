@@ -1,21 +1,21 @@
-// The loops behind the rules in views.cpp, on contiguous CPU memory.
+// The loops behind rules/masks.cpp and rules/unfold.cpp, on contiguous CPU memory.
 #pragma once
 
 #include <cstdint>
 
-namespace batchrules::views {
+namespace batchrules::row_kernels {
 
 int64_t count_set(const uint8_t* mask, int64_t size);
 
 // out[i] is the next element of source where mask[i] is set, and otherwise[i] elsewhere. source
 // must hold an element for each that is set. Word is an unsigned integer as wide as an element.
 template <class Word>
-void spread(Word* out, const uint8_t* mask, const Word* source, const Word* otherwise,
-            int64_t size);
+void masked_scatter(Word* out, const uint8_t* mask, const Word* source, const Word* otherwise,
+                    int64_t size);
 
 // The reverse: writes to out, in order, the elements of in where mask is set.
 template <class Word>
-void pack(Word* out, const uint8_t* mask, const Word* in, int64_t size);
+void masked_select(Word* out, const uint8_t* mask, const Word* in, int64_t size);
 
 // out[index[i]] = source[i], where a negative index counts from the end. Returns how many it wrote
 // before it met an index out of range.
@@ -32,4 +32,4 @@ struct Windows {
 template <class Real>
 void overlap_add(Real* out, const Real* in, const Windows& windows);
 
-}  // namespace batchrules::views
+}  // namespace batchrules::row_kernels

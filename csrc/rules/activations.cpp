@@ -1,6 +1,6 @@
 // The backward of activations whose derivative is costly. Torch's CPU kernel uses vectors only if
 // the gradient and the input are laid out alike, and is several times slower if a transpose follows
-// the activation. One copy of the input costs less. The result has the gradient's layout, as ever.
+// the activation. One copy of the input costs less. The result keeps the gradient's layout.
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/gelu_backward.h>
 #include <ATen/ops/silu_backward.h>
@@ -10,7 +10,7 @@
 namespace batchrules {
 namespace {
 
-constexpr int64_t kFewestElements = 4096;  // "gelu, transposed" in benchmarks/rules.py
+constexpr int64_t kFewestElements = 4096;  // timed by "gelu, transposed" in benchmarks/rules.py
 
 // The dim along which elements are adjacent, or -1.
 int64_t inner_dim(const Tensor& tensor) {

@@ -15,13 +15,13 @@ std::optional<Batched> roll_rule(Batched self, SymIntArrayRef shifts, at::IntArr
 }
 
 // Stock applies a channels-last format to the whole batch, which has one dim too many. This gives
-// it to each example, for any op that copies its first argument's shape and ends in a format.
+// the format to each example. It serves any op whose last argument is the memory format.
 bool channels_last(const c10::OperatorHandle& op, Stack& stack) {
   const auto format = stack.back().toOptional<at::MemoryFormat>();
   if (format != at::MemoryFormat::ChannelsLast && format != at::MemoryFormat::ChannelsLast3d) {
     return false;
   }
-  c10::IValue& self = stack[stack.size() - op.schema().arguments().size()];
+  c10::IValue& self = arguments(op, stack)[0];
   const int64_t rank = format == at::MemoryFormat::ChannelsLast ? 4 : 5;
   TORCH_CHECK(self.toTensor().dim() == rank, "required rank ", rank, " tensor to use ",
               rank == 4 ? "channels_last" : "channels_last_3d", " format");

@@ -1,8 +1,7 @@
 // x[...] and x[...] = v. Stock's rules refuse a batched mask, and misplace dims for two other forms
 // of index. These kernels rewrite such a call in a form that stock gets right, and decline the
 // rest.
-#include <ATen/ExpandUtils.h>
-
+#include "core/broadcasting.h"
 #include "core/plumbing.h"
 
 namespace batchrules {
@@ -28,8 +27,8 @@ void check_mask(const Tensor& self, const Tensor& mask, int64_t dim) {
 }
 
 // Replaces a mask by the places that it selects. For a batched mask, nonzero asks the examples to
-// agree on their count. A shared one needs this only among other indices: stock takes it to give
-// the result as many dims as it has, but it gives one.
+// agree on their count. A shared mask is replaced only if it has several dims and is one of several
+// indices: stock then counts one dim of the result for each of its dims, where it gives just one.
 //
 // Python reads a 0-d mask as a mask over a new dim of size 1, but passes a batched one on as it is.
 bool unpack_masks(const c10::OperatorHandle& op, Stack& stack) {
@@ -142,7 +141,8 @@ std::optional<Tensor> put_by_where(const Tensor& self, const Indices& indices, T
   if (const int64_t counted = values.dim() - trailing - 1; counted >= 0) {
     if (values.sym_size(counted) != 1) {
       if (!has_no_examples(mask)) return std::nullopt;
-      values = values.sum(counted, /*keepdim=*/true, values.scalar_type());  // any count fits
+      values = values.sum(counted, /*keepdim=*/true,
+                          values.scalar_type());  // no examples, so no wrong count
     }
     if (mask.dim() == 0) values = values.squeeze(counted);
     for (int64_t d = 1; d < mask.dim(); ++d) values = values.unsqueeze(counted);
@@ -157,7 +157,8 @@ std::optional<Tensor> put_by_where(const Tensor& self, const Indices& indices, T
   return (accumulate ? self.add(values) : values).where(mask, self);
 }
 
-// These come before autograd, whose formula for the values' gradient reads through the mask.
+// These are intercepts because autograd's formula for the values' gradient is grad[mask], which
+// would need the examples' counts to agree.
 std::optional<Tensor> index_put(const Tensor& self, const Indices& indices, const Tensor& values,
                                 bool accumulate) {
   const auto result = put_by_where(self, indices, values, accumulate);

@@ -1,13 +1,13 @@
-// The losses that stock's rules get wrong only in a nested vmap. See also fallbacks/losses.py.
-#include <ATen/ExpandUtils.h>
-
+// The losses that stock's rules get wrong only in a nested vmap. The other rules for losses
+// are in batchrules/fallbacks/losses.py.
+#include "core/broadcasting.h"
 #include "core/plumbing.h"
 
 namespace batchrules {
 namespace {
 
-// Stock's rules flatten each argument alone, so they cannot broadcast. An inner vmap that batches
-// only one of the two asks them to.
+// Stock's rules flatten each argument alone, so they cannot broadcast. They need to when an inner
+// vmap batches only one of the two.
 bool broadcast_first(const c10::OperatorHandle& op, Stack& stack) {
   c10::IValue* args = arguments(op, stack);
   const Tensor input = args[0].toTensor(), target = args[1].toTensor();

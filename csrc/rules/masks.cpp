@@ -1,9 +1,9 @@
 // Rules for writes through a mask or a flat index, and their backwards.
-#include <ATen/ExpandUtils.h>
 #include <ATen/ops/_assert_async.h>
 #include <ATen/ops/constant_pad_nd.h>
 
 #include "core/autograd.h"
+#include "core/broadcasting.h"
 #include "core/plumbing.h"
 #include "core/tensor_memory.h"
 #include "kernels/rows.h"
@@ -41,7 +41,7 @@ Tensor with_word(const Tensor& tensor, const Fn& fn) {
 }
 
 int64_t checked_count(const Tensor& mask, int64_t example, int64_t available) {
-  const int64_t count = views::count_set(row<uint8_t>(mask, example), mask.size(1));
+  const int64_t count = row_kernels::count_set(row<uint8_t>(mask, example), mask.size(1));
   TORCH_CHECK(count <= available, "masked_scatter: mask of example ", example, " selects ", count,
               " elements, but source has only ", available);
   return count;
@@ -60,35 +60,40 @@ void check_mask(const Batched& mask) {
               "masked_scatter only supports boolean masks, but got ", mask.value.scalar_type());
 }
 
-// masked_scatter on `count` rows, and its transpose. Each is the other's backward.
-Tensor spread(const Tensor& kept, const Tensor& set, const Tensor& given, const SymInt& count);
-Tensor pack(const Tensor& in, const Tensor& set, const SymInt& available, const SymInt& count);
+// masked_scatter and masked_select on each of `count` rows. Each is the other's backward. A row of
+// select_rows is padded with zeros to `available` elements.
+Tensor scatter_rows(const Tensor& kept, const Tensor& set, const Tensor& given,
+                    const SymInt& count);
+Tensor select_rows(const Tensor& in, const Tensor& set, const SymInt& available,
+                   const SymInt& count);
 
-std::vector<Tensor> spread_vjp(const Call& call, at::TensorList grads,
-                               const std::vector<bool>& needed) {
+std::vector<Tensor> scatter_rows_vjp(const Call& call, at::TensorList grads,
+                                     const std::vector<bool>& needed) {
   const Tensor &grad = grads[0], set = call.tensor(2);
   return {needed[0] ? grad.masked_fill(set, 0) : Tensor(),
-          needed[1] ? pack(grad.contiguous(), set, call.args[3].toSymInt(), grad.sym_size(0))
+          needed[1] ? select_rows(grad.contiguous(), set, call.args[3].toSymInt(), grad.sym_size(0))
                     : Tensor()};
 }
 
-std::vector<Tensor> pack_vjp(const Call& call, at::TensorList grads, const std::vector<bool>&) {
+std::vector<Tensor> select_rows_vjp(const Call& call, at::TensorList grads,
+                                    const std::vector<bool>&) {
   const Tensor &grad = grads[0], set = call.tensor(1);
-  return {spread(grad.new_zeros({1, set.size(1)}), set, grad.contiguous(), grad.sym_size(0))};
+  return {scatter_rows(grad.new_zeros({1, set.size(1)}), set, grad.contiguous(), grad.sym_size(0))};
 }
 
-Tensor spread(const Tensor& kept, const Tensor& set, const Tensor& given, const SymInt& count) {
+Tensor scatter_rows(const Tensor& kept, const Tensor& set, const Tensor& given,
+                    const SymInt& count) {
   if (is_readable(kept) && is_readable(set) && is_readable(given)) {
     const Tensor result = with_word(kept, [&]<class Word>(Word) {
       const auto fill = [&](Word* out, int64_t i) {
         checked_count(set, i, given.size(1));
-        views::spread(out, row<uint8_t>(set, i), row<Word>(given, i), row<Word>(kept, i),
-                      set.size(1));
+        row_kernels::masked_scatter(out, row<uint8_t>(set, i), row<Word>(given, i),
+                                    row<Word>(kept, i), set.size(1));
       };
       return from_rows<Word>({count, set.size(1)}, kept.scalar_type(), count.expect_int(), fill);
     });
     if (result.defined()) {
-      record({"MaskedScatterBackward", {0}, {}, spread_vjp, nullptr},
+      record({"MaskedScatterBackward", {0}, {}, scatter_rows_vjp, nullptr},
              {{kept, given, set, given.size(1)}, {result}});
       return result;
     }
@@ -99,18 +104,20 @@ Tensor spread(const Tensor& kept, const Tensor& set, const Tensor& given, const 
   return padded.gather(1, places).where(set, kept);
 }
 
-Tensor pack(const Tensor& in, const Tensor& set, const SymInt& available, const SymInt& count) {
+Tensor select_rows(const Tensor& in, const Tensor& set, const SymInt& available,
+                   const SymInt& count) {
   if (is_readable(in) && is_readable(set)) {
     const Tensor result = with_word(in, [&]<class Word>(Word) {
       const int64_t width = available.expect_int();
       const auto fill = [&](Word* out, int64_t i) {
         std::fill(out + checked_count(set, i, width), out + width, Word(0));
-        views::pack(out, row<uint8_t>(set, i), row<Word>(in, i), set.size(1));
+        row_kernels::masked_select(out, row<uint8_t>(set, i), row<Word>(in, i), set.size(1));
       };
       return from_rows<Word>({count, available}, in.scalar_type(), count.expect_int(), fill);
     });
     if (result.defined()) {
-      record({"MaskedScatterBackwardBackward", {0}, {}, pack_vjp, nullptr}, {{in, set}, {result}});
+      record({"MaskedScatterBackwardBackward", {0}, {}, select_rows_vjp, nullptr},
+             {{in, set}, {result}});
       return result;
     }
   }
@@ -128,7 +135,7 @@ Batched masked_scatter_rule(Batched self, Batched mask, Batched source) {
   const SymDimVector to = at::infer_size_symdimvector(shape(self), shape(mask));
   const SymDimVector sizes = prepend(self.batch_size(), to);
   const Tensor kept = rows(self, to), set = rows(mask, to), given = rows(source, shape(source));
-  return at_front(spread(kept, set, given, sizes[0]).reshape_symint(sizes));
+  return at_front(scatter_rows(kept, set, given, sizes[0]).reshape_symint(sizes));
 }
 
 Batched masked_scatter_backward_rule(Batched grad, Batched mask, SymIntArrayRef source_sizes) {
@@ -137,7 +144,7 @@ Batched masked_scatter_backward_rule(Batched grad, Batched mask, SymIntArrayRef 
   const SymDimVector sizes = prepend(grad.batch_size(), source_sizes);
   const SymInt available = c10::multiply_integers(source_sizes);
   const Tensor in = rows(grad, from), set = rows(mask, from);
-  return at_front(pack(in, set, available, sizes[0]).reshape_symint(sizes));
+  return at_front(select_rows(in, set, available, sizes[0]).reshape_symint(sizes));
 }
 
 // The result has the shape that input and mask broadcast to. Autograd sums it down.
@@ -158,14 +165,14 @@ Batched put_rule(Batched self, Batched index, Batched source, bool accumulate) {
   TORCH_CHECK_INDEX(places.sym_size(1) == given.sym_size(1), "put: index has ", places.sym_size(1),
                     " elements, but source has ", given.sym_size(1));
 
-  // Row by row, each is still in the cache from its copy when the scattered writes come.
+  // Copy and write one row at a time, so that the scattered writes find the row in the cache.
   if (!accumulate && is_plain(kept) && is_plain(places) && is_plain(given)) {
     const int64_t size = kept.size(1), count = places.size(1);
     const Tensor result = with_word(kept, [&]<class Word>(Word) {
       return from_rows<Word>(sizes, dtype, sizes[0].expect_int(), [&](Word* out, int64_t i) {
         std::copy_n(row<Word>(kept, i), size, out);
         const int64_t* place = row<int64_t>(places, i);
-        const int64_t done = views::put(out, size, place, row<Word>(given, i), count);
+        const int64_t done = row_kernels::put(out, size, place, row<Word>(given, i), count);
         TORCH_CHECK_INDEX(done == count, "put: index[", done, "] of example ", i, " is ",
                           place[done], ", but it must be in [", -size, ", ", size, ")");
       });

@@ -1,4 +1,4 @@
-// Group norm on strided input. The other rules for norms are in fallbacks/norms.py.
+// Group norm on strided input. The other rules for norms are in batchrules/fallbacks/norms.py.
 #include "core/plumbing.h"
 
 namespace batchrules {

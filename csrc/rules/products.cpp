@@ -8,13 +8,19 @@ namespace {
 
 using Result = std::optional<Batched>;
 
-// Where an example's dim lies, given that it counts from the end.
-int64_t physical(const Batched& x, int64_t dim) {
+// Stacking the right operand's columns takes a transposing copy of it and of the result. That pays
+// if the shared left operand is this many times larger than those two. It pays sooner with several
+// matrices, as stock would copy them for each example. Timed by the "shared left" cases of
+// benchmarks/contractions.py.
+constexpr int64_t kSizeRatioForOneMatrix = 8, kSizeRatioForSeveral = 2;
+
+// Which dim of x.value is an example's `dim`, which must be negative.
+int64_t batch_tensor_dim(const Batched& x, int64_t dim) {
   const int64_t index = x.rank() + dim;
   return index + (x.bdim && *x.bdim <= index);
 }
 
-int64_t size(const Batched& x, int64_t dim) { return x.value.size(physical(x, dim)); }
+int64_t size(const Batched& x, int64_t dim) { return x.value.size(batch_tensor_dim(x, dim)); }
 
 // Whether a @ b is a valid product of this rank. Symbolic sizes are left alone, to add no guards.
 bool multipliable(const Batched& a, const Batched& b, int64_t rank) {
@@ -28,7 +34,7 @@ bool multipliable(const Batched& a, const Batched& b, int64_t rank) {
 
 // Whether the examples' rows make one matrix with no copy.
 bool rows_stack(const Batched& x) {
-  const int64_t rows = physical(x, -2);
+  const int64_t rows = batch_tensor_dim(x, -2);
   return x.value.size(rows) == 1 ||
          x.value.stride(*x.bdim) == x.value.size(rows) * x.value.stride(rows);
 }
@@ -48,11 +54,11 @@ Batched outer_product(const Batched& a, const Batched& b) {
   return at_front(a.aligned().contiguous().mul(b.aligned().contiguous()));
 }
 
-// Stacking the right operand's columns takes a transposing copy of it and of the result. That pays
-// if they are this many times smaller than the shared operand.
-bool few_columns(const Batched& a, const Batched& b, int64_t times) {
+// Whether `a` is shared, and stacking the columns of `b` pays.
+bool few_columns(const Batched& a, const Batched& b, int64_t groups) {
+  const int64_t ratio = groups == 1 ? kSizeRatioForOneMatrix : kSizeRatioForSeveral;
   const int64_t m = size(a, -2), k = size(a, -1), n = size(b, -1);
-  return !a.bdim && times * n * (k + m) < k * m;
+  return !a.bdim && ratio * n * (k + m) < k * m;
 }
 
 // Stock multiplies each example alone, and if G > 1 first copies a shared operand for each.
@@ -63,7 +69,7 @@ Result bmm_rule(Batched a, Batched b) {
   if (!b.bdim && ((groups == 1 && rows_stack(a)) || m * (k + n) < k * n)) {
     return at_front(stacked_product(a.aligned(), b.value).contiguous());
   }
-  if (!few_columns(a, b, groups == 1 ? 8 : 2)) return std::nullopt;
+  if (!few_columns(a, b, groups)) return std::nullopt;
   return at_front(stacked_product(b.aligned().mT(), a.value.mT()).mT().contiguous());
 }
 
@@ -71,7 +77,7 @@ Result bmm_rule(Batched a, Batched b) {
 Result mm_rule(Batched a, Batched b) {
   if (!multipliable(a, b, 2)) return std::nullopt;
   if (size(a, -1) == 1) return outer_product(a, b);
-  if (!few_columns(a, b, 8)) return std::nullopt;
+  if (!few_columns(a, b, /*groups=*/1)) return std::nullopt;
   const Tensor result = stacked_product(b.aligned(3).mT(), a.value.mT().unsqueeze(0));
   return at_front(result.squeeze(1).mT().contiguous());
 }

@@ -22,19 +22,22 @@ SymInt example_span(const Tensor& batch) {
   return span(batch.sym_sizes().slice(1), batch.sym_strides().slice(1));
 }
 
-// Whether a view of an example leaves it, in a batch whose examples are interleaved.
-bool strays(const Tensor& batch, SymIntArrayRef size, SymIntArrayRef stride, const SymInt& offset) {
-  const SymInt apart = batch.sym_stride(0);
-  if (batch.is_contiguous() || batch.sym_size(0) < 2 || apart == 0) return false;
+// Whether a view of the first example would include elements of another. This looks only at batches
+// whose examples are interleaved in memory, as when the batch dim is not the first.
+bool reaches_other_examples(const Tensor& batch, SymIntArrayRef size, SymIntArrayRef stride,
+                            const SymInt& offset) {
+  const SymInt batch_stride = batch.sym_stride(0);
+  if (batch.is_contiguous() || batch.sym_size(0) < 2 || batch_stride == 0) return false;
   // Of every `period` elements in memory, the first `run` are the first example's.
   int64_t period = 0;
   SymInt run = 1;
   for (int64_t dim = 1; dim < batch.dim(); ++dim) {
     const SymInt count = batch.sym_size(dim), step = batch.sym_stride(dim);
-    if (count > 1 && step > apart) period = std::gcd(period, step.guard_int(__FILE__, __LINE__));
-    if (count > 1 && step <= apart) run += (count - 1) * step;
+    if (count > 1 && step > batch_stride)
+      period = std::gcd(period, step.guard_int(__FILE__, __LINE__));
+    if (count > 1 && step <= batch_stride) run += (count - 1) * step;
   }
-  run = run.max(apart);
+  run = run.max(batch_stride);
   if (run >= period || offset < 0 || span(size, stride) == 0) return false;
   SymInt low = offset % period, high = low;
   for (size_t i = 0; i < size.size(); ++i) {
@@ -45,20 +48,22 @@ bool strays(const Tensor& batch, SymIntArrayRef size, SymIntArrayRef stride, con
   return low < 0 || high >= run;
 }
 
-// Stock's rule, where that stays inside each example. A copy would lose writes to the view.
+// Only checks the view, and leaves the call to stock's rule. Copying the batch to make the view
+// valid would lose any writes through it.
 std::optional<Batched> as_strided_rule(Batched self, SymIntArrayRef size, SymIntArrayRef stride,
                                        std::optional<SymInt> storage_offset) {
   const Tensor base = self.front();
   const SymInt offset = storage_offset ? *storage_offset - base.sym_storage_offset() : 0;
-  TORCH_CHECK(!strays(base, size, stride, offset), "vmap: as_strided with size ", size,
-              " and stride ", stride, " would reach other examples, as this tensor's strides are ",
+  TORCH_CHECK(!reaches_other_examples(base, size, stride, offset), "vmap: as_strided with size ",
+              size, " and stride ", stride,
+              " would reach other examples, as this tensor's strides are ",
               base.sym_strides().slice(1),
               ". Call .contiguous() first, or take the strides from .stride().");
   return std::nullopt;
 }
 
 // Gives each example memory of its own, with the strides that they shared.
-Tensor separated(const Tensor& shared) {
+Tensor copy_for_each_example(const Tensor& shared) {
   const SymIntArrayRef strides = shared.sym_strides().slice(1);
   if (std::ranges::any_of(strides, [](const SymInt& step) { return step == 0; })) {
     return shared.clone(at::MemoryFormat::Contiguous);
@@ -70,14 +75,14 @@ Tensor separated(const Tensor& shared) {
 Batched as_strided_scatter_rule(Batched self, Batched src, SymIntArrayRef size,
                                 SymIntArrayRef stride, std::optional<SymInt> storage_offset) {
   Tensor base = self.front();
-  const SymInt first = base.sym_storage_offset(), apart = base.sym_stride(0);
+  const SymInt first = base.sym_storage_offset(), batch_stride = base.sym_stride(0);
   SymInt offset = storage_offset ? *storage_offset - first : 0;
   // Whole examples may come before this batch, as with vmap's chunk_size.
-  if (offset < 0 && apart != 0 && first % apart == 0) offset += first;
-  if (apart == 0) {
-    base = separated(base);
-  } else if (strays(base, size, stride, offset)) {
-    base = base.contiguous();  // which is all that such strides can mean
+  if (offset < 0 && batch_stride != 0 && first % batch_stride == 0) offset += first;
+  if (batch_stride == 0) {
+    base = copy_for_each_example(base);
+  } else if (reaches_other_examples(base, size, stride, offset)) {
+    base = base.contiguous();  // such strides can only be meant for a contiguous example
   }
   const SymInt reach = span(size, stride);
   TORCH_CHECK(reach == 0 || (offset >= 0 && offset + reach <= example_span(base)),

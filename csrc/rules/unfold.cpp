@@ -11,11 +11,12 @@ namespace {
 template <class Real>
 Tensor overlap_add(const Tensor& grad, SymIntArrayRef sizes, int64_t dim, int64_t step) {
   const int64_t inner = c10::multiply_integers(grad.sizes().slice(dim + 1, grad.dim() - dim - 2));
-  const views::Windows windows{sizes[dim].expect_int(), inner, grad.size(dim), grad.size(-1), step};
+  const row_kernels::Windows windows{sizes[dim].expect_int(), inner, grad.size(dim), grad.size(-1),
+                                     step};
   const Real* in = grad.const_data_ptr<Real>();
   const int64_t rows = c10::multiply_integers(grad.sizes().slice(0, dim));
   return from_rows<Real>(sizes, grad.scalar_type(), rows, [&](Real* out, int64_t i) {
-    views::overlap_add(out, in + i * windows.count * inner * windows.size, windows);
+    row_kernels::overlap_add(out, in + i * windows.count * inner * windows.size, windows);
   });
 }
 

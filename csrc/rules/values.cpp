@@ -1,18 +1,18 @@
-// The part of fallbacks/values.py that every `if tensor:` under a transform passes through.
+// `if tensor:` under a transform. The other rules that read a value are in
+// batchrules/fallbacks/values.py.
 #include <ATen/TracerMode.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "core/plumbing.h"
-#include "core/unwrapped.h"
 
 namespace batchrules {
 namespace {
 
 thread_local int64_t answers_given = 0;
 
-// The answer where it is quick to find, as at each step of a `while` loop: all examples have the
-// same bool, on the CPU, and nothing is being traced.
-std::optional<bool> unanimous(const Tensor& self) {
+// The bool that all examples hold, if they are on the CPU and nothing is being traced. This is the
+// quick path for each step of a `while` loop; Python handles the rest.
+std::optional<bool> agreed_value(const Tensor& self) {
   const Unwrapped answers(self);
   const c10::TensorImpl& plain = *answers.plain;
   if (!answers.levels || !plain.is_cpu() || plain.is_python_dispatch()) return std::nullopt;
@@ -23,8 +23,7 @@ std::optional<bool> unanimous(const Tensor& self) {
       c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::PreDispatch)) {
     return std::nullopt;
   }
-  // With more levels than there are layers, it has escaped from its vmap.
-  if (std::bit_width(answers.levels) > at::functorch::getDynamicLayerStack().size() + 1) return {};
+  if (has_escaped(answers)) return std::nullopt;
   if (self.numel() != 1 || plain.numel() == 0 || !plain.is_contiguous()) return std::nullopt;
   const auto* first = static_cast<const uint8_t*>(plain.data());
   if (!std::all_of(first, first + plain.numel(), [&](uint8_t x) { return x == *first; })) return {};
@@ -35,7 +34,7 @@ std::optional<bool> unanimous(const Tensor& self) {
 // grad turns is_nonzero into item before vmap sees it, and the examples would then have to agree on
 // the number. They need only agree on whether it is zero.
 std::optional<bool> is_nonzero(const Tensor& self) {
-  if (self.scalar_type() == at::kBool) return unanimous(self);
+  if (self.scalar_type() == at::kBool) return agreed_value(self);
   if (!is_batched(self)) return std::nullopt;
   return self.to(at::kBool).is_nonzero();
 }

@@ -9,7 +9,8 @@ namespace batchrules {
 namespace {
 
 // The result has input_sizes' rank, so dims wrap against that, not against the gradient's. The
-// gradient is padded to the view's rank, lest its batch dim broadcast against an example's dims.
+// gradient is padded to the view's rank, so that its batch dim cannot broadcast against an
+// example's dims.
 
 Batched select_backward_rule(Batched grad, SymIntArrayRef input_sizes, int64_t dim, SymInt index) {
   const int64_t rank = input_sizes.size();

@@ -1,9 +1,14 @@
 // The transforms come before autocast, which would see only the parts of an op that a rule, ours or
 // stock's, has taken apart. This stage lets autocast see the whole op first.
-#include <ATen/autocast_mode.h>
 #include <c10/util/ScopeExit.h>
 
 #include "core/plumbing.h"
+
+// From ATen/autocast_mode.h, which declares every op of torch and takes seconds to compile.
+namespace at::autocast {
+TORCH_API bool is_autocast_cache_enabled();
+TORCH_API void set_autocast_cache_enabled(bool enabled);
+}  // namespace at::autocast
 
 namespace batchrules {
 namespace {
@@ -33,8 +38,9 @@ bool autocast_first(const c10::OperatorHandle& op, Stack& stack) {
   return true;
 }
 
-// Stock batches these as matrix products, which autocast narrows even if it leaves the op alone.
-bool autocast_or_not(const c10::OperatorHandle& op, Stack& stack) {
+// For ops that stock batches as matrix products. If autocast has no kernel for the op itself, it is
+// turned off, or it would narrow those products.
+bool autocast_first_or_never(const c10::OperatorHandle& op, Stack& stack) {
   const auto key = autocast_key(op, stack);
   if (!key || op.hasKernelForDispatchKey(*key)) return autocast_first(op, stack);
   const c10::impl::ExcludeDispatchKeyGuard off(*key);
@@ -66,7 +72,7 @@ constexpr const char* kAutocastOps =
 const Family family("autocast",
                     {
                         intercept<autocast_first>(kAutocastOps, {Stage::kAutocast}),
-                        intercept<autocast_or_not>("addmv dot mv vdot", {Stage::kAutocast}),
+                        intercept<autocast_first_or_never>("addmv dot mv vdot", {Stage::kAutocast}),
                     });
 
 }  // namespace

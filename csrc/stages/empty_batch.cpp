@@ -12,7 +12,7 @@ namespace {
 
 using c10::IValue;
 
-bool is_continuous(const Tensor& tensor) {
+bool is_differentiable(const Tensor& tensor) {
   return tensor.is_floating_point() || tensor.is_complex();
 }
 
@@ -25,21 +25,21 @@ IValue map_tensors(const IValue& value, c10::function_ref<Tensor(const Tensor&)>
   return list;
 }
 
-// Shared tensors are copied, as the op may write to them.
-Tensor stand_in(const Batched& arg, int fill) {
+// One example of an argument, filled with a number. A shared tensor is copied, as the op may write
+// to them.
+Tensor dummy_example(const Batched& arg, int fill) {
   if (!arg.bdim) return arg.value.detach().clone();
   SymDimVector sizes(arg.value.sym_sizes());
   sizes.erase(sizes.begin() + *arg.bdim);
   return at::zeros_symint(sizes, arg.value.options()).fill_(fill);
 }
 
-Stack run_example(const c10::OperatorHandle& op, c10::ArrayRef<IValue> args,
-                  const detail::Level& level) {
+Stack run_example(const c10::OperatorHandle& op, c10::ArrayRef<IValue> args, const Vmap& level) {
   const auto run = [&](int fill) {
     Stack stack;
     for (const IValue& arg : args) {
       stack.push_back(
-          map_tensors(arg, [&](const Tensor& t) { return stand_in(level.unwrap(t), fill); }));
+          map_tensors(arg, [&](const Tensor& t) { return dummy_example(level.unwrap(t), fill); }));
     }
     op.callBoxed(stack);
     return stack;
@@ -52,11 +52,10 @@ Stack run_example(const c10::OperatorHandle& op, c10::ArrayRef<IValue> args,
 }
 
 bool empty_batch_rule(const c10::OperatorHandle& op, Stack& stack) {
-  const auto& layers = at::functorch::getDynamicLayerStack();
-  if (layers.empty() || layers.back().batchSize().maybe_as_int() != 0) return false;
+  if (!Vmap::is_empty()) return false;
   const size_t count = op.schema().arguments().size();
   const auto args = torch::jit::last(stack, count);
-  const detail::Level level(op, args);
+  const Vmap level(op, args);
 
   std::vector<Batched> tensors;
   for (const IValue& arg : args) {
@@ -66,7 +65,7 @@ bool empty_batch_rule(const c10::OperatorHandle& op, Stack& stack) {
     return false;
   }
   const bool in_place = op.operator_name().name.ends_with('_') && op.schema().is_mutable();
-  if (in_place && !tensors[0].bdim) return false;  // for stock's error
+  if (in_place && !tensors[0].bdim) return false;  // stock raises a clear error
 
   const bool is_view = op.schema().returns()[0].alias_info() != nullptr;
   const auto empty = [&](const Tensor& example) {
@@ -75,7 +74,7 @@ bool empty_batch_rule(const c10::OperatorHandle& op, Stack& stack) {
     Tensor result = at::zeros_symint(sizes, example.options());
     // An outer transform must find that the result depends on the arguments, with derivative 0.
     for (const Batched& arg : tensors) {
-      if (is_continuous(result) && is_continuous(arg.value)) {
+      if (is_differentiable(result) && is_differentiable(arg.value)) {
         result = result.add(at::real(arg.value.sum()).to(result.options()));
       }
     }

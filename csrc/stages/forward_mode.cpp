@@ -1,6 +1,6 @@
 // Forward mode outside any transform, as torch.func.linearize and forward_ad.dual_level use it.
-// Such a call passes no intercept, so a rule for it must sit where plain eager calls pass too. This
-// test keeps all of those away from the rule.
+// No intercept sees such a call, so its rule is installed where every eager call passes. This test
+// picks out the calls in forward mode; the others skip the rule.
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "core/registry.h"

@@ -20,6 +20,7 @@ class AlongTarget {
   static constexpr int64_t W = simd::kLanes<V>;
 
   // Shares beyond this many bytes are recomputed from checkpoints, one segment of frames at a time.
+  // Timed by `benchmarks/ctc.py long`.
   static constexpr int64_t kShareBytes = 3 << 20;
 
   // The positions from which [low, high] can be reached by frame `end`, and that are reachable.

@@ -11,6 +11,17 @@ namespace {
 // Longer utterances go straight to doubles, shorter ones only if their floats drift (see step.h).
 constexpr int64_t kMostFramesInFloat = 1024;
 
+// The costs that quicker_together compares, counted in steps on one vector. An utterance that runs
+// alone pays the first for each frame and the second once. All of these are timed by
+// `benchmarks/ctc.py odd`.
+constexpr int64_t kExtraStepsPerFrame = 2, kExtraStepsPerUtterance = 8;
+constexpr int64_t kMostStepsTogether = 1 << 15;  // so that their shares fit in the cache
+constexpr double kMostLabelsPerLane = 1.5;       // longer targets fill the lanes well alone
+
+// How many scores of adjacent frames write_gradient takes at once, so that they stay in the cache.
+// Timed by `benchmarks/ctc.py speed`.
+constexpr int64_t kScoresPerBlock = 2048;
+
 bool alignable(const Utterance& u) {
   int64_t needed = u.length;
   for (int64_t i = 1; i < u.length; ++i) needed += u.labels[i] == u.labels[i - 1];
@@ -26,20 +37,18 @@ void discard(const Job<T>& job) {
 }
 
 // Whether running these side by side, in vectors of this many lanes, beats running each alone.
-// Both costs count steps on a vector. Alone, each frame and each utterance add a few.
 bool quicker_together(std::span<const Utterance* const> list, int64_t lanes) {
-  constexpr int64_t most_steps = 1 << 15;  // their shares must fit in the cache
   int64_t frames = 0, alone = 0;
   for (const Utterance* u : list) {
     frames = std::max(frames, u->frames);
-    alone += u->frames * (u->length / lanes + 2) + 8;
+    alone += u->frames * (u->length / lanes + kExtraStepsPerFrame) + kExtraStepsPerUtterance;
   }
   const int64_t length = list[0]->length, together = frames * (length + 2);
-  return list.size() > 1 && frames > 0 && 2 * length <= 3 * lanes &&
-         together < std::min(alone, most_steps);
+  return list.size() > 1 && frames > 0 && length <= kMostLabelsPerLane * lanes &&
+         together < std::min(alone, kMostStepsTogether);
 }
 
-// Runs the open jobs in one arithmetic, and leaves open those on which it is not exact.
+// Runs the `open` jobs in one arithmetic. Those on which it was not exact remain in `open`.
 template <class Arithmetic, bool dual, class T>
 void attempt(std::span<Job<T>*>& open, Workspace& workspace) {
   constexpr size_t lanes = simd::kLanes<typename Arithmetic::V>;
@@ -134,16 +143,17 @@ T Kernels<T>::expectation(const Utterance& u, const T* occupancy, const T* value
 }
 
 template <class T>
-void Kernels<T>::spread(const Utterance& utterance, Rows<const T> log_probs, Rows<const T> factor,
-                        Rows<const T> occupancy, T weight, Rows<T> out, bool add) {
+void Kernels<T>::write_gradient(const Utterance& utterance, Rows<const T> log_probs,
+                                Rows<const T> factor, Rows<const T> occupancy, T weight,
+                                Rows<T> out, bool add) {
   using V = simd::Vec<T>;
   [[maybe_unused]] const simd::FlushDenormals flush;
   const Utterance u = utterance;  // a copy that the stores below cannot alias
-  // Rows that follow one another are taken as one, as far as the cache will keep them.
+  // Rows that are adjacent in memory are processed in blocks, as one long row.
   const auto adjacent = [&](auto rows) { return !rows.data || rows.stride == u.classes; };
   const bool dense = adjacent(out) && adjacent(log_probs) && adjacent(factor) &&
                      (!u.slot_per_class() || adjacent(occupancy));
-  const int64_t block = dense ? std::max<int64_t>(2048 / u.classes, 1) : 1;
+  const int64_t block = dense ? std::max<int64_t>(kScoresPerBlock / u.classes, 1) : 1;
 
   for (int64_t t = 0; t < u.frames; t += block) {
     const int64_t end = std::min(t + block, u.frames);
@@ -164,8 +174,8 @@ void Kernels<T>::spread(const Utterance& utterance, Rows<const T> log_probs, Row
 }
 
 template <class T>
-double Kernels<T>::contract(const Utterance& u, Rows<const T> log_probs, Rows<const T> occupancy,
-                            Rows<const T> direction) {
+double Kernels<T>::directional_derivative(const Utterance& u, Rows<const T> log_probs,
+                                          Rows<const T> occupancy, Rows<const T> direction) {
   using V = simd::Vec<T>;
   [[maybe_unused]] const simd::FlushDenormals flush;
   double total = 0;

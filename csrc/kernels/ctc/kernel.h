@@ -77,7 +77,7 @@ struct Job {
   const Utterance* utterance;
   Rows<const T> log_probs;
   Rows<T> out;  // zeros, to which the occupancy is added if the loss is finite; or null
-  // For the derivative of the occupancy along a direction, in its place.
+  // If given, `out` gets the occupancy's derivative along this direction, and not the occupancy.
   Rows<const T> direction = {};
   // Each frame's expectation of the direction. Adding a constant to a frame's scores leaves the
   // occupancy as it is, and taking this one out keeps sums over many frames from losing digits.
@@ -98,12 +98,12 @@ struct Kernels {
 
   // Writes or adds weight * (exp(log_probs) * factor - occupancy) to `out`, by class. Null
   // log_probs leave their term out, and a null factor is 1.
-  static void spread(const Utterance&, Rows<const T> log_probs, Rows<const T> factor,
-                     Rows<const T> occupancy, T weight, Rows<T> out, bool add);
+  static void write_gradient(const Utterance&, Rows<const T> log_probs, Rows<const T> factor,
+                             Rows<const T> occupancy, T weight, Rows<T> out, bool add);
 
   // The sum of direction * (exp(log_probs) - occupancy). Null log_probs leave their term out.
-  static double contract(const Utterance&, Rows<const T> log_probs, Rows<const T> occupancy,
-                         Rows<const T> direction);
+  static double directional_derivative(const Utterance&, Rows<const T> log_probs,
+                                       Rows<const T> occupancy, Rows<const T> direction);
 };
 
 }  // namespace batchrules::ctc

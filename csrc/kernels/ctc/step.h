@@ -80,8 +80,8 @@ class Step {
   }
 
   // Rounding can leave a mass as it was while a tiny part of it flows away, frame after frame. So
-  // every so often the masses are scaled back to their known total. `total` sums over lanes, or
-  // not.
+  // every so often the masses are scaled back to their known total. `total` sums over the lanes
+  // if they hold one utterance, and is the identity if each lane holds its own.
   template <class Total>
   BATCHRULES_INLINE static void rebalance(Position<Plain>* begin, Position<Plain>* end,
                                           Total total) {
@@ -114,10 +114,12 @@ class Step {
           const V mass = (masses[i].*state)[0], variance = mass - mass * mass;
           const V change = (shares[i].*state)[0] - (before[i].*state)[0];
           rivalry += variance;
-          steady += change * change < 0x1p-28f ? variance : V{};
+          steady += change * change < kSteadySquaredChange ? variance : V{};
         }
       }
-      frames_ = total(rivalry) > 0.01f ? frames_ + total(steady) * float{kFramesPerRebalance} : V{};
+      frames_ = total(rivalry) > kLeastRivalry
+                    ? frames_ + total(steady) * float{kFramesPerRebalance}
+                    : V{};
       most_ = simd::max(frames_, most_);
     }
 
@@ -125,10 +127,15 @@ class Step {
 
    private:
     static constexpr int kMostFrames = 64;  // each can cost the occupancy about 6e-8
+    // A share that changes by less than 2^-14 in a frame counts as steady.
+    static constexpr float kSteadySquaredChange = 0x1p-28f;
+    // Below this total variance of the masses, one alignment has nearly all, and the count
+    // restarts.
+    static constexpr float kLeastRivalry = 0.01f;
     V frames_{}, most_{};
   };
 
-  // Due after every frame, for the states that it has changed.
+  // Call this after every frame, on the states that the frame has changed.
   BATCHRULES_INLINE static void normalise(int64_t frame, Position<State>* begin,
                                           Position<State>* end) {
     if ((frame + 1) % Arithmetic::kFramesPerNormalisation) return;

@@ -6,7 +6,8 @@
 namespace batchrules::rnn {
 namespace {
 
-constexpr int64_t kMaxBlock = 48;  // sequences that step together, few enough to stay in cache
+// How many sequences step together: few enough to stay in cache. Timed by benchmarks/recurrent.py.
+constexpr int64_t kMaxBlock = 48;
 
 // One vector's worth of a row, or less at the row's end.
 template <class T>

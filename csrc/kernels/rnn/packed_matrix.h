@@ -59,7 +59,7 @@ class PackedMatrix {
   // result[i] = rows[i] @ this matrix. The result is as wide as the matrix.
   void multiply(const std::vector<const T*>& rows, Rows<T>& result) {
     const int64_t count = rows.size(), tiles = (count + kTileRows - 1) / kTileRows;
-    // To and fro, so that a matrix larger than the cache starts with the part that is still there.
+    // Alternate the order of the panels, so that each call starts with those still in the cache.
     backwards_ = !backwards_;
     for (int64_t i = 0; i < panels_; ++i) {
       const int64_t panel = backwards_ ? panels_ - 1 - i : i, column = panel * kTileVectors;

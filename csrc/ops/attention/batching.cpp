@@ -5,8 +5,8 @@
 namespace batchrules::attention {
 namespace {
 
-// A copy keeps heads inside steps if they lay so. The result is laid out as the query is, and
-// callers view it as (N, L, H * E).
+// (batch, N, H, L, E) as (batch * N, H, L, E). If memory is in (L, H, E) order, a copy keeps that
+// order: the result is laid out as the query is, and callers view it as (N, L, H * E).
 Tensor fold(const Batched& x) {
   const Tensor all = x.front();
   const bool heads_inside =

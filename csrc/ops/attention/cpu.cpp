@@ -9,8 +9,8 @@
 namespace batchrules::attention {
 namespace {
 
-// Torch's kernel takes for granted that rows are dense and apart. Only whole matrices may be
-// shared.
+// Torch's kernel takes for granted that each row is contiguous and that rows do not overlap. Only
+// whole matrices may be expanded.
 Tensor dense_rows(const Tensor& x) {
   bool dense = x.sym_stride(3) == 1 && x.sym_stride(2) >= x.sym_size(3);
   for (int64_t d = 0; dense && d < 2; ++d) {
@@ -53,6 +53,9 @@ Gradients backward_kernel(const Tensor& query, const Tensor& key, const Tensor& 
       is_causal, kernel_mask(mask, query), scale);
 }
 
+// Rounding a logsumexp of this size changes the weights by about 1e-9 in float64, 1e-4 in float32.
+constexpr double kHugeDouble = 1e7, kHugeFloat = 1e3;
+
 // The fused backward recovers each weight as exp(score - logsumexp). In a row that a huge finite
 // number masks throughout, logsumexp has lost its digits, and the weights no longer add up to 1.
 Gradients cpu_backward_kernel(const Tensor& query, const Tensor& key, const Tensor& value,
@@ -60,10 +63,10 @@ Gradients cpu_backward_kernel(const Tensor& query, const Tensor& key, const Tens
                               const Tensor& logsumexp, const Tensor& grad) {
   const Gradients fused =
       backward_kernel(query, key, value, mask, is_causal, scale, out, logsumexp, grad);
-  const double huge = logsumexp.scalar_type() == at::kDouble ? 1e7 : 1e3;
+  const double huge = logsumexp.scalar_type() == at::kDouble ? kHugeDouble : kHugeFloat;
   if (!mask || !mask->defined() || !logsumexp.lt(-huge).any().item<bool>()) return fused;
   const Operands exact =
-      Expansion({query, key, value, *mask}, is_causal, scale_or_default(scale, query))
+      UnfusedAttention({query, key, value, *mask}, is_causal, scale_or_default(scale, query))
           .gradients(grad);
   // Copied, to keep the strides that fake tensors predict.
   return {std::get<0>(fused).copy_(exact.query), std::get<1>(fused).copy_(exact.key),

@@ -7,12 +7,12 @@
 namespace batchrules::attention {
 namespace {
 
-// The ops share their first six arguments. The backward op's `out` and `logsumexp`
-// only save recomputing, so its derivatives reach the operands directly and not through those.
+// The ops share their first six arguments. The backward op takes `out` and `logsumexp` only
+// to avoid recomputing them, so no derivative flows through those two.
 
 constexpr size_t kMask = 3, kIsCausal = 4, kScale = 5, kGrad = 8;
 
-Expansion expand(const Call& call) {
+UnfusedAttention unfused(const Call& call) {
   const Tensor query = call.tensor(0);
   const double scale = scale_or_default(call.args[kScale].toOptional<double>(), query);
   return {{query, call.tensor(1), call.tensor(2), call.tensor(kMask)},
@@ -24,7 +24,7 @@ std::vector<Tensor> as_list(const Operands& x) { return {x.query, x.key, x.value
 
 std::vector<Tensor> forward_vjp(const Call& call, at::TensorList grads,
                                 const std::vector<bool>& needed) {
-  if (needed[kMask]) return as_list(expand(call).gradients(grads[0]));
+  if (needed[kMask]) return as_list(unfused(call).gradients(grads[0]));
   Stack arguments = call.args;
   arguments.insert(arguments.end(), {call.outputs[0].detach(), call.outputs[1], grads[0]});
   const Stack results = dispatch(kBackward, std::move(arguments));
@@ -32,26 +32,26 @@ std::vector<Tensor> forward_vjp(const Call& call, at::TensorList grads,
 }
 
 std::vector<Tensor> forward_jvp(const Call& call, at::TensorList t) {
-  return {expand(call).output_tangent({t[0], t[1], t[2], t[kMask]})};
+  return {unfused(call).output_tangent({t[0], t[1], t[2], t[kMask]})};
 }
 
 // A Hessian is symmetric, so pulling gradients back through it is pushing them forward.
 std::vector<Tensor> backward_vjp(const Call& call, at::TensorList grads,
                                  const std::vector<bool>& needed) {
-  const Expansion expansion = expand(call);
+  const UnfusedAttention attention = unfused(call);
   const Operands direction{grads[0], grads[1], grads[2], Tensor()};
   std::vector<Tensor> result;
   if (needed[0] || needed[1] || needed[2] || needed[kMask]) {
-    result = as_list(expansion.gradients_tangent(call.tensor(kGrad), direction, Tensor()));
+    result = as_list(attention.gradients_tangent(call.tensor(kGrad), direction, Tensor()));
   }
   result.resize(kGrad + 1);
-  if (needed[kGrad]) result[kGrad] = expansion.output_tangent(direction);
+  if (needed[kGrad]) result[kGrad] = attention.output_tangent(direction);
   return result;
 }
 
 std::vector<Tensor> backward_jvp(const Call& call, at::TensorList t) {
   const Operands result =
-      expand(call).gradients_tangent(call.tensor(kGrad), {t[0], t[1], t[2], t[kMask]}, t[kGrad]);
+      unfused(call).gradients_tangent(call.tensor(kGrad), {t[0], t[1], t[2], t[kMask]}, t[kGrad]);
   return {result.query, result.key, result.value};
 }
 

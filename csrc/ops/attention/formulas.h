@@ -18,9 +18,9 @@ struct Operands {
 
 // Attention at one point, with its weights written out: out = weights @ value, where
 // weights = softmax(scores) and scores = scale * query @ key^T + mask.
-class Expansion {
+class UnfusedAttention {
  public:
-  Expansion(const Operands& at, bool is_causal, double scale)
+  UnfusedAttention(const Operands& at, bool is_causal, double scale)
       : dtype_(at.query.scalar_type()),
         groups_(at.key.sym_size(1)),
         group_size_(at.query.sym_size(1) / groups_),
@@ -56,10 +56,11 @@ class Expansion {
 
     Tensor centred = times(grad, transposed(at_.value));
     centred = centred.sub(weights_.mul(centred).sum(-1, true));
-    const Tensor scores = weights_.mul(centred);  // their gradient
+    const Tensor scores = weights_.mul(centred);  // the gradient of the scores
     Tensor scores_t = through_softmax(
         plus(times(grad_t, transposed(at_.value)), times(grad, transposed(t.value))));
-    if (weights_t.defined()) scores_t = plus(scores_t, rebalanced(weights_t.mul(centred)));
+    if (weights_t.defined())
+      scores_t = plus(scores_t, minus_weighted_row_sum(weights_t.mul(centred)));
 
     return finish({plus(times(scores_t, at_.key), times(scores, t.key)),
                    plus(times(transposed(scores_t), at_.query), times(transposed(scores), t.query)),
@@ -77,11 +78,13 @@ class Expansion {
   static Tensor transposed(const Tensor& x) { return x.defined() ? x.transpose(-1, -2) : x; }
 
   // Takes each row's sum off it, in proportion to the weights.
-  Tensor rebalanced(const Tensor& x) const { return x.sub(weights_.mul(x.sum(-1, true))); }
+  Tensor minus_weighted_row_sum(const Tensor& x) const {
+    return x.sub(weights_.mul(x.sum(-1, true)));
+  }
 
   // Softmax's Jacobian is symmetric, so this serves both modes.
   Tensor through_softmax(const Tensor& x) const {
-    return x.defined() ? rebalanced(weights_.mul(x)) : x;
+    return x.defined() ? minus_weighted_row_sum(weights_.mul(x)) : x;
   }
 
   Tensor weights_tangent(const Operands& t) const {
@@ -98,20 +101,21 @@ class Expansion {
 
   // Also gives each query head its own copy of its group's key and value.
   Operands widen(const Operands& x) const {
-    const auto spread = [&](const Tensor& y) {
+    const auto repeat_heads = [&](const Tensor& y) {
       return y.defined() && group_size_ != 1 ? y.repeat_interleave_symint(group_size_, 1) : y;
     };
-    return {widen(x.query), spread(widen(x.key)), spread(widen(x.value)), widen(x.mask)};
+    return {widen(x.query), repeat_heads(widen(x.key)), repeat_heads(widen(x.value)),
+            widen(x.mask)};
   }
 
   // Applies the scale that gradients of query and key still lack, and undoes widen.
   Operands finish(const Operands& x) const {
     const auto scaled = [&](const Tensor& y) { return y.defined() ? y.mul(scale_) : y; };
-    const auto gather = [&](const Tensor& y) {
+    const auto sum_heads = [&](const Tensor& y) {
       return y.defined() && group_size_ != 1 ? y.unflatten_symint(1, {groups_, group_size_}).sum(2)
                                              : y;
     };
-    return {narrow(scaled(x.query)), narrow(scaled(gather(x.key))), narrow(gather(x.value)),
+    return {narrow(scaled(x.query)), narrow(scaled(sum_heads(x.key))), narrow(sum_heads(x.value)),
             x.mask};
   }
 

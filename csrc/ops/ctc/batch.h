@@ -4,9 +4,9 @@
 #include <ATen/core/Reduction.h>
 
 #include <algorithm>
-#include <string>
 #include <vector>
 
+#include "checks.h"
 #include "kernels/ctc/kernel.h"
 #include "ops.h"
 
@@ -17,9 +17,6 @@ using Parts = std::vector<Rows<T>>;
 
 class Batch {
  public:
-  // Time and memory grow with input length times target length. This much takes about a minute.
-  static constexpr double kMostCells = 2e10;
-
   Batch(const Problem& p, const Shapes& shapes)
       : vmap_(C10_AS_INTARRAYREF_SLOW(shapes.vmap)),
         frames_(shapes.frames.expect_int()),
@@ -33,6 +30,7 @@ class Batch {
     calls_ = c10::multiply_integers(vmap_);
     utterances_.reserve(calls_ * per_call_);
 
+    const ValueChecks checks(shapes);
     const int64_t slots = shapes.slots.expect_int();
     const auto starts = [&](const Tensor& tensor) {
       return [data = tensor.const_data_ptr<int64_t>(), at = offsets(tensor)](int64_t call) {
@@ -47,17 +45,14 @@ class Batch {
                     *lengths = lengths_of(call);
       int64_t total = 0;
       for (int64_t n = 0; n < per_call_; ++n) {
-        check_lengths(size() + n, frames[n], lengths[n], width);
+        checks.check_lengths(size() + n, frames[n], lengths[n], width);
         total += lengths[n];
       }
       // The targets of (T, C) scores may be padded: that is the natural per-sample call.
-      TORCH_CHECK(!shapes.concatenated || !batched_ || total == width,
-                  "ctc_loss: 1-D targets are concatenated, but target_lengths", of_call(call),
-                  " add up to ", total, " and there are ", width,
-                  " targets.\nPass padded targets with shape (N, S).");
+      if (shapes.concatenated && batched_) checks.check_concatenated(call, total, width);
       for (int64_t n = 0; n < per_call_; ++n) {
         const Utterance u{labels, lengths[n], frames[n], classes, p.blank, slots};
-        check_labels(size(), u);
+        checks.check_labels(size(), u);
         utterances_.push_back(u);
         labels += shapes.concatenated ? u.length : width;
         cells_ += double(u.frames) * (u.length + 1);
@@ -139,43 +134,6 @@ class Batch {
       }
     }
     return result;
-  }
-
-  // " of example 2", or " of example (1, 2)" with the outermost vmap first and N last.
-  std::string name(int64_t call, std::vector<int64_t> indices) const {
-    for (int64_t d = std::ssize(vmap_) - 1; d >= 0; --d) {
-      indices.insert(indices.begin(), call % vmap_[d]);
-      call /= vmap_[d];
-    }
-    if (indices.empty()) return "";
-    const std::string list = c10::Join(", ", indices);
-    return " of example " + (indices.size() == 1 ? list : "(" + list + ")");
-  }
-
-  std::string of_call(int64_t call) const { return name(call, {}); }
-
-  std::string of_example(int64_t i) const {
-    const bool counts = per_call_ > 1 || vmap_.empty();
-    return counts ? name(i / per_call_, {i % per_call_}) : of_call(i);
-  }
-
-  void check_lengths(int64_t i, int64_t frames, int64_t length, int64_t width) const {
-    TORCH_CHECK(0 <= frames && frames <= frames_, "ctc_loss: input_lengths", of_example(i), " is ",
-                frames, ", but must be in [0, ", frames_, "], as log_probs has that many frames.");
-    TORCH_CHECK(0 <= length && length <= width, "ctc_loss: target_lengths", of_example(i), " is ",
-                length, ", but must be in [0, ", width, "], as targets has that many labels.");
-    TORCH_CHECK(length > frames || double(frames) * length <= kMostCells,
-                "ctc_loss: input_lengths (", frames, ") times target_lengths (", length, ")",
-                of_example(i), " is past the limit of ", kMostCells, ". Split the recording.");
-  }
-
-  void check_labels(int64_t i, const Utterance& u) const {
-    for (int64_t s = 0; s < u.length; ++s) {
-      const int64_t label = u.labels[s];
-      TORCH_CHECK(0 <= label && label < u.classes, "ctc_loss: targets[", s, "]", of_example(i),
-                  " is ", label, ", but labels must be in [0, ", u.classes, ").\nIf ", label,
-                  " is padding, target_lengths (", u.length, ") counts too many labels.");
-    }
   }
 
   const c10::DimVector vmap_;

@@ -6,10 +6,10 @@
 namespace batchrules::ctc {
 namespace {
 
-// What the examples share gets a dim of size 1.
-Problem lift(Tensor log_probs, const Batched& targets, const Batched& input_lengths,
-             const Batched& target_lengths, int64_t blank, int64_t reduction, bool zero_infinity,
-             bool stock_gradient, int64_t vmap_dims) {
+// The Problem of the whole batch. What the examples share gets a dim of size 1.
+Problem batched_problem(Tensor log_probs, const Batched& targets, const Batched& input_lengths,
+                        const Batched& target_lengths, int64_t blank, int64_t reduction,
+                        bool zero_infinity, bool stock_gradient, int64_t vmap_dims) {
   return {std::move(log_probs),
           targets.aligned(),
           input_lengths.aligned(),
@@ -21,41 +21,42 @@ Problem lift(Tensor log_probs, const Batched& targets, const Batched& input_leng
           vmap_dims + 1};
 }
 
-// The rules take a Problem's fields after log_probs as they come.
+// The batch rule of each op. `Rest` stands for the fields of a Problem after log_probs.
 template <class... Rest>
-struct RulesTaking {
+struct BatchRules {
   static Batched loss(Batched log_probs, Rest... rest) {
-    return at_front(ctc::loss(lift(log_probs.aligned(), rest...)));
+    return at_front(ctc::loss(batched_problem(log_probs.aligned(), rest...)));
   }
 
   static Batched occupancy(Batched log_probs, Rest... rest) {
-    return at_front(ctc::occupancy(lift(log_probs.aligned(), rest...)));
+    return at_front(ctc::occupancy(batched_problem(log_probs.aligned(), rest...)));
   }
 
   static Batched forward(Batched occupancy, Batched log_probs, Rest... rest) {
-    return at_front(ctc::forward(occupancy.aligned(), lift(log_probs.aligned(), rest...)));
+    return at_front(
+        ctc::forward(occupancy.aligned(), batched_problem(log_probs.aligned(), rest...)));
   }
 
   // Below, log_probs is expanded: each example has a derivative of its own.
 
   static Batched backward(Batched grad, Batched occupancy, Batched log_probs, Rest... rest) {
-    return at_front(
-        ctc::backward(grad.front(), occupancy.aligned(), lift(log_probs.front(), rest...)));
+    return at_front(ctc::backward(grad.front(), occupancy.aligned(),
+                                  batched_problem(log_probs.front(), rest...)));
   }
 
   static Batched jvp(Batched direction, Batched occupancy, Batched log_probs, Rest... rest) {
-    return at_front(
-        ctc::jvp(direction.front(), occupancy.aligned(), lift(log_probs.front(), rest...)));
+    return at_front(ctc::jvp(direction.front(), occupancy.aligned(),
+                             batched_problem(log_probs.front(), rest...)));
   }
 
   static Batched hvp(Batched grad, Batched direction, Batched occupancy, Batched log_probs,
                      Rest... rest) {
     return at_front(ctc::hvp(grad.front(), direction.front(), occupancy.aligned(),
-                             lift(log_probs.front(), rest...)));
+                             batched_problem(log_probs.front(), rest...)));
   }
 };
 
-using Rules = RulesTaking<Batched, Batched, Batched, int64_t, int64_t, bool, bool, int64_t>;
+using Rules = BatchRules<Batched, Batched, Batched, int64_t, int64_t, bool, bool, int64_t>;
 
 constexpr auto kBothVmaps = {Stage::kBatch, Stage::kOlderVmap};
 

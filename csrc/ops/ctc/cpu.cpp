@@ -15,20 +15,22 @@
 namespace batchrules::ctc {
 namespace {
 
-// Less work than this, in cells or in scores, does not repay waking another thread.
+// Less work than this, in cells or in scores, does not repay waking another thread. Timed by
+// `benchmarks/ctc.py threads`, as is the next.
 constexpr double kWorkPerThread = 16384;
+constexpr int64_t kTurnsPerThread = 16;
 
-// Page faults on a fresh workspace can outweigh the arithmetic, so each thread keeps one this
-// small.
+// Page faults on a fresh workspace can outweigh the arithmetic, so each thread keeps its own
+// between calls, up to this size. Timed by `benchmarks/ctc.py speed`.
 constexpr size_t kKeptBytes = 4 << 20;
 
-// Calls f(i) for i in [0, count). Threads take turns at the list, as lengths differ.
+// Calls f(i) for i in [0, count). Items differ in cost, so each thread takes a few at a time.
 template <class F>
 void for_each(int64_t count, double work, F f) {
   const int64_t threads = std::min<double>(
       {double(at::get_num_threads()), double(count), std::max(work / kWorkPerThread, 1.0)});
   if (threads == 0) return;
-  const int64_t turn = std::max<int64_t>(count / (threads * 16), 1);
+  const int64_t turn = std::max<int64_t>(count / (threads * kTurnsPerThread), 1);
   std::atomic<int64_t> next = 0;
   at::parallel_for(0, threads, 1, [&](int64_t /*begin*/, int64_t /*end*/) {
     for (int64_t begin; (begin = next.fetch_add(turn)) < count;) {
@@ -100,16 +102,17 @@ class Cpu {
   }
 
   Tensor backward() const {
-    return spread_each([&](int64_t i, T weight, Rows<T> out, bool add) {
-      Kernels<T>::spread(batch_[i], softmax_term(i), {}, occupancy_[i], weight, out, add);
+    return gradient_from([&](int64_t i, T weight, Rows<T> out, bool add) {
+      Kernels<T>::write_gradient(batch_[i], softmax_term(i), {}, occupancy_[i], weight, out, add);
     });
   }
 
   Tensor jvp() const {
     std::vector<double> slopes(batch_.size());
     for_each(batch_.size(), score_count(), [&](int64_t i) {
-      slopes[i] = std::isfinite(loss_of(i)) ? Kernels<T>::contract(batch_[i], softmax_term(i),
-                                                                   occupancy_[i], direction_[i])
+      slopes[i] = std::isfinite(loss_of(i))
+                      ? Kernels<T>::directional_derivative(batch_[i], softmax_term(i),
+                                                           occupancy_[i], direction_[i])
                   : dropped(loss_of(i)) || batch_[i].frames == 0 ? 0
                                                                  : NAN;
     });
@@ -133,10 +136,10 @@ class Cpu {
       }
       align(jobs);
     });
-    return spread_each([&](int64_t i, T weight, Rows<T> out, bool add) {
+    return gradient_from([&](int64_t i, T weight, Rows<T> out, bool add) {
       const Rows<const T> factor = p_.stock_gradient ? direction_[i] : Rows<const T>();
-      Kernels<T>::spread(batch_[i], softmax_term(i), factor, {rows[i].data, rows[i].stride}, weight,
-                         out, add);
+      Kernels<T>::write_gradient(batch_[i], softmax_term(i), factor, {rows[i].data, rows[i].stride},
+                                 weight, out, add);
     });
   }
 
@@ -196,10 +199,10 @@ class Cpu {
     return reduced;
   }
 
-  // A tensor shaped as log_probs, whose valid frames write(i, weight, rows, add) fills.
+  // Returns a tensor shaped as log_probs. write(i, weight, rows, add) fills utterance i's frames.
   // Utterances that share their scores, as hypotheses do, go one after another and add up.
   template <class F>
-  Tensor spread_each(F write) const {
+  Tensor gradient_from(F write) const {
     const Tensor sum = empty(p_.log_probs.sym_sizes());
     if (batch_.size() == 0 || sum.numel() == 0) return sum.zero_();
     const int64_t classes = sum.size(-1);

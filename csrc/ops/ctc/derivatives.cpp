@@ -1,8 +1,9 @@
-// The ops' derivatives, in terms of one another. They close at second order.
+// The ops' derivatives, in terms of one another. There is no third derivative.
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include "core/autograd.h"
+#include "core/unwrapped.h"
 #include "ops.h"
 
 namespace batchrules::ctc {
@@ -137,9 +138,9 @@ void loss_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   if (!reverse && !p.log_probs._fw_grad(/*level=*/0).defined())
     return skip_autograd(op, keys, stack);
   torch::jit::drop(*stack, Problem::kFields);
-  // Outside torch.func.grad, stock saves copies of these. So a caller may change them before the
-  // backward pass, or have made them in inference mode.
-  if (reverse && !p.log_probs.key_set().has(c10::DispatchKey::FuncTorchGradWrapper)) {
+  // Outside torch.func.grad stock saves copies of these, so we do too. The caller may edit them
+  // before the backward pass, or may have made them in inference mode.
+  if (reverse && !has_grad_wrapper(p.log_probs)) {
     p.input_lengths = p.input_lengths.clone();
     p.target_lengths = p.target_lengths.clone();
     if (p.targets.scalar_type() != at::kLong) p.targets = p.targets.clone();

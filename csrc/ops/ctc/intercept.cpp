@@ -14,7 +14,7 @@ using c10::IntArrayRef;
 
 Tensor as_tensor(const Tensor& lengths) { return lengths; }
 
-// Filled out of the dispatcher's sight, then lifted, which is how tracers learn of a constant.
+// The tensor is filled without calling an op. lift_fresh then tells tracers that it is a constant.
 Tensor as_tensor(IntArrayRef lengths) {
   const Tensor result = at::detail::empty_cpu({std::ssize(lengths)}, at::kLong);
   std::ranges::copy(lengths, result.mutable_data_ptr<int64_t>());
@@ -24,14 +24,14 @@ Tensor as_tensor(IntArrayRef lengths) {
 Problem problem(const Tensor& log_probs, const Tensor& targets, const Tensor& input_lengths,
                 const Tensor& target_lengths, int64_t blank, int64_t reduction,
                 bool zero_infinity) {
-  const auto beside = [&](const Tensor& tensor) {
+  const auto on_same_device = [&](const Tensor& tensor) {
     return tensor.device() == log_probs.device() ? tensor : tensor.to(log_probs.device());
   };
   const bool half = c10::isReducedFloatingType(log_probs.scalar_type());
   return {half ? log_probs.to(at::kFloat) : log_probs,
-          beside(targets),
-          beside(input_lengths),
-          beside(target_lengths),
+          on_same_device(targets),
+          on_same_device(input_lengths),
+          on_same_device(target_lengths),
           blank,
           reduction,
           zero_infinity,
@@ -46,8 +46,8 @@ Tensor ctc_loss(const Tensor& log_probs, const Tensor& targets, Lengths input_le
                       blank, reduction, zero_infinity));
 }
 
-// Reached when stock ran the forward pass, outside any transform. Our recursion costs less than
-// the half of stock's that its table would save, and runs once for all the gradients.
+// Reached when stock ran the forward pass, outside any transform. Stock's log_alpha is ignored: our
+// whole recursion is quicker than the half of stock's that remains, and serves all the gradients.
 template <class Lengths>
 Tensor native_backward(const Tensor& grad, const Tensor& log_probs, const Tensor& targets,
                        Lengths input_lengths, Lengths target_lengths, const Tensor& /*loss*/,
@@ -57,7 +57,8 @@ Tensor native_backward(const Tensor& grad, const Tensor& log_probs, const Tensor
   return backward(grad, occupancy(p), p);
 }
 
-// The lengths of the folded batch, and those for our op.
+// `folded` gives the lengths for stock's kernel, with the batch folded into N. `front` gives them
+// for our op, with the batch dim first.
 Tensor folded(const Batched& lengths, int64_t /*batch*/) { return lengths.front().flatten(); }
 Tensor front(const Batched& lengths) { return lengths.aligned(); }
 Tensor front(IntArrayRef lengths) { return as_tensor(lengths).unsqueeze(0); }
@@ -76,10 +77,11 @@ std::tuple<Batched, Batched> native_forward_rule(Batched log_probs, Batched targ
   TORCH_CHECK(log_probs.rank() == 3, "_ctc_loss: log_probs must have shape (T, N, C)");
   const Tensor scores = log_probs.front();  // (B, T, N, C)
   const int64_t batch = scores.size(0), frames = scores.size(1), utterances = scores.size(2);
-  // For its checks: stock would read a bad label's score from another example.
+  // Our op runs only to check the labels: stock would read a bad one's score from another example.
   const Tensor losses = loss({scores.detach(), targets.aligned(), front(input_lengths),
                               front(target_lengths), blank, at::Reduction::None, zero_infinity,
                               /*stock_gradient=*/true, /*vmap_dims=*/1});
+  // Not left to the empty-batch stage, whose dummy lengths would not fit concatenated targets.
   if (batch == 0) {
     int64_t longest = targets.front().size(-1);
     if constexpr (std::is_same_v<Lengths, IntArrayRef>) {

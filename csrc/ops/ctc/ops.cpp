@@ -1,9 +1,9 @@
 // The ops' schemas, their shapes, and functions that call them.
 #include "ops.h"
 
-#include <ATen/ExpandUtils.h>
 #include <ATen/core/Reduction.h>
 
+#include "core/broadcasting.h"
 #include "core/define.h"
 
 namespace batchrules::ctc {

@@ -8,8 +8,8 @@
 //   ctc_loss_hvp(grad, direction, occupancy)   grad times the Hessian times direction
 //
 // grad is shaped as the loss, and direction as log_probs. The occupancy has a row for each frame
-// (see kernel.h) and then one that starts with the utterance's loss. It only saves work: all
-// derivatives go to log_probs. Shapes depend on the arguments' shapes alone.
+// (see kernels/ctc/kernel.h) and then one that starts with the utterance's loss. It only saves
+// work: all derivatives go to log_probs. Shapes depend on the arguments' shapes alone.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -49,30 +49,31 @@ bool batch_onednn_backward(const c10::OperatorHandle& op, Stack& stack) {
   const auto named = [&](const char* name) -> const c10::IValue& {
     return args[op.schema().argumentIndexWithName(name).value()];
   };
-  const auto single = [&](const char* name) {  // as oneDNN's gradients always are
+  const auto as_float = [&](const char* name) {  // as oneDNN's gradients always are
     const auto tensor = named(name).toOptional<Tensor>();
     return tensor && tensor->defined() ? tensor->to(at::kFloat) : Tensor();
   };
   const bool biased = named("has_biases").toBool(), reverse = named("reverse").toBool();
-  const Values operands{single("input"),
-                        single("hx_"),
-                        single("cx_tmp"),
-                        single("weight1"),
-                        single("weight2"),
-                        optional(biased ? single("weight3") : Tensor()),
-                        optional(biased ? single("weight4") : Tensor()),
+  const Values operands{as_float("input"),
+                        as_float("hx_"),
+                        as_float("cx_tmp"),
+                        as_float("weight1"),
+                        as_float("weight2"),
+                        optional(biased ? as_float("weight3") : Tensor()),
+                        optional(biased ? as_float("weight4") : Tensor()),
                         c10::IValue(),
                         "lstm",
                         reverse};
   const auto results = call_forward(operands);
-  Tensor grad_output = single("grad_output");
-  if (const Tensor grad_h = single("grad_hy"); grad_h.defined()) {
+  Tensor grad_output = as_float("grad_output");
+  if (const Tensor grad_h = as_float("grad_hy"); grad_h.defined()) {
     const Tensor steps = at::arange(results[0].sym_size(0)).view({-1, 1, 1});
-    const Tensor spread = grad_h.where(steps.eq(reverse ? SymInt(0) : steps.sym_size(0) - 1), 0);
-    grad_output = grad_output.defined() ? grad_output.add(spread) : spread;
+    const Tensor at_last_step =
+        grad_h.where(steps.eq(reverse ? SymInt(0) : steps.sym_size(0) - 1), 0);
+    grad_output = grad_output.defined() ? grad_output.add(at_last_step) : at_last_step;
   }
   const Mask mask{true, true, true, true, true, biased, biased, false};
-  const auto grads = call_backward(operands, grad_output, single("grad_cy"), results[2], mask);
+  const auto grads = call_backward(operands, grad_output, as_float("grad_cy"), results[2], mask);
   torch::jit::drop(stack, args.size());
   for (const size_t i : {kInput, kWih, kWhh, kBih, kBhh, kH0, kC0}) {
     stack.emplace_back(mask[i] ? grads[i] : Tensor());
@@ -84,8 +85,8 @@ constexpr const char* kOps = "batchrules::rnn_layer batchrules::rnn_layer_backwa
 
 const Family family("recurrent",
                     {
-                        decompose<batch_layer<detail::Level>>(kOps, {Stage::kBatch}),
-                        decompose<batch_layer<detail::LegacyLevel>>(kOps, {Stage::kOlderVmap}),
+                        decompose<batch_layer<Vmap>>(kOps, {Stage::kBatch}),
+                        decompose<batch_layer<OlderVmap>>(kOps, {Stage::kOlderVmap}),
                         decompose<batch_onednn_backward>("mkldnn_rnn_layer_backward",
                                                          {Stage::kDecompose, Stage::kOlderVmap}),
                     });

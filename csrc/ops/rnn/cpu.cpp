@@ -9,6 +9,10 @@
 namespace batchrules::rnn {
 namespace {
 
+// In multiply-adds: the least work that repays waking a thread, and the cost of a gate's sigmoid or
+// tanh. Timed by `benchmarks/recurrent.py --threads 2`.
+constexpr int64_t kWorkPerThread = 1 << 18, kWorkPerActivation = 32;
+
 template <class T>
 class Fused {
  public:
@@ -113,11 +117,10 @@ class Fused {
 
   template <class Data>
   void run(const Data& data) const {
-    constexpr int64_t kWorthAThread = 1 << 18;  // multiply-adds
     const Tensor w_hh = operand(kWhh), w_hr = operand(kWhr);
     const Recurrence<T> recurrence{layout_, extent_, layer_.reverse, read(w_hh), read(w_hr)};
-    const int64_t work = extent_.steps * layout_.gates() * (layout_.output() + 32);
-    at::parallel_for(0, extent_.sequences(), kWorthAThread / work + 1,
+    const int64_t work = extent_.steps * layout_.gates() * (layout_.output() + kWorkPerActivation);
+    at::parallel_for(0, extent_.sequences(), kWorkPerThread / work + 1,
                      [&](int64_t begin, int64_t end) { recurrence.run(data, begin, end); });
   }
 

@@ -41,7 +41,7 @@ struct Forward {
   Dual output, c, reserve;
 };
 
-// These two mirror kernel.cpp.
+// `forward` and `backward` mirror kernels/rnn/kernel.cpp.
 Forward forward(const Layer& layer, const Duals& args, bool keep_reserve = true) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const int64_t H = layer.layout.hidden;

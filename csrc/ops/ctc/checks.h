@@ -1,0 +1,71 @@
+// Checks the values of labels and lengths. Shapes, in ops.h, checks what needs no values.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kernels/ctc/kernel.h"
+#include "ops.h"
+
+namespace batchrules::ctc {
+
+// Utterance i is number i % N of vmap's call number i / N. `width` is the last size of targets.
+class ValueChecks {
+ public:
+  // Time and memory grow with input length times target length. This much takes about a minute.
+  static constexpr double kMostCells = 2e10;
+
+  explicit ValueChecks(const Shapes& shapes)
+      : vmap_(C10_AS_INTARRAYREF_SLOW(shapes.vmap)),
+        frames_(shapes.frames.expect_int()),
+        per_call_(shapes.utterances.expect_int()) {}
+
+  void check_lengths(int64_t i, int64_t frames, int64_t length, int64_t width) const {
+    TORCH_CHECK(0 <= frames && frames <= frames_, "ctc_loss: input_lengths", of_example(i), " is ",
+                frames, ", but must be in [0, ", frames_, "], as log_probs has that many frames.");
+    TORCH_CHECK(0 <= length && length <= width, "ctc_loss: target_lengths", of_example(i), " is ",
+                length, ", but must be in [0, ", width, "], as targets has that many labels.");
+    TORCH_CHECK(length > frames || double(frames) * length <= kMostCells,
+                "ctc_loss: input_lengths (", frames, ") times target_lengths (", length, ")",
+                of_example(i), " is past the limit of ", kMostCells, ". Split the recording.");
+  }
+
+  void check_labels(int64_t i, const Utterance& u) const {
+    for (int64_t s = 0; s < u.length; ++s) {
+      const int64_t label = u.labels[s];
+      TORCH_CHECK(0 <= label && label < u.classes, "ctc_loss: targets[", s, "]", of_example(i),
+                  " is ", label, ", but labels must be in [0, ", u.classes, ").\nIf ", label,
+                  " is padding, target_lengths (", u.length, ") counts too many labels.");
+    }
+  }
+
+  void check_concatenated(int64_t call, int64_t total, int64_t width) const {
+    TORCH_CHECK(total == width, "ctc_loss: 1-D targets are concatenated, but target_lengths",
+                of_call(call), " add up to ", total, " and there are ", width,
+                " targets.\nPass padded targets with shape (N, S).");
+  }
+
+ private:
+  // " of example 2", or " of example (1, 2)" with the outermost vmap first and N last.
+  std::string name(int64_t call, std::vector<int64_t> indices) const {
+    for (int64_t d = std::ssize(vmap_) - 1; d >= 0; --d) {
+      indices.insert(indices.begin(), call % vmap_[d]);
+      call /= vmap_[d];
+    }
+    if (indices.empty()) return "";
+    const std::string list = c10::Join(", ", indices);
+    return " of example " + (indices.size() == 1 ? list : "(" + list + ")");
+  }
+
+  std::string of_call(int64_t call) const { return name(call, {}); }
+
+  std::string of_example(int64_t i) const {
+    const bool counts = per_call_ > 1 || vmap_.empty();
+    return counts ? name(i / per_call_, {i % per_call_}) : of_call(i);
+  }
+
+  const c10::DimVector vmap_;
+  const int64_t frames_, per_call_;
+};
+
+}  // namespace batchrules::ctc
