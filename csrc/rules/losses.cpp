@@ -1,16 +1,16 @@
-// The losses that most models end in. The others are in fallbacks/losses.py.
-#include <ATen/ExpandUtils.h>
+// The losses that most models end in. The others are in batchrules/fallbacks/losses.py.
 #include <ATen/core/Reduction.h>
 #include <ATen/ops/nll_loss_backward.h>
 #include <ATen/ops/nll_loss_forward.h>
 
+#include "core/broadcasting.h"
 #include "core/plumbing.h"
 
 namespace batchrules {
 namespace {
 
-// Stock's rules flatten each argument alone, so they cannot broadcast. An inner vmap that batches
-// only one of the two asks them to.
+// Stock's rules flatten each argument alone, so they cannot broadcast. They need to when an inner
+// vmap batches only one of the two.
 bool broadcast_first(const c10::OperatorHandle& op, Stack& stack) {
   c10::IValue* args = arguments(op, stack);
   const Tensor input = args[0].toTensor(), target = args[1].toTensor();
