@@ -13,7 +13,7 @@ from torch._ops import OpOverload
 
 from batchrules._core.plumbing import Batched, intercept
 from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._shapes import composites
+from batchrules.fallbacks._generic import composites
 
 Shapes = tuple[tuple[int, ...], ...]
 Batches = tuple[tuple[int, int], ...]  # the level and the size of each vmap that runs over a tensor

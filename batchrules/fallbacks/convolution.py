@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 
 from batchrules._core.plumbing import Batched, decompose, intercept
 from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._layers import fold, unfold
+from batchrules.fallbacks._dims import fold, unfold
 
 
 class Geometry(NamedTuple):

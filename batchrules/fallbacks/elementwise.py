@@ -8,7 +8,7 @@ from torch._ops import OpOverload
 
 from batchrules._core.plumbing import Batched, decompose
 from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._shapes import (
+from batchrules.fallbacks._generic import (
     composites,
     leading_dims,
     pointwise,

@@ -12,8 +12,8 @@ from batchrules._core.plumbing import Batched, decompose, intercept
 from batchrules._core.transforms import batch_levels
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require, require_range
-from batchrules.fallbacks._layers import fold, is_constant
-from batchrules.fallbacks._shapes import composites
+from batchrules.fallbacks._dims import fold, is_constant
+from batchrules.fallbacks._generic import composites
 
 SUM, MEAN, MAX = range(3)
 NO_PADDING = -1

@@ -11,7 +11,7 @@ from torch._ops import OpOverload
 from batchrules._core.plumbing import Batched, decompose
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require_range
-from batchrules.fallbacks._shapes import (
+from batchrules.fallbacks._generic import (
     along_dim,
     check_writable,
     composites,

@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 from batchrules._core.plumbing import Batched, decompose
 from batchrules._core.schemas import composite_kernel
 from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._shapes import composites, matrices, under_vmap
+from batchrules.fallbacks._generic import composites, matrices, under_vmap
 
 _EXACT = 2  # cdist's compute_mode that takes differences, not a matrix product
 

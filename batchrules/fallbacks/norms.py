@@ -14,8 +14,8 @@ from torch._ops import OpOverload
 
 from batchrules._core.plumbing import Batched, decompose, intercept
 from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._layers import fold, is_constant, unfold
-from batchrules.fallbacks._shapes import composites
+from batchrules.fallbacks._dims import fold, is_constant, unfold
+from batchrules.fallbacks._generic import composites
 
 
 def _all_shared(*args: Batched | None) -> bool:

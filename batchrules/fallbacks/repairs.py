@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 from batchrules._core.plumbing import Batched, decompose, intercept
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require_range
-from batchrules.fallbacks._shapes import (
+from batchrules.fallbacks._generic import (
     check_writable,
     pointwise,
     result_type,

@@ -9,7 +9,7 @@ from torch._ops import OpOverload
 
 from batchrules._core.plumbing import Batched, decompose
 from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._shapes import composites, shifted, under_vmap
+from batchrules.fallbacks._generic import composites, shifted, under_vmap
 
 
 def copy_of(view: Callable[..., Any]) -> decompose:

@@ -1,6 +1,6 @@
 import pytest
 
-from batchrules._ops.ctc import devices
+from batchrules._ops.ctc import torch_ops
 
 
 @pytest.fixture(autouse=True)
@@ -11,7 +11,7 @@ def never_loop(no_fallback):
 @pytest.fixture
 def native_route():
     """Gives the CPU the kernels of other devices."""
-    library = devices.register("CPU")
+    library = torch_ops.register("CPU")
     yield
     library._destroy()
 

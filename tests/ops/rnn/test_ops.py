@@ -1,4 +1,4 @@
-"""The two recurrent ops on their own. The modules built on them are in test_recurrent.py."""
+"""The two recurrent ops on their own. The modules built on them are in test_layers.py."""
 
 import pytest
 import torch

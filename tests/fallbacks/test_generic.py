@@ -5,7 +5,7 @@ import torch
 from torch.func import vmap
 
 from batchrules import fallbacks
-from batchrules.fallbacks._shapes import result_type
+from batchrules.fallbacks._generic import result_type
 from batchrules.testing import assert_vmap_matches_loop
 
 DTYPES = [
