@@ -16,7 +16,7 @@ N = 32
 
 
 def cases(batch: int) -> Cases:
-    families = (elementwise, views, indexing, reductions, histograms, linalg, fft)
+    families = (elementwise, views, indexing, reductions, histograms, linalg, fft, factories)
     return {name: case for family in families for name, case in family(batch).items()}
 
 
@@ -50,6 +50,7 @@ def elementwise(batch: int) -> Cases:
     special = merged(
         *(call(name, z) for name in ("_conj_physical", "conj_physical_", "conj")),
         call("_dirichlet_grad", x / 2, x, x + 2),
+        call("_prelu_kernel_backward", x, x, scalar),
         call("clamp_", x, 0.7, 1.2),
         call("clip_", x, 0.7, 1.2),
         call("div_.Scalar_mode", x, 2, rounding_mode="floor"),
@@ -100,6 +101,7 @@ def views(batch: int) -> Cases:
         call("view_copy.dtype", x, torch.int32),
         {
             "_chunk_cat": (lambda x: torch._chunk_cat([x, x], 0, 3), x),
+            "block_diag": (torch.block_diag, x, x),
             "column_stack": (lambda x: torch.column_stack([x, x]), x),
             "narrow.Tensor": (lambda x: x.narrow(0, torch.tensor(1), 3), x),
             "pad_sequence": (lambda x: torch.nn.utils.rnn.pad_sequence([x, x[1:]]), x),
@@ -113,6 +115,7 @@ def indexing(batch: int) -> Cases:
     mask, order = x > 0, x.argsort()
     rows, flat = order[:, 0], x.flatten(1).argsort()[:, : 4 * N]
     values, half = x.flatten(1)[:, : 4 * N], order < N // 2
+    fills, few, scalar = ("index_fill", "index_fill_"), rows[:, :4], torch.rand(batch)
     return merged(
         call("_unique", order),
         call("argwhere", half),
@@ -120,6 +123,8 @@ def indexing(batch: int) -> Cases:
         call("index_add", x, 0, rows, x),
         call("index_add_", x, 1, rows, x),
         call("index_copy_", x, 0, rows, x),
+        *(call(f"{op}.int_Scalar", x, 1, few, 1.0) for op in fills),
+        *(call(f"{op}.int_Tensor", x, 1, few, scalar) for op in fills),
         call("index_reduce", x, 0, rows, x, "amax"),
         call("index_reduce_", x, 0, rows, x, "mean"),
         call("isin.Scalar_Tensor", 3, order),
@@ -137,7 +142,7 @@ def indexing(batch: int) -> Cases:
         call("searchsorted.Scalar", values.sort().values, 0.5),
         call("take", x, flat),
         {
-            "isin, few": (torch.isin, order, rows[:, :4]),
+            "isin, few": (torch.isin, order, few),
             "masked_select": (lambda x: x.masked_select(mask[0]), x),
         },
     )
@@ -164,6 +169,7 @@ def reductions(batch: int) -> Cases:
             "_assert_async": (lambda x: (torch._assert_async(x), x)[1], q[:, 0] + 1),
             "_assert_async.msg": (lambda x: (torch._assert_async(x, "0"), x)[1], q[:, 0] + 1),
             "scatter_reduce prod, grad": (grad(product), x, x.argsort()),
+            "allclose": (lambda x: x + torch.allclose(x, x), x),
             "cov": (torch.cov, x),
             "glu, second order": (lambda x: jvp(glu_grad, (x,), (x,)), x),
             "segment_reduce": (segments, x, lengths),
@@ -200,6 +206,7 @@ def linalg(batch: int) -> Cases:
     points, tolerance = a[..., :8].clone(), torch.full((batch,), 1e-3)
     return merged(
         *(call(name, a) for name in ("linalg_lu", "tril_", "triu_")),
+        call("_euclidean_dist", a, a),
         call("addbmm_", stack[:, 0], stack, stack),
         call("addmm_", a, a, a),
         call("addmv_", vector, a, vector),
@@ -207,11 +214,13 @@ def linalg(batch: int) -> Cases:
         call("baddbmm_", stack, stack, stack),
         call("linalg_cond.p_str", a, "fro"),
         call("linalg_ldl_solve", *torch.linalg.ldl_factor(a + a.mT), points),
+        call("linalg_lu_solve", *torch.linalg.lu_factor(a), a),
         call("linalg_matrix_rank", a, 1e-3),
         call("linalg_matrix_rank.tol_tensor", a, tolerance),
         call("linalg_pinv.rcond_tensor", a, tolerance),
         call("linalg_tensorsolve", a, vector),
         call("lu_solve", points, *torch.linalg.lu_factor(a)),
+        call("lu_unpack", *torch.linalg.lu_factor(a), True, False),
         call("ormqr", *torch.geqrf(a), points),
         call("pdist", points[:, :16]),
         call("vander", vector, 4),
@@ -219,6 +228,7 @@ def linalg(batch: int) -> Cases:
             "cdist, grad": (grad(lambda x: torch.cdist(x, x + 1, 1).sum()), points),
             "matrix_rank, shared": (lambda t: torch.linalg.matrix_rank(a[0], atol=t), tolerance),
             "chain_matmul": (lambda a: torch.chain_matmul(a, a, a), a),
+            "pinv": (lambda a, rtol: torch.linalg.pinv(a, rtol=rtol), a, tolerance),
             "pdist, grad": (grad(lambda x: torch.pdist(x).sum()), points[:, :16]),
         },
     )
@@ -235,4 +245,16 @@ def fft(batch: int) -> Cases:
             "stft": (stft, x),
             "istft": (lambda z: torch.istft(z, 64, window=window), torch.vmap(stft)(x)),
         },
+    )
+
+
+def factories(batch: int) -> Cases:
+    end = torch.rand(batch)
+    ends = {"Tensor_Tensor": (end, end), "Tensor_Scalar": (end, 2), "Scalar_Tensor": (2, end)}
+    return merged(
+        *(
+            call(f"{op}.{name}", *args, N * N, dtype=torch.float64)
+            for op in ("linspace", "logspace")
+            for name, args in ends.items()
+        )
     )

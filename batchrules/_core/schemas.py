@@ -43,6 +43,11 @@ def argument_names(op: OpOverload) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
 
 
+@functools.cache
+def argument_position(op: OpOverload, name: str) -> int:
+    return argument_names(op).index(name)
+
+
 def aliases_an_argument(op: OpOverload) -> bool:
     """Whether it writes to an argument or returns a view of one."""
     return any(argument.alias_info for argument in op._schema.arguments)

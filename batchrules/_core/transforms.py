@@ -1,6 +1,6 @@
 """Reads the stack of transforms, and the wrappers that they put around a tensor."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,10 +10,29 @@ from torch.autograd import forward_ad
 
 _C: Any = torch._C  # its stubs lack some of the names used here
 _Kind = _functorch.TransformType
+_KIND_NAMES = {kind: name for name, kind in _Kind.__members__.items()}  # `.name` is slow
 _Mode = _C._TorchDispatchModeKey
 
 # A block in which ops on plain tensors give plain tensors, whatever transforms are active.
 outside_transforms = _C._DisableFuncTorch
+# Whether a tensor is the wrapper of any transform.
+is_wrapped = _functorch.is_functorch_wrapped_tensor
+
+
+def _wrappers(tensor: Tensor, sync: bool) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each wrapper and the tensor that it holds, starting with the innermost transform's.
+
+    With `sync`, the writes that `functionalize` has put off are applied on the way.
+    """
+    while is_wrapped(tensor):
+        if sync and _functorch.is_functionaltensor(tensor):
+            torch._sync(tensor)
+        wrapper, tensor = tensor, _functorch.get_unwrapped(tensor)
+        yield wrapper, tensor
+
+
+def _stack() -> list[_Kind]:
+    return [interpreter.key() for interpreter in _functorch.get_interpreter_stack() or ()]
 
 
 def unwrap(tensor: Tensor) -> tuple[Tensor, list[int]]:
@@ -24,33 +43,83 @@ def unwrap(tensor: Tensor) -> tuple[Tensor, list[int]]:
     """
     dims: list[int] = []
     levels: list[int] = []
-    while _functorch.is_functorch_wrapped_tensor(tensor):
-        if _functorch.is_batchedtensor(tensor):
-            bdim = _functorch.maybe_get_bdim(tensor)
+    for wrapper, inner in _wrappers(tensor, True):
+        if (bdim := _functorch.maybe_get_bdim(wrapper)) != -1:
             dims = [bdim, *(dim + (dim >= bdim) for dim in dims)]
-            levels.insert(0, _functorch.maybe_get_level(tensor))
-        elif _functorch.is_functionaltensor(tensor):
-            torch._sync(tensor)
-        tensor = _functorch.get_unwrapped(tensor)
+            levels.insert(0, _functorch.maybe_get_level(wrapper))
+        tensor = inner
     with outside_transforms():
         front = list(range(len(dims)))
         plain = tensor.data if tensor.requires_grad else tensor
         return plain if dims == front else plain.movedim(dims, front), levels
 
 
+def inside_level(tensor: Tensor, level: int) -> Tensor:
+    """The tensor without the wrappers of the transforms that are inside `level`."""
+    wrappers = _wrappers(tensor, True)
+    while _functorch.maybe_get_level(tensor) > level:
+        _, tensor = next(wrappers)
+    return tensor
+
+
 def batch_levels(tensor: Tensor) -> set[int]:
     """The levels of the vmaps that batch it."""
     levels = set()
-    while _functorch.is_functorch_wrapped_tensor(tensor):
-        if _functorch.is_batchedtensor(tensor):
-            levels.add(_functorch.maybe_get_level(tensor))
-        tensor = _functorch.get_unwrapped(tensor)
+    for wrapper, _ in _wrappers(tensor, False):
+        if _functorch.is_batchedtensor(wrapper):
+            levels.add(_functorch.maybe_get_level(wrapper))
     return levels
+
+
+def batches_and_derivative(tensor: Tensor) -> tuple[tuple[tuple[int, int], ...], int]:
+    """The level and batch size of each vmap that batches it, innermost first, and the level of the
+    innermost transform that differentiates it, or 0.
+    """
+    batches: tuple[tuple[int, int], ...] = ()
+    differentiated_at = 0
+    for wrapper, inner in _wrappers(tensor, False):
+        level = _functorch.maybe_get_level(wrapper)
+        if (bdim := _functorch.maybe_get_bdim(wrapper)) != -1:
+            batches += ((level, inner.shape[bdim]),)
+        elif not differentiated_at and (
+            wrapper.requires_grad or (level, _Kind.Jvp) in enumerate(_stack(), 1)
+        ):
+            differentiated_at = level
+    return batches, differentiated_at
+
+
+def is_constant(*tensors: Tensor) -> bool:
+    """Whether no transform wraps these and no derivative of them is being recorded.
+
+    A rule may then use ops that have no derivative or no batch rule.
+    """
+    return forward_ad._current_level < 0 and not any(
+        is_wrapped(tensor) or (tensor.requires_grad and torch.is_grad_enabled())
+        for tensor in tensors
+    )
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether Python can branch on its values without waiting for a device or breaking a trace."""
+    return tensor.is_cpu and not _C._len_torch_dispatch_stack()
 
 
 def as_example(batch: Tensor, bdim: int) -> Tensor:
     """Inside a batch rule, wraps a tensor again, so that it looks as it does to one example."""
     return _functorch._add_batch_dim(batch, bdim, _functorch.current_level())
+
+
+def kinds() -> list[str]:
+    """The active transforms from the outermost in: "Vmap", "Grad", "Jvp" or "Functionalize".
+
+    The one at index i has level i + 1.
+    """
+    return [_KIND_NAMES[kind] for kind in _stack()]
+
+
+def is_vmapped() -> bool:
+    """Whether a vmap is active, even with other transforms inside it."""
+    return _Kind.Vmap in _stack()
 
 
 def is_transformed() -> bool:
@@ -60,8 +129,7 @@ def is_transformed() -> bool:
 
 def is_differentiated() -> bool:
     """Whether `grad`, `jvp` or one of their kin is active, or plain forward mode."""
-    stack = _functorch.get_interpreter_stack() or ()
-    return forward_ad._current_level >= 0 or any(x.key() in (_Kind.Grad, _Kind.Jvp) for x in stack)
+    return forward_ad._current_level >= 0 or any(x in (_Kind.Grad, _Kind.Jvp) for x in _stack())
 
 
 def is_traced() -> bool:
@@ -100,20 +168,3 @@ def opaque_tensor(cls: Any, like: Tensor) -> Any:
 def depends_on_inputs(tensor: Tensor) -> bool:
     """Directly inside `grad` or `vjp`, whether it depends on what that one differentiates."""
     return _functorch.maybe_get_level(tensor) == current_level() and tensor.requires_grad
-
-
-def inside_level(tensor: Tensor, level: int) -> Tensor:
-    """The tensor without the wrappers of the transforms that are inside `level`."""
-    while _functorch.maybe_get_level(tensor) > level:
-        if _functorch.is_functionaltensor(tensor):
-            torch._sync(tensor)
-        tensor = _functorch.get_unwrapped(tensor)
-    return tensor
-
-
-def kinds() -> list[str]:
-    """The active transforms from the outermost in: "Vmap", "Grad", "Jvp" or "Functionalize".
-
-    The one at index i has level i + 1.
-    """
-    return [interpreter.key().name for interpreter in _functorch.get_interpreter_stack() or ()]

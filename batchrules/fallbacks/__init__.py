@@ -12,8 +12,8 @@ from torch._ops import OpOverload
 
 from batchrules._core import chains, registry
 from batchrules._core.plumbing import Batched, decompose, intercept
-from batchrules.fallbacks._register import register
 from batchrules.fallbacks._generic import fold_into_dim0, pointwise
+from batchrules.fallbacks._register import register
 
 __all__ = ["Batched", "decompose", "fold_into_dim0", "intercept", "pointwise", "register"]
 

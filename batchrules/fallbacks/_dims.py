@@ -1,16 +1,19 @@
-"""Rule shapes for the ops of neural network layers."""
+"""Where an example's dims lie in the batch, and how to merge the batch dim with the first."""
 
-from collections.abc import Callable
-from typing import Any
-
-import torch
 from torch import Tensor
-from torch._C import _functorch
-from torch.autograd import forward_ad
 
 from batchrules._core.plumbing import Batched
 
-Rule = Callable[..., Any]
+
+def shifted(dim: int, rank: int) -> int:
+    """Where an example's dim lies once the batch dim is first. A scalar counts as one dim."""
+    size = max(rank, 1)
+    if not -size <= dim < size:
+        raise IndexError(
+            f"Dimension out of range (expected to be in range of [{-size}, {size - 1}], "
+            f"but got {dim})"
+        )
+    return dim % size + 1
 
 
 def fold(arg: Batched) -> Tensor:
@@ -21,13 +24,3 @@ def fold(arg: Batched) -> Tensor:
 def unfold(tensor: Tensor, like: Batched) -> Tensor:
     """The inverse of `fold(like)`."""
     return tensor.unflatten(0, (like.batch_size, like.shape[0]))
-
-
-def is_constant(*tensors: Tensor) -> bool:
-    """Whether no transform and no autograd watches these, so that any arithmetic will do."""
-    return not any(
-        _functorch.is_functorch_wrapped_tensor(tensor)
-        or (tensor.requires_grad and torch.is_grad_enabled())
-        or forward_ad._current_level >= 0
-        for tensor in tensors
-    )

@@ -1,49 +1,20 @@
-"""Rule shapes: each serves every op that treats its dims in one way.
+"""Generic batch rules. Each serves every op that treats its dims in the same way.
 
 A rule that finds bad input may return NotImplemented: stock's loop then raises the op's own error.
 """
 
-import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import Batched, decompose, intercept
-from batchrules._core.schemas import composite_kernel
-
-
-def shifted(dim: int, rank: int) -> int:
-    """Where an example's dim lies once the batch dim is first. A scalar counts as one dim."""
-    size = max(rank, 1)
-    if not -size <= dim < size:
-        raise IndexError(
-            f"Dimension out of range (expected to be in range of [{-size}, {size - 1}], "
-            f"but got {dim})"
-        )
-    return dim % size + 1
-
-
-def result_type(tensors: Sequence[Batched]) -> torch.dtype:
-    """As `torch.result_type` on one example, where a scalar counts only if of a higher kind."""
-    ranked = [tensor.value.dtype for tensor in tensors if tensor.rank]
-    everything = functools.reduce(torch.promote_types, (tensor.value.dtype for tensor in tensors))
-    dtype = functools.reduce(torch.promote_types, ranked) if ranked else everything
-    if torch.can_cast(everything, dtype):
-        return dtype
-    return dtype.to_complex() if dtype.is_floating_point else everything
-
-
-def check_writable(op: OpOverload, tensors: Sequence[Batched]) -> None:
-    """An in-place op cannot write a batch of results to a tensor that the examples share."""
-    if tensors[0].bdim is None and _is_in_place(op):
-        raise RuntimeError(
-            f"vmap: {op.name()} would write in-place to a tensor that is not batched, but another "
-            "of its arguments is. Use the out-of-place op, or batch the tensor that it writes to."
-        )
+from batchrules._core.plumbing import Batched
+from batchrules._core.schemas import argument_position
+from batchrules.fallbacks._dims import shifted
+from batchrules.fallbacks._in_place import check_writable, is_in_place
+from batchrules.fallbacks._promotion import result_type
 
 
 def pointwise(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
@@ -51,7 +22,7 @@ def pointwise(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     tensors = _tensors(args, kwargs)
     check_writable(op, tensors)
     rank = max(tensor.rank for tensor in tensors)
-    if tensors[0].rank < rank and _is_in_place(op):
+    if tensors[0].rank < rank and is_in_place(op):
         raise RuntimeError(
             f"{op.name()}: output with shape {list(tensors[0].shape)} doesn't match the "
             f"broadcast shape, which has {rank} dims"
@@ -60,7 +31,8 @@ def pointwise(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     if not scalars or len({tensor.value.dtype for tensor in tensors}) == 1:
         return _call(op, args, kwargs, lambda t: t.value if t.bdim is None else t.aligned(rank))
 
-    # A batch of scalars has a dim, which would give it a say in the result's dtype.
+    # A scalar counts for less in type promotion, but a batch of scalars has a dim and would count
+    # in full. So cast the arguments that would widen the result.
     dtype = result_type(tensors)
 
     def demoted(tensor: Batched) -> Tensor:
@@ -96,7 +68,7 @@ def along_dim(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """For an op that works along its argument `dim`, and keeps the rank of its first tensor."""
     tensors = _tensors(args, kwargs)
     check_writable(op, tensors)
-    rank, at = tensors[0].rank, _position(op, "dim")
+    rank, at = tensors[0].rank, argument_position(op, "dim")
     args = (*args[:at], shifted(args[at], rank), *args[at + 1 :])
     result = _call(op, args, kwargs, lambda tensor: tensor.front(1))
     return result if rank else result.squeeze(1)
@@ -104,41 +76,10 @@ def along_dim(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 
 def reduction(op: OpOverload, self: Batched, *args: Any, **kwargs: Any) -> Tensor:
     """For an op that reduces its list `dim`, or all dims if that is empty."""
-    at = _position(op, "dim") - 1
+    at = argument_position(op, "dim") - 1
     dims = [shifted(dim, self.rank) for dim in args[at] or range(max(self.rank, 1))]
     result = op(self.front(1), *args[:at], dims, *args[at + 1 :], **kwargs)
     return result if self.rank else result.reshape(self.batch_size)
-
-
-def through_copy(functional: Callable[..., Tensor]) -> decompose:
-    """For an in-place op whose out-of-place form does not keep `self` for its backward."""
-    return decompose(lambda self, *args, **kwargs: self.copy_(functional(self, *args, **kwargs)))
-
-
-def under_vmap(fn: Callable[..., Any]) -> intercept:
-    """For a composite op whose own definition vmap cannot run, even below `grad`."""
-
-    def redefined(*args: Any, **kwargs: Any) -> Any:
-        transforms = [each.key() for each in _functorch.get_interpreter_stack() or ()]
-        return (
-            fn(*args, **kwargs) if _functorch.TransformType.Vmap in transforms else NotImplemented
-        )
-
-    return intercept(redefined)
-
-
-def composites(*ops: OpOverload) -> dict[OpOverload, decompose]:
-    """Entries for ops that torch itself defines by other ops, yet loops over."""
-    return {op: decompose(composite_kernel(op)) for op in ops}
-
-
-def _is_in_place(op: OpOverload) -> bool:
-    return torch.Tag.inplace in op.tags
-
-
-@functools.cache
-def _position(op: OpOverload, name: str) -> int:
-    return [argument.name for argument in op._schema.arguments].index(name)
 
 
 def _tensors(args: Iterable[Any], kwargs: Mapping[str, Any]) -> list[Batched]:

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
 from torch._ops import OpOverload
 
 from batchrules._core.plumbing import Batched, intercept
+from batchrules._core.transforms import batches_and_derivative
 from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._generic import composites
+from batchrules.fallbacks._composites import composites
 
 Shapes = tuple[tuple[int, ...], ...]
 Batches = tuple[tuple[int, int], ...]  # the level and the size of each vmap that runs over a tensor
@@ -28,32 +28,15 @@ def einsum(equation: str, operands: list[Tensor], *, path: list[int] | None) -> 
     if path is None:  # two operands at most, or the user has turned planning off
         return NotImplemented
     try:
-        better = _replan(equation, tuple(path), *map(_describe, operands))
+        better = _replan(
+            equation, tuple(path), *[(x.shape, *batches_and_derivative(x)) for x in operands]
+        )
     except TypeError:  # a symbolic size has no hash, and planning with it would freeze it
         return NotImplemented
     # Some steps promote dtypes and others refuse to, so a mix may work in torch's order alone.
     if better is None or len({x.dtype for x in operands}) > 1:
         return NotImplemented
     return aten.einsum.default(equation, operands, path=better)  # here again, with nothing to gain
-
-
-def _describe(tensor: Tensor) -> Operand:
-    shape = tensor.shape
-    batches: Batches = ()
-    differentiated_at = 0
-    while (level := _functorch.maybe_get_level(tensor)) != -1:
-        inner = _functorch.get_unwrapped(tensor)
-        if (bdim := _functorch.maybe_get_bdim(tensor)) != -1:
-            batches += ((level, inner.shape[bdim]),)
-        elif not differentiated_at and (tensor.requires_grad or _is_forward_mode(level)):
-            differentiated_at = level
-        tensor = inner
-    return shape, batches, differentiated_at
-
-
-def _is_forward_mode(level: int) -> bool:
-    stack = _functorch.get_interpreter_stack() or ()
-    return any(x.level() == level and x.key() == _functorch.TransformType.Jvp for x in stack)
 
 
 @functools.lru_cache(maxsize=1024)

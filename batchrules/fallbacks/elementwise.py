@@ -8,13 +8,9 @@ from torch._ops import OpOverload
 
 from batchrules._core.plumbing import Batched, decompose
 from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._generic import (
-    composites,
-    leading_dims,
-    pointwise,
-    through_copy,
-    under_vmap,
-)
+from batchrules.fallbacks._composites import composites, under_vmap
+from batchrules.fallbacks._generic import leading_dims, pointwise
+from batchrules.fallbacks._in_place import through_copy
 
 
 def copy(op: OpOverload, self: Batched, src: Batched, non_blocking: bool) -> Any:
@@ -85,6 +81,7 @@ _POINTWISE = [
 
 RULES = {
     **dict.fromkeys(_POINTWISE, pointwise),
+    aten._prelu_kernel_backward.default: pointwise,  # stock's rule fails in a nested vmap
     aten._dirichlet_grad.default: leading_dims,
     aten._standard_gamma_grad.default: leading_dims,
     aten.rrelu_with_noise_backward.default: leading_dims,

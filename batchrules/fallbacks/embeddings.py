@@ -9,11 +9,11 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from batchrules._core.plumbing import Batched, decompose, intercept
-from batchrules._core.transforms import batch_levels
+from batchrules._core.transforms import batch_levels, is_constant
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require, require_range
-from batchrules.fallbacks._dims import fold, is_constant
-from batchrules.fallbacks._generic import composites
+from batchrules.fallbacks._composites import composites
+from batchrules.fallbacks._dims import fold
 
 SUM, MEAN, MAX = range(3)
 NO_PADDING = -1

@@ -1,7 +1,7 @@
 """Fourier transforms."""
 
 from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._generic import composites
+from batchrules.fallbacks._composites import composites
 
 RULES = composites(
     aten.fft_ihfft2.default,

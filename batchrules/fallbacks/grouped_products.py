@@ -22,8 +22,9 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from batchrules._core.plumbing import Batched
+from batchrules._core.transforms import is_readable
 from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._bounds import _is_readable, require
+from batchrules.fallbacks._bounds import require
 
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # the op, on a, b and offs
 
@@ -128,7 +129,7 @@ def _ascends(offs: Batched) -> bool:
     """
     ends = offs.aligned()
     ok = ends >= torch.constant_pad_nd(ends, (1, -1))
-    if _is_readable(ok):
+    if is_readable(ok):
         return bool(torch._is_all_true(ok))
     require(ok, ends, "grouped_mm: offs", "it must not be negative or decrease", RuntimeError)
     return True
@@ -152,7 +153,7 @@ def _join_groups(offs: Batched, length: int, pooled: bool) -> tuple[Tensor | Non
     else:
         used = ends[:, -1:]
         joined = (ends + (used.cumsum(0, dtype=torch.int32) - used)).flatten()
-        if _is_readable(used) and torch._is_all_true(used == length):
+        if is_readable(used) and torch._is_all_true(used == length):
             return None, joined
         keys = torch.arange(length, device=ends.device) >= used
     return keys.flatten().argsort(stable=True), joined

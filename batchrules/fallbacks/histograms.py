@@ -13,7 +13,7 @@ from batchrules._core.plumbing import Batched
 from batchrules._core.transforms import is_traced
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require
-from batchrules.fallbacks._generic import composites
+from batchrules.fallbacks._composites import composites
 
 _DTYPES = (torch.float32, torch.float64)  # narrower ones round at every step of the kernel
 

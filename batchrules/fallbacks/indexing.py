@@ -8,17 +8,14 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import Batched, decompose
+from batchrules._core.plumbing import Batched, decompose, intercept
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require_range
-from batchrules.fallbacks._generic import (
-    along_dim,
-    check_writable,
-    composites,
-    result_type,
-    shifted,
-    through_copy,
-)
+from batchrules.fallbacks._composites import composites, under_vmap
+from batchrules.fallbacks._dims import shifted
+from batchrules.fallbacks._generic import along_dim
+from batchrules.fallbacks._in_place import check_writable, through_copy
+from batchrules.fallbacks._promotion import result_type
 
 _WIDE = 32  # elements in a slice, from which it pays to copy slices and not elements
 
@@ -151,12 +148,52 @@ def nonzero_static(op: OpOverload, self: Batched, *, size: int, fill_value: int)
     return torch.stack(coordinates, 2).masked_fill((places == seen.shape[1])[..., None], fill_value)
 
 
+def index_fill(scatter: OpOverload) -> Callable[..., Any]:
+    """Stock loops over batched indices or lets them reach another example, and does not nest."""
+
+    def rule(op: OpOverload, self: Batched, dim: int, index: Batched, value: Any) -> Any:
+        if index.rank > 1 or index.value.dtype != torch.long:
+            return NotImplemented
+        check_writable(op, [self])
+        dim, target = shifted(dim, self.rank), self.front(1)
+        if index.bdim is None:
+            result = op(target, dim, index.value, value)
+        else:
+            size, places = target.shape[dim], index.flat()
+            require_range(index, -size, size, "index_fill: index")
+            places = places.add(places < 0, alpha=size)
+            sizes = [*target.shape[:dim], -1, *target.shape[dim + 1 :]]
+            places = places[(..., *(None,) * (target.dim() - 2))].movedim(1, dim).expand(sizes)
+            result = scatter(target, dim, places, value)
+        return result if self.rank else result.squeeze(1)
+
+    return rule
+
+
+def index_fill_by_mask(masked_fill: Callable[..., Tensor]) -> intercept:
+    """For a tensor value. Stock's gradient takes the unique indices, whose count varies."""
+
+    def fn(self: Tensor, dim: int, index: Tensor, value: Tensor) -> Any:
+        if value.dim():
+            return NotImplemented
+        dim = shifted(dim, self.dim()) - 1
+        sizes = [size if d == dim else 1 for d, size in enumerate(self.shape)]
+        mask = torch.zeros(sizes, dtype=torch.bool, device=self.device)
+        return masked_fill(self, mask.index_fill(dim, index, True), value)
+
+    return under_vmap(fn)
+
+
 RULES = {
     aten.take.default: take,
     aten.put_.default: put_,
     aten.index_add.default: index_add(Tensor.scatter_add),
     aten.index_add_.default: index_add(Tensor.scatter_add_),
     aten.index_copy_.default: by_slices(aten.scatter_.src),
+    aten.index_fill.int_Scalar: index_fill(aten.scatter.value),
+    aten.index_fill_.int_Scalar: index_fill(aten.scatter_.value),
+    aten.index_fill.int_Tensor: index_fill_by_mask(Tensor.masked_fill),
+    aten.index_fill_.int_Tensor: index_fill_by_mask(Tensor.masked_fill_),
     aten.index_reduce.default: by_slices(aten.scatter_reduce.two),
     aten.index_reduce_.default: by_slices(aten.scatter_reduce_.two),
     aten.scatter_.reduce: along_dim,

@@ -10,7 +10,8 @@ from torch._ops import OpOverload
 from batchrules._core.plumbing import Batched, decompose
 from batchrules._core.schemas import composite_kernel
 from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._generic import composites, matrices, under_vmap
+from batchrules.fallbacks._composites import composites, under_vmap
+from batchrules.fallbacks._generic import matrices
 
 _EXACT = 2  # cdist's compute_mode that takes differences, not a matrix product
 
@@ -41,6 +42,43 @@ def _summed_bmm(a: Tensor, b: Tensor) -> Tensor:
 
 def tensorsolve(a: Tensor, b: Tensor, dims: list[int] | None) -> Tensor:
     return composite_kernel(aten.linalg_tensorsolve.default)(a, b, dims).contiguous()
+
+
+def lu_unpack(
+    op: OpOverload, lu: Batched, pivots: Batched, unpack_data: bool, unpack_pivots: bool
+) -> Any:
+    """A result that was not asked for is empty, and stock takes its one dim for the batch."""
+    if (unpack_data and unpack_pivots) or lu.rank < 2:
+        return NotImplemented
+    order = pivots.front() if unpack_pivots else lu.value.new_empty(0, dtype=torch.int)
+    results = op(lu.front(), order, unpack_data, unpack_pivots)
+    wanted = unpack_pivots, unpack_data, unpack_data
+    return [Batched(r, 0 if asked else None) for r, asked in zip(results, wanted, strict=True)]
+
+
+def lu_solve(op: OpOverload, lu: Batched, pivots: Batched, b: Batched, **kwargs: Any) -> Any:
+    """The CPU kernel steps between matrices by the stride of the last leading dim, even if that
+    has size 1 and so any stride. A copy has the stride that it expects.
+    """
+    if min(lu.rank, b.rank) < 2 or pivots.rank != lu.rank - 1:
+        return NotImplemented
+    rank = max(lu.rank, b.rank)
+    place = Batched.aligned if lu.bdim is None and pivots.bdim is None else Batched.front
+    columns, order = (
+        each.clone(memory_format=torch.contiguous_format)
+        for each in (place(lu, rank).mT, place(pivots, rank - 1))
+    )
+    return op(columns.mT, order, b.aligned(rank), **kwargs)
+
+
+def pinv(op: OpOverload, self: Batched, *, hermitian: bool, **tolerances: Batched | None) -> Any:
+    """Stock does not align batched tolerances with the matrices."""
+    given = {name: tolerance for name, tolerance in tolerances.items() if tolerance is not None}
+    if all(t.bdim is None for t in given.values()) or self.rank < 2:
+        return NotImplemented
+    rank = max(self.rank - 2, *(tolerance.rank for tolerance in given.values()))
+    aligned = {name: tolerance.aligned(rank) for name, tolerance in given.items()}
+    return op(self.front(rank + 2), hermitian=hermitian, **aligned)
 
 
 def ldl_solve(op: OpOverload, factors: Batched, pivots: Batched, b: Batched, **kwargs: Any) -> Any:
@@ -126,6 +164,12 @@ def pdist_backward(
     return aten._cdist_backward.default(symmetric(grad), points, points, p, symmetric(distances))
 
 
+def euclidean_dist(op: OpOverload, x1: Batched, x2: Batched) -> Tensor:
+    """Stock does not align examples of unlike rank, which an inner vmap makes."""
+    rank = max(x1.rank, x2.rank)
+    return op(x1.aligned(rank), x2.aligned(rank))
+
+
 RULES = {
     aten.linalg_lu.default: matrices,
     aten.linalg_matrix_rank.default: matrices,
@@ -134,6 +178,9 @@ RULES = {
     aten.ormqr.default: matrices,
     aten.tril_.default: matrices,
     aten.triu_.default: matrices,
+    aten.lu_unpack.default: lu_unpack,
+    aten.linalg_lu_solve.default: lu_solve,
+    aten.linalg_pinv.atol_rtol_tensor: pinv,
     aten.linalg_ldl_solve.default: ldl_solve,
     aten.linalg_tensorsolve.default: decompose(tensorsolve),
     aten.addbmm_.default: accumulate(_summed_bmm),
@@ -142,6 +189,7 @@ RULES = {
     aten.addr_.default: accumulate(torch.outer),
     aten.baddbmm_.default: accumulate(torch.bmm),
     aten.vander.default: under_vmap(vander),
+    aten._euclidean_dist.default: euclidean_dist,
     aten._cdist_backward.default: cdist_backward,
     aten._pdist_forward.default: pdist,
     aten._pdist_backward.default: pdist_backward,

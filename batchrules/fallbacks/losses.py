@@ -10,7 +10,7 @@ from batchrules._core.plumbing import Batched, intercept
 from batchrules._core.transforms import batch_levels
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require_range
-from batchrules.fallbacks._generic import composites
+from batchrules.fallbacks._composites import composites
 
 NONE, MEAN, SUM = range(3)
 

@@ -13,9 +13,10 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from batchrules._core.plumbing import Batched, decompose, intercept
+from batchrules._core.transforms import is_constant
 from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._dims import fold, is_constant, unfold
-from batchrules.fallbacks._generic import composites
+from batchrules.fallbacks._composites import composites
+from batchrules.fallbacks._dims import fold, unfold
 
 
 def _all_shared(*args: Batched | None) -> bool:

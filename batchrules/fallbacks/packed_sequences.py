@@ -4,44 +4,17 @@ Stock reads the lengths through a pointer, which a transform's wrapper lacks, an
 unbatched buffers.
 """
 
-import itertools
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules._control_flow.agreement import agreed_value
-from batchrules._core import transforms
 from batchrules._core.plumbing import intercept
+from batchrules._ops.rnn.lengths import runs_of, shared_integers
 from batchrules.fallbacks._aten import aten
 
 
-def shared_integers(tensor: Tensor, name: str) -> list[int]:
-    """The values of a vector of sizes, which under vmap must be the same in every example."""
-    if tensor.dim() != 1 or not tensor.is_cpu or tensor.dtype != torch.int64 or not len(tensor):
-        raise RuntimeError(
-            f"'{name}' must be a non-empty 1D CPU int64 tensor, but is {tensor.dtype} "
-            f"on {tensor.device} with shape {tuple(tensor.shape)}"
-        )
-    values: Tensor | None
-    values, levels = transforms.unwrap(tensor)
-    if levels:
-        values = agreed_value(tensor, f"a packed sequence's '{name}'")
-    if values is None:
-        raise RuntimeError(f"'{name}' is mapped over no examples, so it gives no packed shape")
-    with transforms.outside_transforms():
-        return values.tolist()
-
-
-def runs_of(batch_sizes: list[int]) -> list[tuple[int, int]]:
-    """The number of steps and the batch size of each stretch in which no sequence ends."""
-    if batch_sizes != sorted(batch_sizes, reverse=True) or batch_sizes[-1] < 1:
-        raise RuntimeError(f"'batch_sizes' must be positive and never grow, but is {batch_sizes}")
-    return [(len(list(run)), batch) for batch, run in itertools.groupby(batch_sizes)]
-
-
-def _transposed(sizes: list[int]) -> list[int]:
-    """Batch sizes from lengths, or lengths from batch sizes. Both descend."""
+def _lengths_or_batch_sizes(sizes: list[int]) -> list[int]:
+    """Converts descending lengths to batch sizes. The same steps convert them back."""
     result: list[int] = []
     for count in range(len(sizes), 0, -1):
         result += [count] * (sizes[count - 1] - len(result))
@@ -59,7 +32,7 @@ def _pack(input: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Te
             f"'lengths' must be sorted in decreasing order, but is {sizes}. "
             "Pass enforce_sorted=False to have it sorted."
         )
-    batch_sizes = _transposed(sizes)
+    batch_sizes = _lengths_or_batch_sizes(sizes)
     runs = runs_of(batch_sizes)
     pieces = input[: sizes[0]].split([steps for steps, _ in runs])
     rows = [piece[:, :batch].flatten(0, 1) for piece, (_, batch) in zip(pieces, runs, strict=True)]
@@ -83,7 +56,7 @@ def _pad(
             for piece, run in zip(pieces, runs, strict=True)
         ]
     )
-    lengths = torch.tensor(_transposed(sizes), device="cpu")
+    lengths = torch.tensor(_lengths_or_batch_sizes(sizes), device="cpu")
     return padded.transpose(0, 1) if batch_first else padded, lengths
 
 

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from batchrules._core.plumbing import Batched, intercept
+from batchrules._core.transforms import is_constant
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require_range
-from batchrules.fallbacks._dims import is_constant
-from batchrules.fallbacks._generic import under_vmap
+from batchrules.fallbacks._composites import under_vmap
 
 
 def max_pool(op: OpOverload, x: Batched, *options: Any) -> Any:

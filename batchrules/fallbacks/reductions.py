@@ -9,7 +9,9 @@ from torch._ops import OpOverload
 from batchrules._core.plumbing import Batched, decompose
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require, require_range
-from batchrules.fallbacks._generic import along_dim, composites, reduction, shifted
+from batchrules.fallbacks._composites import composites
+from batchrules.fallbacks._dims import shifted
+from batchrules.fallbacks._generic import along_dim, reduction
 
 
 def assert_async(op: OpOverload, self: Batched, *message: str) -> Any:

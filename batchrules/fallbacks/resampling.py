@@ -7,8 +7,9 @@ from torch._ops import OpOverload
 
 from batchrules._core.plumbing import Batched, Entry
 from batchrules.fallbacks._aten import aten
+from batchrules.fallbacks._composites import composites
 from batchrules.fallbacks._dims import fold, unfold
-from batchrules.fallbacks._generic import composites, fold_into_dim0
+from batchrules.fallbacks._generic import fold_into_dim0
 
 
 def _folded_size(arg: Batched, size: list[int]) -> list[int]:

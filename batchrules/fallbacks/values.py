@@ -19,7 +19,8 @@ from batchrules._core.schemas import composite_kernel
 from batchrules._core.transforms import batch_levels, is_traced, outside_transforms
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require
-from batchrules.fallbacks._generic import composites, shifted, under_vmap
+from batchrules.fallbacks._composites import composites, under_vmap
+from batchrules.fallbacks._dims import shifted
 
 _TRUTH = "a tensor's truth value"
 

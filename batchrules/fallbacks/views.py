@@ -9,7 +9,9 @@ from torch._ops import OpOverload
 
 from batchrules._core.plumbing import Batched, decompose
 from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._generic import composites, shifted, under_vmap
+from batchrules.fallbacks._composites import composites, under_vmap
+from batchrules.fallbacks._dims import shifted
+from batchrules.fallbacks._promotion import result_type
 
 
 def copy_of(view: Callable[..., Any]) -> decompose:
@@ -67,6 +69,24 @@ def pad_sequence(sequences: list[Tensor], batch_first: bool, value: float, side:
     return torch.stack([padded(sequence) for sequence in sequences], 0 if batch_first else 1)
 
 
+def block_diag(op: OpOverload, tensors: list[Batched]) -> Any:
+    if any(tensor.rank > 2 for tensor in tensors):
+        return NotImplemented
+    dtype = result_type(tensors)
+    blocks = [tensor.front(2).to(dtype) for tensor in tensors]
+    rows, before, after = [], 0, sum(block.shape[2] for block in blocks)
+    for block in blocks:
+        after -= block.shape[2]
+        rows.append(torch.constant_pad_nd(block, (before, after)))
+        before += block.shape[2]
+    return torch.cat(rows, 1)
+
+
+def as_strided_(*_: Any) -> Tensor:
+    """Stock's loop changes a view of each example, and so returns `self` as it was."""
+    raise RuntimeError("vmap cannot change the strides of a batch in place. Use as_strided.")
+
+
 RULES = {
     aten._conj_copy.default: copy_of(aten._conj.default),
     aten._neg_view_copy.default: copy_of(aten._neg_view.default),
@@ -89,6 +109,8 @@ RULES = {
     aten.view_copy.dtype: decompose(lambda x, dtype: _fresh(x).view(dtype)),
     aten.unsafe_split_with_sizes.default: copy_of(aten.split_with_sizes.default),
     aten.squeeze_.default: decompose(squeeze_),
+    aten.as_strided_.default: decompose(as_strided_),
+    aten.block_diag.default: block_diag,
     aten._chunk_cat.default: chunk_cat,
     aten.pad_sequence.default: under_vmap(pad_sequence),
     aten.fill_diagonal_.default: under_vmap(fill_diagonal_),

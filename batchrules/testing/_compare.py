@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.func import vmap
 
-from batchrules._core import registry, watch
+from batchrules._core import autograd, registry, watch
 from batchrules.testing import _layouts
 from batchrules.testing._example import ROWS, Example
 from batchrules.testing._layouts import Layout, Level
@@ -66,7 +66,7 @@ class Trial:
     def _compare(self) -> Result:
         looped: list[str] = []
         arguments = self._arguments(self.layout)
-        versions = [tensor._version for tensor in arguments]
+        versions = [autograd.version(tensor) for tensor in arguments]
         try:
             with watch.fallbacks(looped.append):
                 actual = self._mapped()(*arguments)
@@ -74,7 +74,7 @@ class Trial:
             if no_loop := _EMPTY_LOOP.search(str(error)):
                 return Result("fallback", f"vmap looped over {no_loop[1]}")
             return Result("error", f"{type(error).__name__}: {error}", error)
-        if versions != [tensor._version for tensor in arguments]:
+        if versions != [autograd.version(tensor) for tensor in arguments]:
             return Result("wrong", "vmap wrote to an argument that the loop leaves alone")
         if difference := _difference(actual, self.expected):
             return Result("wrong", difference)

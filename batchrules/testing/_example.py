@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_unflatten
 
+from batchrules._core import autograd
+
 ROWS = 3
 Rows = list[Tensor]  # the ROWS values of one argument
 
@@ -40,7 +42,9 @@ class Example:
         self.calls_in_place = spy.seen
         # Batch norm writes to its statistics without counting a version.
         self.mutated = [
-            i for i, copy in enumerate(copies) if copy._version or not _same(copy, given[i])
+            i
+            for i, copy in enumerate(copies)
+            if autograd.version(copy) or not _same(copy, given[i])
         ]
         self.rows = self._vary(given)
 

@@ -74,3 +74,9 @@ def test_rrelu_without_vmap_draws_stocks_numbers():
     with batchrules.disabled():
         expected = slopes()
     assert slopes().equal(expected)
+
+
+@pytest.mark.filterwarnings("ignore:An output with one or more elements")  # from stock's prelu
+def test_prelu_matches_the_loop():
+    assert_vmap_matches_loop(torch.prelu, rand(2, 3, 4) - 1, rand(3) - 1)
+    assert_vmap_matches_loop(torch.prelu, -rand(), rand())

@@ -114,3 +114,25 @@ def test_assume_unique_is_a_promise_about_one_example():
 def test_index_fill_gives_each_example_the_gradient_of_its_value(no_fallback):
     loss = lambda value, index: torch.ones(4).index_fill(0, index, value).mul(T([1, 2, 4, 8])).sum()
     assert vmap(grad(loss))(torch.zeros(2), T([[0, 1], [3, 1]])).tolist() == [3, 10]
+
+
+@pytest.mark.parametrize("fill", [torch.index_fill, torch.Tensor.index_fill_])
+@pytest.mark.parametrize("value", [2.5, rand()], ids=["number", "tensor"])
+@pytest.mark.parametrize(
+    ("shape", "dim", "index"),
+    [((2, 4, 3), 1, T([3, -4, 1, 3])), ((2, 4), -1, T(2)), ((), 0, T([0])), ((3,), 0, T([]))],
+)
+def test_index_fill_matches_the_loop(fill, value, shape, dim, index):
+    assert_vmap_matches_loop(fill, rand(*shape), dim, index.long(), value)
+
+
+def test_index_fill_out_of_range_reaches_no_other_example():
+    xs = torch.zeros(2, 3)
+    with pytest.raises(IndexError, match=r"index\[0\] of example 0 is 3"):
+        vmap(lambda x, index: x.index_fill_(0, index, 1.0))(xs, T([[3], [0]]))
+    assert not xs.any()
+
+
+def test_a_repeated_index_counts_once_in_the_gradient_of_the_fill_value():
+    fn = grad(lambda value, index: torch.zeros(3).index_fill(0, index, value).sum())
+    assert vmap(fn)(torch.ones(2), T([[1, 1], [0, 2]])).tolist() == [1, 2]

@@ -72,3 +72,43 @@ def test_matrix_rank_of_a_shared_matrix_takes_batched_tolerances():
     matrix, tolerances = torch.tensor([1.0, 2, 3]).diag(), torch.tensor([0.5, 2.5])
     ranks = vmap(lambda atol: torch.linalg.matrix_rank(matrix, atol=atol))(tolerances)
     assert ranks.tolist() == [3, 1]
+
+
+def lu_solve(a, b):
+    return torch.linalg.lu_solve(*torch.linalg.lu_factor(a), b)
+
+
+def polar_factor(a):
+    u, _, vh = torch.linalg.svd(a)
+    return u @ vh
+
+
+CASES = {
+    "cdist by products": (
+        lambda a, b: torch.cdist(a, b, compute_mode="use_mm_for_euclid_dist"),
+        [(2, 4), (2, 3, 4)],
+    ),
+    "lu_solve": (lu_solve, [(3, 3), (3, 2)]),
+    "lu_solve broadcasts": (lu_solve, [(2, 3, 3), (3, 2)]),
+    "solve": (torch.linalg.solve, [(3, 3), (3, 2)]),
+    "solve for a vector": (torch.linalg.solve, [(3, 3), (3,)]),
+    "lu_unpack pivots alone": (
+        lambda a: torch.lu_unpack(*torch.linalg.lu_factor(a), unpack_data=False),
+        [(3, 3)],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_an_op_whose_stock_rule_fails_in_some_layouts_matches_the_loop(name):
+    fn, shapes = CASES[name]
+    assert_vmap_matches_loop(fn, *(rand(*shape) for shape in shapes))
+
+
+def test_pinv_takes_a_batched_tolerance():
+    pinv = lambda a, rtol: torch.linalg.pinv(a, rtol=rtol)
+    assert_vmap_matches_loop(pinv, rand(2, 3, 4), torch.tensor(1e-6).double())
+
+
+def test_complex_svd_matches_the_loop():
+    assert_vmap_matches_loop(polar_factor, torch.complex(rand(3, 3), rand(3, 3)))

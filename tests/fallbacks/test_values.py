@@ -171,7 +171,7 @@ def test_the_error_quotes_two_answers():
         vmap(lambda n: n * n.item())(T([5, 5, 7]))
 
 
-# A graph of the other three records stock's loop: see test_fallbacks_table.py.
+# A graph of the other three records stock's loop: see test_table.py.
 @pytest.mark.parametrize("mode", ["real", "fake", "symbolic"])
 @pytest.mark.parametrize("inner", [itself, gradient])
 @pytest.mark.parametrize(

@@ -94,3 +94,20 @@ def test_a_copy_shares_no_memory_with_its_input():
     xs = torch.zeros(2, 3)
     vmap(lambda x: torch.unsqueeze_copy(x, 0).add_(1))(xs)
     assert not xs.any()
+
+
+@pytest.mark.parametrize(
+    "blocks",
+    [
+        lambda: (rand(2, 3), rand(2), rand()),
+        lambda: (rand(2, 1).float(), rand(), torch.tensor([1, 2])),
+    ],
+    ids=["any rank", "promotes"],
+)
+def test_block_diag_matches_the_loop(blocks):
+    assert_vmap_matches_loop(torch.block_diag, *blocks())
+
+
+def test_changing_strides_in_place_is_an_error():
+    with pytest.raises(RuntimeError, match="Use as_strided"):
+        vmap(lambda x: x.as_strided_((2,), (2,)))(torch.zeros(2, 4))

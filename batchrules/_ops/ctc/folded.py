@@ -1,4 +1,4 @@
-"""A call of a batchrules::ctc_* op as plain tensors, for the kernels that are written in torch.
+"""A call of a batchrules::ctc_* op as plain tensors, for the backend `torch_ops`.
 
 csrc/ops/ctc/ops.h defines the ops and csrc/kernels/ctc/kernel.h the occupancy. U counts the
 utterances of all vmap levels, and a table has a column for each target position and then one for
@@ -11,52 +11,30 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules._build import loader  # noqa: F401 (defines the ops)
+from batchrules._ops.ctc.call import Call
 
 _NONE, _MEAN = 0, 1
-_CPU_FORWARD = torch.library.get_kernel("batchrules::ctc_loss_forward", "CPU")
 
 
 class Folded:
     """One call, with its vmap dims folded into N."""
 
-    def __init__(
-        self,
-        log_probs: Tensor,
-        targets: Tensor,
-        input_lengths: Tensor,
-        target_lengths: Tensor,
-        blank: int,
-        reduction: int,
-        zero_infinity: bool,
-        stock_gradient: bool,
-        vmap_dims: int,
-        *,
-        operands: tuple[Tensor, ...],
-    ) -> None:
-        tensors = (log_probs, targets, input_lengths, target_lengths)
-        self.log_probs, self.dims, self.reduction = log_probs, vmap_dims, reduction
-        self.zero_infinity, self.stock_gradient = zero_infinity, stock_gradient
-        self.vmap = torch.broadcast_shapes(*(t.shape[:vmap_dims] for t in (*tensors, *operands)))
-        self.batched = log_probs.dim() == vmap_dims + 3
-        self.n = log_probs.shape[-2] if self.batched else 1
-        self.frames, self.classes = log_probs.shape[vmap_dims], log_probs.shape[-1]
-        self.count, width = math.prod(self.vmap) * self.n, targets.shape[-1]
-        self.slots = min(width + 1, self.classes)
-
-        # The CPU kernel's own checks. Given an occupancy, it has next to nothing to compute.
-        scores = torch.zeros(self.classes, device="cpu").expand(log_probs.shape)
-        nothing = torch.zeros(self.slots, device="cpu").expand(self.occupancy_shape())
-        on_cpu = [t.cpu() for t in tensors[1:]]
-        keys = torch.DispatchKeySet(torch.DispatchKey.CPU)
-        options = blank, reduction, zero_infinity, stock_gradient, vmap_dims
-        _CPU_FORWARD.call_boxed(keys, nothing, scores, *on_cpu, *options)
+    def __init__(self, call: Call) -> None:
+        self.log_probs, self.dims, self.vmap = call.log_probs, call.vmap_dims, call.vmap_shape
+        self.reduction, self.batched = call.reduction, call.batched
+        self.zero_infinity, self.stock_gradient = call.zero_infinity, call.stock_gradient
+        self.n, self.frames, self.classes = call.n, call.frames, call.classes
+        self.slots, self.occupancy_shape = call.slots, call.occupancy_shape
+        self.count = math.prod(self.vmap) * self.n
+        targets, blank, width = call.targets, call.blank, call.targets.shape[-1]
 
         # Lengths go to the native kernel as lists, which keeps them off the device.
-        self.frame_list, self.length_list = (self._each(t).flatten().tolist() for t in on_cpu[1:])
-        lengths = self._each(target_lengths)
+        self.frame_list, self.length_list = (
+            self._per_utterance(t).flatten().tolist() for t in call.lengths_on_cpu
+        )
+        lengths = self._per_utterance(call.target_lengths)
         position = torch.arange(max(self.length_list, default=0), device=targets.device)
-        if targets.dim() == vmap_dims + 1:  # concatenated
+        if targets.dim() == self.dims + 1:  # concatenated
             index = (lengths.cumsum(-1) - lengths)[..., None] + position
             rows = targets.expand(*self.vmap, width)[..., None, :].expand(*lengths.shape, width)
             labels = rows.gather(-1, index.clamp(max=width - 1))
@@ -66,15 +44,13 @@ class Folded:
         self.columns = F.pad(labels, (0, 1), value=blank).flatten(0, -2)  # (U, S + 1): the class
         self.lengths = lengths.flatten()
         frame = torch.arange(self.frames, device=targets.device)
-        self.valid = (frame < self._each(input_lengths).flatten()[:, None])[..., None]  # (U, T, 1)
+        input_lengths = self._per_utterance(call.input_lengths).flatten()
+        self.valid = (frame < input_lengths[:, None])[..., None]  # (U, T, 1)
 
-    def _each(self, lengths: Tensor) -> Tensor:
+    def _per_utterance(self, lengths: Tensor) -> Tensor:
         return (
             lengths.long().reshape(*lengths.shape[: self.dims], self.n).expand(*self.vmap, self.n)
         )
-
-    def occupancy_shape(self) -> tuple[int, ...]:
-        return (*self.vmap, self.n, self.frames + 1, self.slots)
 
     def by_utterance(self, scores: Tensor) -> Tensor:
         """From the shape of log_probs to (vmap..., N, T, C), as a view."""
@@ -96,26 +72,26 @@ class Folded:
         return zeros.scatter_add_(2, self.columns[:, None].expand_as(table), table)
 
     def pack(self, table: Tensor, losses: Tensor) -> Tensor:
-        """The ops' occupancy tensor."""
+        """Builds the ops' occupancy tensor, whose last row holds the loss."""
         if self.slots == self.classes:
             rows = self.scatter(table)
         else:
             labels = F.pad(table[..., :-1], (0, self.slots - table.shape[2]))
             rows = torch.cat([labels, table[..., -1:]], 2)
         last = F.pad(losses[:, None, None], (0, self.slots - 1))
-        return torch.cat([rows, last], 1).view(self.occupancy_shape())
+        return torch.cat([rows, last], 1).view(self.occupancy_shape)
 
     def losses(self, occupancy: Tensor) -> Tensor:
         return occupancy[..., -1, 0].expand(*self.vmap, self.n).flatten()
 
     def by_class(self, occupancy: Tensor) -> Tensor:
-        rows = occupancy.expand(self.occupancy_shape())[..., :-1, :].flatten(0, -3)
+        rows = occupancy.expand(self.occupancy_shape)[..., :-1, :].flatten(0, -3)
         if self.slots == self.classes:
             return rows
         return self.scatter(torch.cat([rows[..., : self.columns.shape[1] - 1], rows[..., -1:]], 2))
 
     def derivative(self, occupancy: Tensor, minus: Tensor, factor: Tensor | None = None) -> Tensor:
-        """(U, T, C): exp(log_probs) * factor, if stock's gradient is wanted, less `minus`."""
+        """(U, T, C): `-minus`, plus `exp(log_probs) * factor` if stock's gradient is wanted."""
         result = -minus
         if self.stock_gradient:
             softmax = self.log_probs.exp() if factor is None else self.log_probs.exp() * factor

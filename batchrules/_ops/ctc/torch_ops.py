@@ -1,11 +1,7 @@
-"""The batchrules::ctc_* ops on devices other than the CPU: one call of torch's native kernel."""
+"""The CTC backend for any device: one call of torch's native kernel, with torch ops around it."""
 
-import functools
 import math
-import os
-import warnings
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +12,7 @@ from batchrules._ops.ctc.tangent import occupancy_tangent
 
 
 def _align(call: Folded, want_occupancy: bool) -> tuple[Tensor, Tensor]:
-    """A table of occupancy, which means nothing unless it is wanted, and the losses."""
+    """The occupancy table and the losses. Without `want_occupancy`, only the losses are valid."""
     table = call.table(call.log_probs)
     if table.numel() == 0:
         return table, table.new_zeros(call.count).masked_fill(call.lengths > 0, math.inf)
@@ -25,8 +21,9 @@ def _align(call: Folded, want_occupancy: bool) -> tuple[Tensor, Tensor]:
     shift = table.amax(2, keepdim=True).nan_to_num(0, neginf=0)
     scores = (table - shift).transpose(0, 1)
 
-    # As its label, each position takes the first column that holds its class. A label equal to the
-    # blank, which the native backward mishandles, so gets a column of its own.
+    # The native kernel sees the table's columns as classes. Each target position is labelled with
+    # the first column that holds its class. So a label equal to the blank, which the native
+    # backward gets wrong, has a column apart from the blank's.
     classes = call.columns[:, :-1]
     blank = classes.shape[1]
     position = torch.arange(blank, device=table.device).expand_as(classes)
@@ -77,35 +74,15 @@ def _hvp(call: Folded, grad: Tensor, direction: Tensor, occupancy: Tensor) -> Te
     return call.weigh(grad, occupancy, call.derivative(occupancy, call.scatter(tangent), direction))
 
 
-def _kernel(name: str, compute: Callable[..., Any], *args: Any) -> Any:
-    for arg in args:
-        if isinstance(arg, Tensor) and arg.layout != torch.strided:
-            raise NotImplementedError(f"ctc_loss: tensors must be dense, but one is {arg.layout}")
-    # The meta kernel checks shapes and dtypes.
-    getattr(torch.ops.batchrules, name)(
-        *(a.to("meta") if isinstance(a, Tensor) else a for a in args)
-    )
-    operands, problem = args[:-9], args[-9:]
-    return compute(Folded(*problem, operands=operands), *operands)
+def _on_folded(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda call, *operands: kernel(Folded(call), *operands)
 
 
-def register(key: str) -> torch.library.Library:
-    """Use this route for a dispatch key, for as long as the returned library lives."""
-    library = torch.library.Library("batchrules", "IMPL", key)
-    with warnings.catch_warnings(action="ignore"):  # of overriding the CPU kernels
-        for name, compute in _KERNELS.items():
-            library.impl(name, functools.partial(_kernel, name, compute))
-    return library
-
-
-_KERNELS: dict[str, Callable[..., Any]] = {
-    "ctc_loss": _loss,
-    "ctc_loss_occupancy": _occupancy,
-    "ctc_loss_forward": _forward,
-    "ctc_loss_backward": _backward,
-    "ctc_loss_jvp": _jvp,
-    "ctc_loss_hvp": _hvp,
+KERNELS = {
+    "ctc_loss": _on_folded(_loss),
+    "ctc_loss_occupancy": _on_folded(_occupancy),
+    "ctc_loss_forward": _on_folded(_forward),
+    "ctc_loss_backward": _on_folded(_backward),
+    "ctc_loss_jvp": _on_folded(_jvp),
+    "ctc_loss_hvp": _on_folded(_hvp),
 }
-_libraries = [register("CompositeExplicitAutograd")]
-if os.environ.get("BATCHRULES_CTC_NATIVE") == "1":
-    _libraries.append(register("CPU"))

@@ -1,6 +1,6 @@
 import pytest
 
-from batchrules._ops.ctc import torch_ops
+from batchrules._ops.ctc import backends, torch_ops
 
 
 @pytest.fixture(autouse=True)
@@ -11,7 +11,7 @@ def never_loop(no_fallback):
 @pytest.fixture
 def native_route():
     """Gives the CPU the kernels of other devices."""
-    library = torch_ops.register("CPU")
+    library = backends.register("CPU", torch_ops.KERNELS)
     yield
     library._destroy()
 

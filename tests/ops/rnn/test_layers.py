@@ -6,25 +6,33 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from rnn_checks import (
+    EXACT,
+    F64,
+    autograd,
+    check_gradients,
+    check_linearize,
+    loop,
+    loss_of,
+    perturbed_batch,
+    run,
+    stock,
+)
 from torch import nn
 from torch.autograd import forward_ad
 from torch.autograd.functional import hessian, jacobian
 from torch.func import (
-    functional_call,
     functionalize,
     grad,
     jacfwd,
     jacrev,
     jvp,
-    linearize,
     vjp,
     vmap,
 )
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map
-
-import batchrules
 
 pytestmark = [
     pytest.mark.usefixtures("no_fallback"),
@@ -38,29 +46,7 @@ KINDS = {
     "tanh": nn.RNN,
     "relu": lambda i, h, **kw: nn.RNN(i, h, nonlinearity="relu", **kw),
 }
-CELLS = {
-    "lstm": nn.LSTMCell,
-    "gru": nn.GRUCell,
-    "tanh": nn.RNNCell,
-    "relu": lambda i, h, **kw: nn.RNNCell(i, h, nonlinearity="relu", **kw),
-}
 each_kind = pytest.mark.parametrize("kind", KINDS)
-F64 = torch.float64
-EXACT = {"rtol": 1e-9, "atol": 1e-11}
-
-
-def run(module, params, x, state=None):
-    return functional_call(module, params, (x, state))
-
-
-def loss_of(module):
-    """A loss in which every output counts, each position with its own weight."""
-
-    def loss(*args):
-        outputs = tree_leaves(run(module, *args))
-        return sum((y.flatten() + torch.arange(y.numel())).sin().real.sum() for y in outputs)
-
-    return loss
 
 
 def arguments(module, steps=4, batch=2):
@@ -71,52 +57,13 @@ def arguments(module, steps=4, batch=2):
     return params, x, tree_map(torch.randn_like, module(x)[1])
 
 
-def spread(tree, size):
-    """Different examples, stacked."""
-    return tree_map(lambda t: t + 0.1 * torch.randn(size, *t.shape, dtype=t.dtype), tree)
-
-
-def autograd(f):
-    def gradients(*args):
-        args = tree_map(lambda t: t.detach().requires_grad_(), args)
-        f(*args).backward()
-        return tree_map(lambda t: t.grad, args)
-
-    return gradients
-
-
-def loop(f, in_dims):
-    def mapped(*args):
-        size = next(len(tree_leaves(a)[0]) for a, d in zip(args, in_dims, strict=True) if d == 0)
-        rows = [
-            f(*(tree_map(lambda t, i=i, d=d: t if d is None else t[i], a) for a, d in pairs))
-            for i in range(size)
-            for pairs in [zip(args, in_dims, strict=True)]
-        ]
-        return tree_map(lambda *ts: torch.stack(ts), *rows)
-
-    return mapped
-
-
-def stock(f, *args):
-    with batchrules.disabled():
-        return f(*args)
-
-
-def check_gradients(module, args, in_dims, size=3, **tolerance):
-    args = [a if d is None else spread(a, size) for a, d in zip(args, in_dims, strict=True)]
-    loss = loss_of(module)
-    got = vmap(grad(loss, tuple(range(len(args)))), in_dims)(*args)
-    assert_close(got, stock(loop(autograd(loss), in_dims), *args), **(tolerance or EXACT))
-
-
 @each_kind
 @pytest.mark.parametrize("in_dims", list(itertools.product([0, None], repeat=3))[:-1], ids=str)
 def test_any_mix_of_batched_weights_input_and_state_matches_the_loop(kind, in_dims):
     module = KINDS[kind](3, 5, num_layers=2, bidirectional=True, dtype=F64)
     args = arguments(module)
     check_gradients(module, args, in_dims)
-    args = [a if d is None else spread(a, 3) for a, d in zip(args, in_dims, strict=True)]
+    args = [a if d is None else perturbed_batch(a, 3) for a, d in zip(args, in_dims, strict=True)]
     f = lambda *args: run(module, *args)
     assert_close(vmap(f, in_dims)(*args), stock(loop(f, in_dims), *args), **EXACT)
 
@@ -151,7 +98,7 @@ def test_one_batched_weight_among_shared_ones(kind):
     params, x, _ = arguments(module)
     for name in params:
         f = lambda w, name=name: loss_of(module)(params | {name: w}, x)
-        ws = spread(params[name], 2)
+        ws = perturbed_batch(params[name], 2)
         assert_close(vmap(grad(f))(ws), stock(loop(autograd(f), [0]), ws)[0], **EXACT)
 
 
@@ -162,7 +109,9 @@ def test_vmaps_nest_around_and_inside_grad(kind, outer, inner):
     module = KINDS[kind](2, 3, dtype=F64)
     args = arguments(module)[:2]
     for dims, size in [(inner, 2), (outer, 3)]:
-        args = [a if d is None else spread(a, size) for a, d in zip(args, dims, strict=True)]
+        args = [
+            a if d is None else perturbed_batch(a, size) for a, d in zip(args, dims, strict=True)
+        ]
     loss = loss_of(module)
     got = vmap(vmap(grad(loss, (0, 1)), inner), outer)(*args)
     assert_close(got, stock(loop(loop(autograd(loss), inner), outer), *args), **EXACT)
@@ -186,9 +135,9 @@ def test_an_empty_batch_gives_empty_gradients(kind, batched):
     module = KINDS[kind](2, 3)
     params, x, _ = arguments(module)
     args, in_dims = [params, x], [None, None]
-    args[batched], in_dims[batched] = spread(args[batched], 0), 0
+    args[batched], in_dims[batched] = perturbed_batch(args[batched], 0), 0
     f = grad(lambda *args: run(module, *args)[0].sum(), (0, 1))
-    assert_close(vmap(f, tuple(in_dims))(*args), spread((params, x), 0))
+    assert_close(vmap(f, tuple(in_dims))(*args), perturbed_batch((params, x), 0))
 
 
 @pytest.mark.vector_kernel
@@ -244,7 +193,7 @@ def test_every_mix_of_forward_and_reverse_gives_the_derivative(kind, order):
 def test_per_sample_gradients_can_be_differentiated_by_plain_autograd(kind):
     module = KINDS[kind](2, 3, dtype=F64)
     params, x, _ = arguments(module)
-    loss, xs = loss_of(module), spread(x, 3)
+    loss, xs = loss_of(module), perturbed_batch(x, 3)
 
     def penalty(params, xs):
         return sum(g.pow(3).sum() for g in vmap(grad(loss), (None, 0))(params, xs).values())
@@ -292,23 +241,9 @@ def test_jacrev_works_under_no_grad(kind, dtype):
         assert_close(jacrev(outputs)(flat), expected)
 
 
-def check_linearize(f, x):
-    tangents = torch.randn(2, *x.shape)
-    push = linearize(f, x)[1]
-    got = [push(tangent) for tangent in tangents]
-    expected = [stock(torch.autograd.functional.jvp, f, x, tangent)[1] for tangent in tangents]
-    assert_close(got, expected)
-
-
 @each_kind
 def test_linearize_gives_a_layers_derivative_on_every_call(kind):
     check_linearize(*flat_problem(kind, torch.float32, bidirectional=True))
-
-
-@pytest.mark.parametrize("kind", CELLS)
-def test_linearize_gives_a_cells_derivative_on_every_call(kind):
-    cell = CELLS[kind](2, 3)
-    check_linearize(lambda x: cell(x, cell(x)), torch.randn(4, 2))
 
 
 @each_kind
@@ -360,7 +295,7 @@ def test_complex_layers_match_the_loop(kind):
 def test_half_precision_stays_close_to_float64(kind, dtype):
     module = KINDS[kind](2, 3, dtype=dtype)
     params, x, _ = arguments(module)
-    f, xs = lambda *args: run(module, *args)[0].sum(), spread(x, 3)
+    f, xs = lambda *args: run(module, *args)[0].sum(), perturbed_batch(x, 3)
     got = vmap(grad(f), (None, 0))(params, xs)
     expected = stock(loop(autograd(f), (None, 0)), *tree_map(torch.Tensor.double, (params, xs)))[0]
     eps = 4 * torch.finfo(dtype).eps
@@ -375,7 +310,7 @@ def test_autocast_gives_the_dtypes_of_stock(kind, onednn, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
     module = KINDS[kind](2, 3, num_layers=2)
     params, x, _ = arguments(module)
-    xs, f = spread(x, 3), lambda *args: run(module, *args)[0].sum()
+    xs, f = perturbed_batch(x, 3), lambda *args: run(module, *args)[0].sum()
     with torch.autocast("cpu"):
         got = vmap(module)(xs), vmap(grad(f), (None, 0))(params, xs)
         expected = stock(loop(module, [0]), xs), stock(loop(autograd(f), (None, 0)), params, xs)[0]
@@ -387,7 +322,7 @@ def test_autocast_gives_the_dtypes_of_stock(kind, onednn, monkeypatch):
 def test_a_nan_stays_in_its_own_example(kind):
     module = KINDS[kind](2, 3, bidirectional=True, dtype=F64)
     params, x, _ = arguments(module)
-    xs, loss = spread(x, 3), loss_of(module)
+    xs, loss = perturbed_batch(x, 3), loss_of(module)
     xs[1, 2, 0, 0] = torch.nan
     got = vmap(grad(loss), (None, 0))(params, xs)
     assert_close(got, stock(loop(autograd(loss), (None, 0)), params, xs)[0], equal_nan=True)
@@ -405,7 +340,7 @@ def test_the_output_has_stocks_strides_and_may_be_changed_in_place(kind):
         assert y.stride() == strides
         return y.mul_(3).sin().sum() + tree_leaves(state)[0].sum()
 
-    xs = spread(x, 2)
+    xs = perturbed_batch(x, 2)
     expected = stock(loop(autograd(f), (None, 0)), params, xs)[0]
     assert_close(vmap(grad(f), (None, 0))(params, xs), expected, **EXACT)
 
@@ -421,8 +356,8 @@ def test_a_traced_graph_gives_the_same_gradients(kind, mode):
         return pullback(y)
 
     f = lambda params, xs: vmap(pull, (None, 0))(params, xs)
-    graph = make_fx(functionalize(f), tracing_mode=mode)(params, spread(x, 7))
-    xs = spread(x, 7) if mode == "real" else torch.randn(4, 9, 1, 2, dtype=F64)
+    graph = make_fx(functionalize(f), tracing_mode=mode)(params, perturbed_batch(x, 7))
+    xs = perturbed_batch(x, 7) if mode == "real" else torch.randn(4, 9, 1, 2, dtype=F64)
     assert_close(graph(params, xs), f(params, xs), **EXACT)
 
 
@@ -436,7 +371,7 @@ def test_compiled_per_sample_gradients_match_the_loop(fullgraph):
             return run(module, params, x)[0].sin().sum()
         return torch.lstm(x, state, [*params.values()], True, 1, 0, True, False, False)[0].sum()
 
-    xs = spread(x, 3)
+    xs = perturbed_batch(x, 3)
     compiled = torch.compile(vmap(grad(f), (None, 0)), backend="aot_eager", fullgraph=fullgraph)
     assert_close(compiled(params, xs), stock(loop(autograd(f), (None, 0)), params, xs)[0], **EXACT)
 
@@ -447,26 +382,6 @@ def test_eager_or_merely_functionalized_code_does_not_reach_our_op(kind):
     assert_close(module(x), stock(module, x), rtol=0, atol=0)
     assert "batchrules" not in make_fx(module)(x).code
     assert "batchrules" not in make_fx(functionalize(module))(x).code
-
-
-@pytest.mark.parametrize("kind", CELLS)
-@pytest.mark.parametrize("bias", [True, False])
-def test_cells_take_any_mix_of_batched_arguments(kind, bias):
-    cell, x = CELLS[kind](2, 3, bias=bias, dtype=F64), torch.randn(4, 2, dtype=F64)
-    args = dict(cell.named_parameters()), x, tree_map(torch.randn_like, cell(x))
-    for in_dims in list(itertools.product([0, None], repeat=3))[:-1]:
-        check_gradients(cell, args, in_dims)
-    check_gradients(cell, (args[0], x[0]), (None, 0))
-    f = lambda x: loss_of(cell)(args[0], x, args[2])
-    assert_close(jacfwd(jacrev(f))(x), stock(hessian, f, x), **EXACT)
-
-
-@pytest.mark.parametrize("kind", CELLS)
-def test_a_cell_refuses_a_state_that_would_only_broadcast(kind):
-    cell = CELLS[kind](2, 3)
-    state = cell(torch.randn(1, 2))
-    with pytest.raises(RuntimeError, match=r"hx has shapes \[\(1, 3\)"):
-        vmap(lambda x: cell(x, state))(torch.randn(2, 4, 2))
 
 
 def test_bad_arguments_are_named():

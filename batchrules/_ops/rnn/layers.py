@@ -1,0 +1,81 @@
+"""Stacks of recurrent layers, on padded or packed input, one layer and direction at a time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batchrules._core import transforms
+from batchrules._ops.rnn import autocast, checks
+from batchrules._ops.rnn.checks import State
+from batchrules._ops.rnn.fused import Direction
+from batchrules._ops.rnn.lengths import runs_of, shared_integers
+
+
+def _layers(
+    cell: str,
+    input: Tensor,
+    runs: list[tuple[int, int]] | None,
+    hx: Tensor | State,
+    params: Sequence[Tensor],
+    has_biases: bool,
+    num_layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+) -> tuple[Tensor, ...]:
+    hx = [hx] if isinstance(hx, Tensor) else hx
+    directions = 1 + bidirectional
+    count = num_layers * directions
+    checks.check_layer_states(cell, hx, count)
+    projected = hx[0].shape[-1] != hx[-1].shape[-1]
+    each = 2 + 2 * has_biases + projected
+    checks.check_param_count(cell, params, count * each)
+
+    dtypes = None
+    if low := autocast.compute_dtype(input):
+        ragged = runs is not None and len(runs) > 1
+        dtypes = autocast.result_dtypes(cell, hx, low, projected, ragged)
+        input, hx, params = input.to(low), [s.to(low) for s in hx], [p.to(low) for p in params]
+
+    initial = list(zip(*(state.unbind() for state in hx), strict=True))
+    final = []
+    for layer in range(num_layers):
+        if layer and train and dropout:
+            input = torch.dropout(input, dropout, train)
+        input = input.contiguous()  # once, not in each direction and again in backward
+        outputs = []
+        for index in range(layer * directions, (layer + 1) * directions):
+            w_ih, w_hh, *rest = params[index * each : (index + 1) * each]
+            b_ih, b_hh = rest[:2] if has_biases else (None, None)
+            w_hr = rest[-1] if projected else None
+            direction = Direction(w_ih, w_hh, b_ih, b_hh, w_hr, cell, index % directions == 1)
+            if runs is None:
+                output, state = direction.run(input, initial[index])
+            else:
+                output, state = direction.run_packed(input, initial[index], runs)
+            outputs.append(output)
+            final.append(state)
+        # Not cat, whose stock rule freezes a symbolic batch size.
+        input = torch.stack(outputs, -2).flatten(-2) if bidirectional else output
+    results = (input, *map(torch.stack, zip(*final, strict=True)))
+    return tuple(map(Tensor.to, results, dtypes)) if dtypes else results
+
+
+def _only_functionalized() -> bool:
+    """Stock works under `functionalize` alone, and its traced graph needs no op of ours."""
+    return set(transforms.kinds()) == {"Functionalize"}
+
+
+def padded(cell: str, input: Tensor, *args: Any) -> Any:
+    if _only_functionalized():
+        return NotImplemented
+    *rest, batch_first = args
+    checks.check_padded_input(cell, input)
+    output, *final = _layers(cell, input.transpose(0, 1) if batch_first else input, None, *rest)
+    return output.transpose(0, 1) if batch_first else output, *final
+
+
+def packed(cell: str, data: Tensor, batch_sizes: Tensor, *args: Any) -> Any:
+    return _layers(cell, data, runs_of(shared_integers(batch_sizes, "batch_sizes")), *args)

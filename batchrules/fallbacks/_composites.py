@@ -1,0 +1,27 @@
+"""Rules for composite ops, which torch defines by other ops."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch._ops import OpOverload
+
+from batchrules._core import transforms
+from batchrules._core.plumbing import decompose, intercept
+from batchrules._core.schemas import composite_kernel
+
+
+def composites(*ops: OpOverload) -> dict[OpOverload, decompose]:
+    """Table entries that batch each op through torch's own definition, where stock loops."""
+    return {op: decompose(composite_kernel(op)) for op in ops}
+
+
+def under_vmap(fn: Callable[..., Any]) -> intercept:
+    """Replaces a composite op whose own definition vmap cannot run.
+
+    `fn` runs under `vmap(grad(f))` too, but not where no vmap is active.
+    """
+
+    def redefined(*args: Any, **kwargs: Any) -> Any:
+        return fn(*args, **kwargs) if transforms.is_vmapped() else NotImplemented
+
+    return intercept(redefined)

@@ -1,0 +1,27 @@
+"""What the rules for in-place ops share."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from batchrules._core.plumbing import Batched, decompose
+
+
+def is_in_place(op: OpOverload) -> bool:
+    return torch.Tag.inplace in op.tags
+
+
+def check_writable(op: OpOverload, tensors: Sequence[Batched]) -> None:
+    """An in-place op cannot write a batch of results to a tensor that the examples share."""
+    if tensors[0].bdim is None and is_in_place(op):
+        raise RuntimeError(
+            f"vmap: {op.name()} would write in-place to a tensor that is not batched, but another "
+            "of its arguments is. Use the out-of-place op, or batch the tensor that it writes to."
+        )
+
+
+def through_copy(functional: Callable[..., Tensor]) -> decompose:
+    """For an in-place op whose out-of-place form does not keep `self` for its backward."""
+    return decompose(lambda self, *args, **kwargs: self.copy_(functional(self, *args, **kwargs)))
