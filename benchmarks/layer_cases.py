@@ -107,11 +107,18 @@ def layers(batch: int) -> dict[str, Case]:
         "conv1d, depthwise": per_sample(
             partial(F.conv1d, padding=15, groups=32), (32, 1, 31), x(32, 100)
         ),
+        "conv1d, long depthwise": per_sample(
+            partial(F.conv1d, padding=2, groups=4), (4, 1, 5), x(4, 4096)
+        ),
         "conv1d, grouped": per_sample(
             partial(F.conv1d, padding=16, groups=8), (64, 8, 32), x(64, 50)
         ),
         "conv2d, wide": per_sample(partial(F.conv2d, padding=1), (64, 64, 3, 3), x(64, 4, 4)),
         "conv2d, large": per_sample(partial(F.conv2d, padding=1), (16, 16, 3, 3), x(16, 32, 32)),
+        "conv2d, float64": per_sample(
+            lambda x, w: F.conv2d(x, w.double(), padding=1), (16, 16, 3, 3), x(16, 16, 16).double()
+        ),
+        "conv2d, tall": per_sample(partial(F.conv2d, stride=2), (8, 1, 21, 11), x(1, 80, 100)),
         "conv2d, depthwise": per_sample(
             partial(F.conv2d, padding=3, groups=16), (16, 1, 7, 7), x(16, 14, 14)
         ),

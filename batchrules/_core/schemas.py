@@ -54,5 +54,5 @@ def aliases_an_argument(op: OpOverload) -> bool:
 
 
 def forget_kernels(op: OpOverload) -> None:
-    """Tracing dispatches in Python, and remembers which kernel it found."""
+    """Clears the cache of kernels that tracing keeps, as it dispatches in Python."""
     op._dispatch_cache.clear()

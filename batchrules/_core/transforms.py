@@ -166,5 +166,5 @@ def opaque_tensor(cls: Any, like: Tensor) -> Any:
 
 
 def depends_on_inputs(tensor: Tensor) -> bool:
-    """Directly inside `grad` or `vjp`, whether it depends on what that one differentiates."""
+    """Whether it depends on the inputs of the innermost transform, a `grad` or a `vjp`."""
     return _functorch.maybe_get_level(tensor) == current_level() and tensor.requires_grad

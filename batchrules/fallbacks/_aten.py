@@ -1,4 +1,4 @@
-"""`aten`, as the table's keys spell it."""
+"""The `aten` namespace for the keys of the tables, which works on every supported torch."""
 
 from typing import Any
 

@@ -20,8 +20,12 @@ Batches = tuple[tuple[int, int], ...]  # the level and the size of each vmap tha
 # An example's shape, its batches, and the level of the innermost derivative in it, or 0.
 Operand = tuple[tuple[int, ...], Batches, int]
 
-_MIN_GAIN = 1.1  # counting multiplications is too rough a guide to act on less
-_BLOCK = 1 << 21  # elements of bilinear's intermediate that are held at once
+# Thresholds. The cases in quotes are in benchmarks/contractions.py.
+# A count of multiplications is a rough guide, so a new path must win by this factor:
+# "ij,jk,kl,lm->im".
+_MIN_GAIN = 1.1
+# How many elements of bilinear's intermediate are held at once: "bilinear".
+_BLOCK_ELEMENTS = 1 << 21
 
 
 def einsum(equation: str, operands: list[Tensor], *, path: list[int] | None) -> Any:
@@ -36,14 +40,14 @@ def einsum(equation: str, operands: list[Tensor], *, path: list[int] | None) -> 
     # Some steps promote dtypes and others refuse to, so a mix may work in torch's order alone.
     if better is None or len({x.dtype for x in operands}) > 1:
         return NotImplemented
-    return aten.einsum.default(equation, operands, path=better)  # here again, with nothing to gain
+    return aten.einsum.default(equation, operands, path=better)
 
 
 @functools.lru_cache(maxsize=1024)
 def _replan(equation: str, path: tuple[int, ...], *operands: Operand) -> list[int] | None:
     """A cheaper path than the given one, if there is one."""
-    # Under vmap(grad(f)) a shared weight has a gradient for each example, and so has any product
-    # of such weights: forming that product first would save nothing.
+    # Under vmap(grad(f)) a shared weight has a gradient for each example, so multiplying such
+    # weights together first would save nothing. Count them as batched.
     every = sorted({batch for _, own, _ in operands for batch in own})
     batches = [[b for b in every if b in own or b[0] < inside] for _, own, inside in operands]
     if all(own == every for own in batches):  # each order costs the same multiple
@@ -63,16 +67,16 @@ def _replan(equation: str, path: tuple[int, ...], *operands: Operand) -> list[in
     except (ValueError, IndexError, KeyError):
         return None  # torch has the error messages
     gains = float(best.opt_cost) * _MIN_GAIN < float(given.opt_cost)
-    return _flat(steps) if gains else None
+    return _flat_path(steps) if gains else None
 
 
-def _flat(steps: Sequence[tuple[int, ...]]) -> list[int] | None:
+def _flat_path(steps: Sequence[tuple[int, ...]]) -> list[int] | None:
     """As aten::einsum takes a path. It contracts only pairs."""
     return [*itertools.chain(*steps)] if all(len(step) == 2 for step in steps) else None
 
 
 def trilinear(op: OpOverload, *args: Any) -> Any:
-    """Behind bilinear and its derivatives: three tensors, expanded, multiplied and summed."""
+    """The op behind bilinear and its derivatives. It expands, multiplies and sums three tensors."""
     operands: Sequence[Batched] = args[:3]
     rank = operands[0].rank + len(args[3])
 
@@ -103,7 +107,8 @@ def trilinear(op: OpOverload, *args: Any) -> Any:
         result = torch.cat(blocks, equation.partition("->")[2].index(split))
     else:
         result = aten.einsum.default(equation, tensors, path=path)
-    return result.to(tensors[0].dtype).contiguous()  # autocast may have narrowed it
+    # Under autocast, the op narrows its products but returns the dtype of its operands.
+    return result.to(tensors[0].dtype).contiguous()
 
 
 def _spans(tensor: Tensor, term: str, label: str) -> bool:
@@ -123,9 +128,9 @@ def _plan_blocks(equation: str, shapes: Shapes) -> tuple[list[int] | None, str, 
     labels = plan.contraction_list[0][2].partition("->")[2]
     kept = [label for label in plan.output_subscript if label in labels]
     split = max(kept, key=plan.size_dict.__getitem__, default="")
-    if intermediate <= max(_BLOCK, result) or not split or plan.size_dict[split] == 1:
-        return _flat(steps), "", 0
-    return _flat(steps), split, max(1, plan.size_dict[split] * _BLOCK // intermediate)
+    if intermediate <= max(_BLOCK_ELEMENTS, result) or not split or plan.size_dict[split] == 1:
+        return _flat_path(steps), "", 0
+    return _flat_path(steps), split, max(1, plan.size_dict[split] * _BLOCK_ELEMENTS // intermediate)
 
 
 RULES = {

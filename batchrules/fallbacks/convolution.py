@@ -1,4 +1,4 @@
-"""Convolutions. Stock's rules are right, and stay in charge wherever they are also fast."""
+"""Convolutions. Stock's rules are right, so these take only the calls on which they are slow."""
 
 import math
 from typing import Any, NamedTuple
@@ -12,6 +12,25 @@ from batchrules._core.plumbing import Batched, decompose, intercept
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._dims import fold, unfold
 
+# Thresholds. The cases in quotes are in benchmarks/layer_cases.py.
+# oneDNN's depthwise kernels are slow with more padding or more taps in a row: "conv1d, depthwise".
+_MAX_DEPTHWISE_PADDING = 3
+_MAX_DEPTHWISE_TAPS = 3
+# Its forward kernel unrolls a filter's row, so a longer one is too slow: "conv1d, long depthwise".
+_MAX_FILTER_ROW = 2048
+# From this many taps in a row, copying columns tap by tap is quickest: "conv1d, 11 taps".
+_MIN_TAPS_TO_COPY_ALONG = 8
+# What a grouped convolution costs for each element of its weight and of its data, in elements of
+# copied columns: "conv2d, wide" takes columns and "conv2d, large" does not.
+_GROUPED_WEIGHT_COST = 4
+_GROUPED_DATA_COST_PERCENT = 80
+# How many times more columns float64 may take: "conv2d, float64".
+_FLOAT64_ALLOWANCE = 10
+# From this height, the rows of a kernel on one channel are best made channels: "conv2d, tall".
+_MIN_TALL_KERNEL = 11
+
+_CHANNEL_BLOCK = 16  # oneDNN's grouped kernel needs a multiple of this many channels
+
 
 class Geometry(NamedTuple):
     """The arguments that a convolution and its backward have in common."""
@@ -23,14 +42,14 @@ class Geometry(NamedTuple):
     output_padding: list[int]
     groups: int
 
-    def fits(self, x: Batched, weight: Batched) -> bool:
-        """Whether this is a plain call on the CPU with a shared weight, which we have tuned."""
+    def is_tuned(self, x: Batched, weight: Batched) -> bool:
+        """Whether this is a well-formed call on the CPU with a shared weight."""
         return (
             x.value.is_cpu
             and weight.bdim is None
             and x.rank == weight.rank == len(self.stride) + 2
             and len(self.stride) == len(self.padding) == len(self.dilation)
-            and 0 not in (x.batch_size, *x.shape)
+            and 0 not in x.shape
         )
 
     def is_depthwise(self, weight: Batched) -> bool:
@@ -41,11 +60,12 @@ def convolution(
     op: OpOverload, x: Batched, weight: Batched, bias: Batched | None, *options: Any
 ) -> Any:
     geometry = Geometry(*options)
-    if not geometry.fits(x, weight) or (bias is not None and bias.bdim is not None):
+    if not geometry.is_tuned(x, weight) or (bias is not None and bias.bdim is not None):
         return NotImplemented
-    if not (x.rank == 3 and geometry.is_depthwise(weight) and geometry.padding[0] > 3):
+    depthwise_1d = x.rank == 3 and geometry.is_depthwise(weight)
+    if not (depthwise_1d and geometry.padding[0] > _MAX_DEPTHWISE_PADDING):
         return unfold(op(fold(x), weight.value, bias and bias.value, *geometry), x)
-    # oneDNN's depthwise kernel takes little padding along a row, so time runs down a column.
+    # oneDNN's depthwise kernel limits padding along the width only. Make time the height instead.
     stride, padding, dilation = (each[0] for each in geometry[:3])
     upright = Geometry([stride, 1], [padding, 0], [dilation, 1], False, [0, 0], geometry.groups)
     y = op(fold(x).unsqueeze(3), weight.value.unsqueeze(3), bias and bias.value, *upright)
@@ -72,7 +92,7 @@ def _by_columns(grad: Tensor, x: Tensor, kernel: tuple[int, ...], geometry: Geom
     places, taps = range(4, 4 + dims), range(4 + dims, 4 + 2 * dims)
     count, width = n * math.prod(positions), windows.shape[3] * math.prod(kernel)
     # The copy is quickest with its inner loop on a long run of adjacent elements.
-    if kernel[-1] >= 8 and geometry.dilation[-1] == 1:
+    if kernel[-1] >= _MIN_TAPS_TO_COPY_ALONG and geometry.dilation[-1] == 1:
         columns = windows.permute(0, 2, 1, *places, 3, *taps).reshape(batch * groups, count, width)
     else:
         columns = (
@@ -85,19 +105,19 @@ def _by_columns(grad: Tensor, x: Tensor, kernel: tuple[int, ...], geometry: Geom
 def _columns_pay(grad: Batched, x: Batched, weight: Batched, groups: int) -> bool:
     """Whether copying the input once for each tap beats a convolution with a group per example.
 
-    In float32 that reorders all it touches, most slowly its result. In float64 it makes the same
-    columns, one group at a time, so only their memory counts against them.
+    In float32 that convolution copies its operands and its result to another layout, and the result
+    is the slowest. In float64 it makes the same columns, one group at a time, so the only cost of
+    making them all at once is memory.
     """
     if x.value.dtype not in (torch.float32, torch.float64):
         return False
-    if x.value.dtype == torch.float32 and torch.is_autocast_enabled("cpu"):
-        return False  # it would narrow the product, and no guard here outlasts the dispatch
     if math.prod(weight.shape[2:]) == 1:
         return True
     columns = math.prod(grad.shape) // (weight.shape[0] // groups) * math.prod(weight.shape[1:])
     data = math.prod(grad.shape) + math.prod(x.shape)
-    allowance = 1 if x.value.dtype == torch.float32 else 10
-    return columns <= allowance * (4 * math.prod(weight.shape) + 4 * data // 5)
+    allowance = 1 if x.value.dtype == torch.float32 else _FLOAT64_ALLOWANCE
+    cost = _GROUPED_WEIGHT_COST * math.prod(weight.shape) + _GROUPED_DATA_COST_PERCENT * data // 100
+    return columns <= allowance * cost
 
 
 def _by_correlation(grad: Tensor, x: Tensor, kernel: tuple[int, ...], geometry: Geometry) -> Tensor:
@@ -127,13 +147,10 @@ def _by_groups(grad: Tensor, x: Tensor, shape: tuple[int, ...], geometry: Geomet
 
 
 def _by_rows(grad: Tensor, x: Tensor, kernel: tuple[int, ...], geometry: Geometry) -> Tensor:
-    """For a tall kernel on one channel, as on a spectrogram: its rows act as the channels.
-
-    oneDNN's grouped kernel needs them in blocks of 16.
-    """
+    """For a tall kernel on one channel, as on a spectrogram: its rows act as the channels."""
     (height, width), (down, across) = kernel, geometry.stride
     rows = _padded(x[:, :, 0], geometry.padding).unfold(2, height, down).movedim(4, 2)
-    rows = F.pad(rows, (0, 0, 0, 0, 0, -height % 16))
+    rows = F.pad(rows, (0, 0, 0, 0, 0, -height % _CHANNEL_BLOCK))
     flat = geometry._replace(stride=[1, across], padding=[0, 0])
     grads = _by_groups(grad, rows, (grad.shape[2], rows.shape[2], 1, width), flat)
     return grads[:, :, :height].transpose(2, 3).contiguous()
@@ -141,8 +158,7 @@ def _by_rows(grad: Tensor, x: Tensor, kernel: tuple[int, ...], geometry: Geometr
 
 def _weight_grads(grad: Batched, x: Batched, weight: Batched, geometry: Geometry) -> Tensor:
     kernel = weight.shape[2:]
-    # oneDNN's depthwise backward takes rows of three taps at most, and its forward unrolls a row.
-    long_rows = kernel[-1] > 3 and grad.shape[-1] <= 2048
+    long_rows = kernel[-1] > _MAX_DEPTHWISE_TAPS and grad.shape[-1] <= _MAX_FILTER_ROW
     if geometry.is_depthwise(weight) and long_rows and x.value.dtype != torch.float64:
         return _by_correlation(grad.front(), x.front(), kernel, geometry)
     small, large = (x, grad) if geometry.transposed else (grad, x)
@@ -153,7 +169,7 @@ def _weight_grads(grad: Batched, x: Batched, weight: Batched, geometry: Geometry
         x.shape[1] == 1
         and not geometry.transposed
         and geometry.dilation == [1, 1]
-        and kernel[0] > 10
+        and kernel[0] >= _MIN_TALL_KERNEL
     ):
         return _by_rows(grad.front(), x.front(), kernel, geometry)
     return _by_groups(grad.front(), x.front(), weight.shape, geometry)
@@ -164,9 +180,9 @@ def convolution_backward(
 ) -> Any:
     """Per-sample gradients of a shared weight."""
     geometry, (wants_x, wants_weight, wants_bias) = Geometry(*options[:-1]), options[-1]
-    if grad.bdim is None or x.bdim is None or not geometry.fits(x, weight):
+    if grad.bdim is None or x.bdim is None or not geometry.is_tuned(x, weight):
         return NotImplemented
-    # Once, for the three kernels that would each make their own copy.
+    # Make these contiguous once. Otherwise each of the three gradients would copy them.
     grad, x = (Batched(each.front().contiguous(), 0, x.batch_size) for each in (grad, x))
     grad_x = grad_weight = grad_bias = None
     if wants_x:

@@ -20,17 +20,17 @@ NO_PADDING = -1
 
 
 def _is_lookup(table: Batched, *indices: Batched) -> bool:
-    """If not, stock explains what is wrong."""
+    """Whether the table and the indices are valid. If not, stock raises its own error."""
     return table.rank == 2 and all(i.value.dtype in (torch.int32, torch.int64) for i in indices)
 
 
 def _starts(like: Batched, step: int) -> Tensor:
-    """A column: where each example starts if each takes up `step` places."""
+    """(batch, 1): the offset of each example when each takes up `step` places."""
     return torch.arange(like.batch_size, device=like.value.device).unsqueeze(1) * step
 
 
 def _stacked(table: Batched, indices: Tensor) -> tuple[Tensor, Tensor]:
-    """One table for all examples, and the rows in it of (batch, L) indices that are in range."""
+    """Joins the tables into one, and moves valid (batch, L) indices to their rows in that."""
     if table.bdim is None:
         return table.value, indices
     return fold(table), indices + _starts(table, table.shape[0])
@@ -40,8 +40,8 @@ def _look_up(table: Batched, indices: Tensor, padding: int, by_freq: bool, spars
     """(batch, L) to (batch, L, D), with derivatives that are right from outside the vmap too."""
     rows, places = _stacked(table, indices)
     if by_freq:
-        # A table with a row for each lookup, where an example's equal indices use the first of
-        # their rows. Frequencies in this table are those within one example.
+        # Frequencies must be counted within each example. So build a second table with a row for
+        # each lookup, in which an example's equal indices all point to the first of their rows.
         places = places.contiguous()
         in_order = places.sort().values.contiguous()
         rows = aten.embedding.default(rows, in_order.flatten(), NO_PADDING, False, sparse)
@@ -70,12 +70,12 @@ def embedding(
 
 
 def renorm_(op: OpOverload, table: Batched, indices: Batched, limit: float, p: float) -> Any:
-    """A shared table has the rows of all examples scaled, as it has at the end of a loop."""
+    """In a shared table, this scales the rows that any example uses, as a loop would."""
     if not _is_lookup(table, indices):
         return NotImplemented
     require_range(indices, 0, table.shape[0], "embedding with max_norm: input")
     rows, places = _stacked(table, indices.flat())
-    if is_constant(rows, places):  # the kernel goes row by row
+    if is_constant(rows, places):  # quicker than the op, whose kernel goes row by row
         places = places.flatten()
         found = rows.index_select(0, places)
         norms = found.norm(p, dim=1, keepdim=True).to(torch.promote_types(rows.dtype, torch.float))

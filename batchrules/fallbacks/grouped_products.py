@@ -29,7 +29,7 @@ from batchrules.fallbacks._bounds import require
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # the op, on a, b and offs
 
 _ALIGNMENT = 16  # bytes, from one row of an operand to the next
-_DEVICE_GROUPS = 1024  # torch's CUDA kernel takes fewer groups than this
+_CUDA_GROUP_LIMIT = 1024  # torch's CUDA kernel takes fewer groups than this
 
 
 def grouped_mm(
@@ -44,7 +44,8 @@ def grouped_mm(
     if shape is None or bias is not None:
         return NotImplemented
     if a.batch_size * math.prod(shape) == 0:
-        # An outer transform must find that the result depends on both, with derivative 0.
+        # This covers an empty batch too, as the dummy example of the empty-batch stage would lack
+        # the aligned strides that the op needs. The sums keep the result in the autograd graph.
         return a.value.new_zeros(a.batch_size, *shape) + (a.value.sum() + b.value.sum())
     result = _route(functools.partial(_multiply, op, out_dtype), a, b, offs, math.prod(shape))
     return result if result is NotImplemented else result.contiguous()
@@ -75,8 +76,8 @@ def _route(multiply: Product, a: Batched, b: Batched, offs: Batched | None, size
             return _stack_columns(multiply, a.value, b, ends)
 
     groups = (offs or a).shape[0]
-    pooled = a.rank != b.rank and (a if a.rank == 3 else b).bdim is None
-    if not pooled and not a.value.is_cpu and a.batch_size * groups >= _DEVICE_GROUPS:
+    shared_weights = a.rank != b.rank and (a if a.rank == 3 else b).bdim is None
+    if not shared_weights and not a.value.is_cpu and a.batch_size * groups >= _CUDA_GROUP_LIMIT:
         return NotImplemented
     if offs is None:
         return multiply(_matrices(a), _matrices(b), None).unflatten(0, (a.batch_size, groups))
@@ -84,13 +85,13 @@ def _route(multiply: Product, a: Batched, b: Batched, offs: Batched | None, size
     length = b.shape[1] if a.rank == 3 else a.shape[0] if b.rank == 3 else a.shape[1]
     if groups == 0 or a.batch_size * length > torch.iinfo(torch.int32).max or not _ascends(offs):
         return NotImplemented
-    order, ends = _join_groups(offs, length, pooled)
+    order, ends = _join_groups(offs, length, shared_weights)
     if a.rank == b.rank:
         result = multiply(_rows(_transposed(a), order).mT, _rows(b, order), ends)
         return result.unflatten(0, (a.batch_size, groups))
 
     weights = a if a.rank == 3 else b
-    matrices = weights.value if pooled else _matrices(weights)
+    matrices = weights.value if shared_weights else _matrices(weights)
     if a.rank == 2:
         result = multiply(_rows(a, order), matrices, ends)
     else:
@@ -135,17 +136,17 @@ def _ascends(offs: Batched) -> bool:
     return True
 
 
-def _join_groups(offs: Batched, length: int, pooled: bool) -> tuple[Tensor | None, Tensor]:
+def _join_groups(offs: Batched, length: int, shared_weights: bool) -> tuple[Tensor | None, Tensor]:
     """Make one list of groups from those of all examples, which have `length` rows each.
 
-    With `pooled`, the examples' rows of each group go together, to meet one shared matrix.
+    With `shared_weights`, group g of every example joins one group, as they use the same matrix.
     Otherwise each example's groups follow those of the one before. All tails come last.
 
     Returns:
         The order in which to take the batch's rows, or None to keep theirs, and the new offsets.
     """
     ends = offs.front().clamp(max=length)
-    if pooled:
+    if shared_weights:
         joined = ends.sum(0, dtype=torch.int32)
         # A row's group is the number of groups that end at or before it.
         endings = ends.new_zeros(offs.batch_size, length + 1)
@@ -191,7 +192,7 @@ def _multiply(
 
 def _is_aligned(x: Tensor) -> bool:
     """Whether the op accepts `x`: dense rows, or columns, that are a multiple of 16 bytes apart."""
-    step = _step(x)
+    step = _alignment_in_elements(x)
     if not x.is_cpu and (x.storage_offset() % step or (x.dim() == 3 and x.stride(0) % step)):
         return False
     for inner, outer in ((-2, -1), (-1, -2)):  # the op takes the first that fits
@@ -207,7 +208,7 @@ def _padded(x: Tensor, copy: bool) -> Tensor:
     a new contiguous tensor, and that of `slice_scatter` is a view of it. `pad` would copy the
     gradient into unaligned rows, and autocast would interfere with `cat`.
     """
-    width, step = x.shape[-1], _step(x)
+    width, step = x.shape[-1], _alignment_in_elements(x)
     if extra := (-width % step if width else step):
         x = x.new_zeros(*x.shape[:-1], width + extra).slice_scatter(x, -1, 0, width)
     elif copy:
@@ -215,7 +216,7 @@ def _padded(x: Tensor, copy: bool) -> Tensor:
     return x.narrow(-1, 0, width)
 
 
-def _step(x: Tensor) -> int:
+def _alignment_in_elements(x: Tensor) -> int:
     return _ALIGNMENT // x.element_size()
 
 

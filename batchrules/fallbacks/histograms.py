@@ -15,11 +15,11 @@ from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require
 from batchrules.fallbacks._composites import composites
 
-_DTYPES = (torch.float32, torch.float64)  # narrower ones round at every step of the kernel
+_DTYPES = (torch.float32, torch.float64)  # in others, the kernel's rounding cannot be matched
 
 
 def _totals(places: Tensor, weights: Tensor, bins: int) -> Tensor:
-    """Sums each row's weights by place. Place `bins` is for what no bin holds."""
+    """Sums each row's weights by bin. Those at index `bins` are out of range, and dropped."""
     zeros = weights.new_zeros(places.shape[0], bins + 1)
     return zeros.scatter_add(1, places, weights.expand_as(places))[:, :bins].contiguous()
 

@@ -18,10 +18,10 @@ Reduction = Callable[[Tensor, Tensor], Tensor]  # of self and the source
 
 
 def _product(product: Reduction, total: Reduction, *factors: Tensor) -> Tensor:
-    """Torch multiplies only the factors that are not zero.
+    """A product whose derivatives are right at zeros. Torch's op sees only the other factors.
 
     The product of up to three zeros is a polynomial in the sums of their powers (Newton's
-    identities). That of more has no derivative below the fourth.
+    identities). With more zeros, the first three derivatives are all 0.
     """
     others = product(*(x.where(x != 0, 1) for x in factors))
     count = total(*((x == 0).to(x.dtype) for x in factors))
@@ -33,8 +33,8 @@ def _product(product: Reduction, total: Reduction, *factors: Tensor) -> Tensor:
     return result.where(~result.isnan(), product(*(x.detach() for x in factors)))
 
 
-def _needs_care(reduce: str, source: Tensor) -> bool:
-    """One plain `grad` is right as it is, and faster."""
+def _stock_mishandles_zeros(reduce: str, source: Tensor) -> bool:
+    """Stock is right, and faster, under a single `grad` with no other transform."""
     kinds = transforms.kinds()
     return reduce == "prod" and source.is_floating_point() and "Grad" in kinds and len(kinds) > 1
 
@@ -42,7 +42,7 @@ def _needs_care(reduce: str, source: Tensor) -> bool:
 def scatter_reduce(
     self: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool
 ) -> Any:
-    if not _needs_care(reduce, source):
+    if not _stock_mishandles_zeros(reduce, source):
         return NotImplemented
 
     def by(how: str) -> Reduction:
@@ -54,7 +54,7 @@ def scatter_reduce(
 def index_reduce(
     self: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool
 ) -> Any:
-    if not _needs_care(reduce, source):
+    if not _stock_mishandles_zeros(reduce, source):
         return NotImplemented
 
     def total(x: Tensor, y: Tensor) -> Tensor:
@@ -66,7 +66,7 @@ def index_reduce(
 
 def _in_place(op: OpOverload) -> intercept:
     def fn(self: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, **how: bool) -> Any:
-        if not _needs_care(reduce, source):
+        if not _stock_mishandles_zeros(reduce, source):
             return NotImplemented
         return self.copy_(op(self, dim, index, source, reduce, **how))
 

@@ -17,11 +17,15 @@ from batchrules.fallbacks._generic import along_dim
 from batchrules.fallbacks._in_place import check_writable, through_copy
 from batchrules.fallbacks._promotion import result_type
 
-_WIDE = 32  # elements in a slice, from which it pays to copy slices and not elements
+# Thresholds. The cases in quotes are in benchmarks/tensor_cases.py.
+# From this many elements in a slice, copying whole slices beats a scatter: "index_copy_".
+_MIN_SLICE_ELEMENTS = 32
+# Up to this many test elements, comparing with each beats sorting them: "isin, few".
+_MAX_TESTS_TO_COMPARE = 16
 
 
 def _flat_places(index: Batched, size: int) -> Tensor:
-    """A row of indices for each example. Those in range are no longer negative."""
+    """A row of indices for each example, with `size` added to the negative ones."""
     places = index.aligned(1).flatten(1)
     return places.add(places < 0, alpha=size).expand(index.batch_size, -1)
 
@@ -73,7 +77,9 @@ def by_slices(scatter: Callable[..., Tensor]) -> Callable[..., Any]:
             return NotImplemented
         if index.bdim is None:
             result = op(target, dim, index.value, slices, *args, **kwargs)
-        elif dim == 1 and math.prod(self.shape[1:]) >= _WIDE and target.is_contiguous():
+        elif (
+            dim == 1 and math.prod(self.shape[1:]) >= _MIN_SLICE_ELEMENTS and target.is_contiguous()
+        ):
             # Stacked, the examples are one tensor, and the op can work a whole slice at a time.
             require_range(index, 0, self.shape[0], f"{op.name()}: index")
             starts = torch.arange(self.batch_size, device=target.device)[:, None] * self.shape[0]
@@ -113,7 +119,7 @@ def isin(op: OpOverload, elements: Batched, tests: Any, *, invert: bool, **kwarg
         found = op(elements.value.to(dtype), tests.value.to(dtype), invert=invert)
         return Batched(found, elements.bdim)
     wanted, known = elements.flat().to(dtype), tests.flat().to(dtype)
-    if known.shape[1] <= 16:
+    if known.shape[1] <= _MAX_TESTS_TO_COMPARE:
         found = (wanted.unsqueeze(1) == known.unsqueeze(2)).any(1)
     else:
         known = known.sort().values
@@ -149,7 +155,7 @@ def nonzero_static(op: OpOverload, self: Batched, *, size: int, fill_value: int)
 
 
 def index_fill(scatter: OpOverload) -> Callable[..., Any]:
-    """Stock loops over batched indices or lets them reach another example, and does not nest."""
+    """Stock loops over batched indices, or lets them reach another example. Nested, it fails."""
 
     def rule(op: OpOverload, self: Batched, dim: int, index: Batched, value: Any) -> Any:
         if index.rank > 1 or index.value.dtype != torch.long:

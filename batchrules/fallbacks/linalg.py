@@ -15,6 +15,11 @@ from batchrules.fallbacks._generic import matrices
 
 _EXACT = 2  # cdist's compute_mode that takes differences, not a matrix product
 
+# Above this many terms in one example's distances, stock's loop over pdist beats one batched cdist.
+# A distance costs at least `_MIN_DISTANCE_TERMS`. See "pdist" in benchmarks/tensor_cases.py.
+_MAX_PDIST_TERMS = 4096
+_MIN_DISTANCE_TERMS = 8
+
 
 def accumulate(product: Callable[[Tensor, Tensor], Tensor]) -> decompose:
     """For addmm_ and its kin. With beta=0 the old values are ignored, even NaN."""
@@ -131,14 +136,15 @@ def cdist_backward(
 
 
 def _pairs(points: Batched) -> Tensor:
-    """The two ends of each distance, in pdist's order."""
+    """The indices of the two points of each distance, in pdist's order."""
     return torch.triu_indices(points.shape[0], points.shape[0], 1, device=points.value.device)
 
 
 def _loop_is_faster(points: Batched) -> bool:
-    """cdist takes each pair twice. Only in small examples does that beat a call for each."""
+    """The rule's cdist computes each distance twice, which pays only in small examples."""
     count, dims = points.shape
-    return points.batch_size > 0 and points.value.is_cpu and count * count * max(dims, 8) > 4096
+    terms = count * count * max(dims, _MIN_DISTANCE_TERMS)
+    return points.value.is_cpu and terms > _MAX_PDIST_TERMS
 
 
 def pdist(op: OpOverload, self: Batched, p: float) -> Any:

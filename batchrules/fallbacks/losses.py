@@ -16,16 +16,16 @@ NONE, MEAN, SUM = range(3)
 
 
 def _reduce(losses: Tensor, reduction: int, shape: tuple[int, ...]) -> Tensor:
-    """From (batch, terms). `shape` is an example's unreduced loss's."""
+    """Reduces (batch, terms) losses. `shape` is that of one example's unreduced loss."""
     if reduction == NONE:
         return losses.reshape(losses.shape[0], *shape)
     return losses.mean(1) if reduction == MEAN else losses.sum(1)
 
 
-def _spread(grad: Batched, reduction: int, terms: int) -> Tensor:
+def _grad_of_each_term(grad: Batched, reduction: int, terms: int) -> Tensor:
     """The gradient of each term of the loss: (batch, terms)."""
-    spread = grad.flat() / terms if reduction == MEAN else grad.flat()
-    return spread.expand(grad.batch_size, terms)
+    scaled = grad.flat() / terms if reduction == MEAN else grad.flat()
+    return scaled.expand(grad.batch_size, terms)
 
 
 def soft_margin(op: OpOverload, scores: Batched, target: Batched, reduction: int) -> Tensor:
@@ -56,7 +56,7 @@ def _rows(arg: Batched) -> Tensor:
 
 
 def _fits_multi_margin(scores: Batched, target: Batched, weight: Batched | None) -> bool:
-    """If not, stock's loop explains what is wrong."""
+    """Whether the shapes are valid. If not, the rule declines and stock raises its own error."""
     frames, classes = _frames(scores)
     return (
         scores.rank <= 2
@@ -102,7 +102,7 @@ def multi_margin_backward(
 ) -> Any:
     if not _fits_multi_margin(scores, target, weight):
         return NotImplemented
-    grads = _spread(grad, reduction, _frames(scores)[0])
+    grads = _grad_of_each_term(grad, reduction, _frames(scores)[0])
     if weight is not None:
         grads = grads * _class_weights(weight, target)
     rows = op(grads.flatten(), _rows(scores), target.front().flatten(), p, margin, None, NONE)
@@ -133,7 +133,7 @@ def multilabel_margin_backward(
     reduction: int,
     is_target: Batched,
 ) -> Tensor:
-    grads = _spread(grad, reduction, _frames(scores)[0]).flatten()
+    grads = _grad_of_each_term(grad, reduction, _frames(scores)[0]).flatten()
     rows = op(grads, _rows(scores), _rows(target), NONE, _rows(is_target))
     return rows.view(scores.batch_size, *scores.shape)
 
@@ -146,7 +146,11 @@ def smoothed_cross_entropy(
     ignore_index: int,
     smoothing: float,
 ) -> Any:
-    """Stock masks the scores in place by the labels, and selects the weights of those it counts."""
+    """Cross entropy with label smoothing, where stock's definition cannot be batched.
+
+    Stock masks the scores in place, which fails if only the labels are batched. For a weighted
+    mean it selects the weights of the labels that count, and their number varies by example.
+    """
     if not 0 < smoothing <= 1 or target.shape == scores.shape:
         return NotImplemented
     selects = weight is not None and reduction == MEAN

@@ -48,7 +48,7 @@ def _per_example(tensor: Tensor | None, batch: int) -> Tensor | None:
 
 
 def _has_channels(x: Batched, *vectors: Batched | None) -> bool:
-    """If not, stock explains what is wrong."""
+    """Whether each vector has one entry for each channel. If not, stock raises its own error."""
     return x.rank >= 2 and all(v is None or v.shape == x.shape[1:2] for v in vectors)
 
 
@@ -169,7 +169,10 @@ def group_norm_backward(
 
 
 def _normalised(x: Tensor, rstd: Tensor) -> Tensor:
-    """As in layer norm's forward, with its derivatives: the saved statistics carry none."""
+    """Layer norm's output before its weight and bias.
+
+    The saved `rstd` has no derivative. The last factor, whose value is 1, supplies it.
+    """
     centred = x - x.mean(-1, keepdim=True)
     variance = centred.square().mean(-1, keepdim=True)
     return centred * rstd * (1 + rstd.square() * (variance - variance.detach())).rsqrt()
@@ -186,7 +189,7 @@ def layer_norm_backward(
     bias: Batched | None,
     mask: list[bool],
 ) -> Any:
-    """From outside the vmap, stock's weight gradient has a wrong derivative."""
+    """Stock's weight gradient has a wrong derivative for a transform outside the vmap."""
     batch, count, width = x.batch_size, math.prod(x.shape[: -len(shape)]), math.prod(shape)
     if grad.shape != x.shape or count * width == 0:
         return NotImplemented
@@ -204,7 +207,8 @@ def layer_norm_backward(
             scaled = grads * weight.flat().unsqueeze(1)
         operands = scaled.to(xs.dtype), xs, means, rstds
         g, v, m, r = (each.expand(batch, -1, -1).contiguous() for each in operands)
-        if shared is None and xs.is_cpu:  # there, the weight says whether statistics are wider
+        if shared is None and xs.is_cpu:
+            # The CPU kernel accepts statistics wider than the input only if the weight is as wide.
             shared = None if m.dtype == v.dtype else m.new_ones(width)
         grad_x = op(g, v, [width], m, r, shared, None, [True, False, False])[0]
         grad_x = grad_x.view(batch, *x.shape)

@@ -13,13 +13,17 @@ from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require_range
 from batchrules.fallbacks._composites import under_vmap
 
+# From this many channels, pooling in channels-last order pays for its two copies. See "max_pool2d"
+# in benchmarks/layer_cases.py.
+_MIN_CHANNELS = 8
+
 
 def max_pool(op: OpOverload, x: Batched, *options: Any) -> Any:
-    """The CPU kernel is vectorised over channels only, and gains far more than two copies cost."""
+    """The CPU kernel is vectorised only in channels-last order, so copy to that and back."""
     dims = 2 if op is aten.max_pool2d_with_indices.default else 3
     if not (
         x.rank - dims in (1, 2)
-        and x.shape[-dims - 1] >= 8
+        and x.shape[-dims - 1] >= _MIN_CHANNELS
         and x.value.is_cpu
         and x.value.is_floating_point()
         and is_constant(x.value)

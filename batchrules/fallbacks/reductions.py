@@ -57,9 +57,9 @@ def segments(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
         inside = (lengths >= 0) & (lengths.cumsum(-1) <= data.shape[axis - 1])
         demand = "its segment must lie inside data"
         require(inside, Batched(lengths, 0), "segment_reduce: lengths", demand, RuntimeError)
-    if data.batch_size == 0:  # the kernel divides by the number of rows
-        if "unsafe" not in kwargs:
-            return data.front().clone()
+    # The kernel divides by the number of rows. The empty-batch stage serves only the backward op,
+    # because its dummy lengths would fail the forward op's check that they sum to the data's size.
+    if data.batch_size == 0:
         count = lengths.shape[-1] if offsets is None else offsets.shape[-1] - 1
         return data.value.new_empty(0, *data.shape[: axis - 1], count, *data.shape[axis:])
     return op(*(tensor.front().contiguous() for tensor in tensors), reduce, **kwargs)

@@ -97,7 +97,7 @@ def encoder_layer(
 
 
 def keep_padded(x: Tensor, mask: Tensor) -> bool:
-    """The encoder asks this before it turns to nested tensors, which no transform can take."""
+    """Answering False keeps the encoder from making nested tensors, which transforms refuse."""
     return False
 
 

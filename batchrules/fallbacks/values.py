@@ -1,7 +1,7 @@
 """Ops whose result is a Python value, or has a shape that depends on values.
 
-Each needs the examples to agree, and asks them no more than it must: a count and not the mask,
-a truth value and not the number. See also csrc/rules/values.cpp.
+Each needs the examples to agree, but on as little as possible: on how many elements a mask selects
+and not on which, on a truth value and not on the number. See also csrc/rules/values.cpp.
 """
 
 import functools
@@ -51,7 +51,10 @@ def is_nonzero(op: OpOverload, self: Batched) -> bool:
 
 
 def _holds_everywhere(op: OpOverload, matches: Tensor, batch_size: int) -> bool:
-    """True in an empty batch, because torch's own checks ask whether their input is valid."""
+    """Whether all of an example's `matches` are true. The examples must agree on that.
+
+    An empty batch answers True, so that it passes torch's own checks of their input.
+    """
     answers = Batched(matches, 0, batch_size).flat().all(1)
     return bool(agreed_int(Batched(answers, 0), f"the result of {op.name()}", if_empty=True))
 
@@ -68,7 +71,7 @@ def allclose(op: OpOverload, self: Batched, other: Batched, *tolerances: Any) ->
 
 
 def _unless_traced(rule: Callable[..., Any]) -> Callable[..., Any]:
-    """For an op that stock loops over. Its loop reads no value, so a graph can record it."""
+    """Declines while a graph is recorded. The rule reads values, but stock's loop does not."""
 
     @functools.wraps(rule)
     def run(*args: Any) -> Any:
@@ -120,7 +123,7 @@ def _ranks(rows: Tensor) -> Tensor:
         ranks = runs.scatter(1, order, runs)  # within each column
         if ranks.shape[2] == 1:
             return ranks.squeeze(2)
-        # Two ranks are the digits of one number that sorts as the pair does: half the columns.
+        # Merge each pair of columns into one number that sorts as the pair does, and repeat.
         ranks = torch.constant_pad_nd(ranks, (0, ranks.shape[2] % 2))
         rows = ranks[..., ::2] * ranks.shape[1] + ranks[..., 1::2]
 
@@ -151,7 +154,7 @@ def _distinct(
     return [values, *(each if asked else none for each, asked in zip(extras, wanted, strict=False))]
 
 
-def _or_no_elements(rule: Callable[..., Any]) -> Callable[..., Any]:
+def _handling_empty_examples(rule: Callable[..., Any]) -> Callable[..., Any]:
     """Examples with no elements are all alike, so the op's results for one serve every one."""
 
     @functools.wraps(rule)
@@ -163,22 +166,22 @@ def _or_no_elements(rule: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-@_or_no_elements
+@_handling_empty_examples
 def unique(self: Batched, sort: bool, *wanted: bool) -> list[Tensor]:
     return _distinct(self, None, _ranks, *wanted)
 
 
-@_or_no_elements
+@_handling_empty_examples
 def unique_dim(self: Batched, dim: int, *_: bool) -> list[Tensor]:
     return _distinct(self, dim, _ranks, True, True)
 
 
-@_or_no_elements
+@_handling_empty_examples
 def unique_dim_consecutive(self: Batched, dim: int, *_: bool) -> list[Tensor]:
     return _distinct(self, dim, _runs, True, True)
 
 
-@_or_no_elements
+@_handling_empty_examples
 def unique_consecutive(self: Batched, inverse: bool, counts: bool, dim: int | None) -> list[Tensor]:
     if dim is None or (dim == 0 and self.rank == 1):
         return _distinct(self, None, _runs, inverse, counts)

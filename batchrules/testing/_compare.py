@@ -19,7 +19,8 @@ from batchrules.testing._layouts import Layout, Level
 from batchrules.testing._outcomes import FAILURES, OUTCOMES, Result
 from batchrules.testing._transforms import TRANSFORMS, Function, Problem
 
-# Relative to each element plus the result's scale, as rounding follows the terms of a sum.
+# Relative to each element's size plus the result's typical size: a small element may be a sum of
+# large terms, and carry their rounding error.
 _TOLERANCES = {torch.float64: 1e-8, torch.float32: 5e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 _IN_PLACE = re.compile(r"in.?place|out-of-place", re.IGNORECASE)
 _EMPTY_LOOP = re.compile(r"not implemented for (\S+)\. The fallback path .* size 0")
@@ -40,12 +41,15 @@ class Trial:
             single = replace(self, layout=(self.layout[0]._replace(size=1),))._compare()
             result = single if single.outcome == "error" else result
         excused = result.outcome in ("error", "wrong") and (
-            self._writes_batch_into_shared(result) or self._loop_minds_strides()
+            self._writes_batch_into_shared(result) or self._fails_on_strided_example()
         )
         return Result("n/a") if excused else result
 
     def run_and_grow(self) -> tuple[Result, list[str]]:
-        """As `run`, with the ops dispatched. More on a larger batch is a loop inside a rule."""
+        """As `run`, and also returns the ops that were dispatched.
+
+        It runs again on a larger batch. If that dispatches more ops, a rule hides a loop.
+        """
         ops: list[str] = []
         with watch.ops(ops.append):
             result = self.run()
@@ -92,13 +96,16 @@ class Trial:
         return fn
 
     def _writes_batch_into_shared(self, result: Result) -> bool:
-        """No rule can help if the function's own code does that."""
+        """Whether the function's own code writes a batch to a shared tensor. No rule can help."""
         shared = any(None in level.in_dims for level in self.layout)
         writes = self.problem.example.calls_in_place or self.problem.example.mutated
         return bool(shared and writes and _IN_PLACE.search(result.detail))
 
-    def _loop_minds_strides(self) -> bool:
-        """An example of a batch that is not at the front has gaps, which `view`, say, refuses."""
+    def _fails_on_strided_example(self) -> bool:
+        """Whether the function fails without vmap too, given an example with the same strides.
+
+        If the batch dim is not first, an example is not contiguous, and `view`, say, refuses it.
+        """
         if not any(dim for level in self.layout for dim in level.in_dims):
             return False
         example = self._arguments(self.layout)

@@ -61,10 +61,10 @@ class Example:
         return [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
 
     def _vary(self, given: list[Tensor]) -> list[Rows]:
-        """For each tensor, the boldest variation that `fn` accepts."""
+        """For each tensor, the largest variation that `fn` accepts."""
         generator = torch.Generator().manual_seed(0)
-        # A negative integer may be padding, which other integers (lengths) keep out of reach of a
-        # kernel that does not check.
+        # A negative integer may be padding, and another integer tensor may hold the lengths that
+        # keep a kernel from reading it. So where there is padding, leave other integers unchanged.
         padded = [not is_continuous(t) and bool(_negative(t).any()) for t in given]
         options = [
             []
@@ -73,9 +73,9 @@ class Example:
             for t, pads in zip(given, padded, strict=True)
         ]
         chosen = [[tensor] * ROWS for tensor in given]
-        boldest = [each[0] if each else same for each, same in zip(options, chosen, strict=True)]
-        if self._accepts(boldest):
-            return boldest
+        largest = [each[0] if each else same for each, same in zip(options, chosen, strict=True)]
+        if self._accepts(largest):
+            return largest
         for i, each in enumerate(options):
             trials = ([*chosen[:i], rows, *chosen[i + 1 :]] for rows in each)
             chosen = next(filter(self._accepts, trials), chosen)
@@ -123,7 +123,7 @@ def _negative(tensor: Tensor) -> Tensor:
 
 
 def _variations(tensor: Tensor, generator: torch.Generator) -> Iterator[Rows]:
-    """Ways to make rows of a tensor, boldest first. No integer leaves the range that it came in."""
+    """Ways to make rows of a tensor, largest change first. No integer leaves the range that it came in."""
 
     def rows(make: Callable[[int], Tensor]) -> Rows:
         return [tensor, *(make(row).to(tensor.dtype) for row in range(1, ROWS))]

@@ -72,12 +72,15 @@ def _mixes(problem: Problem) -> Iterator[set[int]]:
 
 
 def stack(parts: list[Tensor], size: int, dim: int = 0) -> Tensor:
-    """An empty batch takes its shape from one part."""
+    """As `torch.stack`. With `size` 0, the result is an empty batch of `parts[0]`."""
     return torch.stack(parts, dim) if size else parts[0].unsqueeze(dim).narrow_copy(dim, 0, 0)
 
 
 def argument(rows: Rows, index: int, layout: Layout, row: int = 0) -> Tensor:
-    """The argument at `index`. An example's row is the sum of its places in the batched levels."""
+    """Builds the batched argument at `index`.
+
+    The example at positions (i, j) of two vmaps that batch it gets `rows[(i + j) % ROWS]`.
+    """
     if not layout:
         return rows[row % ROWS]
     size, dim = layout[0].size, layout[0].in_dims[index]

@@ -25,8 +25,8 @@ T = TypeVar("T")
 
 _ENTRIES = {entry.full_name: entry for entry in op_db}
 _MAX_ELEMENTS = 20_000
-_SAMPLES = 60  # of an entry at most, spread over all that it has
-_VARIANT_SAMPLES = 8  # the same for its in-place and its complex variant
+_SAMPLES = 60  # the most that are drawn from one entry
+_VARIANT_SAMPLES = 8  # the same limit for its in-place and its complex variant
 _REPEATS = 6  # the least number of samples that each harder layout is tried on
 # What vmap refuses by design: a random op that was given no `randomness`, and a result whose shape
 # depends on the data.
@@ -58,20 +58,20 @@ def names() -> list[str]:
 
 
 def survey(name: str, transforms: Sequence[str], stock: bool) -> list[Finding]:
-    """The one check that suits stock and our rules alike: real samples, every tensor batched."""
+    """A basic check, fair to both stock and our rules: real samples, every tensor batched."""
     cases = _survey_cases(name, tuple(transforms))
     with registry.disabled() if stock else contextlib.nullcontext():
         return _distinct(case.finding(case.trial.run()) for case in cases)
 
 
-@functools.lru_cache(maxsize=1)  # stock and our rules meet the same loop
+@functools.lru_cache(maxsize=1)  # stock and our rules are compared with the same results
 def _survey_cases(name: str, transforms: tuple[str, ...]) -> list[_Case]:
     with registry.disabled():
         return _cases(_real_examples(_ENTRIES[name]), transforms)
 
 
 def check(name: str, transforms: Sequence[str]) -> list[Finding]:
-    """Every check: the harder ones go to the samples that reach a rule of ours."""
+    """Runs the basic checks on every sample, and the harder ones on those that reach our rules."""
     entry = _ENTRIES[name]
     findings: list[Finding] = []
     with registry.disabled():
@@ -116,7 +116,7 @@ def _cases(examples: Iterable[tuple[str, Example]], transforms: Sequence[str]) -
 
 
 def _harder(cases: list[_Case], repeats: int = _REPEATS) -> Iterator[_Case]:
-    """The samples take turns at the harder layouts, so that the cost is not their product."""
+    """Shares the harder layouts out among the samples. Trying every pair would take too long."""
     for transform in dict.fromkeys(case.transform for case in cases):
         group = [case for case in cases if case.transform == transform]
         stride = max(1, len(group) // repeats)
@@ -151,7 +151,7 @@ def _examples(
         return op(first, *args, **kwargs)
 
     examples = []
-    for number, sample in _spread(samples, limit):
+    for number, sample in _random_subset(samples, limit):
         with contextlib.suppress(Exception):  # a view that reaches outside its input, say
             example = Example(call, (sample.input, sample.args, sample.kwargs))
             examples.append((f"{kind}sample {number}", example))
@@ -173,7 +173,7 @@ def _size(sample: Any) -> int:
     return sum(leaf.numel() for leaf in leaves if isinstance(leaf, torch.Tensor))
 
 
-def _spread(items: list[T], limit: int) -> list[T]:
-    """Samples come as products of options, and an even stride would keep hitting the same ones."""
+def _random_subset(items: list[T], limit: int) -> list[T]:
+    """Seeded. Every nth sample would be worse: their options cycle, so some would never occur."""
     order = torch.randperm(len(items), generator=torch.Generator().manual_seed(0))
     return [items[i] for i in sorted(order[:limit].tolist())]

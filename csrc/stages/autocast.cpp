@@ -33,7 +33,7 @@ bool autocast_first(const c10::OperatorHandle& op, Stack& stack) {
   return true;
 }
 
-// Stock batches these as matrix products, which autocast narrows even if it leaves the op alone.
+// These are batched as products, which autocast would narrow even where it leaves the op alone.
 bool autocast_or_not(const c10::OperatorHandle& op, Stack& stack) {
   const auto key = autocast_key(op, stack);
   if (!key || op.hasKernelForDispatchKey(*key)) return autocast_first(op, stack);
@@ -66,7 +66,8 @@ constexpr const char* kAutocastOps =
 const Family family("autocast",
                     {
                         intercept<autocast_first>(kAutocastOps, {Stage::kAutocast}),
-                        intercept<autocast_or_not>("addmv dot mv vdot", {Stage::kAutocast}),
+                        intercept<autocast_or_not>("addmv convolution_backward dot mv vdot",
+                                                   {Stage::kAutocast}),
                     });
 
 }  // namespace

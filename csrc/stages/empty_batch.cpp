@@ -131,7 +131,7 @@ constexpr const char* kOps =
     "_upsample_nearest_exact2d _upsample_nearest_exact2d_backward _upsample_nearest_exact3d "
     "_upsample_nearest_exact3d_backward affine_grid_generator affine_grid_generator_backward "
     "fractional_max_pool2d fractional_max_pool2d_backward fractional_max_pool3d "
-    "fractional_max_pool3d_backward";
+    "fractional_max_pool3d_backward _pdist_backward _pdist_forward _segment_reduce_backward";
 
 const Family family("empty_batch", {decompose<empty_batch_rule>(kOps, {Stage::kEmptyBatch})});
 

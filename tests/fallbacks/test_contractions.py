@@ -104,7 +104,7 @@ def test_bilinear_matches_the_loop(lead):
 
 
 def test_bilinear_in_blocks(monkeypatch):
-    monkeypatch.setattr(contractions, "_BLOCK", 16)
+    monkeypatch.setattr(contractions, "_BLOCK_ELEMENTS", 16)
     assert_vmap_matches_loop(F.bilinear, rnd(7, 3), rnd(7, 4), rnd(5, 3, 4))
 
 
