@@ -123,7 +123,7 @@ def _negative(tensor: Tensor) -> Tensor:
 
 
 def _variations(tensor: Tensor, generator: torch.Generator) -> Iterator[Rows]:
-    """Ways to make rows of a tensor, largest change first. No integer leaves the range that it came in."""
+    """Ways to make rows of a tensor, largest change first. Integers stay in their range."""
 
     def rows(make: Callable[[int], Tensor]) -> Rows:
         return [tensor, *(make(row).to(tensor.dtype) for row in range(1, ROWS))]
