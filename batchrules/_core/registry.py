@@ -72,7 +72,7 @@ def _in_order(links: Iterable[Link]) -> list[Link]:
 
 def _is_permanent(link: Link) -> bool:
     """Direct calls and exported programs need the rules of our own ops with the rules off too."""
-    return link.op.startswith("batchrules::") and link.language == "C++"
+    return link.op.startswith(("batchrules::", "_batchrules::")) and link.language == "C++"
 
 
 _lock = threading.RLock()

@@ -39,7 +39,7 @@ struct Backward final : torch::autograd::Node {
 
   variable_list apply(variable_list&& grads) override {
     const std::lock_guard lock(mutex_);
-    Call call{constants, {}};
+    Call call{constants, {}, static_cast<int64_t>(sequence_nr())};
     std::vector<bool> needed;
     for (size_t i = 0; i < args.size(); ++i) {
       if (Tensor arg = args[i].unpack(); arg.defined()) call.args[i] = std::move(arg);

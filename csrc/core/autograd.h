@@ -12,6 +12,7 @@ namespace batchrules {
 struct Call {
   std::vector<c10::IValue> args;
   std::vector<at::Tensor> outputs;
+  int64_t node = -1;  // for vjp: the sequence number of the op's autograd node
 
   // Undefined for an optional tensor that was not given.
   at::Tensor tensor(size_t i) const {

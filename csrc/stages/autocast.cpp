@@ -72,7 +72,8 @@ constexpr const char* kAutocastOps =
 const Family family("autocast",
                     {
                         intercept<autocast_first>(kAutocastOps, {Stage::kAutocast}),
-                        intercept<autocast_first_or_never>("addmv dot mv vdot", {Stage::kAutocast}),
+                        intercept<autocast_first_or_never>("addmv convolution_backward dot mv vdot",
+                                                           {Stage::kAutocast}),
                     });
 
 }  // namespace

@@ -144,6 +144,44 @@ def test_each_use_of_a_weight(name, factors):
     assert not report.loops and ((6, 4) in factors) == (name in FACTORED)
 
 
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LSTM(3, 4, num_layers=2, bidirectional=True),
+        lambda: nn.LSTM(3, 4, proj_size=2),
+        lambda: nn.GRU(3, 4, batch_first=True),
+        lambda: nn.RNN(3, 4, num_layers=2, bias=False),
+    ],
+)
+def test_recurrent_layers(make, packed, factors):
+    layer = make().double()
+    names, params = zip(*layer.named_parameters(), strict=True)
+
+    def loss_fn(params, x):
+        x = nn.utils.rnn.pack_sequence([x[0], x[1, :2]]) if packed else x
+        output, state = functional_call(layer, dict(zip(names, params, strict=True)), (x,))
+        return state[-1].sin().sum() + (0 if packed else output.square().sum())
+
+    with batchrules.audit(strict=True):
+        check(loss_fn, list(params), R(4, 2, 5, 3).double())
+    assert set(factors) >= {x.shape for x in params[2:] + params[:2] * layer.bias if x.dim() == 2}
+
+
+def test_a_cell_that_is_called_at_each_step(factors):
+    cell = nn.LSTMCell(3, 4).double()
+    names, params = zip(*cell.named_parameters(), strict=True)
+
+    def loss_fn(params, steps):
+        state = None
+        for x in steps:
+            state = functional_call(cell, dict(zip(names, params, strict=True)), (x, state))
+        return state[0].sum()
+
+    check(loss_fn, list(params), R(4, 5, 3).double())
+    assert {(16, 3), (16, 4)} <= set(factors)
+
+
 def random_model(seed):
     rng = random.Random(seed)
     pool = list(USES if seed % 2 else FACTORED)

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, Node
+from torch.autograd.graph import Node
 
 from batchrules._core import autograd
 from batchrules._per_sample.factors.places import VIEWS, Place, whole
 from batchrules._per_sample.factors.terms import Term
-from batchrules._per_sample.factors.uses import USES, Use
+from batchrules._per_sample.factors.uses import USES, Use, kept_by_their_nodes
 
 # Forming fewer elements than this, for all examples together, is quicker than the Python that
 # handles one use's factors. From the CTC models of benchmarks/clipping.py.
@@ -67,7 +67,7 @@ class Graph:
         for user, argument, used in self._users[node]:
             if used != number:
                 continue
-            name = type(user).__name__
+            name = user.name()
             if autograd.is_custom(user) or autograd.node_number(user) in self._hooked:
                 return None
             if name in VIEWS:
@@ -87,7 +87,7 @@ class Graph:
             return None
         uses: list[Use] = []
         for number in sorted({number for _, _, number in self._users[node]}):
-            view = VIEWS[type(node).__name__](place, node, number)
+            view = VIEWS[node.name()](place, node, number)
             found = None if view is None else self._uses_of(node, number, view)
             if found is None:
                 return None
@@ -100,22 +100,21 @@ class Graph:
             return [None] * len(self._leaves)
         uses = [use for each in self._uses.values() for use in each]
         kept = [(x, autograd.version(x)) for use in uses for x in use.kept if not x.is_inference()]
-        nodes = list(dict.fromkeys(use.node for use in uses))
+        edges = list(dict.fromkeys(use.edge for use in uses))
         formed = [i for i in range(len(self._leaves)) if i not in self._uses]
-        wanted: Any = [
-            *(GradientEdge(node, 0) for node in nodes),
-            *(self._leaves[i] for i in formed),
-        ]
-        seed = torch.ones_like(self._loss)
-        found = torch.autograd.grad(
-            self._loss, wanted, seed, retain_graph=retain_graph, allow_unused=True
-        )
-        if any(autograd.version(x) != version for x, version in kept):
-            raise RuntimeError("the backward pass edits in place a tensor that it has yet to read")
-        grads: dict[Any, Any] = dict(zip([*nodes, *formed], found, strict=True))
-        for position, each in self._uses.items():
-            reached = [use for use in each if grads[use.node] is not None]
-            grads[position] = [use.term(autograd.plain(grads[use.node])) for use in reached] or None
+        wanted: Any = [*edges, *(self._leaves[i] for i in formed)]
+        with kept_by_their_nodes(uses):
+            seed = torch.ones_like(self._loss)
+            found = torch.autograd.grad(
+                self._loss, wanted, seed, retain_graph=retain_graph, allow_unused=True
+            )
+            if any(autograd.version(x) != version for x, version in kept):
+                raise RuntimeError("the backward pass edits in place a tensor that it has to read")
+            grads: dict[Any, Any] = dict(zip([*edges, *formed], found, strict=True))
+            for position, each in self._uses.items():
+                reached = [use for use in each if use.behind or grads[use.edge] is not None]
+                terms = [use.term(grads[use.edge]) for use in reached]
+                grads[position] = [term for term in terms if term is not None] or None
         return [grads[position] for position in range(len(self._leaves))]
 
 

@@ -4,16 +4,18 @@ Each function here looks at a node before the backward pass. It returns None if 
 factors after all. It runs inside vmap, so its tensors are those of one example.
 """
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
+from torch.autograd.graph import GradientEdge, Node
 
-from batchrules._core.autograd import plain, result_shape, saved
+from batchrules._core.autograd import node_number, plain, result_shape, saved
+from batchrules._core.transforms import outside_transforms
 from batchrules._per_sample.factors.places import Place
 from batchrules._per_sample.factors.terms import Convolution, Lookup, Term, Window, product
 from batchrules.fallbacks import embeddings
@@ -23,7 +25,13 @@ class Use(NamedTuple):
     node: Node
     kept: tuple[Tensor, ...]  # what the node saved, and `term` reads
     size: int  # elements in the factors
-    term: Callable[[Tensor], Term]  # from the gradient of the op's first result
+    term: Callable[[Any], Term | None]  # from the gradient at `edge`
+    # Set if the node finds the factors itself. Asking for this gradient only makes it run.
+    behind: GradientEdge | None = None
+
+    @property
+    def edge(self) -> GradientEdge:
+        return self.behind or GradientEdge(self.node, 0)
 
 
 def _as_stack(place: Place) -> Place:
@@ -108,6 +116,39 @@ def _index_select(node: Node, place: Place) -> Use | None:
     return _lookup(node, place, plain(saved(node, "index")), lambda grad: grad)
 
 
+_RNN_WEIGHTS = 3, 4, 7  # the arguments of batchrules::rnn_layer that are w_ih, w_hh and w_hr
+
+
+def _recurrent(which: int, node: Node, place: Place) -> Use | None:
+    edges = enumerate(node.next_functions)
+    others = [GradientEdge(x, at) for i, (x, at) in edges if x and i not in _RNN_WEIGHTS]
+    *lead, _ = result_shape(node)
+    if not others or len(place.sizes) != 2 or place.repeats_elements:
+        return None
+
+    def term(_: Tensor | None) -> Term | None:
+        with outside_transforms():
+            factors = torch.ops._batchrules.kept_rnn_factors(node_number(node))
+        sides = [plain(x).flatten(0, -2)[None] for x in factors[2 * which : 2 * which + 2]]
+        return product(_as_stack(place), *sides) if sides else None
+
+    return Use(node, (), math.prod(lead) * sum(place.sizes), term, behind=others[-1])
+
+
+@contextlib.contextmanager
+def kept_by_their_nodes(uses: list[Use]) -> Iterator[None]:
+    """A block for the backward pass and the making of the terms."""
+    numbers = [node_number(use.node) for use in uses if use.behind]
+    if not numbers:
+        yield
+        return
+    torch.ops._batchrules.keep_rnn_factors(numbers)
+    try:
+        yield
+    finally:
+        torch.ops._batchrules.keep_rnn_factors([])
+
+
 def _products(node: str, first: str, second: str, at: int = 0) -> dict[tuple[str, int], "Reader"]:
     return {
         (node, at): functools.partial(_matrix_product, second, True),
@@ -130,4 +171,8 @@ USES: dict[tuple[str, int], Reader] = {
     ("EmbeddingBagBackward0", 0): _bag,
     ("IndexBackward0", 0): _index,
     ("IndexSelectBackward0", 0): _index_select,
+    **{
+        ("RnnLayerBackward", argument): functools.partial(_recurrent, which)
+        for which, argument in enumerate(_RNN_WEIGHTS)
+    },
 }

@@ -36,7 +36,7 @@ bool batch_layer(const c10::OperatorHandle& op, Stack& stack) {
   if (layer.is_backward() && !ensemble) args[kSplitDims] = layer.split_dims + 1;
   const auto results = call(op, std::move(args));
   for (size_t i = 0; i < results.size(); ++i) {
-    const bool placeholder = layer.is_backward() && !layer.mask[i];
+    const bool placeholder = layer.is_backward() && i != kDeltas && !layer.mask[i];
     stack.emplace_back(placeholder ? results[i] : level.wrap({results[i], bdim}));
   }
   return true;
@@ -81,7 +81,9 @@ bool batch_onednn_backward(const c10::OperatorHandle& op, Stack& stack) {
   return true;
 }
 
-constexpr const char* kOps = "batchrules::rnn_layer batchrules::rnn_layer_backward";
+constexpr const char* kOps =
+    "batchrules::rnn_layer batchrules::rnn_layer_backward "
+    "_batchrules::rnn_layer_backward_with_deltas";
 
 const Family family("recurrent",
                     {

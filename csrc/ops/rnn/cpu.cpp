@@ -77,6 +77,7 @@ class Fused {
       const int64_t at = bias == kBih ? 0 : layout_.hidden_deltas_at();
       if (layer_.mask[bias]) grads[bias].view({sums.size(0), G}).copy_(sums.narrow(1, at, G));
     }
+    grads.push_back(deltas);
     return grads;
   }
 
@@ -146,7 +147,7 @@ std::vector<Tensor> on_cpu(const Layer& layer) {
     if (tensor.defined()) tensor = tensor.to(at::kFloat);
   }
   auto results = fused<float>(widened);
-  for (Tensor& result : results) result = result.to(dtype);
+  for (size_t i = 0; i < std::min(results.size(), kDeltas); ++i) results[i] = results[i].to(dtype);
   return results;
 }
 

@@ -128,8 +128,10 @@ std::vector<Tensor> call_forward(Values args) {
 }
 
 std::vector<Tensor> call_backward(Values args, Tensor grad_output, Tensor grad_c, Tensor reserve,
-                                  const Mask& mask) {
-  static const auto op = find("batchrules::rnn_layer_backward");
+                                  const Mask& mask, bool with_deltas) {
+  static const auto usual = find("batchrules::rnn_layer_backward");
+  static const auto longer = find("_batchrules::rnn_layer_backward_with_deltas");
+  const auto& op = with_deltas ? longer : usual;
   args.insert(args.end(), {optional(std::move(grad_output)), optional(std::move(grad_c)),
                            std::move(reserve), /*split_dims=*/0, mask});
   return call(op, std::move(args));
@@ -147,6 +149,7 @@ std::vector<Tensor> on_meta(const Layer& layer) {
   }
   std::vector<Tensor> grads;
   for (size_t i = 0; i < kOperands; ++i) grads.push_back(empty(layer.gradient_shape(i)));
+  grads.push_back(empty(layer.sequence_shape(layout.deltas())));
   return grads;
 }
 
@@ -155,7 +158,9 @@ void boxed(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const size_t count = op.schema().arguments().size();
   const Layer layer(torch::jit::last(*stack, count));
   torch::jit::drop(*stack, count);
-  for (Tensor& result : compute(layer)) stack->emplace_back(std::move(result));
+  std::vector<Tensor> results = compute(layer);
+  results.resize(op.schema().returns().size());
+  for (Tensor& result : results) stack->emplace_back(std::move(result));
 }
 
 void define(torch::Library& m, const char* name, const std::string& arguments, int results) {
@@ -167,15 +172,19 @@ void define(torch::Library& m, const char* name, const std::string& arguments, i
   m.impl(name, Key::CompositeExplicitAutograd, F::makeFromBoxedFunction<boxed<on_any_device>>());
 }
 
+const std::string kLayer =
+    "Tensor input, Tensor h0, Tensor? c0, Tensor w_ih, Tensor w_hh, Tensor? b_ih, Tensor? b_hh, "
+    "Tensor? w_hr, str cell, bool reverse";
+const std::string kBackward = kLayer + ", Tensor? grad_output, Tensor? grad_c, Tensor reserve, " +
+                              "int split_dims, bool[] output_mask";
+
 TORCH_LIBRARY_FRAGMENT(batchrules, m) {
-  const std::string layer =
-      "Tensor input, Tensor h0, Tensor? c0, Tensor w_ih, Tensor w_hh, Tensor? b_ih, Tensor? b_hh, "
-      "Tensor? w_hr, str cell, bool reverse";
-  define(m, "rnn_layer", layer, 3);
-  define(m, "rnn_layer_backward",
-         layer + ", Tensor? grad_output, Tensor? grad_c, Tensor reserve, int split_dims, " +
-             "bool[] output_mask",
-         kOperands);
+  define(m, "rnn_layer", kLayer, 3);
+  define(m, "rnn_layer_backward", kBackward, kOperands);
+}
+
+TORCH_LIBRARY_FRAGMENT(_batchrules, m) {
+  define(m, "rnn_layer_backward_with_deltas", kBackward, kDeltas + 1);
 }
 
 }  // namespace
