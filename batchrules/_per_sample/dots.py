@@ -11,6 +11,9 @@ from batchrules._per_sample.measuring import Gradients
 
 # Elements of one operand, or of one matrix of products between positions, that are held at once.
 ELEMENTS_AT_ONCE = 1 << 24
+# Fetching two rows that match costs as much as so many products of rows inside a matrix product.
+# From the recommender of benchmarks/clipping.py.
+PAIR_COST = 128
 
 
 def inner_products(first: Gradients, second: Gradients, zeros: Tensor) -> Tensor:
@@ -109,10 +112,20 @@ def _dense_by_lookup(a: Piece, b: Lookup, count: int) -> Tensor:
 
 
 def _lookup_by_lookup(a: Lookup, b: Lookup) -> Tensor:
-    """Forms only the rows of the table that both groups have looked up."""
-    used = a.indices.unique()
-    shared = used[torch.isin(used, b.indices)]
+    """Works only on the rows of the table that both groups have looked up."""
     total = a.values.new_zeros(len(a.indices), len(b.indices))
+    ours, (theirs, order) = a.indices.flatten(), b.indices.flatten().sort()
+    starts = torch.searchsorted(theirs, ours)
+    matches = torch.searchsorted(theirs, ours, right=True) - starts
+    shared, pairs = ours[matches > 0].unique(), int(matches.sum())
+    is_small = pairs * a.values.shape[2] <= ELEMENTS_AT_ONCE // 4
+    if is_small and pairs * PAIR_COST < total.numel() * len(shared):
+        first = torch.repeat_interleave(matches, output_size=pairs)
+        offsets = (starts + matches - matches.cumsum(0))[first]
+        second = order[offsets + torch.arange(pairs, device=ours.device)]
+        rows = (x.values.flatten(0, 1).index_select(0, at) for x, at in ((a, first), (b, second)))
+        places = first // a.steps * total.shape[1] + second // b.steps
+        return total.view(-1).index_add_(0, places, torch.linalg.vecdot(*rows)).view(total.shape)
     most = ELEMENTS_AT_ONCE // 4 // (max(total.shape) * a.values.shape[2])
     for rows in _blocks(len(shared), most):
         first, second = (_rows_of_tables(x, shared[rows]) for x in (a, b))

@@ -30,9 +30,11 @@ def factors(request, monkeypatch):
 
     monkeypatch.setattr(factored.Factored, "__init__", noting)
     monkeypatch.setattr(graph, "FEWEST_FACTORED", 0)
+    monkeypatch.setattr(graph, "FORMING_COST", math.inf)
     monkeypatch.setattr(graph, "_factors_pay", lambda _, uses: all(use.size for use in uses))
     for module in (factored, dots):
         monkeypatch.setattr(module, "MEMORY_COST", 1 << 30 if request.param == "gram" else 0)
+    monkeypatch.setattr(dots, "PAIR_COST", 0 if request.param == "gram" else math.inf)
     monkeypatch.setattr(factored, "WINDOWS_AT_ONCE", 100)
     monkeypatch.setattr(dots, "ELEMENTS_AT_ONCE", 200)
     monkeypatch.setattr(measuring, "FORMED_BYTES", 1000)

@@ -19,6 +19,9 @@ from batchrules._per_sample.factors.uses import USES, Use, kept_by_their_nodes
 # Forming fewer elements than this, for all examples together, is quicker than the Python that
 # handles one use's factors. From the CTC models of benchmarks/clipping.py.
 FEWEST_FACTORED = 1 << 17
+# An element of a gradient that autograd forms costs as much as so many multiplications. Such
+# gradients may fill so many elements, plus half as many as the factors. From the same models.
+FORMING_COST, ROOM = 32, 1 << 22
 
 
 class Graph:
@@ -43,6 +46,22 @@ class Graph:
                 self.unfactorable_bytes += elements * leaf.element_size()
             elif _factors_pay(elements, uses):
                 self._uses[position] = uses
+        self._form_what_is_quicker(examples)
+
+    def _form_what_is_quicker(self, examples: int) -> None:
+        """Gram matrices of many steps take longer than the gradient itself, if there is room."""
+        room = ROOM + sum(use.size for uses in self._uses.values() for use in uses) * examples // 2
+
+        def gram_cost(position: int) -> float:
+            uses = self._uses[position]
+            steps = sum(use.steps for use in uses)
+            return steps * sum(x.steps * x.width for x in uses) / self._leaves[position].numel()
+
+        for position in sorted(self._uses, key=gram_cost, reverse=True):
+            needed = self._leaves[position].numel() * examples
+            if gram_cost(position) > FORMING_COST and needed <= room:
+                room -= needed
+                del self._uses[position]
 
     def _walk(self, root: Any) -> dict[int, Node]:
         """Returns the node of each leaf, by the leaf's id."""

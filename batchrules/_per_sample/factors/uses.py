@@ -25,6 +25,8 @@ class Use(NamedTuple):
     node: Node
     kept: tuple[Tensor, ...]  # what the node saved, and `term` reads
     size: int  # elements in the factors
+    steps: int  # T, or 0 for a lookup, which needs no Gram matrix
+    width: int  # of both factors at one step
     term: Callable[[Any], Term | None]  # from the gradient at `edge`
     # Set if the node finds the factors itself. Asking for this gradient only makes it run.
     behind: GradientEdge | None = None
@@ -52,7 +54,9 @@ def _matrix_product(other: str, is_first: bool, node: Node, place: Place) -> Use
         x, g = (t if t.dim() > 2 else t[None] for t in (x, g if alpha == 1 else g * alpha))
         return product(place, g.mT, x.mT) if is_first else product(place, x, g)
 
-    return Use(node, (operand,), operand.numel() + math.prod(result_shape(node)), term)
+    size, width = operand.numel() + math.prod(result_shape(node)), sum(one.sizes)
+    width *= place.sizes[0] if place.strides[0] else 1
+    return Use(node, (operand,), size, size // width, width, term)
 
 
 def _convolution(node: Node, place: Place) -> Use | None:
@@ -61,7 +65,10 @@ def _convolution(node: Node, place: Place) -> Use | None:
         return None
     window = Window(*(saved(node, name) for name in Window.__annotations__))
     size = input.numel() + math.prod(result_shape(node))
-    return Use(node, (input,), size, lambda grad: Convolution(place, window, grad, input))
+    centres = input.shape if window.transposed else result_shape(node)
+    steps, width = centres[0] * math.prod(centres[2:]), math.prod(place.sizes[1:]) * window.groups
+    term = lambda grad: Convolution(place, window, grad, input)
+    return Use(node, (input,), size, steps, width + place.sizes[0], term)
 
 
 def _lookup(
@@ -77,7 +84,7 @@ def _lookup(
         places = indices.flatten().to(grad.device, torch.long) % rows
         return Lookup(table, places, values(grad).reshape(len(places), width))
 
-    return Use(node, (indices, *kept), indices.numel() * width, term)
+    return Use(node, (indices, *kept), indices.numel() * width, 0, width, term)
 
 
 def _embedding(node: Node, place: Place) -> Use | None:
@@ -132,7 +139,8 @@ def _recurrent(which: int, node: Node, place: Place) -> Use | None:
         sides = [plain(x).flatten(0, -2)[None] for x in factors[2 * which : 2 * which + 2]]
         return product(_as_stack(place), *sides) if sides else None
 
-    return Use(node, (), math.prod(lead) * sum(place.sizes), term, behind=others[-1])
+    steps, width = math.prod(lead), sum(place.sizes)
+    return Use(node, (), steps * width, steps, width, term, behind=others[-1])
 
 
 @contextlib.contextmanager
