@@ -1,5 +1,6 @@
 """`register`, which puts a user's rule at the front of an op's chain."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +11,13 @@ from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
 from batchrules import _audit, _explain
-from batchrules._control_flow.generators import States
 from batchrules._core import plumbing, registry, schemas, transforms
+from batchrules._core.autocast import autocast_first
 from batchrules._core.chains import BEFORE_TRANSFORMS, IN_VMAP, Link, Stage
 from batchrules._core.plumbing import Entry, decompose, intercept
+from batchrules.fallbacks._rule_checks import check_fits, checked, refusing_draws
+
+Kernel = Callable[..., Any]
 
 
 class Registration:
@@ -34,26 +38,30 @@ class Registration:
 
 
 def register(op: OpOverload | str, rule: Entry) -> Registration:
-    """Put a rule at the front of an op's chain, where it fires under every transform.
+    """Put a rule at the front of an op's chain.
 
-    It follows the process-wide switch and shows in `rules()`. A rule that returns `NotImplemented`
-    leaves the call to the rules that the op had before.
+    It fires for each call with a batched argument, whatever other transforms are active, and after
+    autocast has cast the arguments. It follows the process-wide switch and shows in `rules()`. A
+    rule that returns `NotImplemented` leaves the call to the rules that the op had before.
 
     Args:
-        op: One overload, or its name as `audit()` prints it, such as "aten::add.Tensor".
+        op: One overload, or its name as `audit()` prints it, such as `"aten::add.Tensor"`.
         rule: `pointwise`, `fold_into_dim0`, `decompose(fn)`, `intercept(fn)`, or a function
-            `rule(op, *args, **kwargs)` that gets a `Batched` for each tensor and returns tensors
-            whose first dim is the batch.
+            `rule(op, *args, **kwargs)` that gets a `Batched` for each tensor. For each result of
+            shape `(*)` it returns a `(B, *)` tensor, a `Batched`, or None if it is undefined.
 
     Returns:
         An object whose `remove()` takes the rule out again, as does the end of a `with` block.
+
+    Raises:
+        ValueError: There is no such op, or this kind of rule cannot work for it.
     """
     op = _as_overload(op)
-    function = rule.fn if isinstance(rule, decompose | intercept) else rule
-    if not callable(function):
-        raise TypeError(f"rule must be a function, decompose(fn) or intercept(fn), not {rule!r}")
-    link = Link(op.name(), Stage.USER, "user", _audit.users_line(), _kernels(op, rule))
-    registry.add([link])
+    check_fits(op, rule)
+    with registry.disabled():  # so that the dispatcher shows stock's kernels alone
+        kernels = {key: autocast_first(op, run) for key, run in _kernels(op, rule).items()}
+        link = Link(op.name(), Stage.USER, "user", _audit.users_line(), kernels)
+        registry.add([link])
     return Registration(link)
 
 
@@ -71,36 +79,47 @@ def _as_overload(op: object) -> OpOverload:
     raise ValueError(f"op must be one overload, but {name!r} has several: {', '.join(found)}.")
 
 
-def _kernels(op: OpOverload, rule: Entry) -> dict[str, Callable[..., Any]]:
+def _kernels(op: OpOverload, rule: Entry) -> dict[str, Kernel]:
     if isinstance(rule, intercept):
         return {BEFORE_TRANSFORMS: plumbing.declining_own_calls(rule.fn)}
-    name = op.name()
-    in_vmap: dict[str, Callable[..., Any]] = {
-        IN_VMAP: functools.partial(plumbing.run_batched, op, rule)
-    }
-    # Such an op is gone, or has become others, before the call comes to a vmap.
-    intercepted = any(link.stage == Stage.INTERCEPT for link in registry.chain(name))
-    if not (schemas.is_composite(name) or intercepted or _has_users_intercept(name)):
-        return in_vmap
-    if not isinstance(rule, decompose) and schemas.aliases_an_argument(op):
+    early = _is_gone_before_vmap(op)
+    if isinstance(rule, decompose):
+        rule = decompose(plumbing.declining_own_calls(rule.fn))
+    elif early and schemas.aliases_an_argument(op):
         raise ValueError(
-            f"{name} cannot take a batch rule. It is rewritten in other ops before vmap(grad(f)) "
-            "would reach the rule, and its result shares memory with an argument. Give it "
-            "decompose(fn) or intercept(fn)."
+            f"{op.name()} cannot take a batch rule. It is rewritten in other ops before "
+            "vmap(grad(f)) would reach the rule, and its result shares memory with an argument. "
+            "Give it decompose(fn) or intercept(fn)."
         )
-    early = plumbing.declining_own_calls(functools.partial(_run_early, op, rule))
-    return {BEFORE_TRANSFORMS: early, **in_vmap}
+    else:
+        rule = checked(rule)
+    kernels: dict[str, Kernel] = {IN_VMAP: functools.partial(plumbing.run_batched, op, rule)}
+    if early:
+        run = functools.partial(_run_early, op, rule)
+        kernels[BEFORE_TRANSFORMS] = plumbing.declining_own_calls(run)
+    return kernels
 
 
-def _has_users_intercept(name: str) -> bool:
-    return any(
-        x.stage == Stage.USER and BEFORE_TRANSFORMS in x.kernels for x in registry.chain(name)
+def _is_gone_before_vmap(op: OpOverload) -> bool:
+    """Whether something may answer a call, or turn it into others, before a batch rule sees it."""
+    name = op.name()
+    return (
+        schemas.is_composite(name)
+        or schemas.has_kernel(name, BEFORE_TRANSFORMS)
+        or (_is_random(op) and schemas.has_kernel(name, "FuncTorchVmapMode"))
+        or any(
+            BEFORE_TRANSFORMS in link.kernels and link.stage != Stage.AUTOCAST
+            for link in registry.chain(name)
+        )
     )
 
 
-def _run_early(
-    op: OpOverload, rule: Callable[..., Any] | decompose, /, *args: Any, **kwargs: Any
-) -> Any:
+def _is_random(op: OpOverload) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags
+
+
+def _run_early(op: OpOverload, rule: Kernel | decompose, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs a rule for the innermost vmap that batches an argument, before any transform."""
     tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
     level = max((level for x in tensors for level in transforms.batch_levels(x)), default=0)
     kinds = transforms.kinds()
@@ -108,27 +127,29 @@ def _run_early(
         return NotImplemented
     if isinstance(rule, decompose):
         return rule.fn(*args, **kwargs)
-    if set(kinds[level:]) <= {"Vmap"}:
-        return plumbing.run_batched_early(op, rule, level, *args, **kwargs)
+    if _is_random(op) and transforms.is_traced():  # where a draw would go unnoticed
+        return NotImplemented
+
+    only_vmaps = set(kinds[level:]) <= {"Vmap"}
+    with refusing_draws(op, tensors), contextlib.nullcontext() if only_vmaps else torch.no_grad():
+        values = plumbing.run_batched_early(op, rule, level, *args, **kwargs)
+    if only_vmaps or values is NotImplemented:
+        return values
 
     # A batch rule has no derivative for one example, so that comes from the op's next rule.
-    states = States({x.device for x in tensors})
-    with torch.no_grad():
-        values = plumbing.run_batched_early(op, rule, level, *args, **kwargs)
-    if values is NotImplemented:
-        return NotImplemented
-    if states.torch_has_moved():
-        raise RuntimeError(
-            f"The batch rule for {op.name()} draws random numbers, so its result would not match "
-            "the derivative, which is torch's. Give the op decompose(fn) or intercept(fn)."
-        )
     tracked, structure = pytree.tree_flatten(op(*args, **kwargs))
     pairs = zip(pytree.tree_leaves(values), tracked, strict=True)
-    return pytree.tree_unflatten([_with_derivative(*pair) for pair in pairs], structure)
+    return pytree.tree_unflatten([_with_derivative(op, *pair) for pair in pairs], structure)
 
 
-def _with_derivative(value: Any, tracked: Any) -> Any:
+def _with_derivative(op: OpOverload, value: Any, tracked: Any) -> Any:
     if not isinstance(tracked, Tensor) or not (tracked.is_floating_point() or tracked.is_complex()):
         return value
+    if value is None or value.shape != tracked.shape:
+        given = None if value is None else f"shape {tuple(value.shape)}"
+        raise RuntimeError(
+            f"The batch rule for {op.name()} returned {given} for each example, but the op's "
+            f"result has shape {tuple(tracked.shape)}."
+        )
     value = value.detach().to(tracked.dtype)
     return torch.where(tracked.isfinite(), value + (tracked - tracked.detach()), tracked)
