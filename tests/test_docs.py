@@ -1,4 +1,4 @@
-"""Runs the Python blocks of the README and the manual, each page in one namespace."""
+"""The README and the manual: their code runs, their links lead somewhere, and they are current."""
 
 import re
 import sys
@@ -6,13 +6,22 @@ import textwrap
 import types
 from pathlib import Path
 
+import api_reference
+import coverage_table
 import pytest
 
+from batchrules.__main__ import main
 from batchrules._core import registry
+from batchrules._core.chains import Stage
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^( *)```python *\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
+FENCED = re.compile(r"^ *```.*?^ *```", re.MULTILINE | re.DOTALL)
+FOLDERS = ["batchrules", "benchmarks", "csrc", "docs", "examples", "scripts", "tests", ".ci"]
+PATH = re.compile(rf"(?<![\w/.-])(?:{'|'.join(map(re.escape, FOLDERS))})/(?:[\w./-]*[\w/])?")
+FILE_NAME = re.compile(r"`([\w-]+\.(?:py|cpp|h|md|toml))[` ]")
+PLACEHOLDER = re.compile(r"[A-Z]{4,}[\w.]*$")  # as in examples/NAME
 
 
 def run_page(page, module):
@@ -47,3 +56,65 @@ def test_blocks_share_names_and_a_failure_points_at_its_line(tmp_path, module):
     with pytest.raises(ZeroDivisionError) as caught:
         run_page(page, module)
     assert page.read_text().splitlines()[caught.traceback[-1].lineno] == "  1 / x"
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    prose = FENCED.sub("", page.read_text(encoding="utf-8"))
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    targets = re.findall(r"\]\(([^)\s]+)\)", FENCED.sub("", page.read_text(encoding="utf-8")))
+    return [target for target in targets if "://" not in target]
+
+
+def dead_ends(page):
+    """Links, paths from the repository's root, and bare file names, that lead nowhere."""
+    dead = []
+    for link in links(page):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            dead.append(link)
+    text = page.read_text(encoding="utf-8")
+    dead += [path for path in PATH.findall(text) if not (ROOT / PLACEHOLDER.sub("", path)).exists()]
+    for name in FILE_NAME.findall(text):
+        if not (ROOT / name).exists() and not any(any((ROOT / x).rglob(name)) for x in FOLDERS):
+            dead.append(name)
+    return dead
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_and_path_on_a_page_exists(page):
+    assert dead_ends(page) == []
+
+
+def test_a_dead_link_anchor_path_or_file_name_is_found(tmp_path):
+    page = tmp_path / "page.md"
+    good = "# A C++ rule\n[a](#a-c-rule) [b](page.md) `csrc/core/` `examples/NAME` `plumbing.h`\n"
+    page.write_text(good + "[c](no.md) [d](page.md#no) `no.py`\n```sh\npython tests/no.py\n```\n")
+    assert dead_ends(page) == ["no.md", "page.md#no", "tests/no.py", "no.py"]
+
+
+def test_the_readme_links_to_every_page():
+    assert set(PAGES[1:]) - {ROOT / link for link in links(PAGES[0])} == set()
+
+
+def test_the_api_reference_is_current():
+    written = api_reference.PAGE.read_text(encoding="utf-8")
+    assert written == api_reference.page(), "run: python scripts/api_reference.py"
+
+
+def test_the_coverage_table_is_the_sum_of_its_record():
+    """The harness, in testing/test_opinfo.py, checks each line of the record."""
+    assert coverage_table.PAGE.read_text(encoding="utf-8") == coverage_table.page()
+
+
+def test_the_architecture_page_has_every_stage_and_what_explain_prints(capsys):
+    text = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    assert re.findall(r"^\| `(\w+)` \|", text, re.MULTILINE) == [x.name.lower() for x in Stage]
+    command, shown = re.search(r"\$ python -m batchrules (.*?)\n(.*?)```", text, re.DOTALL).groups()
+    main(command.split())
+    assert capsys.readouterr().out == shown

@@ -43,6 +43,10 @@ def vmap(
         randomness: "error" refuses random ops, "different" draws for each example, and "same"
             gives all examples the same draws.
         chunk_size: The most examples to run at once; all of them by default.
+
+    Returns:
+        A function of the batch. Where `func` takes or returns `(*)`, it takes or returns `(B, *)`,
+        with B at the place that `in_dims` or `out_dims` gives.
     """
     if not callable(func):
         raise TypeError(f"{_NAME}: func must be callable, but is of type {type(func).__name__}.")

@@ -19,7 +19,13 @@ _BATCHED = DispatchKeySet(DispatchKey.FuncTorchBatched)
 
 @dataclass(slots=True)
 class Batched:
-    """A rule's view of a tensor argument or result. With no `bdim`, the examples share `value`."""
+    """A rule's view of a tensor argument or result, for B examples of shape `(*)`.
+
+    Args:
+        value: `(*)` with a dim of size B at `bdim`, or just `(*)` if the examples share it.
+        bdim: The batch dim of `value`, or None if the examples share it.
+        batch_size: B, which may be 0. A result need not give it.
+    """
 
     value: Tensor
     bdim: int | None
@@ -37,7 +43,7 @@ class Batched:
         return self.value.dim() - (self.bdim is not None)
 
     def aligned(self, rank: int = 0) -> Tensor:
-        """Ready to broadcast: the batch dim, of size 1 if shared, then size-1 dims up to `rank`."""
+        """`(B, *)`, or `(1, *)` if shared. Size-1 dims before `*` pad an example to `rank`."""
         if self.bdim is None:
             value = self.value.unsqueeze(0)
         else:
@@ -47,12 +53,12 @@ class Batched:
         return value
 
     def front(self, rank: int = 0) -> Tensor:
-        """As `aligned`, with a shared value expanded to the batch size."""
+        """As `aligned`, but always `(B, *)`: a shared value is expanded, without a copy."""
         value = self.aligned(rank)
         return value.expand(self.batch_size, *value.shape[1:]) if self.bdim is None else value
 
     def flat(self) -> Tensor:
-        """One row for each example."""
+        """`(B, n)`, a row of all its n elements for each example."""
         return self.front().reshape(self.batch_size, math.prod(self.shape))
 
 

@@ -32,6 +32,15 @@ def is_composite(name: str) -> bool:
     return has_kernel(name, _COMPOSITE) and not has_kernel(name, "CPU")
 
 
+def argument_types(op: OpOverload) -> list[str]:
+    """Such as "Tensor", "Optional[Tensor]" or "List[int]"."""
+    return [str(argument.type) for argument in op._schema.arguments]
+
+
+def result_types(op: OpOverload) -> list[str]:
+    return [str(result.type) for result in op._schema.returns]
+
+
 def composite_kernel(op: OpOverload) -> Callable[..., Any]:
     """Torch's own definition. Not `op.decompose`, which changes once torch._decomp is imported."""
     key = getattr(torch._C.DispatchKey, _COMPOSITE)

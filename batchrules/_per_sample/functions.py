@@ -45,9 +45,8 @@ def per_sample_grad(
 ) -> Callable[..., Any]:
     """Make a function of `(params, *batch)` that returns each example's gradient.
 
-    The result is shaped like `params`, with the examples in a new dim 0. It is what a loop of
-    ordinary backward passes gives, for any model: the batch is split as by `batchrules.vmap`.
-    Autograd records no graph for it, which saves time and memory.
+    The result is what a loop of ordinary backward passes gives, for any model: the batch is split
+    as by `batchrules.vmap`. Autograd records no graph for it, which saves time and memory.
 
     Args:
         loss_fn: Takes `(params, *example)` and returns a scalar. `params` is a tensor or a pytree
@@ -58,6 +57,10 @@ def per_sample_grad(
         progress: Show a progress bar on stderr.
         has_aux: `loss_fn` returns `(loss, aux)`, where `aux` is a pytree of tensors, and the result
             is `(grads, aux)` with each tensor of `aux` stacked. An empty batch has None for `aux`.
+
+    Returns:
+        A function that takes `params` and a batch of `(B, ...)` tensors. Its result has the
+        structure of `params`, with a `(B, *)` gradient for each parameter of shape `(*)`.
     """
     job = _Job("per_sample_grad", loss_fn, chunk_size, randomness, progress, has_aux)
 
@@ -91,6 +94,11 @@ def clipped_grad(
 
     The other arguments are those of `per_sample_grad`. With `has_aux=True` the result is
     `((grads, norms, losses), aux)`.
+
+    Returns:
+        A function that takes `params` and a batch of `(B, ...)` tensors, and returns a named tuple.
+        `grads` has the structure and shapes of `params`. `norms`, from before clipping, and
+        `losses` are `(B,)`.
     """
     job = _Job("clipped_grad", loss_fn, chunk_size, randomness, progress, has_aux)
     if isinstance(max_norm, bool) or not isinstance(max_norm, numbers.Real):

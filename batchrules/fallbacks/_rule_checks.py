@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
 from batchrules._control_flow.generators import States
-from batchrules._core import transforms
+from batchrules._core import schemas, transforms
 from batchrules._core.plumbing import Batched, Entry, decompose, intercept
 from batchrules.fallbacks._shapes import check_writable, fold_into_dim0, pointwise
 
@@ -20,7 +20,7 @@ def check_fits(op: OpOverload, rule: Entry) -> None:
     function = rule.fn if isinstance(rule, decompose | intercept) else rule
     if not callable(function):
         raise TypeError(f"rule must be a function, decompose(fn) or intercept(fn), not {rule!r}")
-    types = [str(argument.type) for argument in op._schema.arguments]
+    types = schemas.argument_types(op)
     if not isinstance(rule, intercept) and not any("Tensor" in each for each in types):
         raise ValueError(
             f"{op.name()} takes no tensor, so vmap never batches it. Give it intercept(fn)."
@@ -54,12 +54,12 @@ def _problem(op: OpOverload, result: Any, first: Batched) -> str | None:
         if isinstance(value, Tensor) and not transforms.overlaps(value, [first.value]):
             return "returned a new tensor, but must write to its first argument and return that"
         return None
-    expected = len(op._schema.returns)
-    if expected == 1 and result is None and str(op._schema.returns[0].type) == "Tensor":
+    types = schemas.result_types(op)
+    if result is None and types == ["Tensor"]:
         return "returned None. To decline a call, return NotImplemented"
     count = len(result) if isinstance(result, tuple | list) else 1
-    if expected > 1 and count != expected:
-        return f"must return {expected} results, but returned {count}"
+    if len(types) > 1 and count != len(types):
+        return f"must return {len(types)} results, but returned {count}"
     for leaf in pytree.tree_leaves(result):
         value, bdim = (leaf.value, leaf.bdim) if isinstance(leaf, Batched) else (leaf, 0)
         if not isinstance(value, Tensor) or bdim is None:

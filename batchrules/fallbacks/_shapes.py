@@ -47,7 +47,10 @@ def check_writable(op: OpOverload, tensors: Sequence[Batched]) -> None:
 
 
 def pointwise(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    """For an op that broadcasts its tensors and works element by element, in place or not."""
+    """The rule for an op that broadcasts its tensors and works element by element, in place or not.
+
+    The op runs once, on `(B, *)` tensors. Each of its results must have the broadcast shape.
+    """
     tensors = _tensors(args, kwargs)
     check_writable(op, tensors)
     rank = max(tensor.rank for tensor in tensors)
@@ -82,7 +85,10 @@ def matrices(op: OpOverload, first: Batched, *args: Any, **kwargs: Any) -> Any:
 
 
 def fold_into_dim0(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    """For an op whose tensors and results all start with a dim of independent items."""
+    """The rule for an op whose tensors and results all start with a dim of N independent items.
+
+    The op runs once, with each `(B, N, *)` tensor as `(B * N, *)`.
+    """
     first = _tensors(args, kwargs)[0]
     result = _call(op, args, kwargs, lambda tensor: tensor.front().flatten(0, 1))
 

@@ -13,6 +13,9 @@ from batchrules.testing._outcomes import OUTCOMES, Finding, worst
 from batchrules.testing._transforms import TRANSFORMS
 from batchrules.testing._worker import Worker
 
+# For each OpInfo entry, stock's outcomes and ours, in the order of TRANSFORMS.
+Survey = dict[str, tuple[list[str], list[str]]]
+
 
 def ledger(worker: Worker, only: re.Pattern[str], path: Path, write: bool) -> int:
     """Prints how a run differs from the ledger. Returns the exit status."""
@@ -39,21 +42,36 @@ def ledger(worker: Worker, only: re.Pattern[str], path: Path, write: bool) -> in
 
 def coverage(worker: Worker, only: re.Pattern[str]) -> int:
     """Prints a Markdown table of each transform's outcomes, stock beside ours."""
+    outcomes = survey(worker, only)
+    print(f"torch {torch.__version__}, OpInfo entries: {len(outcomes)}, stock -> batchrules\n")
+    print(table(outcomes))
+    return 0
+
+
+def survey(worker: Worker, only: re.Pattern[str]) -> Survey:
+    return {
+        name: (worst_of_each(worker.survey(name, True)), worst_of_each(worker.survey(name, False)))
+        for name in _chosen(worker.names(), only)
+    }
+
+
+def worst_of_each(findings: list[Finding]) -> list[str]:
+    """An outcome for each transform."""
+    return [worst(x.outcome for x in findings if x.transform == each) for each in TRANSFORMS]
+
+
+def table(outcomes: Survey) -> str:
     counts: Counter[tuple[str, str, bool]] = Counter()
-    for name in _chosen(worker.names(), only):
-        for stock in (True, False):
-            findings = worker.survey(name, stock)
-            for transform in TRANSFORMS:
-                outcome = worst(each.outcome for each in findings if each.transform == transform)
+    for sides in outcomes.values():
+        for stock, side in zip((True, False), sides, strict=True):
+            for transform, outcome in zip(TRANSFORMS, side, strict=True):
                 counts.update([(transform, outcome, stock), ("all", outcome, stock)])
     columns = [*OUTCOMES[1:], OUTCOMES[0]]
-    entries = sum(counts["vmap", outcome, True] for outcome in OUTCOMES)
-    print(f"torch {torch.__version__}, OpInfo entries: {entries}, stock -> batchrules\n")
-    print(f"| transform | {' | '.join(columns)} |\n|---{'|---:' * len(columns)}|")
+    lines = [f"| transform | {' | '.join(columns)} |", f"|---{'|---:' * len(columns)}|"]
     for row in (*TRANSFORMS, "all"):
         cells = (f"{counts[row, name, True]} -> {counts[row, name, False]}" for name in columns)
-        print(f"| {row} | {' | '.join(cells)} |")
-    return 0
+        lines.append(f"| {row} | {' | '.join(cells)} |")
+    return "\n".join(lines)
 
 
 def _chosen(names: list[str], only: re.Pattern[str]) -> Iterable[str]:

@@ -179,10 +179,14 @@ def _comparable(tensor: Tensor) -> Tensor:
 def assert_vmap_matches_loop(fn: Callable[..., Any], *args: Any) -> None:
     """Check that vmap over `fn` equals a loop over stock torch, and that no op falls back.
 
-    `args` are one example, and every tensor in them is batched, with rows that differ as far as
-    `fn` accepts. The checks cover `vmap`, `vmap(vjp)`, `jacrev` and `vmap(jvp)`, each with every
-    mix of batched arguments, batch dims away from the front, nested vmap, and batch sizes 0 and 1.
-    A transform that the loop cannot run is skipped. A failure raises `AssertionError`.
+    The checks cover `vmap`, `vmap(vjp)`, `jacrev` and `vmap(jvp)`, each with every mix of batched
+    arguments, batch dims away from the front, nested vmap, and batch sizes 0 and 1. A transform
+    that the loop cannot run is skipped. A failure raises `AssertionError`.
+
+    Args:
+        fn: Takes one example, and returns a tensor or a pytree of tensors.
+        *args: One example, with no batch dim. Each `(*)` tensor in them is made into a `(B, *)`
+            batch, whose rows differ as far as `fn` accepts.
     """
     __tracebackhide__ = True
     with registry.disabled(), warnings.catch_warnings():

@@ -1,12 +1,16 @@
 """The harness: one test for each OpInfo entry. Run one with `-k "entry[take]"`."""
 
+import coverage_table
 import pytest
+import torch
 
 from batchrules.testing._ledger import UNEXPLAINED, Ledger
 from batchrules.testing._transforms import TRANSFORMS
 from batchrules.testing._worker import Worker
 
 LEDGER = Ledger.load()
+COVERAGE = coverage_table.recorded()
+HAS_TABLE = torch.__version__.startswith(coverage_table.TORCH)
 with Worker() as _worker:
     NAMES = _worker.names()
 
@@ -14,8 +18,17 @@ with Worker() as _worker:
 @pytest.mark.parametrize("name", NAMES)
 def test_entry(worker, name):
     """It equals the loop, falls back nowhere, and dispatches no more ops as the batch grows."""
-    if changes := LEDGER.changes(name, worker.check(name)):
+    findings = worker.check(name)
+    if changes := LEDGER.changes(name, findings):
         pytest.fail("\n".join(["The results differ from the ledger:", *changes]), pytrace=False)
+    if HAS_TABLE:
+        advice = f"run: python scripts/coverage_table.py --only '^{name}$'"
+        assert coverage_table.surveyed(findings) == COVERAGE[name][1], advice
+
+
+@pytest.mark.skipif(not HAS_TABLE, reason="the table is for one version of torch")
+def test_the_coverage_table_counts_every_entry():
+    assert sorted(COVERAGE) == NAMES
 
 
 def test_the_ledger_names_only_opinfo_entries():

@@ -24,6 +24,21 @@ def ctc_loss(
     Stock's gradient has an extra `exp(log_probs)`, which only a `log_softmax` cancels. Here
     `log_probs` may be any scores: shifted by a label prior, or not normalised at all. It works
     inside and outside transforms, with the rules on or off.
+
+    Args:
+        log_probs: `(T, N, C)`, or `(T, C)` for one utterance.
+        targets: `(N, S)`, padded with anything, or all N targets end to end in one dim.
+        input_lengths: `(N,)`, or a sequence of N lengths, each at most T. One utterance may have a
+            single number.
+        target_lengths: Likewise, each at most S.
+        blank: The blank's class, in `[0, C)`.
+        reduction: `"none"`, `"sum"`, or `"mean"`, which first divides each loss by the length of
+            its target.
+        zero_infinity: Give 0, not inf, as the loss of a target that no alignment fits.
+
+    Returns:
+        The loss, `()`, or `(N,)` with `reduction="none"` and `(T, N, C)` input. It is float64 if
+        `log_probs` is, and otherwise float32.
     """
     if reduction not in _REDUCTIONS:
         raise ValueError(f"ctc_loss: reduction must be 'none', 'mean' or 'sum', not {reduction!r}")
@@ -58,7 +73,11 @@ def _as_tensor(lengths: Lengths, device: torch.device) -> Tensor:
 
 
 class CTCLoss(nn.CTCLoss):
-    """As `torch.nn.CTCLoss`, but with the true derivative. See `batchrules.ctc_loss`."""
+    """As `torch.nn.CTCLoss`, but with the true derivative.
+
+    Call it with `(log_probs, targets, input_lengths, target_lengths)`. `batchrules.ctc_loss` gives
+    their shapes and the meaning of the options.
+    """
 
     def forward(
         self, log_probs: Tensor, targets: Tensor, input_lengths: Lengths, target_lengths: Lengths
