@@ -103,8 +103,9 @@ def depends_on_inputs(tensor: Tensor) -> bool:
 
 
 def inside_level(tensor: Tensor, level: int) -> Tensor:
-    """The tensor without the wrappers of the transforms that are inside `level`."""
-    while _functorch.maybe_get_level(tensor) > level:
+    """The tensor without the wrappers of the transforms that are inside `level`, or have ended."""
+    has_ended = _C._functorch.is_dead_tensor_wrapper
+    while _functorch.maybe_get_level(tensor) > level or has_ended(tensor):
         if _functorch.is_functionaltensor(tensor):
             torch._sync(tensor)
         tensor = _functorch.get_unwrapped(tensor)

@@ -189,6 +189,17 @@ def test_a_batch_rule_takes_lists_and_returns_several_results():
     assert calls
 
 
+def test_a_composite_backward_op_gets_what_a_finished_vjp_saved():
+    f = lambda x: torch.fake_quantize_per_tensor_affine(x, 0.1, 0, -8, 7)
+    name = "aten::fake_quantize_per_tensor_affine"
+    with (
+        register(name, pointwise),
+        register(f"{name}_cachemask", pointwise),
+        register(f"{name}_cachemask_backward", lambda op, g, mask: op(g.front(), mask.front())),
+    ):
+        assert_vmap_matches_loop(f, torch.tensor([0.3, 0.7, -0.8, 2.0]))
+
+
 def test_a_batch_rule_works_in_place():
     calls, x = [], torch.randn(3, dtype=torch.float64)
     with register(aten.mul_.Tensor, counting(pointwise, calls)):
