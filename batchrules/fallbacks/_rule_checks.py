@@ -12,7 +12,8 @@ from torch.utils import _pytree as pytree
 from batchrules._control_flow.generators import States
 from batchrules._core import schemas, transforms
 from batchrules._core.plumbing import Batched, Entry, decompose, intercept
-from batchrules.fallbacks._shapes import check_writable, fold_into_dim0, pointwise
+from batchrules.fallbacks._generic import fold_into_dim0, pointwise
+from batchrules.fallbacks._in_place import check_writable
 
 
 def check_fits(op: OpOverload, rule: Entry) -> None:

@@ -38,7 +38,7 @@ bool autocast_first(const c10::OperatorHandle& op, Stack& stack) {
   return true;
 }
 
-// For ops that stock batches as matrix products. If autocast has no kernel for the op itself, it is
+// For ops that are batched as matrix products. If autocast has no kernel for the op itself, it is
 // turned off, or it would narrow those products.
 bool autocast_first_or_never(const c10::OperatorHandle& op, Stack& stack) {
   const auto key = autocast_key(op, stack);
@@ -72,7 +72,8 @@ constexpr const char* kAutocastOps =
 const Family family("autocast",
                     {
                         intercept<autocast_first>(kAutocastOps, {Stage::kAutocast}),
-                        intercept<autocast_first_or_never>("addmv dot mv vdot", {Stage::kAutocast}),
+                        intercept<autocast_first_or_never>("addmv convolution_backward dot mv vdot",
+                                                           {Stage::kAutocast}),
                     });
 
 }  // namespace
