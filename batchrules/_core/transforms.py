@@ -55,9 +55,10 @@ def unwrap(tensor: Tensor) -> tuple[Tensor, list[int]]:
 
 
 def inside_level(tensor: Tensor, level: int) -> Tensor:
-    """The tensor without the wrappers of the transforms that are inside `level`."""
+    """The tensor without the wrappers of the transforms that are inside `level`, or have ended."""
     wrappers = _wrappers(tensor, True)
-    while _functorch.maybe_get_level(tensor) > level:
+    has_ended = _C._functorch.is_dead_tensor_wrapper
+    while _functorch.maybe_get_level(tensor) > level or has_ended(tensor):
         _, tensor = next(wrappers)
     return tensor
 
