@@ -118,7 +118,9 @@ def layers(batch: int) -> dict[str, Case]:
         "conv2d, float64": per_sample(
             lambda x, w: F.conv2d(x, w.double(), padding=1), (16, 16, 3, 3), x(16, 16, 16).double()
         ),
-        "conv2d, tall": per_sample(partial(F.conv2d, stride=2), (8, 1, 21, 11), x(1, 80, 100)),
+        "conv2d, tall": per_sample(
+            partial(F.conv2d, stride=2, padding=(20, 5)), (32, 1, 41, 11), x(1, 80, 50)
+        ),
         "conv2d, depthwise": per_sample(
             partial(F.conv2d, padding=3, groups=16), (16, 1, 7, 7), x(16, 14, 14)
         ),

@@ -12,7 +12,7 @@ from batchrules._core.plumbing import Batched, decompose, intercept
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._dims import fold, unfold
 
-# Thresholds. The cases in quotes are in benchmarks/layer_cases.py.
+# Thresholds. The cases in quotes, in benchmarks/layer_cases.py, measure them.
 # oneDNN's depthwise kernels are slow with more padding or more taps in a row: "conv1d, depthwise".
 _MAX_DEPTHWISE_PADDING = 3
 _MAX_DEPTHWISE_TAPS = 3
