@@ -168,3 +168,11 @@ def opaque_tensor(cls: Any, like: Tensor) -> Any:
 def depends_on_inputs(tensor: Tensor) -> bool:
     """Whether it depends on the inputs of the innermost transform, a `grad` or a `vjp`."""
     return _functorch.maybe_get_level(tensor) == current_level() and tensor.requires_grad
+
+
+def share_memory(first: Tensor, second: Tensor) -> bool:
+    """For plain tensors: whether they have one storage."""
+    return bool(_C._is_alias_of(first, second))
+
+
+without_autocast = _C._DisableAutocast

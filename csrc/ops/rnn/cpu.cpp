@@ -9,6 +9,10 @@
 namespace batchrules::rnn {
 namespace {
 
+// In multiply-adds: the least work that repays waking a thread, and the cost of a gate's sigmoid or
+// tanh. Timed by `benchmarks/recurrent.py --threads 2`.
+constexpr int64_t kWorkPerThread = 1 << 18, kWorkPerActivation = 32;
+
 template <class T>
 class Fused {
  public:
@@ -73,6 +77,7 @@ class Fused {
       const int64_t at = bias == kBih ? 0 : layout_.hidden_deltas_at();
       if (layer_.mask[bias]) grads[bias].view({sums.size(0), G}).copy_(sums.narrow(1, at, G));
     }
+    grads.push_back(deltas);
     return grads;
   }
 
@@ -113,11 +118,10 @@ class Fused {
 
   template <class Data>
   void run(const Data& data) const {
-    constexpr int64_t kWorthAThread = 1 << 18;  // multiply-adds
     const Tensor w_hh = operand(kWhh), w_hr = operand(kWhr);
     const Recurrence<T> recurrence{layout_, extent_, layer_.reverse, read(w_hh), read(w_hr)};
-    const int64_t work = extent_.steps * layout_.gates() * (layout_.output() + 32);
-    at::parallel_for(0, extent_.sequences(), kWorthAThread / work + 1,
+    const int64_t work = extent_.steps * layout_.gates() * (layout_.output() + kWorkPerActivation);
+    at::parallel_for(0, extent_.sequences(), kWorkPerThread / work + 1,
                      [&](int64_t begin, int64_t end) { recurrence.run(data, begin, end); });
   }
 
@@ -143,7 +147,7 @@ std::vector<Tensor> on_cpu(const Layer& layer) {
     if (tensor.defined()) tensor = tensor.to(at::kFloat);
   }
   auto results = fused<float>(widened);
-  for (Tensor& result : results) result = result.to(dtype);
+  for (size_t i = 0; i < std::min(results.size(), kDeltas); ++i) results[i] = results[i].to(dtype);
   return results;
 }
 
