@@ -26,7 +26,7 @@ IValue map_tensors(const IValue& value, c10::function_ref<Tensor(const Tensor&)>
 }
 
 // One example of an argument, filled with a number. A shared tensor is copied, as the op may write
-// to them.
+// to it.
 Tensor dummy_example(const Batched& arg, int fill) {
   if (!arg.bdim) return arg.value.detach().clone();
   SymDimVector sizes(arg.value.sym_sizes());
