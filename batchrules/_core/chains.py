@@ -7,13 +7,13 @@ to the next, and at last to torch's own kernel.
 import enum
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch._ops import OpOverload
 
 from batchrules._core import native, plumbing, schemas
-from batchrules._core.plumbing import Entry, decompose, intercept
+from batchrules._core.plumbing import Entry, decompose, intercept, only_if
 
 # The dispatch keys at which links sit.
 BEFORE_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
@@ -57,6 +57,7 @@ class Link:
     file: str
     # At each dispatch key, a Python function of the op's arguments, or the number of a C++ link.
     kernels: Mapping[str, Callable[..., Any] | int]
+    condition: only_if | None = None
 
     @property
     def language(self) -> str:
@@ -87,8 +88,10 @@ def native_links() -> list[Link]:
     ]
 
 
-def python_links(op: OpOverload, rule: Entry, family: str, file: str) -> list[Link]:
+def python_links(op: OpOverload, rule: Entry | only_if, family: str, file: str) -> list[Link]:
     """For one line of a family's table."""
+    if isinstance(rule, only_if):
+        return [replace(x, condition=rule) for x in python_links(op, rule.rule, family, file)]
     if isinstance(rule, intercept):
         run = plumbing.declining_own_calls(rule.fn)
         stages = [Stage.INTERCEPT, Stage.FORWARD_MODE][: 1 + isinstance(rule, also_linearized)]

@@ -16,6 +16,9 @@ _links = _function("links", _Text)
 _open_slot = _function("open_slot", _Text, _Text, _Text, ctypes.POINTER(_Pointer))
 _install_link = _function("install_link", _Text, _Pointer, ctypes.c_int64)
 _install_gate = _function("install_gate", _Text, _Pointer, ctypes.c_bool)
+_install_filter = _function(
+    "install_filter", _Text, _Pointer, ctypes.c_uint64, ctypes.c_int64, ctypes.c_bool
+)
 _close_slot = _function("close_slot", None, _Pointer)
 
 # How often csrc/rules/values.cpp has found that the examples agree, on this thread.
@@ -47,6 +50,10 @@ class Slot:
     def install_gate(self, only_if_traced: bool) -> None:
         """Lets only calls in forward mode reach what has been installed since this was made."""
         _check(_install_gate(self._slot, only_if_traced))
+
+    def install_filter(self, any_of: list[int], min_elements: int, vmapped: bool) -> None:
+        """Likewise for calls that meet the condition of an `only_if`, with arguments by number."""
+        _check(_install_filter(self._slot, sum(1 << i for i in any_of), min_elements, vmapped))
 
     def close(self) -> None:
         _close_slot(self._slot)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet, _ExcludeDispatchKeyGuard, _functorch
 from torch._ops import OpOverload
+from torch.overrides import TorchFunctionMode
 
 from batchrules._core.transforms import inside_level
 
@@ -89,6 +90,19 @@ class intercept:
 Entry = Callable[..., Any] | decompose | intercept
 
 
+@dataclass(frozen=True)
+class only_if:
+    """A rule for some calls. C++ takes the others past it, which spares them Python's fixed cost.
+
+    A call must meet every condition that is given.
+    """
+
+    rule: Entry
+    any_of: tuple[str, ...] = ()  # one of these arguments is a batched tensor, or not 0.0 or False
+    min_elements: int = 0  # some tensor is this large, with all its examples
+    vmapped: bool = False  # a vmap is active, even with other transforms inside it
+
+
 def install(
     library: torch.library.Library, op: OpOverload, key: str, run: Callable[..., Any]
 ) -> None:
@@ -100,10 +114,32 @@ def install(
     def kernel(keys: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         # The dispatcher drops trailing arguments that equal their defaults.
         positional, keyword = _defaults(op)
-        result = run(*args, *positional[len(args) :], **(keyword | kwargs))
+        if torch._C._is_tracing():
+            with _PlainSizes():
+                result = run(*args, *positional[len(args) :], **(keyword | kwargs))
+        else:
+            result = run(*args, *positional[len(args) :], **(keyword | kwargs))
         return following.call_boxed(keys, *args, **kwargs) if result is NotImplemented else result
 
     library.impl(op, kernel, key, with_keyset=True, allow_override=True)
+
+
+class _PlainSizes(TorchFunctionMode):
+    """Under `jit.trace` a size is a traced tensor, and asking a wrapper for one raises. In this
+    block sizes are numbers, as they are to a rule in C++.
+    """
+
+    _QUESTIONS = (Tensor.shape.__get__, Tensor.size, Tensor.numel, Tensor.__len__)  # type: ignore[attr-defined]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in self._QUESTIONS:
+            return func(*args, **kwargs or {})
+        state = torch._C._get_tracing_state()
+        torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+        try:
+            return func(*args, **kwargs or {})
+        finally:
+            torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
 class _Running(threading.local):

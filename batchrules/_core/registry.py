@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 import torch.compiler.config
+from torch._functorch.vmap import lazy_load_decompositions
 
 from batchrules._build import loader
 from batchrules._core import native, plumbing, schemas
@@ -40,14 +41,18 @@ class _Installed:
 
     def _install(self, op: torch._ops.OpOverload, link: Link) -> None:
         for key, kernel in link.kernels.items():
-            gate = self._slot(link.op, key) if link.stage == Stage.FORWARD_MODE else None
+            gated = link.condition or link.stage == Stage.FORWARD_MODE
+            gate = self._slot(link.op, key) if gated else None
             if isinstance(kernel, int):
                 self._slot(link.op, key).install_link(kernel)
             else:
                 if op.namespace not in self._libraries:
                     self._libraries[op.namespace] = torch.library.Library(op.namespace, "IMPL")
                 plumbing.install(self._libraries[op.namespace], op, key, kernel)
-            if gate:
+            if gate and (when := link.condition):
+                any_of = [schemas.argument_position(op, name) for name in when.any_of]
+                gate.install_filter(any_of, when.min_elements, when.vmapped)
+            elif gate:
                 gate.install_gate(only_if_traced=not isinstance(kernel, int))
 
     def _slot(self, op: str, key: str) -> native.Slot:
@@ -74,6 +79,9 @@ def _is_permanent(link: Link) -> bool:
     """Direct calls and exported programs need the rules of our own ops with the rules off too."""
     return link.op.startswith(("batchrules::", "_batchrules::")) and link.language == "C++"
 
+
+# Left to itself, torch installs these rules during the first vmap, on top of ours.
+lazy_load_decompositions()
 
 _lock = threading.RLock()
 _links = native_links()  # among those of one op and stage, the first is met first

@@ -100,6 +100,11 @@ def is_constant(*tensors: Tensor) -> bool:
     )
 
 
+def may_need_gradient(tensor: Tensor) -> bool:
+    """Whether it requires grad under any transform, or outside them all."""
+    return tensor.requires_grad or any(inner.requires_grad for _, inner in _wrappers(tensor, False))
+
+
 def is_readable(tensor: Tensor) -> bool:
     """Whether Python can branch on its values without waiting for a device or breaking a trace."""
     return tensor.is_cpu and not _C._len_torch_dispatch_stack()

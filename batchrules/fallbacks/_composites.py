@@ -5,8 +5,7 @@ from typing import Any
 
 from torch._ops import OpOverload
 
-from batchrules._core import transforms
-from batchrules._core.plumbing import decompose, intercept
+from batchrules._core.plumbing import decompose, intercept, only_if
 from batchrules._core.schemas import composite_kernel
 
 
@@ -15,13 +14,9 @@ def composites(*ops: OpOverload) -> dict[OpOverload, decompose]:
     return {op: decompose(composite_kernel(op)) for op in ops}
 
 
-def under_vmap(fn: Callable[..., Any]) -> intercept:
+def under_vmap(fn: Callable[..., Any]) -> only_if:
     """Replaces a composite op whose own definition vmap cannot run.
 
     `fn` runs under `vmap(grad(f))` too, but not where no vmap is active.
     """
-
-    def redefined(*args: Any, **kwargs: Any) -> Any:
-        return fn(*args, **kwargs) if transforms.is_vmapped() else NotImplemented
-
-    return intercept(redefined)
+    return only_if(intercept(fn), vmapped=True)

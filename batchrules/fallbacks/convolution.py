@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import Batched, decompose, intercept
+from batchrules._core.plumbing import Batched, decompose, intercept, only_if
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._dims import fold, unfold
 
@@ -28,6 +28,10 @@ _GROUPED_DATA_COST_PERCENT = 80
 _FLOAT64_ALLOWANCE = 10
 # From this height, the rows of a kernel on one channel are best made channels: "conv2d, tall".
 _MIN_TALL_KERNEL = 11
+# That copies the input once for each row, which few filters do not repay: "conv2d, one tall filter".
+_MIN_TALL_FILTERS = 16
+# Below this many elements in the largest tensor, stock's fixed cost is lower: "conv2d, small".
+_MIN_ELEMENTS = 1 << 14
 
 _CHANNEL_BLOCK = 16  # oneDNN's grouped kernel needs a multiple of this many channels
 
@@ -170,6 +174,7 @@ def _weight_grads(grad: Batched, x: Batched, weight: Batched, geometry: Geometry
         and not geometry.transposed
         and geometry.dilation == [1, 1]
         and kernel[0] >= _MIN_TALL_KERNEL
+        and weight.shape[0] >= _MIN_TALL_FILTERS
     ):
         return _by_rows(grad.front(), x.front(), kernel, geometry)
     return _by_groups(grad.front(), x.front(), weight.shape, geometry)
@@ -214,8 +219,8 @@ def conv_tbc_backward(
 
 
 RULES = {
-    aten.convolution.default: convolution,
-    aten.convolution_backward.default: convolution_backward,
+    aten.convolution.default: only_if(convolution, min_elements=_MIN_ELEMENTS),
+    aten.convolution_backward.default: only_if(convolution_backward, min_elements=_MIN_ELEMENTS),
     aten.conv_tbc.default: intercept(conv_tbc),  # its own backward accumulates in place
     aten.conv_tbc_backward.default: decompose(conv_tbc_backward),
 }

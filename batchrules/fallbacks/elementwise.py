@@ -13,7 +13,9 @@ from batchrules.fallbacks._generic import leading_dims, pointwise
 from batchrules.fallbacks._in_place import through_copy
 
 
-def copy(op: OpOverload, self: Batched, src: Batched, non_blocking: bool) -> Any:
+def copy(op: OpOverload, self: Batched, src: Batched | complex, non_blocking: bool) -> Any:
+    if not isinstance(src, Batched):  # from `copy_(3.0)`, under functionalize
+        return self.front().clone().copy_(src)  # type: ignore[arg-type]
     if src.rank > self.rank:
         return NotImplemented
     return op(self.front(), src.aligned(self.rank), non_blocking)

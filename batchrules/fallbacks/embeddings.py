@@ -1,6 +1,5 @@
 """`embedding` and `embedding_bag`. Batched tables become one, and the indices move to match."""
 
-import contextlib
 from typing import Any
 
 import torch
@@ -61,11 +60,9 @@ def embedding(
 ) -> Any:
     if not _is_lookup(table, indices):
         return NotImplemented
-    if table.bdim is None and not by_freq:
-        with contextlib.suppress(IndexError):  # the check below has a clearer message
-            return op(table.value, indices.front(), padding, False, sparse)
     require_range(indices, 0, table.shape[0], "embedding: input")
-    found = _look_up(table, indices.flat(), padding, by_freq, sparse)
+    by_freq = by_freq and not is_constant(table.value)  # it changes only the gradient
+    found = _look_up(table, indices.flat().contiguous(), padding, by_freq, sparse)
     return found.view(table.batch_size, *indices.shape, table.shape[1])
 
 

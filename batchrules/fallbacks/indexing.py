@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import Batched, decompose, intercept
+from batchrules._core.plumbing import Batched, decompose, intercept, only_if
+from batchrules._core.transforms import may_need_gradient
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require_range
-from batchrules.fallbacks._composites import composites, under_vmap
+from batchrules.fallbacks._composites import composites
 from batchrules.fallbacks._dims import shifted
 from batchrules.fallbacks._generic import along_dim
 from batchrules.fallbacks._in_place import check_writable, through_copy
@@ -22,6 +23,8 @@ from batchrules.fallbacks._promotion import result_type
 _MIN_SLICE_ELEMENTS = 32
 # Up to this many test elements, comparing with each beats sorting them: "isin, few".
 _MAX_TESTS_TO_COMPARE = 16
+# From this many elements for each index, a strided tensor is not worth flattening: "put_, strided".
+_MIN_SPARSITY = 8
 
 
 def _flat_places(index: Batched, size: int) -> Tensor:
@@ -30,12 +33,31 @@ def _flat_places(index: Batched, size: int) -> Tensor:
     return places.add(places < 0, alpha=size).expand(index.batch_size, -1)
 
 
+def _coordinates(self: Batched, index: Batched) -> tuple[Tensor, ...]:
+    """Indices into `self.front()`, each (batch, count), of the elements at valid flat places."""
+    places, coordinates = index.flat(), []
+    for size in reversed(self.shape[1:]):
+        coordinates.append(places.remainder(size))
+        places = places.div(size, rounding_mode="floor")
+    examples = torch.arange(self.batch_size, device=places.device).unsqueeze(1)
+    return examples, places, *reversed(coordinates)
+
+
+def _is_sparse_access(self: Batched, index: Batched) -> bool:
+    """Whether to index each dim, as flattening the examples would copy far more than is used."""
+    size, count = math.prod(self.shape), math.prod(index.shape)
+    return self.rank > 1 and size > _MIN_SPARSITY * count and not self.front().is_contiguous()
+
+
 def take(op: OpOverload, self: Batched, index: Batched) -> Any:
     if self.bdim is None:
         return Batched(op(self.value, index.value), index.bdim)
     if index.value.dtype != torch.long:
         return NotImplemented
     size = math.prod(self.shape)
+    if _is_sparse_access(self, index):
+        require_range(index, -size, size, "take: index")
+        return self.front()[_coordinates(self, index)].reshape(self.batch_size, *index.shape)
     try:
         taken = self.flat().gather(1, _flat_places(index, size))
     except RuntimeError:
@@ -50,6 +72,8 @@ def put_(op: OpOverload, self: Batched, index: Batched, source: Batched, accumul
     if index.value.dtype != torch.long or math.prod(index.shape) != math.prod(source.shape):
         return NotImplemented
     require_range(index, -size, size, "put_: index")  # before anything is written
+    if _is_sparse_access(self, index) and source.value.dtype == self.value.dtype:
+        return self.front().index_put_(_coordinates(self, index), source.flat(), accumulate)
     target, scatter_ = self.front(), Tensor.scatter_add_ if accumulate else Tensor.scatter_
     contiguous = target.contiguous()
     scatter_(contiguous.view(self.batch_size, size), 1, _flat_places(index, size), source.flat())
@@ -176,18 +200,37 @@ def index_fill(scatter: OpOverload) -> Callable[..., Any]:
     return rule
 
 
-def index_fill_by_mask(masked_fill: Callable[..., Tensor]) -> intercept:
-    """For a tensor value. Stock's gradient takes the unique indices, whose count varies."""
+def index_fill_by_tensor(in_place: bool) -> only_if:
+    """For a tensor value, where the examples do not share both it and the index."""
 
     def fn(self: Tensor, dim: int, index: Tensor, value: Tensor) -> Any:
         if value.dim():
             return NotImplemented
         dim = shifted(dim, self.dim()) - 1
         sizes = [size if d == dim else 1 for d, size in enumerate(self.shape)]
-        mask = torch.zeros(sizes, dtype=torch.bool, device=self.device)
-        return masked_fill(self, mask.index_fill(dim, index, True), value)
+        if in_place and _can_scatter(self, index, value):
+            size, places = self.shape[dim], index.flatten()
+            require_range(places, -size, size, "index_fill: index")
+            places = places.remainder(size).view([-1 if d == dim else 1 for d in range(self.dim())])
+            places = places.expand(*self.shape[:dim], -1, *self.shape[dim + 1 :])
+            return self.scatter_(dim, places, value.expand_as(places))
+        # Stock's gradient takes the unique indices, whose count varies. A mask needs no such count.
+        mask = torch.zeros(sizes, dtype=torch.bool, device=self.device).index_fill(dim, index, True)
+        if in_place:
+            return self.masked_fill_(mask, value)
+        # masked_fill makes its result contiguous, and index_fill keeps the order of `self`.
+        order = sorted(range(self.dim()), key=lambda d: -self.stride(d))
+        filled = self.permute(order).masked_fill(mask.permute(order), value)
+        return filled.movedim(tuple(range(self.dim())), tuple(order))
 
-    return under_vmap(fn)
+    return only_if(intercept(fn), any_of=("index", "value"))
+
+
+def _can_scatter(self: Tensor, index: Tensor, value: Tensor) -> bool:
+    """A scatter touches only what it fills, but gives a repeated index its gradient twice."""
+    well_formed = index.dim() <= 1 and index.dtype == torch.long and value.dtype == self.dtype
+    plain = self.dim() > 0 and 0 not in self.shape and value.device == self.device
+    return well_formed and plain and not may_need_gradient(value)
 
 
 RULES = {
@@ -198,8 +241,8 @@ RULES = {
     aten.index_copy_.default: by_slices(aten.scatter_.src),
     aten.index_fill.int_Scalar: index_fill(aten.scatter.value),
     aten.index_fill_.int_Scalar: index_fill(aten.scatter_.value),
-    aten.index_fill.int_Tensor: index_fill_by_mask(Tensor.masked_fill),
-    aten.index_fill_.int_Tensor: index_fill_by_mask(Tensor.masked_fill_),
+    aten.index_fill.int_Tensor: index_fill_by_tensor(in_place=False),
+    aten.index_fill_.int_Tensor: index_fill_by_tensor(in_place=True),
     aten.index_reduce.default: by_slices(aten.scatter_reduce.two),
     aten.index_reduce_.default: by_slices(aten.scatter_reduce_.two),
     aten.scatter_.reduce: along_dim,

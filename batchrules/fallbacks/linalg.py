@@ -152,7 +152,12 @@ def pdist(op: OpOverload, self: Batched, p: float) -> Any:
         return NotImplemented
     points, (i, j) = self.front(), _pairs(self)
     distances = aten._cdist_forward.default(points, points, p, _EXACT)
-    return distances.flatten(1).index_select(1, i * self.shape[0] + j)
+    distances = distances.flatten(1).index_select(1, i * self.shape[0] + j)
+    if p not in (0, torch.inf):
+        return distances
+    # For these norms cdist skips a difference that is NaN, and pdist does not.
+    differences = points.detach().index_select(1, i) - points.detach().index_select(1, j)
+    return distances.masked_fill(differences.abs().sum(2).isnan(), torch.nan)
 
 
 def pdist_backward(

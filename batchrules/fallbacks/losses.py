@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import Batched, intercept
+from batchrules._core.plumbing import Batched, intercept, only_if
 from batchrules._core.transforms import batch_levels
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require_range
@@ -187,5 +187,5 @@ RULES = {
     aten.multi_margin_loss_backward.default: multi_margin_backward,
     aten.multilabel_margin_loss_forward.default: multilabel_margin,
     aten.multilabel_margin_loss_backward.default: multilabel_margin_backward,
-    aten.cross_entropy_loss.default: intercept(smoothed_cross_entropy),
+    aten.cross_entropy_loss.default: only_if(intercept(smoothed_cross_entropy), any_of=("label_smoothing",), vmapped=True),
 }

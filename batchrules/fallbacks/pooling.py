@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import Batched, intercept
+from batchrules._core.plumbing import Batched, intercept, only_if
 from batchrules._core.transforms import is_constant
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require_range
@@ -16,6 +16,8 @@ from batchrules.fallbacks._composites import under_vmap
 # From this many channels, pooling in channels-last order pays for its two copies. See "max_pool2d"
 # in benchmarks/layer_cases.py.
 _MIN_CHANNELS = 8
+# Likewise from this many elements in the batch: "max_pool2d, small" in benchmarks/overhead_cases.py.
+_MIN_ELEMENTS = 1 << 14
 
 
 def max_pool(op: OpOverload, x: Batched, *options: Any) -> Any:
@@ -36,7 +38,7 @@ def max_pool(op: OpOverload, x: Batched, *options: Any) -> Any:
     return tuple(each.contiguous().view(*leading, *each.shape[2:]) for each in results)
 
 
-def adaptive_mean(dims: int) -> intercept:
+def adaptive_mean(dims: int) -> only_if:
     """On channels-last input, torch's global pooling sets the strides of its result in place."""
 
     def fn(x: Tensor, size: list[int]) -> Any:
@@ -99,8 +101,8 @@ RULES = {
     aten.adaptive_avg_pool1d.default: adaptive_mean(1),
     aten.adaptive_avg_pool2d.default: adaptive_mean(2),
     aten.adaptive_avg_pool3d.default: adaptive_mean(3),
-    aten.max_pool2d_with_indices.default: max_pool,
-    aten.max_pool3d_with_indices.default: max_pool,
+    aten.max_pool2d_with_indices.default: only_if(max_pool, min_elements=_MIN_ELEMENTS),
+    aten.max_pool3d_with_indices.default: only_if(max_pool, min_elements=_MIN_ELEMENTS),
     aten.fractional_max_pool2d.default: fractional,
     aten.fractional_max_pool3d.default: fractional,
     aten.fractional_max_pool2d_backward.default: fractional_backward,

@@ -89,10 +89,10 @@ def encoder_layer(
 
     blocks = (attend, norm1_weight, norm1_bias), (feed_forward, norm2_weight, norm2_bias)
     for block, weight, bias in blocks:
-        if norm_first:
-            x = x + block(F.layer_norm(x, (width,), weight, bias, eps))
-        else:
-            x = F.layer_norm(x + block(x), (width,), weight, bias, eps)
+        change = block(F.layer_norm(x, (width,), weight, bias, eps) if norm_first else x)
+        x = (x + change).to(change.dtype)  # the op adds into `change`, which autocast narrows
+        if not norm_first:
+            x = F.layer_norm(x, (width,), weight, bias, eps)
     return x
 
 

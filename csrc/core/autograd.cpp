@@ -2,6 +2,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/autograd/functions/utils.h>
+#include <torch/csrc/dynamo/compiled_autograd.h>
 
 #include <algorithm>
 #include <mutex>
@@ -10,11 +11,28 @@
 namespace batchrules {
 namespace {
 
+namespace compiled = torch::dynamo::autograd;
 using at::Tensor;
 using torch::autograd::SavedVariable;
 using torch::autograd::variable_list;
 
 constexpr uint64_t kForwardLevel = 0;  // torch has one; transforms nest by wrapping instead
+
+variable_list pull_back(const Derivatives& derivatives, const Call& call,
+                        const variable_list& grads, const std::vector<bool>& needed) {
+  variable_list result;
+  if (std::ranges::any_of(grads, &Tensor::defined)) result = derivatives.vjp(call, grads, needed);
+  result.resize(call.args.size());
+  return result;
+}
+
+// The call from its constants and its tensors, which are undefined where a constant belongs.
+Call joined(std::vector<c10::IValue> constants, const variable_list& args, variable_list outputs) {
+  for (size_t i = 0; i < args.size(); ++i) {
+    if (args[i].defined()) constants[i] = args[i];
+  }
+  return {std::move(constants), std::move(outputs)};
+}
 
 // Has one edge for each argument and one input for each output, differentiable or not.
 struct Backward final : torch::autograd::Node {
@@ -39,20 +57,57 @@ struct Backward final : torch::autograd::Node {
 
   variable_list apply(variable_list&& grads) override {
     const std::lock_guard lock(mutex_);
-    Call call{constants, {}, static_cast<int64_t>(sequence_nr())};
-    std::vector<bool> needed;
-    for (size_t i = 0; i < args.size(); ++i) {
-      if (Tensor arg = args[i].unpack(); arg.defined()) call.args[i] = std::move(arg);
-      needed.push_back(task_should_compute_output(i));
-    }
-    for (const auto& saved : outputs) call.outputs.push_back(saved.unpack(getptr()));
+    Call call = joined(constants, unpack(args), unpack(outputs));
+    call.node = static_cast<int64_t>(sequence_nr());
+    return pull_back(*derivatives, call, grads, needed());
+  }
 
-    variable_list result;
-    if (std::ranges::any_of(grads, &Tensor::defined)) {
-      result = derivatives->vjp(call, grads, needed);
+  // Compiled autograd's cache key, and the tensors that become inputs of its graph.
+  void compiled_args(compiled::CompiledNodeArgs& key) const override {
+    key.collect(name());
+    key.collect(reinterpret_cast<uint64_t>(derivatives->vjp));
+    for (const auto& constant : constants) {
+      key.collect(constant.tagKind());
+      if (!constant.isTensor()) key.collect(constant, /*nested=*/true);  // nested: by its value
     }
-    result.resize(args.size());
+    key.collect(args, /*is_output=*/false);
+    key.collect(outputs, /*is_output=*/true);
+  }
+
+  // Puts a call of the formula into compiled autograd's graph.
+  variable_list apply_with_saved(const variable_list& grads,
+                                 compiled::SwapSavedVariables& saved) override {
+    saved.before(args);
+    saved.before(outputs);
+    const std::vector<c10::IValue> tensors{unpack(args), unpack(outputs)};
+    const auto formula = [derivatives = derivatives, constants = constants, needed = needed()](
+                             const variable_list& grads, const std::vector<c10::IValue>& tensors) {
+      const Call call = joined(constants, tensors[0].toTensorVector(), tensors[1].toTensorVector());
+      return pull_back(*derivatives, call, grads, needed);
+    };
+    const auto& compiler = compiled::getPyCompilerInterface();
+    const std::string function = compiler->bind_function(
+        saved.get_py_compiler(), name(), formula, {tensors[0].type(), tensors[1].type()},
+        /*is_custom_function=*/true, /*is_traceable=*/true);
+    using Metadata = std::vector<std::optional<torch::autograd::InputMetadata>>;
+    variable_list result = compiler->call_function(
+        saved.get_py_compiler(), "apply_functional", function, grads, tensors,
+        compiled::IValuePacker<Metadata>::pack(compiled::get_input_metadata(next_edges())));
+    saved.after(args);
+    saved.after(outputs);
     return result;
+  }
+
+  variable_list unpack(const std::vector<SavedVariable>& list) {
+    variable_list tensors;
+    for (const auto& saved : list) tensors.push_back(saved.unpack(getptr()));
+    return tensors;
+  }
+
+  std::vector<bool> needed() const {
+    std::vector<bool> flags;
+    for (size_t i = 0; i < args.size(); ++i) flags.push_back(task_should_compute_output(i));
+    return flags;
   }
 
   std::shared_ptr<const Derivatives> derivatives;

@@ -6,6 +6,8 @@
 #include <sstream>
 #include <string>
 
+#include "levels.h"
+
 namespace batchrules {
 namespace {
 
@@ -48,6 +50,53 @@ struct Gate final : c10::OperatorKernel {
 
   SafeKernelFunction link, past;
   bool only_if_traced;
+};
+
+// When a call is worth a Python rule's fixed cost. batchrules/_core/plumbing.py describes it.
+struct Condition {
+  uint64_t any_of;  // a bit for each argument
+  int64_t min_elements;
+  bool vmapped;
+
+  bool holds(c10::ArrayRef<c10::IValue> args) const {
+    const auto is_vmap = [](const auto& layer) {
+      return layer.key() == at::functorch::TransformType::Vmap;
+    };
+    if (vmapped && std::ranges::none_of(at::functorch::getDynamicLayerStack(), is_vmap)) {
+      return false;
+    }
+    bool chosen = !any_of, large = !min_elements;
+    for (size_t i = 0; i < args.size(); ++i) {
+      chosen = chosen || (any_of >> i & 1 && is_set(args[i]));
+      large = large || is_large(args[i]);
+    }
+    return chosen && large;
+  }
+
+  static bool is_set(const c10::IValue& arg) {
+    if (arg.isTensor()) return arg.toTensor().defined() && is_batched(arg.toTensor());
+    return arg.isDouble() ? arg.toDouble() != 0 : arg.isBool() ? arg.toBool() : !arg.isNone();
+  }
+
+  bool is_large(const c10::IValue& arg) const {
+    if (!arg.isTensor() || !arg.toTensor().defined()) return false;
+    const auto count = Unwrapped(arg.toTensor()).plain->sym_numel().maybe_as_int();
+    return !count || *count >= min_elements;
+  }
+};
+
+// Stands before a Python link, and takes the calls that fail its condition past it.
+struct Filter final : c10::OperatorKernel {
+  Filter(SafeKernelFunction link, SafeKernelFunction past, Condition condition)
+      : link(std::move(link)), past(std::move(past)), condition(condition) {}
+
+  void operator()(const OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+    const auto args = torch::jit::last(*stack, op.schema().arguments().size());
+    (condition.holds(args) ? link : past).callBoxed(op, keys, stack);
+  }
+
+  SafeKernelFunction link, past;
+  Condition condition;
 };
 
 // Overriding is the point, so the dispatcher's warning about it is dropped.
@@ -151,6 +200,15 @@ C10_EXPORT const char* batchrules_install_gate(void* opened, bool only_if_traced
   Slot& slot = *static_cast<Slot*>(opened);
   return message_of(
       [&] { slot.install(std::make_unique<Gate>(slot.current(), slot.before, only_if_traced)); });
+}
+
+// Likewise.
+C10_EXPORT const char* batchrules_install_filter(void* opened, uint64_t any_of,
+                                                 int64_t min_elements, bool vmapped) {
+  Slot& slot = *static_cast<Slot*>(opened);
+  const Condition condition{any_of, min_elements, vmapped};
+  return message_of(
+      [&] { slot.install(std::make_unique<Filter>(slot.current(), slot.before, condition)); });
 }
 
 C10_EXPORT void batchrules_close_slot(void* slot) { delete static_cast<Slot*>(slot); }

@@ -78,7 +78,8 @@ std::vector<Tensor> scatter_rows_vjp(const Call& call, at::TensorList grads,
 std::vector<Tensor> select_rows_vjp(const Call& call, at::TensorList grads,
                                     const std::vector<bool>&) {
   const Tensor &grad = grads[0], set = call.tensor(1);
-  return {scatter_rows(grad.new_zeros({1, set.size(1)}), set, grad.contiguous(), grad.sym_size(0))};
+  const Tensor zeros = grad.new_zeros_symint({1, set.sym_size(1)});
+  return {scatter_rows(zeros, set, grad.contiguous(), grad.sym_size(0))};
 }
 
 Tensor scatter_rows(const Tensor& kept, const Tensor& set, const Tensor& given,

@@ -6,34 +6,27 @@ from torch import Tensor
 from batchrules._ops.attention.masks import as_additive
 
 
-def can_run(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, gqa: bool
-) -> bool:
-    """True wherever stock fuses on the CPU, and also for other ranks and strides."""
+def can_run(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, gqa: bool) -> bool:
+    """True where stock fuses too, so that each call behaves as it does in a loop.
+
+    The fused kernel differs from the math kernel on NaN, on large scores, in what it saves for
+    backward and in the layout of its results.
+    """
     q, k = query.shape, key.shape
-    if len(q) != len(k) or k != value.shape or q[:-3] != k[:-3] or q[-1] != k[-1]:
+    if len(q) != 4 or len(k) != 4 or k != value.shape or q[0] != k[0] or q[3] != k[3]:
         return False
-    if 0 in q or 0 in k:
+    if 0 in q or 0 in k or (q[1] % k[1] != 0 if gqa else q[1] != k[1]):
         return False
-    if gqa and (len(q) < 3 or q[-3] % k[-3] != 0):
+    if query.stride(3) != 1 or key.stride(3) != 1 or value.stride(3) != 1:
         return False
-    if (not gqa and q[:-2] != k[:-2]) or not torch.backends.cuda.flash_sdp_enabled():
+    # An exported program is for other runtimes, which know only torch's own ops.
+    if not torch.backends.cuda.flash_sdp_enabled() or torch.compiler.is_exporting():
         return False
     if mask is None:
         return True
-    sizes = zip(reversed(mask.shape), (k[-2], *reversed(q[:-1])), strict=False)
-    if mask.dim() > len(q) or any(size != full and size != 1 for size, full in sizes):
-        return False
-    # Where stock does not fuse, it refuses a mask together with is_causal, and it gives a float
-    # mask a gradient. Those calls must behave the same here.
-    return (mask.dtype == torch.bool and not is_causal) or _stock_fuses(query, key, value, mask)
-
-
-def _stock_fuses(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
-    """Whether stock would use its fused kernel too, given arguments that ours can run."""
-    dense = query.stride(-1) == 1 and key.stride(-1) == 1 and value.stride(-1) == 1
-    plain_mask = mask is None or (mask.dim() in (2, 4) and not mask.requires_grad)
-    return query.dim() == 4 and dense and plain_mask
+    sizes = zip(reversed(mask.shape), (k[2], *reversed(q[:3])), strict=False)
+    broadcasts = all(size == full or size == 1 for size, full in sizes)
+    return mask.dim() in (2, 4) and broadcasts and not mask.requires_grad
 
 
 def run(
@@ -44,22 +37,9 @@ def run(
     is_causal: bool,
     scale: float | None,
 ) -> Tensor:
-    def four_dims(x: Tensor) -> Tensor:
-        if query.dim() > 4 and x.dim() > 3:
-            return x.expand(*query.shape[:-3], *x.shape[-3:]).flatten(0, -4)
-        return x if x.dim() == 4 else x[(None,) * (4 - x.dim())]
-
-    stock_fuses = _stock_fuses(query, key, value, mask)
     if is_causal and scale is not None and scale <= 0:  # the kernel would scale -inf to NaN
         query, scale = query * scale, 1.0
-    additive = as_additive(mask, query.dtype)
-    out, _ = torch.ops.batchrules.attention.default(
-        *map(four_dims, (query, key, value)),
-        None if additive is None else four_dims(additive),
-        is_causal,
-        scale,
-    )
-    if stock_fuses:
-        return out
-    # Stock's unfused result is contiguous and may be edited in place before backward. Match that.
-    return out.clone(memory_format=torch.contiguous_format).view(query.shape)
+    mask = as_additive(mask, query.dtype)
+    if mask is not None and mask.dim() == 2:
+        mask = mask[None, None]
+    return torch.ops.batchrules.attention.default(query, key, value, mask, is_causal, scale)[0]

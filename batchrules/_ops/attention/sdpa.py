@@ -23,7 +23,7 @@ def scaled_dot_product_attention(
     if not query.is_cpu:
         if cuda.can_run(dropout_p):
             return NotImplemented  # stock picks a kernel, which `cuda.fold_fused` then batches
-    elif dropout_p == 0 and cpu.can_run(query, key, value, mask, is_causal, enable_gqa):
+    elif dropout_p == 0 and cpu.can_run(query, key, value, mask, enable_gqa):
         return cpu.run(query, key, value, mask, is_causal, scale)
     if not torch_ops.is_enabled():
         return NotImplemented

@@ -1,12 +1,15 @@
 """CTC loss with the true derivative."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-_REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
-Lengths = Tensor | Sequence[int] | int
+if TYPE_CHECKING:
+    Lengths = Tensor | Sequence[int] | int
+else:  # what TorchScript reads, as it does for nn.CTCLoss
+    Lengths = Tensor
 
 
 @torch.fx.wrap  # as nn.CTCLoss is, CTCLoss is then one node of a symbolic trace
@@ -40,25 +43,35 @@ def ctc_loss(
         The loss, `()`, or `(N,)` with `reduction="none"` and `(T, N, C)` input. It is float64 if
         `log_probs` is, and otherwise float32.
     """
-    if reduction not in _REDUCTIONS:
-        raise ValueError(f"ctc_loss: reduction must be 'none', 'mean' or 'sum', not {reduction!r}")
-    for name, value in (("log_probs", log_probs), ("targets", targets)):
-        if not isinstance(value, Tensor):
-            raise TypeError(f"ctc_loss: {name} must be a tensor, not {type(value).__name__}")
+    reductions = ["none", "mean", "sum"]  # in the order of torch's numbers for them
+    if reduction not in reductions:
+        raise ValueError(f"ctc_loss: reduction must be 'none', 'mean' or 'sum', not '{reduction}'")
+    if not torch.jit.is_scripting():
+        _check_tensors(log_probs=log_probs, targets=targets)
+        input_lengths = _as_tensor(input_lengths, log_probs.device)
+        target_lengths = _as_tensor(target_lengths, log_probs.device)
+    assert isinstance(input_lengths, Tensor)
+    assert isinstance(target_lengths, Tensor)
     if log_probs.is_floating_point() and log_probs.dtype != torch.float64:
         log_probs = log_probs.float()
     device = log_probs.device
-    return torch.ops.batchrules.ctc_loss.default(
+    return torch.ops.batchrules.ctc_loss(
         log_probs,
         targets.to(device),
-        _as_tensor(input_lengths, device),
-        _as_tensor(target_lengths, device),
+        input_lengths.to(device),
+        target_lengths.to(device),
         blank,
-        _REDUCTIONS[reduction],
+        reductions.index(reduction),
         zero_infinity,
         stock_gradient=False,
         vmap_dims=0,
     )
+
+
+def _check_tensors(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"ctc_loss: {name} must be a tensor, not {type(value).__name__}")
 
 
 def _as_tensor(lengths: Lengths, device: torch.device) -> Tensor:

@@ -143,8 +143,9 @@ void loss_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   if (reverse && !has_grad_wrapper(p.log_probs)) {
     p.input_lengths = p.input_lengths.clone();
     p.target_lengths = p.target_lengths.clone();
-    if (p.targets.scalar_type() != at::kLong) p.targets = p.targets.clone();
   }
+  // Stock converts other targets to int64 under any transform, which copies them.
+  if (reverse && p.targets.scalar_type() != at::kLong) p.targets = p.targets.clone();
   stack->emplace_back(forward(occupancy(p), p));
 }
 
