@@ -4,6 +4,7 @@ from batchrules import fallbacks, testing
 from batchrules._audit import audit
 from batchrules._control_flow import methods as _methods  # noqa: F401 (it follows the switch)
 from batchrules._control_flow.vmap import vmap
+from batchrules._core import interrupts as _interrupts  # noqa: F401 (for Ctrl-C in kernels)
 from batchrules._core.registry import disable, disabled, enable, is_enabled, rules
 from batchrules._ops.ctc import CTCLoss, ctc_loss
 from batchrules._per_sample import clipped_grad, grad_dots, grad_norms, per_sample_grad

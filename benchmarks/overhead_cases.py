@@ -11,7 +11,12 @@ from torch.func import grad
 
 def sparse(batch: int) -> dict[str, Case]:
     big, rows = torch.randn(batch, 512, 64), torch.randint(512, (batch, 1))
-    row, value, places, ones = torch.tensor([1]), torch.tensor(0.0), torch.tensor([1, 2]), torch.ones(2)
+    row, value, places, ones = (
+        torch.tensor([1]),
+        torch.tensor(0.0),
+        torch.tensor([1, 2]),
+        torch.ones(2),
+    )
     table = torch.randn(1000, 32)
     return {
         "index_fill_, one row": (lambda x: x.index_fill_(0, row, value), big),

@@ -1,8 +1,8 @@
 """Times each rule of the Python table against the stock kernel that it replaces, at batch 64.
 
 A case is `(fn, *tensors)`, run as `vmap(fn)(*tensors)`. Each file `benchmarks/*_cases.py` has a
-function `cases(batch)` that returns some by name. The exit status is 1 if a rule is slower than
-stock's loop.
+function `cases(batch)` that returns some by name. Each can run in several forms; see FORMS. The exit
+status is 1 if a rule is slower than stock's loop, or takes 1.3 times as long as stock's rule.
 """
 
 import argparse
@@ -23,14 +23,37 @@ import batchrules
 from batchrules._core import watch
 
 NOISE = 0.05  # where an op's own arithmetic takes all the time, a rule can only tie
+MAX_SLOWDOWN = 1.3
 
 
-def load_cases(batch: int, only: str) -> dict[str, functools.partial]:
+def plain(fn, tensors):
+    return functools.partial(torch.vmap(fn, randomness="different"), *tensors)
+
+
+def small(fn, tensors):
+    return plain(fn, [x[:2] for x in tensors])
+
+
+def strided(fn, tensors):
+    """With the batch dim innermost in memory."""
+    return plain(fn, [x.movedim(0, -1).contiguous().movedim(-1, 0) for x in tensors])
+
+
+def unbatched(fn, tensors):
+    """One example, inside a vmap that batches none of its tensors."""
+    example = [x[0] for x in tensors]
+    return plain(lambda x: (fn(*example), x)[1], [torch.zeros(2)])
+
+
+FORMS = {form.__name__: form for form in (plain, small, strided, unbatched)}
+
+
+def load_cases(batch: int, only: str, forms: list[str]) -> dict[str, functools.partial]:
     runs = {}
     for path in sorted(Path(__file__).parent.glob("*_cases.py")):
         for name, (fn, *tensors) in importlib.import_module(path.stem).cases(batch).items():
-            if re.search(only, name):
-                runs[name] = functools.partial(torch.vmap(fn, randomness="different"), *tensors)
+            for form in forms if re.search(only, name) else ():
+                runs[name if form == "plain" else f"{name} ({form})"] = FORMS[form](fn, tensors)
     return runs
 
 
@@ -46,6 +69,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--only", default="", metavar="REGEX", help="cases to run")
+    parser.add_argument("--forms", nargs="+", choices=FORMS, default=["plain"])
     parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
     torch.set_num_threads(1)
@@ -53,13 +77,15 @@ def main() -> int:
     warnings.simplefilter("ignore")
     torch._C._functorch._set_vmap_fallback_warning_enabled(False)
 
-    runs = load_cases(args.batch, args.only)
-    reached = set().union(*(observe(run)[0] for run in runs.values()))
+    runs = load_cases(args.batch, args.only, args.forms)
     stock = dict.fromkeys(runs, "raises")
     with batchrules.disabled():
         for name, run in runs.items():
             with contextlib.suppress(RuntimeError, NotImplementedError, IndexError):
                 stock[name] = "loops" if observe(run)[1] else "has a rule"
+    # Another form of a case may be one that the op itself refuses.
+    valid = [x for name, x in runs.items() if stock[name] != "raises" or args.forms == ["plain"]]
+    reached = set().union(*(observe(run)[0] for run in valid))
     timed = {name: run for name, run in runs.items() if stock[name] != "raises"}
 
     ours: dict[str, list[float]] = defaultdict(list)
@@ -91,11 +117,13 @@ def main() -> int:
             f"\nStock loops in {len(looped)} cases. Speed-up: least {low:.2f}, median {median:.1f}"
         )
     print(f"Over {NOISE:.0%} slower than stock's loop:", ", ".join(slower) or "none")
+    late = [name for name, gain in gains.items() if name not in looped and gain < 1 / MAX_SLOWDOWN]
+    print(f"Over {MAX_SLOWDOWN} times stock's rule:", ", ".join(late) or "none")
     print("Stock raises:", ", ".join(name for name in runs if name not in timed) or "none")
-    if not args.only:
+    if not args.only and args.forms == ["plain"]:
         python = [rule.op for rule in batchrules.rules() if rule.language == "Python"]
         print("Rules with no case:", ", ".join(op for op in python if op not in reached) or "none")
-    return int(bool(slower))
+    return int(bool(slower or late))
 
 
 if __name__ == "__main__":

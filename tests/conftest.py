@@ -3,6 +3,7 @@ import torch
 from hypothesis import settings
 
 import batchrules
+from batchrules._core import native
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
@@ -22,3 +23,16 @@ def no_fallback():
     torch._C._functorch._set_vmap_fallback_enabled(False)
     yield
     torch._C._functorch._set_vmap_fallback_enabled(True)
+
+
+@pytest.fixture
+def at_any_size(monkeypatch):
+    """Lets small calls reach the rules that leave them to stock."""
+    install = native.Slot.install_filter
+    with batchrules.disabled():
+        monkeypatch.setattr(
+            native.Slot, "install_filter", lambda slot, any_of, _, on: install(slot, any_of, 0, on)
+        )
+    yield
+    with batchrules.disabled():
+        monkeypatch.undo()

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import torch
 import torch.compiler.config
-from torch._functorch.vmap import lazy_load_decompositions
 
 from batchrules._build import loader
 from batchrules._core import native, plumbing, schemas
@@ -79,9 +78,6 @@ def _is_permanent(link: Link) -> bool:
     """Direct calls and exported programs need the rules of our own ops with the rules off too."""
     return link.op.startswith(("batchrules::", "_batchrules::")) and link.language == "C++"
 
-
-# Left to itself, torch installs these rules during the first vmap, on top of ours.
-lazy_load_decompositions()
 
 _lock = threading.RLock()
 _links = native_links()  # among those of one op and stage, the first is met first

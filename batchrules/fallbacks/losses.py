@@ -187,5 +187,7 @@ RULES = {
     aten.multi_margin_loss_backward.default: multi_margin_backward,
     aten.multilabel_margin_loss_forward.default: multilabel_margin,
     aten.multilabel_margin_loss_backward.default: multilabel_margin_backward,
-    aten.cross_entropy_loss.default: only_if(intercept(smoothed_cross_entropy), any_of=("label_smoothing",), vmapped=True),
+    aten.cross_entropy_loss.default: only_if(
+        intercept(smoothed_cross_entropy), any_of=("label_smoothing",), vmapped=True
+    ),
 }

@@ -11,12 +11,14 @@ from torch.func import grad, vmap
 from batchrules.fallbacks import convolution
 from batchrules.testing import assert_vmap_matches_loop
 
+pytestmark = pytest.mark.usefixtures("at_any_size")
+
 # The function, then the shapes of its input and weight.
 LAYERS = {
     "columns": (partial(F.conv2d, stride=(2, 1), padding=1, groups=2), (2, 4, 4, 3), (6, 2, 2, 3)),
     "long_columns": (partial(F.conv1d, stride=2, padding=5), (1, 2, 12), (6, 2, 9)),
     "grouped": (F.conv2d, (1, 2, 40, 40), (1, 2, 4, 4)),
-    "tall": (partial(F.conv2d, stride=(1, 2), padding=(5, 1)), (2, 1, 31, 40), (2, 1, 11, 7)),
+    "tall": (partial(F.conv2d, stride=(1, 2), padding=(5, 1)), (2, 1, 31, 40), (16, 1, 11, 7)),
     "depthwise": (partial(F.conv1d, padding=4, groups=3), (2, 3, 11), (3, 1, 9)),
     "transposed": (partial(F.conv_transpose1d, stride=3, output_padding=2), (2, 2, 4), (2, 3, 2)),
 }

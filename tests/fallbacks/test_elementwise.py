@@ -80,3 +80,13 @@ def test_rrelu_without_vmap_draws_stocks_numbers():
 def test_prelu_matches_the_loop():
     assert_vmap_matches_loop(torch.prelu, rand(2, 3, 4) - 1, rand(3) - 1)
     assert_vmap_matches_loop(torch.prelu, -rand(), rand())
+
+
+def test_a_number_may_be_copied_under_functionalize():
+    def f(x):
+        y = x.clone()
+        y[1:].copy_(0.1)
+        return y
+
+    xs = rand(2, 3)
+    assert torch.equal(vmap(torch.func.functionalize(f))(xs), torch.stack([f(x) for x in xs]))

@@ -165,3 +165,11 @@ def test_per_sample_sparse_gradients_are_refused_with_advice():
     with pytest.raises(NotImplementedError, match="Pass sparse=False"):
         vmap(grad(total), (None, 0))(randn(3, 2), torch.tensor([[0], [1]]))
     assert grad(total)(randn(3, 2), torch.tensor([0])).is_sparse
+
+
+@pytest.mark.parametrize("options", [{}, {"padding_idx": 0}, {"scale_grad_by_freq": True}])
+def test_a_lookup_may_be_viewed_whichever_dim_is_the_batch(options):
+    f = lambda index, table: F.embedding(index, table, **options).view(-1)
+    index, table = torch.randint(5, (2, 3, 4)), randn(5, 6, 4)
+    expected = torch.stack(list(map(f, index.unbind(2), table.unbind(2))))
+    assert_close(vmap(f, 2)(index, table), expected)

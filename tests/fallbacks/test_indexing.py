@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from loop_checks import looped
 from torch.func import grad, vmap
 
 from batchrules.testing import assert_vmap_matches_loop
@@ -136,3 +137,28 @@ def test_index_fill_out_of_range_reaches_no_other_example():
 def test_a_repeated_index_counts_once_in_the_gradient_of_the_fill_value():
     fn = grad(lambda value, index: torch.zeros(3).index_fill(0, index, value).sum())
     assert vmap(fn)(torch.ones(2), T([[1, 1], [0, 2]])).tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("in_dims", [(0, None, None), (0, 0, None), (0, None, 0), (None, 0, 0)])
+def test_index_fill_with_a_tensor_keeps_the_layout_of_its_input(in_dims):
+    def f(x, index, value):
+        return x.permute(2, 0, 1).index_fill(1, index, value).permute(1, 2, 0).view(-1)
+
+    batches = rand(2, 3, 4, 5), T([[0, 0], [-1, 1]]), rand(2)
+    args = [x if dim == 0 else x[0] for x, dim in zip(batches, in_dims, strict=True)]
+    torch.testing.assert_close(vmap(f, in_dims)(*args), looped(f, in_dims)(*args))
+
+
+def test_index_fill_in_place_counts_a_repeated_index_once_in_the_values_gradient():
+    f = lambda x, index, value: x.clone().index_fill_(1, index, value)
+    args = rand(2, 3, 4), T([[0, 0], [-1, 1]]), rand(2)
+    torch.testing.assert_close(vmap(f)(*args), looped(f)(*args))
+    assert grad(lambda value: vmap(f)(*args[:2], value).sum())(args[2]).tolist() == [3, 6]
+
+
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_a_few_elements_of_a_strided_tensor_are_read_and_written_in_its_own_order(accumulate):
+    put = lambda x, index, source: x.clone().permute(2, 0, 1).put_(index, source, accumulate)
+    x, index = rand(3, 4, 5), T([[-60, 59], [7, -18]])
+    assert_vmap_matches_loop(put, x, index, rand(4))
+    assert_vmap_matches_loop(lambda x, index: x.permute(2, 0, 1).take(index), x, index)

@@ -112,3 +112,12 @@ def test_pinv_takes_a_batched_tolerance():
 
 def test_complex_svd_matches_the_loop():
     assert_vmap_matches_loop(polar_factor, torch.complex(rand(3, 3), rand(3, 3)))
+
+
+@pytest.mark.parametrize("p", [0, 0.5, 1, 2, math.inf])
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_pdist_keeps_a_difference_that_is_nan(p, bad):
+    x = rand(2, 4, 3)
+    x[0, :2, 2] = bad
+    expected = torch.stack([torch.pdist(each, p) for each in x])
+    torch.testing.assert_close(vmap(lambda x: torch.pdist(x, p))(x), expected, equal_nan=True)

@@ -124,3 +124,11 @@ def test_an_encoder_that_insists_on_nested_tensors_is_told_what_to_change():
     model = encoder(mask_check=False).eval()
     with pytest.raises(RuntimeError, match="enable_nested_tensor=False"):
         vmap(lambda x, padding: model(x, None, padding))(*inputs())
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_an_encoder_layers_fast_path_has_the_loops_dtype_under_autocast(norm_first):
+    layer = nn.TransformerEncoderLayer(WIDTH, 2, 8, batch_first=True, norm_first=norm_first).eval()
+    xs = torch.randn(BATCH, ITEMS, LENGTH, WIDTH)
+    with torch.autocast("cpu"), torch.no_grad():
+        assert_close(vmap(layer)(xs), torch.stack([layer(x) for x in xs]), atol=0.1, rtol=0.1)

@@ -9,6 +9,7 @@
 #include <span>
 
 #include "kernel.h"
+#include "kernels/interrupt.h"
 #include "step.h"
 
 namespace batchrules::ctc {
@@ -118,6 +119,7 @@ class AcrossUtterances {
     const int64_t length = length_;
 
     for (int64_t t = 0; t <= frames_; ++t) {
+      check_for_interrupt_at(t);
       const int64_t frame = std::min(t, frames_ - 1);
       const T* const scores = jobs_[0].log_probs[frame];
       const T* const direction = dual ? jobs_[0].direction[frame] : nullptr;
@@ -157,6 +159,7 @@ class AcrossUtterances {
     const auto total = [](V lanes) { return lanes; };
 
     for (int64_t t = frames_; t >= 0; --t) {
+      check_for_interrupt_at(t);
       const int64_t low = first(t), high = last(t);
       if (t < frames_) collect(low, high, ends_ > R(t), jobs_[0].out[t]);
       const Position<Plain>* const shares = shares_ + t * (length_ + 1);

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "kernel.h"
+#include "kernels/interrupt.h"
 #include "step.h"
 
 namespace batchrules::ctc {
@@ -126,6 +127,7 @@ class AlongTarget {
     const typename Step::Mask* const repeats = repeats_;
 
     for (int64_t t = begin; t < end; ++t) {
+      check_for_interrupt_at(t);
       const int64_t frame = std::min(t, u_.frames - 1);  // the extra frame's labels go unused
       const T* const scores = job_.log_probs[frame];
       const T* const direction = dual ? job_.direction[frame] : nullptr;
@@ -180,6 +182,7 @@ class AlongTarget {
     const auto total = [](V lanes) { return simd::splat<V>(simd::sum(lanes)); };
 
     for (int64_t t = end - 1; t >= begin; --t) {
+      check_for_interrupt_at(t);
       const int64_t first = band.first(t), last = band.last(t);
       if (t < u_.frames) collect(first, last, job_.out[t]);
 

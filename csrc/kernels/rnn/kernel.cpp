@@ -1,10 +1,14 @@
 #include "kernel.h"
 
 #include "activations.h"
+#include "kernels/interrupt.h"
 #include "packed_matrix.h"
 
 namespace batchrules::rnn {
 namespace {
+
+// A step of a narrower layer is too short to be worth a look at the clock each time.
+constexpr int64_t kWideLayer = 128, kStepsPerCheck = 64;
 
 // How many sequences step together: few enough to stay in cache. Timed by benchmarks/recurrent.py.
 constexpr int64_t kMaxBlock = 48;
@@ -178,6 +182,7 @@ void Recurrence<T>::run(const Forward& data, int64_t begin, int64_t end) const {
       for (int64_t i = 0; i < block.size; ++i) copy(data.h0 + (block.first + i) * P, P, h[i]);
 
       for (int64_t step = 0; step < extent.steps; ++step) {
+        if (P >= kWideLayer || step % kStepsPerCheck == 0) check_for_interrupt();
         const int64_t now = (reverse ? extent.steps - 1 - step : step) * extent.batch;
         recurrent.multiply(h_rows, product);
         for (int64_t i = 0; i < block.size; ++i) {
@@ -217,6 +222,7 @@ void Recurrence<T>::run(const Backward& data, int64_t begin, int64_t end) const 
       }
 
       for (int64_t step = 0; step < extent.steps; ++step) {
+        if (P >= kWideLayer || step % kStepsPerCheck == 0) check_for_interrupt();
         const int64_t now = (reverse ? step : extent.steps - 1 - step) * extent.batch;
         for (int64_t i = 0; i < block.size; ++i) {
           add(data.grad_output + (rows[i] + now) * P, P, grad_h[i]);

@@ -8,9 +8,12 @@
 #include <atomic>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "batch.h"
+#include "core/interrupt.h"
 #include "core/tensor_memory.h"
+#include "kernels/interrupt.h"
 
 namespace batchrules::ctc {
 namespace {
@@ -32,18 +35,20 @@ void for_each(int64_t count, double work, F f) {
   if (threads == 0) return;
   const int64_t turn = std::max<int64_t>(count / (threads * kTurnsPerThread), 1);
   std::atomic<int64_t> next = 0;
-  at::parallel_for(0, threads, 1, [&](int64_t /*begin*/, int64_t /*end*/) {
+  interruptible_for(0, threads, 1, [&](int64_t /*begin*/, int64_t /*end*/) {
     for (int64_t begin; (begin = next.fetch_add(turn)) < count;) {
       for (int64_t i = begin; i < std::min(begin + turn, count); ++i) f(i);
+      check_for_interrupt();
     }
   });
 }
 
 template <class T>
 void align(std::span<Job<T>> jobs) {
-  thread_local Workspace workspace;
+  thread_local Workspace kept;
+  Workspace workspace = std::exchange(kept, {});  // a signal handler may call the op meanwhile
   Kernels<T>::align(jobs, workspace);
-  if (workspace.bytes() > kKeptBytes) workspace = {};
+  if (workspace.bytes() <= kKeptBytes) kept = std::move(workspace);
 }
 
 // The kernels need the entries of a row side by side. A dim that is only expanded is not copied.

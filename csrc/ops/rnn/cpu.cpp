@@ -3,6 +3,7 @@
 #include <ATen/ops/bmm.h>
 #include <ATen/ops/mm.h>
 
+#include "core/interrupt.h"
 #include "core/tensor_memory.h"
 #include "layer.h"
 
@@ -121,8 +122,8 @@ class Fused {
     const Tensor w_hh = operand(kWhh), w_hr = operand(kWhr);
     const Recurrence<T> recurrence{layout_, extent_, layer_.reverse, read(w_hh), read(w_hr)};
     const int64_t work = extent_.steps * layout_.gates() * (layout_.output() + kWorkPerActivation);
-    at::parallel_for(0, extent_.sequences(), kWorkPerThread / work + 1,
-                     [&](int64_t begin, int64_t end) { recurrence.run(data, begin, end); });
+    interruptible_for(0, extent_.sequences(), kWorkPerThread / work + 1,
+                      [&](int64_t begin, int64_t end) { recurrence.run(data, begin, end); });
   }
 
   const Layer& layer_;

@@ -7,6 +7,7 @@ from torch.func import grad, hessian, jacrev, jvp, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import batchrules
 from batchrules.testing import assert_vmap_matches_loop
@@ -95,13 +96,61 @@ def test_plain_autograd_around_vmap_reaches_a_mask_that_hides_its_need_for_grad(
     )
 
 
-@pytest.mark.parametrize("case", ["plain", "causal", "grouped", "bool mask", "no batch"])
+@pytest.mark.parametrize("case", ["plain", "causal", "grouped", "bool mask"])
 def test_per_sample_gradients_call_each_fused_kernel_once(case):
     args, options = CASES[case]()
     batch = [torch.stack([x] * 3) for x in args]
     ops = ops_of(lambda: vmap(gradients(partial(sdpa, **options)))(*batch))
     assert ops.count(FORWARD) == ops.count(FORWARD + "_backward") == 1
     assert "aten::bmm" not in ops
+
+
+UNFUSED = [(), (2,), (1, 2, 2)]  # leading dims with which stock takes its math kernel
+
+
+@pytest.mark.parametrize("lead", UNFUSED)
+def test_where_stock_does_not_fuse_a_nan_query_gives_nan(lead):
+    q, k, v = qkv(2, *lead, dtype=torch.float32)
+    q[0, ..., 0, 0] = torch.nan
+    assert_close(vmap(sdpa)(q, k, v), plain(q, k, v), equal_nan=True)
+
+
+@pytest.mark.parametrize("lead", UNFUSED)
+def test_where_stock_does_not_fuse_large_tied_scores_share_the_gradient(lead):
+    q, v = torch.randn(2, 2, *lead, 16, 64)
+    k = 1e4 * q[..., :1, :].expand_as(q).contiguous()
+    got = vmap(grad(lambda v, q, k: sdpa(q, k, v).sum()))(v, 1e4 * q, k)
+    assert_close(got, torch.ones_like(v))
+
+
+@pytest.mark.parametrize("lead", UNFUSED)
+def test_where_stock_does_not_fuse_the_query_may_take_a_residual_in_place(lead):
+    def f(attention, q, k, v):
+        h = q * 1
+        return h.add_(attention(h, k, v))
+
+    args = qkv(2, *lead)
+    got = vmap(gradients(partial(f, sdpa)))(*args)
+    assert_close(got, gradients(lambda q, k, v: q + plain(q, k, v))(*args))
+    assert got[0].is_contiguous() and got[2].is_contiguous()
+
+
+def test_where_stock_does_not_fuse_the_flops_are_counted():
+    with FlopCounterMode(display=False) as counter:
+        vmap(lambda q: sdpa(q, q, q))(rnd(2, 2, 8, 4))
+    assert counter.get_total_flops() == 2 * 2 * (2 * 2 * 8 * 8 * 4)
+
+
+@pytest.mark.parametrize("lead", [(2,), (1, 2)])
+def test_an_exported_program_decomposes_to_torchs_own_ops(lead):
+    class Model(torch.nn.Module):
+        def forward(self, q, k, v):
+            return vmap(sdpa)(q, k, v)
+
+    args = qkv(2, *lead)
+    program = torch.export.export(Model(), tuple(args)).run_decompositions()
+    assert "batchrules" not in program.graph_module.code
+    assert_close(program.module()(*args), plain(*args))
 
 
 def test_sdpa_kernel_still_selects_math():

@@ -78,6 +78,24 @@ def test_as_on_stock_lengths_and_int32_targets_are_not_needed_after_the_call(map
     close(x.grad, stock(x, *RAGGED)[1])
 
 
+def test_as_on_stock_int32_targets_may_be_refilled_under_grad():
+    def f(x):
+        targets = TARGETS.int()
+        loss = F.ctc_loss(x, targets, INPUT_LENGTHS, TARGET_LENGTHS, reduction="sum")
+        targets.zero_()
+        return loss
+
+    x = randn(5, 4, 3)
+    close(torch.func.grad(f)(x), stock(x, *RAGGED)[1])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+def test_our_module_scripts(reduction):
+    x, module = randn(5, 4, 3), batchrules.CTCLoss(reduction=reduction)
+    close(torch.jit.script(module)(x, *RAGGED), module(x, *RAGGED))
+
+
 def test_our_loss_puts_lists_of_lengths_beside_the_scores():
     x = randn(5, 4, 3)
     with torch.device("meta"):

@@ -1,0 +1,97 @@
+#include "interrupt.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/ScopeExit.h>
+#include <pthread.h>
+
+#include <atomic>
+#include <chrono>
+#include <thread>
+#include <utility>
+
+#include "kernels/interrupt.h"
+
+namespace batchrules {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using namespace std::chrono_literals;
+
+constexpr auto kBetweenChecks = 100ms;
+
+std::atomic<pthread_t> main_thread{};  // Python's, the only one that runs signal handlers
+
+bool on_main_thread() { return pthread_equal(pthread_self(), main_thread); }
+
+struct Stopped {};
+
+// What the threads of one loop share.
+struct Loop {
+  const Clock::time_point start = Clock::now();
+  Clock::time_point next_check = start + kBetweenChecks;
+  std::atomic<int> working = 0;
+  std::atomic<bool> stopped = false;
+  std::exception_ptr reason;
+
+  // An op whose kernel is in Python, so that torch carries a handler's exception to the caller.
+  void run_handlers_if_due() {
+    if (stopped || !on_main_thread() || Clock::now() < next_check) return;
+    try {
+      torch::jit::Stack none;
+      c10::Dispatcher::singleton()
+          .findSchemaOrThrow("_batchrules::run_signal_handlers", "")
+          .callBoxedForDispatchKey(c10::DispatchKey::CPU, none);
+    } catch (...) {
+      reason = std::current_exception();
+      stopped = true;
+    }
+    next_check = Clock::now() + kBetweenChecks;
+  }
+
+  // The main thread may finish its share first, and must go on listening for the others.
+  void wait_for_the_others() {
+    while (working > 0) {
+      run_handlers_if_due();
+      if (Clock::now() < start + kBetweenChecks) {
+        std::this_thread::yield();
+      } else {
+        std::this_thread::sleep_for(1ms);
+      }
+    }
+  }
+};
+
+thread_local Loop* current = nullptr;
+
+}  // namespace
+
+void check_for_interrupt() {
+  if (!current) return;
+  current->run_handlers_if_due();
+  if (current->stopped) throw Stopped();
+}
+
+void interruptible_for(int64_t begin, int64_t end, int64_t grain,
+                       c10::function_ref<void(int64_t, int64_t)> f) {
+  Loop loop;
+  at::parallel_for(begin, end, grain, [&](int64_t first, int64_t last) {
+    try {
+      ++loop.working;
+      const auto done = c10::make_scope_exit([&, outer = std::exchange(current, &loop)] {
+        current = outer;
+        --loop.working;
+      });
+      f(first, last);
+    } catch (const Stopped&) {
+      return;
+    }
+    if (on_main_thread()) loop.wait_for_the_others();
+  });
+  if (loop.reason) std::rethrow_exception(loop.reason);
+}
+
+// batchrules/_core/interrupts.py calls this, once it has defined the op.
+extern "C" C10_EXPORT void batchrules_set_main_thread(pthread_t thread) { main_thread = thread; }
+
+}  // namespace batchrules

@@ -1,0 +1,59 @@
+"""A timer's signal stands for Ctrl-C. Its handler sees whether a kernel is still at work."""
+
+import signal
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import batchrules
+
+
+def ctc(size):
+    scores, targets = torch.randn(8 * size, 2, 3), torch.tensor([1, 2]).repeat(2, size)
+    return lambda: batchrules.ctc_loss(scores, targets, [8 * size, 8], [2 * size, 2])
+
+
+def gru(size):
+    layer, x = torch.nn.GRU(1, 1024).requires_grad_(False), torch.randn(1, size, 1, 1)
+    return lambda: torch.vmap(layer)(x)[1]
+
+
+@pytest.fixture
+def timer():
+    """Calls a handler every 20 ms of CPU time. Signals that come while one waits count as one."""
+    before = signal.getsignal(signal.SIGVTALRM)
+
+    def start(handler):
+        signal.signal(signal.SIGVTALRM, lambda *_: handler())
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.02, 0.02)
+
+    yield start
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+    signal.signal(signal.SIGVTALRM, before)
+    torch.set_num_threads(1)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("make", [ctc, gru])
+def test_a_handler_that_raises_stops_the_kernel_and_the_next_call_works(timer, make, threads):
+    short, long, calls = make(4), make(20_000), []
+    expected = short()
+
+    def handler():
+        calls.append(None)
+        if len(calls) == 8:  # more than can come before the kernel and after it
+            raise KeyboardInterrupt
+
+    torch.set_num_threads(threads)
+    with pytest.raises(KeyboardInterrupt):
+        timer(handler)
+        long()
+    assert_close(short(), expected)
+
+
+def test_a_handler_that_returns_leaves_the_result_alone_even_if_it_runs_the_kernel(timer):
+    short, long = ctc(4), ctc(4000)
+    expected = long()
+    timer(short)
+    assert torch.equal(long(), expected)
