@@ -57,7 +57,6 @@ class new_level:
         self._options = batch_size, randomness
 
     def __enter__(self) -> int:
-        _vmap.lazy_load_decompositions()
         return _functorch._vmap_increment_nesting(*self._options)
 
     def __exit__(self, *_: object) -> None:

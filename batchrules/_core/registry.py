@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 import torch.compiler.config
+from torch._functorch.vmap import lazy_load_decompositions
 
 from batchrules._build import loader
 from batchrules._core import native, plumbing, schemas
@@ -74,6 +75,9 @@ def _is_permanent(link: Link) -> bool:
     """Direct calls and exported programs need the rules of our own ops with the rules off too."""
     return link.op.startswith(("batchrules::", "_batchrules::")) and link.language == "C++"
 
+
+# Torch registers a few of its rules at the first vmap, which would put them in front of ours.
+lazy_load_decompositions()
 
 _lock = threading.RLock()
 _links = native_links()  # among those of one op and stage, the first is met first

@@ -12,7 +12,10 @@ from batchrules._core import registry
 def kernels():
     """Where the dispatcher's kernels for our aten ops come from."""
     ops = [rule.op for rule in batchrules.rules() if rule.op.startswith("aten::")]
-    return {op: torch._C._dispatch_dump(op) for op in ops}
+    dumps = {op: torch._C._dispatch_dump(op).splitlines() for op in ops}
+    # Only batchrules.vmap turns this key on, to follow random draws, with the rules on or off.
+    unused = "TESTING_ONLY_GenericWrapper"
+    return {op: "\n".join(x for x in dump if unused not in x) for op, dump in dumps.items()}
 
 
 def our_rule_runs():
@@ -24,6 +27,16 @@ def test_importing_turns_the_rules_on_silently():
     code = "import batchrules; assert batchrules.is_enabled()"
     done = subprocess.run([sys.executable, "-W", "error", "-c", code], capture_output=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
+
+
+def test_the_first_vmap_does_not_put_torchs_rules_in_front_of_ours():
+    code = """if True:
+        import torch, batchrules
+        dump = lambda: torch._C._dispatch_dump("aten::nll_loss_forward")
+        before = dump()
+        torch.vmap(torch.sin)(torch.ones(2))
+        assert dump() == before"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_the_switch_is_safe_to_repeat():
