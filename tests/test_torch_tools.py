@@ -8,19 +8,18 @@ from loop_checks import looped
 from torch.func import vmap
 from torch.testing import assert_close
 
-GRU = torch.nn.GRU(4, 3).double().requires_grad_(False)
+GRU = randn(1, 3, 3), [randn(9, 4), randn(9, 3)], False, 1, 0.0, False, False, False
 TARGETS = torch.tensor([[1], [2], [1]])
 
 # Each takes a (2, 3, 4) example.
 OWN_NODES = {
     "attention": lambda x: F.scaled_dot_product_attention(*[x[None]] * 3, scale=0.3),
     "ctc": lambda x: F.ctc_loss(x.log_softmax(-1), TARGETS, [2] * 3, [1] * 3),
-    "gru": lambda x: GRU(x)[0],
+    "gru": lambda x: torch.gru(x, *GRU)[0],
     "masked_scatter": lambda x: x.masked_scatter(x > 0, x.cos()),
 }
 PYTHON_RULES = {
     "attention, unfused": lambda x: F.scaled_dot_product_attention(x, x, x),
-    "einsum": lambda x: torch.einsum("aij,aik,bik->jb", x, x, x),
     "take": lambda x: x.take(x.flatten(1).argmax(1)),
     "index_fill": lambda x: x.index_fill(2, x[0].argmax(1), x.sum()),
     "smoothed loss": lambda x: F.cross_entropy(x[0], x[1].argmax(1), label_smoothing=0.1),

@@ -15,6 +15,8 @@ from torch.overrides import TorchFunctionMode
 
 from batchrules._core.transforms import inside_level
 
+_C: Any = torch._C  # its stubs lack some of the names used here
+_TRACER = _C._dispatch_key_parse("Tracer")
 _BATCHED = DispatchKeySet(DispatchKey.FuncTorchBatched)
 
 
@@ -115,7 +117,7 @@ def install(
         # The dispatcher drops trailing arguments that equal their defaults.
         positional, keyword = _defaults(op)
         if torch._C._is_tracing():
-            with _PlainSizes():
+            with _C._EnableTorchFunction(), _PlainSizes():
                 result = run(*args, *positional[len(args) :], **(keyword | kwargs))
         else:
             result = run(*args, *positional[len(args) :], **(keyword | kwargs))
@@ -134,12 +136,13 @@ class _PlainSizes(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in self._QUESTIONS:
             return func(*args, **kwargs or {})
-        state = torch._C._get_tracing_state()
-        torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
-        try:
-            return func(*args, **kwargs or {})
-        finally:
-            torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+        state = _C._get_tracing_state()
+        with _C._SetExcludeDispatchKeyGuard(_TRACER, False):  # or the next line raises
+            _C._set_tracing_state(None)
+            try:
+                return func(*args, **kwargs or {})
+            finally:
+                _C._set_tracing_state(state)
 
 
 class _Running(threading.local):

@@ -44,7 +44,12 @@ def result_types(op: OpOverload) -> list[str]:
 def composite_kernel(op: OpOverload) -> Callable[..., Any]:
     """Torch's own definition. Not `op.decompose`, which changes once torch._decomp is imported."""
     key = getattr(torch._C.DispatchKey, _COMPOSITE)
-    return lambda *args, **kwargs: op._op_dk(key, *args, **kwargs)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction():  # a mode would call the op again, from the top
+            return op._op_dk(key, *args, **kwargs)
+
+    return run
 
 
 @functools.cache

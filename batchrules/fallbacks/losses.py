@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
@@ -154,7 +155,10 @@ def smoothed_cross_entropy(
     if not 0 < smoothing <= 1 or target.shape == scores.shape:
         return NotImplemented
     selects = weight is not None and reduction == MEAN
-    if batch_levels(target) <= (set() if selects else batch_levels(scores)):
+    gathers_by_bytes = selects and target.dtype == torch.uint8
+    if not gathers_by_bytes and batch_levels(target) <= (
+        set() if selects else batch_levels(scores)
+    ):
         return NotImplemented
     dim = min(scores.dim() - 1, 1)
     log_probs = scores.log_softmax(dim)
@@ -188,6 +192,6 @@ RULES = {
     aten.multilabel_margin_loss_forward.default: multilabel_margin,
     aten.multilabel_margin_loss_backward.default: multilabel_margin_backward,
     aten.cross_entropy_loss.default: only_if(
-        intercept(smoothed_cross_entropy), any_of=("label_smoothing",), vmapped=True
+        intercept(smoothed_cross_entropy), any_of=("label_smoothing",)
     ),
 }

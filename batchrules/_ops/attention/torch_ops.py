@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from batchrules._core import transforms
 from batchrules._ops.attention.masks import as_additive
 
 
@@ -21,8 +22,13 @@ def run(
     scale: float | None,
     enable_gqa: bool,
 ) -> Tensor:
-    return torch.ops.aten._scaled_dot_product_attention_math.default(
-        *(query, key, value, as_additive(mask, query.dtype), dropout_p, is_causal),
-        scale=scale,
-        enable_gqa=enable_gqa,
+    mask, attends = as_additive(mask, query.dtype), None
+    if mask is not None and "Jvp" in transforms.kinds():
+        # The tangent of a row that is masked throughout has NaN for its own derivative. So unmask
+        # such a row, and zero its result instead.
+        attends = (mask != -torch.inf).any(-1, keepdim=True)
+        mask = mask.where(attends, 0)
+    out = torch.ops.aten._scaled_dot_product_attention_math.default(
+        query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )[0]
+    return out if attends is None else out * attends
