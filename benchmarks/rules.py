@@ -83,9 +83,15 @@ def main() -> int:
         for name, run in runs.items():
             with contextlib.suppress(RuntimeError, NotImplementedError, IndexError):
                 stock[name] = "loops" if observe(run)[1] else "has a rule"
-    # Another form of a case may be one that the op itself refuses.
-    valid = [x for name, x in runs.items() if stock[name] != "raises" or args.forms == ["plain"]]
-    reached = set().union(*(observe(run)[0] for run in valid))
+    reached, refused = set(), []
+    for name in list(runs):
+        try:
+            reached |= observe(runs[name])[0]
+        except RuntimeError:
+            if not name.endswith(tuple(f"({form})" for form in FORMS)):
+                raise
+            refused.append(name)  # such as as_strided with strides that no longer fit
+            del runs[name]
     timed = {name: run for name, run in runs.items() if stock[name] != "raises"}
 
     ours: dict[str, list[float]] = defaultdict(list)
@@ -119,6 +125,7 @@ def main() -> int:
     print(f"Over {NOISE:.0%} slower than stock's loop:", ", ".join(slower) or "none")
     late = [name for name, gain in gains.items() if name not in looped and gain < 1 / MAX_SLOWDOWN]
     print(f"Over {MAX_SLOWDOWN} times stock's rule:", ", ".join(late) or "none")
+    print("Refused in that form:", ", ".join(refused) or "none")
     print("Stock raises:", ", ".join(name for name in runs if name not in timed) or "none")
     if not args.only and args.forms == ["plain"]:
         python = [rule.op for rule in batchrules.rules() if rule.language == "Python"]

@@ -134,6 +134,8 @@ class _PlainSizes(TorchFunctionMode):
     _QUESTIONS = (Tensor.shape.__get__, Tensor.size, Tensor.numel, Tensor.__len__)  # type: ignore[attr-defined]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.contiguous:  # the method would record its wrapper in the trace
+            func = torch.ops.aten.contiguous.default
         if func not in self._QUESTIONS:
             return func(*args, **kwargs or {})
         state = _C._get_tracing_state()

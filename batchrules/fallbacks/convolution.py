@@ -204,6 +204,7 @@ def conv_tbc(x: Tensor, weight: Tensor, bias: Tensor, pad: int) -> Any:
     """`x` is (time, N, in) and `weight` (kernel, in, out)."""
     if (x.dim(), weight.dim(), bias.dim()) != (3, 3, 1):
         return NotImplemented
+    x, weight = (each.flatten().view_as(each) for each in (x, weight))  # for contiguous gradients
     y = F.conv1d(x.permute(1, 2, 0), weight.permute(2, 1, 0), bias, padding=pad)
     return y.permute(2, 0, 1).contiguous()
 

@@ -33,16 +33,24 @@ def _product(product: Reduction, total: Reduction, *factors: Tensor) -> Tensor:
     return result.where(~result.isnan(), product(*(x.detach() for x in factors)))
 
 
-def _stock_mishandles_zeros(reduce: str, source: Tensor) -> bool:
-    """Stock is right, and faster, under a single `grad` with no other transform."""
+def _stock_mishandles_zeros(reduce: str, *factors: Tensor) -> bool:
+    """Stock is right, and faster, under a single `grad` with no other transform, or with no zero."""
+    if reduce != "prod" or not factors[1].is_floating_point():
+        return False
     kinds = transforms.kinds()
-    return reduce == "prod" and source.is_floating_point() and "Grad" in kinds and len(kinds) > 1
+    if "Grad" not in kinds or len(kinds) == 1:
+        return False
+    if transforms.is_traced() or not all(map(transforms.is_readable, factors)):
+        return True
+    values = [transforms.unwrap(x)[0] for x in factors]
+    with transforms.outside_transforms():
+        return not all(x.all() for x in values)
 
 
 def scatter_reduce(
     self: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool
 ) -> Any:
-    if not _stock_mishandles_zeros(reduce, source):
+    if not _stock_mishandles_zeros(reduce, self, source):
         return NotImplemented
 
     def by(how: str) -> Reduction:
@@ -54,7 +62,7 @@ def scatter_reduce(
 def index_reduce(
     self: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool
 ) -> Any:
-    if not _stock_mishandles_zeros(reduce, source):
+    if not _stock_mishandles_zeros(reduce, self, source):
         return NotImplemented
 
     def total(x: Tensor, y: Tensor) -> Tensor:
@@ -66,7 +74,7 @@ def index_reduce(
 
 def _in_place(op: OpOverload) -> intercept:
     def fn(self: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, **how: bool) -> Any:
-        if not _stock_mishandles_zeros(reduce, source):
+        if not _stock_mishandles_zeros(reduce, self, source):
             return NotImplemented
         return self.copy_(op(self, dim, index, source, reduce, **how))
 

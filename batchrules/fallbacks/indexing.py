@@ -215,7 +215,7 @@ def index_fill_by_tensor(in_place: bool) -> only_if:
             places = places.expand(*self.shape[:dim], -1, *self.shape[dim + 1 :])
             return self.scatter_(dim, places, value.expand_as(places))
         # Stock's gradient takes the unique indices, whose count varies. A mask needs no such count.
-        mask = torch.zeros(sizes, dtype=torch.bool, device=self.device).index_fill(dim, index, True)
+        mask = torch.zeros(sizes, dtype=torch.bool, device=self.device).index_fill(dim, index, 1)
         if in_place:
             return self.masked_fill_(mask, value)
         # masked_fill makes its result contiguous, and index_fill keeps the order of `self`.
