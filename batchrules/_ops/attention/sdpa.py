@@ -18,6 +18,8 @@ def scaled_dot_product_attention(
     scale: float | None,
     enable_gqa: bool,
 ) -> Any:
+    if mask is None and query.dim() != 4:
+        return NotImplemented  # stock takes its math kernel, on every device
     if not checks.is_well_typed(query, key, value, mask):
         return NotImplemented  # stock has the error messages, and the nested kernels
     if not query.is_cpu:
