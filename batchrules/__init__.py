@@ -6,10 +6,12 @@ from batchrules._control_flow import methods as _methods  # noqa: F401 (it follo
 from batchrules._control_flow.vmap import vmap
 from batchrules._core.registry import disable, disabled, enable, is_enabled, rules
 from batchrules._ops.ctc import CTCLoss, ctc_loss
+from batchrules._ops.rnnt import RNNTLoss, rnnt_loss
 from batchrules._per_sample import clipped_grad, per_sample_grad
 
 __all__ = [
     "CTCLoss",
+    "RNNTLoss",
     "audit",
     "clipped_grad",
     "ctc_loss",
@@ -19,6 +21,7 @@ __all__ = [
     "fallbacks",
     "is_enabled",
     "per_sample_grad",
+    "rnnt_loss",
     "rules",
     "testing",
     "vmap",

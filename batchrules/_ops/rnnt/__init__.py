@@ -1,0 +1,9 @@
+"""The Python side of the transducer loss. The ops and their CPU kernels are in csrc/ops/rnnt."""
+
+from batchrules._ops.rnnt import devices  # noqa: F401 (registers its kernels)
+from batchrules._ops.rnnt.loss import RNNTLoss, rnnt_loss
+
+# Pickled models name the class by this path.
+RNNTLoss.__module__ = "batchrules"
+
+__all__ = ["RNNTLoss", "rnnt_loss"]

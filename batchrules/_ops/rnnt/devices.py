@@ -1,0 +1,183 @@
+"""The batchrules::rnnt_* ops on devices other than the CPU, in torch ops.
+
+csrc/ops/rnnt/ops.h defines the ops, and csrc/kernels/rnnt/kernel.h the lattice.
+"""
+
+import functools
+import math
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from batchrules._build import loader  # noqa: F401 (defines the ops)
+from batchrules._ops.rnnt import diagonals
+
+_CPU_LOSS = torch.library.get_kernel("batchrules::rnnt_loss", "CPU")
+_MOST_NODES, _MOST_LOGITS = 2e8, 1e11  # as in csrc/ops/rnnt/cpu.cpp
+
+
+class _Call:
+    """One call of an op. Its rows are (..., T, U + 1, V), and its nodes (..., T, U + 1)."""
+
+    def __init__(
+        self,
+        logits: Tensor,
+        targets: Tensor,
+        logit_lengths: Tensor,
+        target_lengths: Tensor,
+        blank: int,
+        clamp: float,
+        fused_log_softmax: bool,
+    ) -> None:
+        self.logits, self.clamp, self.fused = logits, clamp, fused_log_softmax
+        self.dtype = torch.promote_types(logits.dtype, torch.float32)
+        self.frames, self.lengths = logit_lengths.long(), target_lengths.long()
+        frames, positions, classes = logits.shape[-3:]
+        self.blank = blank % classes
+        # Padding becomes some valid class, whose entry the masks below leave out.
+        labels = F.pad(targets.long(), (0, positions))[..., :positions].clamp(0, classes - 1)
+        self.labels = labels[..., None, :, None].expand(*logits.shape[:-1], 1)
+        frame = torch.arange(frames, device=logits.device)[:, None]
+        position = torch.arange(positions, device=logits.device)
+        heard = frame < self.frames[..., None, None]
+        self.has_blank = heard & (position <= self.lengths[..., None, None])
+        self.has_label = heard & (position < self.lengths[..., None, None])
+
+    def loss(self) -> tuple[Tensor, Tensor]:
+        peak = log_sum = self.logits.new_zeros(self.logits.shape[:-1], dtype=self.dtype)
+        if self.fused:
+            peak = self.logits.amax(-1).to(self.dtype).where(self.has_blank, 0)
+            log_sum = (self.logits - peak[..., None]).exp_().sum(-1).log().where(self.has_blank, 0)
+        blank, label = ((x - peak) - log_sum for x in self._steps(self.logits))
+        # On a path, +inf gives NaN, as it does in the softmax.
+        blank, label = (x.where(x != math.inf, math.nan) for x in (blank, label))
+        scores = blank.where(self.has_blank, -math.inf), label.where(self.has_label, -math.inf)
+        loss, blank, label = diagonals.align(*scores, self.frames, self.lengths)
+        blank, label = (x.where(loss.isfinite()[..., None, None], math.nan) for x in (blank, label))
+        fields = [*self._in_lengths(blank, label), peak, log_sum]
+        return loss.to(self.dtype), torch.stack(fields, -2).contiguous()
+
+    def backward(self, grad: Tensor, lattice: Tensor) -> Tensor:
+        return self._weigh(grad, self._clamped_gradient(lattice))
+
+    def jvp(self, direction: Tensor, lattice: Tensor) -> Tensor:
+        gradient = self._clamped_gradient(lattice)
+        return _product(gradient, direction).sum((-3, -2, -1))
+
+    def hvp(self, grad: Tensor, direction: Tensor, lattice: Tensor, transposed: bool) -> Tensor:
+        blank, label = lattice.unbind(-2)[:2]
+        direction = direction.to(self.dtype)
+        clamped = self._gradient(lattice).abs_() > self.clamp if self.clamp > 0 else None
+        if clamped is not None and transposed:
+            direction = direction.masked_fill(clamped, 0)
+        rows = self._softmax(lattice)
+        if self.fused:
+            direction = direction - _product(rows, direction).sum(-1, keepdim=True)
+        tangents = diagonals.occupancy_tangent(blank, label, *self._steps(direction))
+        blank_tangent, label_tangent = self._in_lengths(*tangents)
+        if self.fused:
+            factor = direction.mul_((blank + label)[..., None])
+            rows = _product(rows, factor.add_((blank_tangent + label_tangent)[..., None]))
+        self._subtract_steps(rows, blank_tangent, label_tangent)
+        if clamped is not None and not transposed:
+            rows.masked_fill_(clamped, 0)
+        return self._weigh(grad, rows)
+
+    def _steps(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Each node's entries for its blank and its label."""
+        return rows[..., self.blank], rows.gather(-1, self.labels).squeeze(-1)
+
+    def _in_lengths(self, blank: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
+        blank, label = blank.to(self.dtype), label.to(self.dtype)
+        return blank.where(self.has_blank, 0), label.where(self.has_label, 0)
+
+    def _subtract_steps(self, rows: Tensor, blank: Tensor, label: Tensor) -> Tensor:
+        rows[..., self.blank].sub_(blank)
+        return rows.scatter_add_(-1, self.labels, -label[..., None])
+
+    def _softmax(self, lattice: Tensor) -> Tensor:
+        """New rows. They are zeros where no path visits, and everywhere if it is not fused."""
+        rows = self.logits.new_empty(self.logits.shape, dtype=self.dtype)
+        if not self.fused:
+            return rows.zero_()
+        blank, label, peak, log_sum = lattice[..., None].unbind(-3)
+        torch.sub(self.logits, peak, out=rows)
+        return rows.sub_(log_sum).exp_().masked_fill_(blank + label == 0, 0)
+
+    def _gradient(self, lattice: Tensor) -> Tensor:
+        blank, label = lattice.unbind(-2)[:2]
+        rows = self._softmax(lattice)
+        if self.fused:
+            rows.mul_((blank + label)[..., None])
+        return self._subtract_steps(rows, blank, label)
+
+    def _clamped_gradient(self, lattice: Tensor) -> Tensor:
+        rows = self._gradient(lattice)
+        limited = 0 < self.clamp <= torch.finfo(self.dtype).max
+        return rows.clamp_(-self.clamp, self.clamp) if limited else rows
+
+    def _weigh(self, grad: Tensor, rows: Tensor) -> Tensor:
+        weights = grad[..., None, None].where(self.has_blank, 0)
+        return rows.mul_(weights[..., None]).to(self.logits.dtype)
+
+
+def _product(weights: Tensor, values: Tensor) -> Tensor:
+    """A value with no weight may be anything, even NaN."""
+    return (weights * values).masked_fill_(weights == 0, 0).contiguous()
+
+
+def _check_values(logits: Tensor, *rest: Any) -> None:
+    """Brings one bool to the host. If a call looks bad or huge, the CPU kernel's checks say why."""
+    targets, frames, lengths = (tensor.long() for tensor in rest[:3])
+    most_frames, positions, classes = logits.shape[-3:]
+    counted = torch.arange(targets.shape[-1], device=logits.device) < lengths[..., None]
+    bad = (counted & ((targets < 0) | (targets >= classes))).any(-1)
+    bad |= (frames < 1) | (frames > most_frames)
+    bad |= (lengths < 0) | (lengths > min(targets.shape[-1], positions - 1))
+    if most_frames * positions > _MOST_NODES or logits.numel() > _MOST_LOGITS or bad.any():
+        zeros = torch.zeros((), device="cpu").expand(logits.shape)
+        keys = torch.DispatchKeySet(torch.DispatchKey.CPU)
+        _CPU_LOSS.call_boxed(keys, zeros, targets.cpu(), frames.cpu(), lengths.cpu(), *rest[3:])
+
+
+def _kernel(name: str, method: Callable[..., Any], *args: Any) -> Any:
+    tensors = [arg for arg in args if isinstance(arg, Tensor)]
+    for tensor in tensors:
+        if tensor.layout != torch.strided:
+            raise NotImplementedError(f"rnnt_loss: tensors must be dense, not {tensor.layout}")
+    # The meta kernel checks shapes and dtypes.
+    shapes = getattr(torch.ops.batchrules, name)(
+        *(arg.to("meta") if isinstance(arg, Tensor) else arg for arg in args)
+    )
+    own, problem = args[:-7], args[-7:]
+    if problem[2].numel() == 0:  # no utterance
+        empty = functools.partial(torch.empty_like, device=tensors[0].device)
+        return empty(shapes) if own else tuple(map(empty, shapes))
+    if not own:
+        _check_values(*problem)
+    return method(_Call(*problem), *own)
+
+
+def register(key: str) -> torch.library.Library:
+    """Use this route for a dispatch key, for as long as the returned library lives."""
+    library = torch.library.Library("batchrules", "IMPL", key)
+    with warnings.catch_warnings(action="ignore"):  # of overriding the CPU kernels
+        for name, method in _KERNELS.items():
+            library.impl(name, functools.partial(_kernel, name, method))
+    return library
+
+
+_KERNELS: dict[str, Callable[..., Any]] = {
+    "rnnt_loss": _Call.loss,
+    "rnnt_loss_backward": _Call.backward,
+    "rnnt_loss_jvp": _Call.jvp,
+    "rnnt_loss_hvp": _Call.hvp,
+}
+_libraries = [register("CompositeExplicitAutograd")]
+if os.environ.get("BATCHRULES_RNNT_TORCH_OPS") == "1":
+    _libraries.append(register("CPU"))

@@ -1,0 +1,80 @@
+// Reads and writes runs of numbers in any Format.
+#pragma once
+
+#include <algorithm>
+
+#include "kernel.h"
+#include "kernels/simd.h"
+
+namespace batchrules::rnnt::formats {
+
+namespace detail {
+
+using Floats = simd::Vec<float>;
+using Words = simd::UnsignedBits<Floats>;
+using Shorts = simd::Vec<uint16_t, simd::kLanes<Floats>>;
+
+inline constexpr uint32_t kInfinity = 0x7f800000;
+inline constexpr uint32_t kRebias = (127 - 15) << 23;  // from a half's exponent to a float's
+
+BATCHRULES_INLINE Floats widen(Words x, Format format) {
+  if (format == Format::kBFloat16) return Floats(x << 16);
+  const Words size = x & 0x7fff;
+  const Floats subnormal = __builtin_convertvector(simd::Bits<Floats>(size), Floats) * 0x1p-24f;
+  const Words normal = size >= 0x7c00 ? (size << 13) | kInfinity : (size << 13) + kRebias;
+  return Floats((size < 0x400 ? Words(subnormal) : normal) | (x & 0x8000) << 16);
+}
+
+// Drops the low bits, rounding to the nearest and ties to even.
+BATCHRULES_INLINE Words round_off(Words x, int bits) {
+  return (x + ((1u << (bits - 1)) - 1) + (x >> bits & 1)) >> bits;
+}
+
+BATCHRULES_INLINE Words narrow(Floats value, Format format) {
+  const Words x = Words(value), size = x & 0x7fffffff;
+  if (format == Format::kBFloat16) return size > kInfinity ? 0x7fc0 : round_off(x, 16);
+  // Floats just above 0.5 lie as far apart as subnormal halves, so this addition rounds to one.
+  const Words subnormal = Words(Floats(size) + 0.5f) - std::bit_cast<uint32_t>(0.5f);
+  const Words finite = Floats(size) < 0x1p-14f ? subnormal : round_off(size - kRebias, 13);
+  const Words half = size > kInfinity ? 0x7e00 : Floats(size) >= 0x1p16f ? 0x7c00 : finite;
+  return half | (x >> 16 & 0x8000);
+}
+
+}  // namespace detail
+
+// Copies data[start + i * stride] to out[i].
+template <class T>
+void read(const void* data, Format format, int64_t start, int64_t stride, int64_t count, T* out) {
+  using namespace detail;
+  if (format == Format::kNative) {
+    for (int64_t i = 0; i < count; ++i) out[i] = static_cast<const T*>(data)[start + i * stride];
+  } else if constexpr (std::is_same_v<T, float>) {
+    const uint16_t* const from = static_cast<const uint16_t*>(data) + start;
+    int64_t i = 0;
+    for (; stride == 1 && i + simd::kLanes<Words> <= count; i += simd::kLanes<Words>) {
+      simd::store(out + i, widen(simd::load<Words>(from + i), format));
+    }
+    for (; i < count; i += simd::kLanes<Words>) {
+      Words x{};
+      for (int j = 0; j < simd::kLanes<Words> && i + j < count; ++j) x[j] = from[(i + j) * stride];
+      simd::store(out + i, widen(x, format), count - i);
+    }
+  }
+}
+
+// Copies values[i] to data[start + i].
+template <class T>
+void write(const T* values, int64_t count, void* data, Format format, int64_t start) {
+  using namespace detail;
+  if (format == Format::kNative) {
+    std::copy_n(values, count, static_cast<T*>(data) + start);
+  } else if constexpr (std::is_same_v<T, float>) {
+    for (int64_t i = 0; i < count; i += simd::kLanes<Words>) {
+      const Words x = narrow(simd::load<Floats>(values + i, count - i), format);
+      simd::store(static_cast<uint16_t*>(data) + start + i, __builtin_convertvector(x, Shorts),
+                  count - i);
+    }
+  }
+}
+
+}  // namespace batchrules::rnnt::formats

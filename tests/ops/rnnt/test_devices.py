@@ -1,0 +1,57 @@
+"""The route of other devices. Most tests in this folder also run it on the CPU."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from rnnt_reference import close, losses, ragged_batch, randn
+from torch.func import grad, grad_and_value, jvp, vmap
+
+from batchrules import rnnt_loss
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def test_a_batch_takes_one_step_for_each_diagonal_and_one_value_from_the_device(torch_route):
+    batch = ragged_batch(7, 20, 6, 9)
+    with torch.profiler.profile() as profile:
+        vmap(grad(rnnt_loss))(*batch)
+    names = [event.name for event in profile.events()]
+    assert names.count("aten::logaddexp") == 20 + 6
+    assert names.count("aten::_local_scalar_dense") == 1
+
+
+def test_an_environment_variable_selects_it_on_the_cpu():
+    code = """
+import torch, batchrules
+with torch.profiler.profile() as profile:
+    batchrules.rnnt_loss(torch.zeros(3, 2, 2), torch.tensor([0]), 3, 1)
+assert "aten::logaddexp" in [event.name for event in profile.events()]
+"""
+    environment = os.environ | {"BATCHRULES_RNNT_TORCH_OPS": "1"}
+    assert subprocess.run([sys.executable, "-c", code], env=environment).returncode == 0
+
+
+@needs_cuda
+@pytest.mark.parametrize("options", [{}, {"clamp": 0.1}, {"fused_log_softmax": False}], ids=str)
+@pytest.mark.parametrize("lengths_on", ["cpu", "cuda"])
+def test_cuda_matches_the_cpu_to_second_order(lengths_on, options):
+    logits, *rest = ragged_batch(7, 30, 8, 11)
+    v = randn(*logits.shape)
+
+    def derivatives(x, v, rest):
+        f = grad_and_value(lambda x: losses(x, *rest, **options).sum())
+        return [part.cpu() for pair in jvp(f, (x,), (v,)) for part in pair]
+
+    moved = logits.cuda(), v.cuda(), [t.to(lengths_on) for t in rest]
+    close(derivatives(*moved), derivatives(logits, v, rest))
+
+
+@needs_cuda
+def test_cuda_names_a_bad_label():
+    logits, targets, *lengths = (t.cuda() for t in ragged_batch(3, 12, 4, 6))
+    targets[0, 1] = 6
+    with pytest.raises(RuntimeError, match=r"targets\[1\] of example 0 is 6"):
+        vmap(grad(rnnt_loss))(logits, targets, *lengths)
