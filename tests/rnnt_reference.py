@@ -51,7 +51,7 @@ def over_paths(blanks, labels):
 
 
 def by_frames(blanks, labels):
-    """The same for long inputs with finite scores. Each frame is entered at u, and left at v >= u."""
+    """The same for long, finite input. A path enters a frame at some u and leaves at v >= u."""
     earlier = torch.ones(blanks.shape[1], blanks.shape[1], dtype=torch.bool).tril(-1)
     sums = torch.nn.functional.pad(labels.cumsum(1), (1, 0))
     total = sums[0] + blanks[0]

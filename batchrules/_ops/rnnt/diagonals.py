@@ -12,6 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
+def widened(nodes: Tensor) -> Tensor:
+    """Logs and sums grow with the frame, so they need doubles, which Apple's GPUs lack."""
+    return nodes.float() if nodes.is_mps else nodes.double()
+
+
 def align(blank: Tensor, label: Tensor, frames: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
     """From the steps' scores, which are -inf in the padding, to the loss and their occupancy."""
     blank, label = _skew(blank, -math.inf), _skew(label, -math.inf)
@@ -33,7 +38,8 @@ def align(blank: Tensor, label: Tensor, frames: Tensor, lengths: Tensor) -> tupl
     # What share of the weight at the far end of each step came by that step.
     gap = by_blank - by_label
     stay, move = _after(gap.sigmoid().nan_to_num(0), (-gap).sigmoid().nan_to_num(0))
-    after_blank, after_label = _after(*[_sweep_back(stay, move, end.to(stay.dtype))] * 2)
+    mass = _sweep_back(stay, move, end.to(stay.dtype))
+    after_blank, after_label = _after(mass, mass)
     return loss, _unskew(stay * after_blank), _unskew(move * after_label)
 
 
@@ -64,9 +70,7 @@ def _skew(nodes: Tensor, missing: float) -> Tensor:
     # Each position's column is padded by one more than the rows that are then read from it.
     columns = F.pad(nodes.mT, (0, positions + 1), value=missing).flatten(-2)
     skewed = columns[..., : positions * (frames + positions)].unflatten(-1, (positions, -1))
-    # Logs and sums grow with the frame, so they need doubles, which Apple's GPUs lack.
-    dtype = torch.float32 if nodes.is_mps else torch.float64
-    return skewed.movedim(-1, 0).to(dtype).contiguous()
+    return widened(skewed.movedim(-1, 0)).contiguous()
 
 
 def _unskew(skewed: Tensor) -> Tensor:

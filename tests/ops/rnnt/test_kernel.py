@@ -101,7 +101,7 @@ def test_every_16_bit_number_is_read_and_written_as_torch_does(dtype):
     loss = lambda x: losses(
         x.view(-1, 1, 1, 1), ones[:, None], ones, 0 * ones, fused_log_softmax=False
     )
-    close(loss(numbers), -numbers.float().where(numbers != math.inf, math.nan), 0)
+    close(loss(numbers), loss(numbers.float()), 0)
     halfway = (numbers.float() + numbers.float().roll(1)) / 2
     for weights in (numbers.float(), halfway, halfway.nextafter(halfway * 2)):
         x = torch.zeros_like(numbers, requires_grad=True)

@@ -12,7 +12,7 @@ from batchrules import RNNTLoss, rnnt_loss
 
 ops = torch.ops.batchrules
 NAMES = [f"rnnt_loss{part}" for part in ("", "_backward", "_jvp", "_hvp")]
-per_sample = vmap(grad(rnnt_loss))
+per_sample = vmap(grad(lambda x, y, frames, length: rnnt_loss(x, y, frames, length)))
 
 
 def arguments_of(name, requires_grad=False):
