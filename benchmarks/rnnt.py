@@ -113,7 +113,7 @@ def memory_row(shape: Shape, dtype: torch.dtype) -> None:
 def huge() -> None:
     """Offsets pass 2^31 inside one utterance, and then between utterances."""
     print_header("N, T, U, V", "logits / 2^31", "loss error", "gradient error")
-    for shape in [(1, 1100, 31, 65536), (11, 100, 31, 65536)]:
+    for shape in [(1, 1100, 31, 65536), (18, 61, 31, 65536)]:
         batch, frames, width, classes = shape
         # All classes but these have probability 0, so a small problem gives the answer.
         used = torch.tensor([0, classes // 2, classes - 2, classes - 1])
