@@ -9,28 +9,28 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from batchrules._core.plumbing import Batched, decompose, intercept
-from batchrules._core.transforms import batch_levels
+from batchrules._core.transforms import batch_levels, is_constant
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require, require_range
-from batchrules.fallbacks._layers import fold, is_constant
-from batchrules.fallbacks._shapes import composites
+from batchrules.fallbacks._composites import composites
+from batchrules.fallbacks._dims import fold
 
 SUM, MEAN, MAX = range(3)
 NO_PADDING = -1
 
 
 def _is_lookup(table: Batched, *indices: Batched) -> bool:
-    """If not, stock explains what is wrong."""
+    """Whether the table and the indices are valid. If not, stock raises its own error."""
     return table.rank == 2 and all(i.value.dtype in (torch.int32, torch.int64) for i in indices)
 
 
 def _starts(like: Batched, step: int) -> Tensor:
-    """A column: where each example starts if each takes up `step` places."""
+    """(batch, 1): the offset of each example when each takes up `step` places."""
     return torch.arange(like.batch_size, device=like.value.device).unsqueeze(1) * step
 
 
 def _stacked(table: Batched, indices: Tensor) -> tuple[Tensor, Tensor]:
-    """One table for all examples, and the rows in it of (batch, L) indices that are in range."""
+    """Joins the tables into one, and moves valid (batch, L) indices to their rows in that."""
     if table.bdim is None:
         return table.value, indices
     return fold(table), indices + _starts(table, table.shape[0])
@@ -40,8 +40,8 @@ def _look_up(table: Batched, indices: Tensor, padding: int, by_freq: bool, spars
     """(batch, L) to (batch, L, D), with derivatives that are right from outside the vmap too."""
     rows, places = _stacked(table, indices)
     if by_freq:
-        # A table with a row for each lookup, where an example's equal indices use the first of
-        # their rows. Frequencies in this table are those within one example.
+        # Frequencies must be counted within each example. So build a second table with a row for
+        # each lookup, in which an example's equal indices all point to the first of their rows.
         places = places.contiguous()
         in_order = places.sort().values.contiguous()
         rows = aten.embedding.default(rows, in_order.flatten(), NO_PADDING, False, sparse)
@@ -70,12 +70,12 @@ def embedding(
 
 
 def renorm_(op: OpOverload, table: Batched, indices: Batched, limit: float, p: float) -> Any:
-    """A shared table has the rows of all examples scaled, as it has at the end of a loop."""
+    """In a shared table, this scales the rows that any example uses, as a loop would."""
     if not _is_lookup(table, indices):
         return NotImplemented
     require_range(indices, 0, table.shape[0], "embedding with max_norm: input")
     rows, places = _stacked(table, indices.flat())
-    if is_constant(rows, places):  # the kernel goes row by row
+    if is_constant(rows, places):  # quicker than the op, whose kernel goes row by row
         places = places.flatten()
         found = rows.index_select(0, places)
         norms = found.norm(p, dim=1, keepdim=True).to(torch.promote_types(rows.dtype, torch.float))
@@ -194,7 +194,7 @@ def dense_backward(
     return op(terms, places.flatten(), batch * rows, padding, by_freq).view(batch, rows, width)
 
 
-def _bag_of(indices: Tensor, offsets: Tensor, saved: Tensor) -> Tensor:
+def bag_of_each(indices: Tensor, offsets: Tensor, saved: Tensor) -> Tensor:
     """The bag of each index. The forward pass does not always save it."""
     if saved.shape == indices.shape:
         return saved
@@ -222,10 +222,28 @@ def bag_backward(
     padding: int,
 ) -> Tensor:
     _refuse_sparse(sparse)
-    bag_of = _bag_of(indices, offsets, bag_of)
+    bag_of = bag_of_each(indices, offsets, bag_of)
     return bag_dense_backward(
         grad, indices, bag_of, sizes, winners, rows, by_freq, mode, weights, padding
     )
+
+
+def bag_terms(
+    grad: Tensor,
+    indices: Tensor,
+    bag_of: Tensor,
+    sizes: Tensor,
+    mode: int,
+    weights: Tensor | None,
+    padding: int,
+) -> tuple[Tensor, Tensor]:
+    """For a sum or a mean: what each index adds to its row's gradient, and whether it counts."""
+    bags = grad.shape[0]
+    if mode == MEAN:
+        grad = grad / sizes[:bags, None].clamp(min=1)
+    used = (bag_of >= 0) & (bag_of < bags) & (indices != padding)
+    terms = _per_index(grad, bag_of, used)
+    return terms if weights is None else terms * weights.where(used, 0).unsqueeze(1), used
 
 
 def bag_dense_backward(
@@ -245,13 +263,8 @@ def bag_dense_backward(
         filled = sizes[:bags, None] > 0
         grad, winners = grad.where(filled, 0), winners.where(filled, 0).long()
         return grad.new_zeros(rows, width).scatter_add_(0, winners, grad)
-    if mode == MEAN:
-        grad = grad / sizes[:bags, None].clamp(min=1)
-    used = (bag_of >= 0) & (bag_of < bags) & (indices != padding)
+    terms, used = bag_terms(grad, indices, bag_of, sizes, mode, weights, padding)
     indices = indices.where(used, 0).long()
-    terms = _per_index(grad, bag_of, used)
-    if weights is not None:
-        terms = terms * weights.where(used, 0).unsqueeze(1)
     if by_freq:
         counts = indices.new_zeros(rows).scatter_add(0, indices, used.long())
         terms = terms / counts.gather(0, indices).clamp(min=1).unsqueeze(1)
@@ -267,7 +280,7 @@ def bag_weights_backward(
     mode: int,
     padding: int,
 ) -> Tensor:
-    bag_of = _bag_of(indices, offsets, bag_of)
+    bag_of = bag_of_each(indices, offsets, bag_of)
     used = (bag_of >= 0) & (bag_of < grad.shape[0]) & (indices != padding)
     found = F.embedding(indices.where(used, 0), table)
     return (_per_index(grad, bag_of, used) * found).sum(1).where(used, 0)

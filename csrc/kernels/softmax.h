@@ -83,7 +83,8 @@ void log_sum_exp(const T* logits, int64_t stride, int64_t rows, int64_t classes,
   // A long row is summed in runs, so that its roundings do not add up.
   constexpr int64_t run = 64 * simd::kLanes<V>;
   // While one row is summed, memory this far ahead is fetched for the search for a later peak.
-  const uintptr_t ahead = (2048 / (classes * sizeof(T)) + 1) * stride * sizeof(T);
+  constexpr size_t kBytesAhead = 2048;
+  const uintptr_t ahead = (kBytesAhead / (classes * sizeof(T)) + 1) * stride * sizeof(T);
   for (int64_t r = 0; r < rows; ++r) {
     const T* const row = logits + r * stride;
     const V top = detail::peak_of(row, classes);

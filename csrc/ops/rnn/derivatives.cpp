@@ -1,5 +1,7 @@
 // The layer in plain ops on dual numbers, and the derivatives of both ops. Only the first reverse
 // derivative has an op of its own. All others are tangents of the plain formulas.
+#include <unordered_map>
+
 #include "core/autograd.h"
 #include "dual.h"
 #include "layer.h"
@@ -41,7 +43,7 @@ struct Forward {
   Dual output, c, reserve;
 };
 
-// These two mirror kernel.cpp.
+// `forward` and `backward` mirror kernels/rnn/kernel.cpp.
 Forward forward(const Layer& layer, const Duals& args, bool keep_reserve = true) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const int64_t H = layer.layout.hidden;
@@ -76,8 +78,8 @@ Forward forward(const Layer& layer, const Duals& args, bool keep_reserve = true)
   return {stack(outputs, kTime), c, keep_reserve ? stack(reserve, kTime) : Dual()};
 }
 
-std::array<Dual, kOperands> backward(const Layer& layer, Duals args, int64_t split_dims,
-                                     const Mask& mask) {
+std::array<Dual, kDeltas + 1> backward(const Layer& layer, Duals args, int64_t split_dims,
+                                       const Mask& mask) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const Layout& layout = layer.layout;
   const int64_t H = layout.hidden, G = layout.gates();
@@ -128,7 +130,8 @@ std::array<Dual, kOperands> backward(const Layer& layer, Duals args, int64_t spl
   const Dual deltas = stack(steps, kTime);
   const Dual input_side = deltas.columns(0, G);
   const Dual hidden_side = deltas.columns(layout.hidden_deltas_at(), G);
-  std::array<Dual, kOperands> grads;
+  std::array<Dual, kDeltas + 1> grads;
+  grads[kDeltas] = deltas;
   if (mask[kInput]) grads[kInput] = times(input_side, args[kWih]);
   if (mask[kH0]) grads[kH0] = dh;
   if (mask[kC0]) grads[kC0] = dc;
@@ -162,15 +165,44 @@ Mask operands_among(const std::vector<bool>& needed) {
 
 std::vector<Tensor> tangents_of(c10::ArrayRef<Dual> duals) {
   std::vector<Tensor> result;
-  for (const Dual& dual : duals) result.push_back(dual.tangent);
+  for (const Dual& dual : duals.slice(0, kOperands)) result.push_back(dual.tangent);
   return result;
+}
+
+// For batchrules/_per_sample/factors: by the number of each node that it has asked for, the two
+// factors of the gradients of w_ih, w_hh and w_hr. Its backward pass stays on one thread.
+thread_local std::unordered_map<int64_t, std::vector<Tensor>> kept_factors;
+
+std::vector<Tensor> factors_of(const Layer& layer, const Tensor& reserve, const Tensor& deltas) {
+  const Layout& layout = layer.layout;
+  const int64_t G = layout.gates();
+  std::vector<Tensor> factors{deltas.narrow(-1, 0, G), layer[kInput],
+                              deltas.narrow(-1, layout.hidden_deltas_at(), G),
+                              reserve.narrow(-1, layout.h_before_at(), layout.output())};
+  if (layer[kWhr].defined()) {
+    factors.push_back(deltas.narrow(-1, G, layout.projection));
+    factors.push_back(reserve.narrow(-1, layout.unprojected_at(), layout.hidden));
+  }
+  return factors;
+}
+
+TORCH_LIBRARY_FRAGMENT(_batchrules, m) {
+  m.def("keep_rnn_factors(int[] nodes) -> ()", [](at::IntArrayRef nodes) {
+    kept_factors.clear();
+    for (const int64_t node : nodes) kept_factors[node];
+  });
+  m.def("kept_rnn_factors(int node) -> Tensor[]", [](int64_t node) { return kept_factors[node]; });
 }
 
 std::vector<Tensor> forward_vjp(const Call& call, at::TensorList grads,
                                 const std::vector<bool>& needed) {
   const Mask mask = operands_among(needed);
   const Tensor grad_c = call.tensor(kC0).defined() ? grads[1] : Tensor();
-  auto result = call_backward(call.args, grads[0], grad_c, call.outputs[2], mask);
+  const bool keep = kept_factors.contains(call.node);
+  auto result = call_backward(call.args, grads[0], grad_c, call.outputs[2], mask, keep);
+  if (keep)
+    kept_factors[call.node] = factors_of(Layer(call.args), call.outputs[2], result[kDeltas]);
+  result.resize(kOperands);
   for (size_t i = 0; i < kOperands; ++i) {
     if (!mask[i]) result[i].reset();
   }

@@ -45,6 +45,10 @@ enum Argument : size_t {
 
 constexpr bool is_weight(size_t argument) { return kWih <= argument && argument <= kWhr; }
 
+// The private form of the backward op has one more result: each step's gradients of the gates,
+// which are one factor of each weight's gradient. See Layout for their order.
+constexpr size_t kDeltas = kOperands;
+
 using Mask = std::array<bool, kOperands>;
 
 // The arguments of either op, checked.
@@ -75,9 +79,9 @@ inline c10::IValue optional(Tensor tensor) {
 std::vector<Tensor> call(const c10::OperatorHandle& op, Values args);
 std::vector<Tensor> call_forward(Values args);
 std::vector<Tensor> call_backward(Values args, Tensor grad_output, Tensor grad_c, Tensor reserve,
-                                  const Mask& mask);
+                                  const Mask& mask, bool with_deltas = false);
 
-// The kernels of either op. The second uses plain tensor operations.
+// The kernels of either op. The second uses plain tensor operations. Backward gives the deltas too.
 std::vector<Tensor> on_cpu(const Layer& layer);
 std::vector<Tensor> on_any_device(const Layer& layer);
 

@@ -1,27 +1,18 @@
-"""The batchrules::rnnt_* ops on devices other than the CPU, in torch ops.
+"""The batchrules::rnnt_* ops in torch ops, for any device.
 
 csrc/ops/rnnt/ops.h defines the ops, and csrc/kernels/rnnt/kernel.h the lattice.
 """
 
-import functools
 import math
-import os
-import warnings
-from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules._build import loader  # noqa: F401 (defines the ops)
 from batchrules._ops.rnnt import diagonals
 
-_CPU_LOSS = torch.library.get_kernel("batchrules::rnnt_loss", "CPU")
-_MOST_NODES, _MOST_LOGITS = 2e8, 1e11  # as in csrc/ops/rnnt/cpu.cpp
 
-
-class _Call:
+class Call:
     """One call of an op. Its rows are (..., T, U + 1, V), and its nodes (..., T, U + 1)."""
 
     def __init__(
@@ -129,55 +120,3 @@ class _Call:
 def _product(weights: Tensor, values: Tensor) -> Tensor:
     """A value with no weight may be anything, even NaN."""
     return (weights * values).masked_fill_(weights == 0, 0).contiguous()
-
-
-def _check_values(logits: Tensor, *rest: Any) -> None:
-    """Brings one bool to the host. If a call looks bad or huge, the CPU kernel's checks say why."""
-    targets, frames, lengths = (tensor.long() for tensor in rest[:3])
-    most_frames, positions, classes = logits.shape[-3:]
-    counted = torch.arange(targets.shape[-1], device=logits.device) < lengths[..., None]
-    bad = (counted & ((targets < 0) | (targets >= classes))).any(-1)
-    bad |= (frames < 1) | (frames > most_frames)
-    bad |= (lengths < 0) | (lengths > min(targets.shape[-1], positions - 1))
-    if most_frames * positions > _MOST_NODES or logits.numel() > _MOST_LOGITS or bad.any():
-        zeros = torch.zeros((), device="cpu").expand(logits.shape)
-        keys = torch.DispatchKeySet(torch.DispatchKey.CPU)
-        _CPU_LOSS.call_boxed(keys, zeros, targets.cpu(), frames.cpu(), lengths.cpu(), *rest[3:])
-
-
-def _kernel(name: str, method: Callable[..., Any], *args: Any) -> Any:
-    tensors = [arg for arg in args if isinstance(arg, Tensor)]
-    for tensor in tensors:
-        if tensor.layout != torch.strided:
-            raise NotImplementedError(f"rnnt_loss: tensors must be dense, not {tensor.layout}")
-    # The meta kernel checks shapes and dtypes.
-    shapes = getattr(torch.ops.batchrules, name)(
-        *(arg.to("meta") if isinstance(arg, Tensor) else arg for arg in args)
-    )
-    own, problem = args[:-7], args[-7:]
-    if problem[2].numel() == 0:  # no utterance
-        empty = functools.partial(torch.empty_like, device=tensors[0].device)
-        return empty(shapes) if own else tuple(map(empty, shapes))
-    if not own:
-        _check_values(*problem)
-    return method(_Call(*problem), *own)
-
-
-def register(key: str) -> torch.library.Library:
-    """Use this route for a dispatch key, for as long as the returned library lives."""
-    library = torch.library.Library("batchrules", "IMPL", key)
-    with warnings.catch_warnings(action="ignore"):  # of overriding the CPU kernels
-        for name, method in _KERNELS.items():
-            library.impl(name, functools.partial(_kernel, name, method))
-    return library
-
-
-_KERNELS: dict[str, Callable[..., Any]] = {
-    "rnnt_loss": _Call.loss,
-    "rnnt_loss_backward": _Call.backward,
-    "rnnt_loss_jvp": _Call.jvp,
-    "rnnt_loss_hvp": _Call.hvp,
-}
-_libraries = [register("CompositeExplicitAutograd")]
-if os.environ.get("BATCHRULES_RNNT_TORCH_OPS") == "1":
-    _libraries.append(register("CPU"))
