@@ -93,9 +93,8 @@ def test_16_bit_logits_are_computed_in_float32_and_rounded_once(either_route, dt
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_every_16_bit_number_is_read_and_written_as_torch_does(dtype):
+def test_every_16_bit_number_is_read_exactly_and_written_to_the_nearest(dtype):
     numbers = torch.arange(-(2**15), 2**15).short().view(dtype)
-    numbers = numbers[(numbers == 0) | ~(numbers.float().abs() < 2**-126)]  # denormals are flushed
     # With one node and one class, the loss is minus the logit and the gradient minus the weight.
     ones = torch.ones(len(numbers), dtype=torch.long)
     loss = lambda x: losses(
@@ -105,7 +104,8 @@ def test_every_16_bit_number_is_read_and_written_as_torch_does(dtype):
     halfway = (numbers.float() + numbers.float().roll(1)) / 2
     for weights in (numbers.float(), halfway, halfway.nextafter(halfway * 2)):
         x = torch.zeros_like(numbers, requires_grad=True)
-        close(torch.autograd.grad(loss(x), x, weights)[0], -weights.to(dtype), 0)
+        flushed = weights.masked_fill(weights.abs() < 2**-126, 0)  # only x86 flushes denormals
+        close(torch.autograd.grad(loss(x), x, flushed)[0], -flushed.to(dtype), 0)
 
 
 @pytest.mark.parametrize("fused", [True, False])
