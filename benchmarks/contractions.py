@@ -46,7 +46,7 @@ def cases() -> Iterator[tuple[str, Run]]:
     layer = gradient(F.linear, 1)
     yield "`linear` gradients, 256 of 16 to 16", mapped(layer, [randn(256, 16)], [randn(16, 16)])
     attention = gradient(F.scaled_dot_product_attention, 0, 1, 2)
-    for shape in (1, 4, 16, 16), (1, 4, 256, 32), (4, 256, 32):
+    for shape in (1, 4, 16, 16), (1, 4, 256, 32):
         name = f"attention gradients, 32 of {'x'.join(map(str, shape))}"
         yield name, mapped(attention, list(randn(3, 32, *shape)), [])
 

@@ -1,7 +1,7 @@
 """Times each rule of the Python table against the stock kernel that it replaces, at batch 64.
 
 A case is `(fn, *tensors)`, run as `vmap(fn)(*tensors)`. Each file `benchmarks/*_cases.py` has a
-function `cases(batch)` that returns some by name. Each can run in several forms; see FORMS. The exit
+function `cases(batch)` that returns some by name. Each can run in any of FORMS. The exit
 status is 1 if a rule is slower than stock's loop, or takes 1.3 times as long as stock's rule.
 """
 

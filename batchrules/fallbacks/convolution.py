@@ -28,7 +28,8 @@ _GROUPED_DATA_COST_PERCENT = 80
 _FLOAT64_ALLOWANCE = 10
 # From this height, the rows of a kernel on one channel are best made channels: "conv2d, tall".
 _MIN_TALL_KERNEL = 11
-# That copies the input once for each row, which few filters do not repay: "conv2d, one tall filter".
+# That copies the input for each row, which takes this many filters to repay. See
+# "conv2d, one tall filter" in benchmarks/overhead_cases.py, which has the next case too.
 _MIN_TALL_FILTERS = 16
 # Below this many elements in the largest tensor, stock's fixed cost is lower: "conv2d, small".
 _MIN_ELEMENTS = 1 << 14

@@ -34,7 +34,7 @@ def _product(product: Reduction, total: Reduction, *factors: Tensor) -> Tensor:
 
 
 def _stock_mishandles_zeros(reduce: str, *factors: Tensor) -> bool:
-    """Stock is right, and faster, under a single `grad` with no other transform, or with no zero."""
+    """Stock is right, and faster, under a lone `grad` or where no factor is zero."""
     if reduce != "prod" or not factors[1].is_floating_point():
         return False
     kinds = transforms.kinds()

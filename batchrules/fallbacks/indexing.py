@@ -219,7 +219,7 @@ def index_fill_by_tensor(in_place: bool) -> only_if:
         if in_place:
             return self.masked_fill_(mask, value)
         # masked_fill makes its result contiguous, and index_fill keeps the order of `self`.
-        order = sorted(range(self.dim()), key=lambda d: -self.stride(d))
+        order = sorted(range(self.dim()), key=lambda d: -self.stride()[d])
         filled = self.permute(order).masked_fill(mask.permute(order), value)
         return filled.movedim(tuple(range(self.dim())), tuple(order))
 

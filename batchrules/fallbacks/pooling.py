@@ -16,7 +16,7 @@ from batchrules.fallbacks._composites import under_vmap
 # From this many channels, pooling in channels-last order pays for its two copies. See "max_pool2d"
 # in benchmarks/layer_cases.py.
 _MIN_CHANNELS = 8
-# Likewise from this many elements in the batch: "max_pool2d, small" in benchmarks/overhead_cases.py.
+# And from this many elements in all: "max_pool2d, small" in benchmarks/overhead_cases.py.
 _MIN_ELEMENTS = 1 << 14
 
 
