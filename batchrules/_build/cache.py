@@ -7,6 +7,7 @@ import re
 import shutil
 import sys
 import tempfile
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -24,21 +25,48 @@ _FEWEST_TO_PRECOMPILE = 4
 
 
 def library() -> Path:
-    """The path of the compiled library, which is built first if no cache holds it."""
-    objects = {source: f"{source.stem}-{_key(source)}.o" for source in sorted(CSRC.rglob("*.cpp"))}
-    name = f"libbatchrules-{_digest(name.encode() for name in objects.values())}.so"
+    """The path of the compiled library, which is built first if no cache holds it whole."""
+    stems = {source: f"{source.stem}-{_key(source)}" for source in sorted(CSRC.rglob("*.cpp"))}
+    stem = f"libbatchrules-{_digest(each.encode() for each in stems.values())}"
+    # Where there is no compiler, as in a slim image, a library that any compiler built will do.
+    identity = toolchain.compiler_identity()
+    compiler = _digest([identity.encode()])[:8] if identity else "*"
+    objects = {source: f"{each}-{compiler}.o" for source, each in stems.items()}
+    name = f"{stem}-{compiler}.so"
     preferred, spare = _cache_folders()
-    if (preferred / name).is_file():
-        return preferred / name
+    if found := _find(preferred, name):
+        return found
     if _writable(preferred):
         return _build(objects, preferred / name, where=str(preferred))
     if _writable(spare) and _private(spare):
         where = f"{spare}, as {preferred} is not writable (XDG_CACHE_HOME can name another place)"
-        return spare / name if (spare / name).is_file() else _build(objects, spare / name, where)
+        return _find(spare, name) or _build(objects, spare / name, where)
     raise BuildError(
         f"batchrules has to compile, but can use neither {preferred} nor {spare}. "
         "Set XDG_CACHE_HOME to a folder that you can write to."
     )
+
+
+def _find(folder: Path, pattern: str) -> Path | None:
+    paths = sorted(folder.glob(pattern)) if "*" in pattern else [folder / pattern]
+    return next(filter(_is_intact, paths), None)
+
+
+def _checksum(file: Path) -> bytes:
+    data = file.read_bytes()
+    return f"{len(data)} {zlib.crc32(data)}".encode()
+
+
+def _checksum_file(file: Path) -> Path:
+    return file.with_name(f"{file.name}.sum")
+
+
+def _is_intact(file: Path) -> bool:
+    """Whether it is as it was built. A full disk or a power cut can leave it short or empty."""
+    try:
+        return _checksum_file(file).read_bytes() == _checksum(file)
+    except OSError:
+        return False
 
 
 def _digest(parts: Iterable[bytes]) -> str:
@@ -46,7 +74,7 @@ def _digest(parts: Iterable[bytes]) -> str:
 
 
 def _key(source: Path) -> str:
-    """Covers all that an object file depends on. The flags carry the CPU's vector features."""
+    """Covers an object file's inputs but the compiler. The flags carry the CPU's features."""
     files = [source]
     texts = []
     for file in files:  # grows as it goes
@@ -88,14 +116,14 @@ def _build(objects: dict[Path, str], target: Path, where: str) -> Path:
     message = f"batchrules: compiling C++ once (about a minute) into {where}"
     print(message, file=sys.stderr, flush=True)
     with FileLock(folder / "lock"):  # the system releases it if this process dies
-        if target.is_file():
+        if _is_intact(target):
             return target
         for leftover in folder.glob("scratch-*"):
             shutil.rmtree(leftover, ignore_errors=True)
         outputs = {source: folder / name for source, name in objects.items()}
         with tempfile.TemporaryDirectory(prefix="scratch-", dir=folder) as scratch:
             job = _Job(compiler, Path(scratch))
-            job.compile({source: path for source, path in outputs.items() if not path.is_file()})
+            job.compile({source: path for source, path in outputs.items() if not _is_intact(path)})
             job.produce(target, [*map(str, outputs.values()), *toolchain.link_flags()])
     return target
 
@@ -108,6 +136,9 @@ class _Job:
         """A file appears whole or not at all, so a killed build resumes from what it finished."""
         partial = self._scratch / f"partial-{output.name}"
         toolchain.run([*self._compiler, *arguments, "-o", str(partial)])
+        if output.parent != self._scratch:
+            _checksum_file(partial).write_bytes(_checksum(partial))
+            os.replace(_checksum_file(partial), _checksum_file(output))
         os.replace(partial, output)
 
     def compile(self, outputs: dict[Path, Path]) -> None:

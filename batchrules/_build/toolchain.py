@@ -72,6 +72,22 @@ def find_compiler() -> list[str]:
     )
 
 
+def compiler_identity() -> str | None:
+    """Changes when the compiler is swapped or upgraded. None if there is no compiler."""
+    try:
+        command = find_compiler()
+    except BuildError:
+        return None
+    words = []
+    for word in command:  # `ccache g++` names two programs
+        if program := shutil.which(word):
+            status = os.stat(program)
+            words.append(f"{os.path.realpath(program)} {status.st_size} {int(status.st_mtime)}")
+        else:
+            words.append(word)
+    return "\n".join(words)
+
+
 def run(command: list[str]) -> None:
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if done.returncode:

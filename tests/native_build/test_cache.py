@@ -86,6 +86,30 @@ def test_another_environment_gets_another_library(monkeypatch, change):
     assert cache.library() != first
 
 
+def test_another_compiler_or_an_upgrade_compiles_everything_again(tmp_path, monkeypatch, compiled):
+    with monkeypatch.context() as patch:
+        patch.delenv("CXX")
+        first = cache.library()
+    second = cache.library()
+    with (tmp_path / "cxx").open("a") as script:
+        script.write("# a new version\n")
+    assert len({first, second, cache.library()}) == 3
+    assert compiled().count("a.cpp") == compiled().count("kernel.cpp") == 2
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: b"", lambda data: data[:-100], lambda data: data[:900] + b"bad" + data[903:]],
+    ids=["empty", "short", "changed"],
+)
+def test_damaged_files_and_no_others_are_built_again(compiled, damage):
+    library = cache.library()
+    for file in (library, *library.parent.glob("a-*.o")):
+        file.write_bytes(damage(file.read_bytes()))
+    assert value() == 7
+    assert compiled() == ["a.cpp", "a.cpp", "b.cpp", "c.cpp", "d.cpp", "kernel.cpp"]
+
+
 def test_processes_that_import_at_once_compile_once(compiled):
     processes = [fork.Process(target=value) for _ in range(3)]
     for process in processes:
