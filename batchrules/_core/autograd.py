@@ -132,6 +132,10 @@ def result_shape(node: Node, number: int = 0) -> tuple[int, ...]:
     return tuple(node._input_metadata[number].shape)
 
 
+def result_dtype(node: Node, number: int = 0) -> torch.dtype:
+    return node._input_metadata[number].dtype
+
+
 def isolate_hooks(tensor: Tensor) -> set[int]:
     """The numbers of the nodes behind `tensor` that have hooks. Each now gets its own gradients."""
     numbers: set[int] = set()

@@ -51,13 +51,16 @@ class Gradient:
         attempt = splitters.by_level[transforms.current_level()]
         loss, leaves, aux = autograd.recorded(self._loss_of, self._params.leaves, *example)
         graph = Graph(loss, leaves, attempt.size)
-        attempt.limit(self._most_at_once(graph.unfactorable_bytes))
+        attempt.limit(self._most_at_once(graph, attempt.size) if self._limits_memory else None)
         grads = graph.backward(retain_graph=False)
         aux = pytree.tree_map(Tensor.detach, aux) if self._has_aux else aux
         return grads, autograd.plain(loss), aux
 
-    def _most_at_once(self, bytes_each: int) -> int | None:
-        if not (self._limits_memory and bytes_each):
+    def _most_at_once(self, graph: Graph, examples: int) -> int | None:
+        # Below this many elements, a computed weight's gradients fit whatever their dtype.
+        least = FORMED_BYTES // (torch.float64.itemsize * max(examples, 1))
+        bytes_each = max(graph.unfactorable_bytes, graph.computed_weight_bytes(least))
+        if not bytes_each:
             return None
         allowed = max(
             FORMED_BYTES, sum(leaf.numel() * leaf.itemsize for leaf in self._params.leaves) // 2

@@ -24,6 +24,7 @@ def all_products(job: Job, params: Params, streamed: Arguments, held: Arguments)
     kept: list[tuple[Rows, Gradients]] = []
 
     def keep(grads: Gradients, rows: Rows) -> Tensor:
+        grads = [x.kept() if isinstance(x, Factored) else x for x in grads]
         kept.extend(_precise_parts(params, grads, rows))
         return like.expand(len(rows))
 

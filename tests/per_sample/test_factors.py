@@ -48,7 +48,7 @@ def looped(loss_fn, params, *batch):
     """For each parameter, a row for each example."""
     leaves = [wide(x).detach().requires_grad_() for x in params]
     with batchrules.disabled():
-        losses = [loss_fn(leaves, *map(wide, example)) for example in zip(*batch, strict=True)]
+        losses = (loss_fn(leaves, *map(wide, example)) for example in zip(*batch, strict=True))
         rows = [torch.autograd.grad(x, leaves, materialize_grads=True) for x in losses]
     return [torch.stack([x.to_dense().flatten() for x in each]) for each in zip(*rows, strict=True)]
 
@@ -127,6 +127,8 @@ ORDINARY = {
     "by frequency": lambda w, x, ids: F.embedding(ids, w, scale_grad_by_freq=True) * x,
     "max bag": lambda w, x, ids: bag(w, ids, mode="max") * x,
     "repeated row": lambda w, x, ids: x @ w[0, :, None].expand(4, 4),
+    "complex": lambda w, x, ids: (torch.complex(x, x.sin()) @ w.T.cdouble()).abs(),
+    "empty": lambda w, x, ids: (x[:0] @ w.T).sum() + x @ w.T,
     "copied and viewed": lambda w, x, ids: x @ w.T.reshape(-1).view(4, 6),
 }
 USES = FACTORED | ORDINARY
@@ -231,6 +233,25 @@ def test_norms_and_products_keep_their_digits_when_positions_cancel(gap, factors
     assert grad_norms(loss_fn)([R(30, 20)], x, signs)[0] == 0
 
 
+@pytest.mark.parametrize("factors", ["gram"], indirect=True)
+@pytest.mark.parametrize("gap", [0.025, 0.05, 0.2])
+def test_no_example_exceeds_max_norm_when_positions_that_cancel_are_repeated(gap, factors):
+    step = clipped_grad(lambda w, x, g: ((x @ w) * g).sum(), 1.0)
+    for _ in range(8):
+        x, g = R(1, 1, 200), R(1, 1, 200)
+        pairs = torch.cat([x, x + gap * R(x.shape)], 1), torch.cat([g, -g], 1)
+        grads = step(torch.zeros(200, 200), *(x.repeat(1, 128, 1) for x in pairs)).grads
+        assert grads.double().norm().item() == pytest.approx(1, abs=2e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*one at a time")
+@pytest.mark.parametrize("count", [3, 12], ids=["looped", "split"])
+def test_a_factor_may_be_a_buffer_that_the_next_examples_refill(count, factors):
+    buffer = torch.zeros(3, 4).double()
+    loss_fn = lambda params, x, kind: ((buffer.fill_(int(kind)) @ params[0]) * x).sin().sum()
+    check(loss_fn, [R(4, 4).double()], R(count, 3, 4).double(), torch.arange(count) % 3 + 1)
+
+
 @pytest.mark.filterwarnings("ignore:.*one at a time")
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 @pytest.mark.parametrize("max_norm", [0.1, math.inf, [0.1] * 4])
@@ -288,12 +309,14 @@ MEDDLING = {
     "hook that edits a shared gradient": lambda w, h: with_hook(h + 1, lambda g: g.mul_(2)) + h @ w,
     "Function that edits a shared gradient": lambda w, h: Doubled.apply(h) + h @ w,
     "result edited in place": lambda w, h: (h @ w).mul_(2).relu_(),
+    "sparse gradient": lambda w, h: (h @ w).gather(1, torch.arange(3)[:, None], sparse_grad=True),
     "checkpoint": lambda w, h: checkpoint(lambda: h @ w, use_reentrant=False),
     "gradient in the loss": lambda w, h: torch.func.grad(lambda h: (h @ w).sin().sum())(h),
 }
 
 
 @pytest.mark.filterwarnings("ignore:.*one at a time")
+@pytest.mark.filterwarnings("ignore:.*_gather_sparse_backward")
 @pytest.mark.parametrize("name", MEDDLING)
 def test_code_that_meddles_with_gradients_or_factors(name, factors):
     def loss_fn(params, x):
@@ -344,6 +367,26 @@ def test_gradients_without_factors_are_formed_a_few_examples_at_a_time(randomnes
             results.append(step(*args))
     assert counts == [2, 3, 3] * 2
     assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("layer", "counts"),
+    [
+        (lambda a, x: F.linear(x, 1 + a @ a.T), [2, 3, 3]),
+        (lambda a, x: F.conv1d(x[:, None], (1 + a @ a.T)[..., None]), [2, 3, 3]),
+        (lambda a, x: (1 + a @ a.T)[0] * F.embedding(x.argmax()[None], a @ a.T), [2, 3, 3]),
+        (lambda a, x: (a * x) @ torch.ones(20, 1), [8]),
+    ],
+    ids=["linear", "convolution", "embedding", "an example's own data"],
+)
+def test_a_computed_weights_gradients_are_formed_a_few_at_a_time(layer, counts, monkeypatch):
+    seen, real = [], measuring.Totals.add
+    spy = lambda self, grads, count: seen.append(count) or real(self, grads, count)
+    monkeypatch.setattr(measuring.Totals, "add", spy)
+    monkeypatch.setattr(gradient, "FORMED_BYTES", 3 * 20 * 20 * 4)
+    with batchrules.audit(strict=True):
+        grad_norms(lambda a, x: layer(a, x).sin().sum())(R(20, 1), R(8, 20))
+    assert seen == counts
 
 
 def test_inside_a_transform_norms_and_products_have_derivatives():

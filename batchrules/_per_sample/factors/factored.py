@@ -22,6 +22,9 @@ from batchrules._per_sample.factors.terms import (
 # long as so many multiplications, and so many elements of a convolution's windows are held at once.
 MEMORY_COST = 128
 WINDOWS_AT_ONCE = 1 << 20
+# Rounding errors of Gram matrices mostly cancel, but those of repeated positions add up. So the
+# terms for all pairs of positions count towards the size of a squared norm, divided by this.
+PAIRS_DISCOUNT = 8
 
 
 class Piece:
@@ -77,12 +80,15 @@ class Piece:
     def _dense_squares(self, rows: slice) -> tuple[Tensor, Tensor]:
         left, right = self.sides(rows)
         first, second = (_gram(x).double() for x in (left, right))
-        squares = (first * second).sum((1, 2, 3))
+        pairs = first * second
+        squares = pairs.sum((1, 2, 3))
         first, second = first.diagonal(dim1=2, dim2=3), second.diagonal(dim1=2, dim2=3)
         # One side's squares may underflow though the other side is large enough to make them count.
         limits = torch.finfo(left.dtype)
         lost = limits.tiny / limits.eps
         sizes = ((first + lost) * (second + lost)).sum((1, 2))
+        if self.steps > PAIRS_DISCOUNT:  # or else the diagonal's sum is the larger
+            sizes = sizes.maximum(pairs.abs_().sum((1, 2, 3)) / PAIRS_DISCOUNT)
         if self.lookup:
             indices, values = self.lookup.indices[rows], self.lookup.values[rows]
             picked = left[:, 0].gather(2, indices[:, None].expand(-1, self.steps, -1))
@@ -117,6 +123,19 @@ class Factored:
     def rows(self, rows: slice | Tensor, dtype: torch.dtype | None = None) -> "Factored":
         terms = [rows_of(term, rows, dtype or self.dtype) for term in self._given]
         return Factored(self.param, terms, len(terms[0][-1]), dtype or self.dtype)
+
+    def kept(self) -> "Factored":
+        """Safe to hold while the model runs again, and perhaps refills a buffer that is a factor.
+
+        Such a factor is the same for all these examples, or they would not have run together.
+        """
+
+        def copied(factor: Tensor) -> Tensor:
+            is_shared = len(factor) == 1 or factor.stride(0) == 0
+            return factor[:1].clone().expand_as(factor) if is_shared else factor
+
+        terms = [with_tensors(term, copied) for term in self._given]
+        return Factored(self.param, terms, self.count, self.dtype)
 
     @functools.cached_property
     def is_cheaper_formed(self) -> bool:

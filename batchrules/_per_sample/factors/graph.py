@@ -4,6 +4,7 @@ It reads the graph that the forward pass has recorded, so the model runs exactly
 the gradients of some ops' results and not for their weights', autograd skips the weights' products.
 """
 
+import math
 from collections import defaultdict
 from typing import Any
 
@@ -11,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from batchrules._core import autograd
+from batchrules._core import autograd, transforms
 from batchrules._per_sample.factors.places import VIEWS, Place, whole
 from batchrules._per_sample.factors.terms import Term
-from batchrules._per_sample.factors.uses import USES, Use, kept_by_their_nodes
+from batchrules._per_sample.factors.uses import LAYERS, USES, Use, kept_by_their_nodes
 
 # Forming fewer elements than this, for all examples together, is quicker than the Python that
 # handles one use's factors. From the CTC models of benchmarks/clipping.py.
@@ -39,10 +40,29 @@ class Graph:
             elements = leaf.numel()
             is_worth_a_look = elements * examples >= FEWEST_FACTORED and leaf.is_floating_point()
             uses = self._uses_of(node, 0, whole(leaf.shape)) if is_worth_a_look else None
-            if uses is None or autograd.has_gradient_hooks(leaf):
+            if uses is None or not all(x.size for x in uses) or autograd.has_gradient_hooks(leaf):
                 self.unfactorable_bytes += elements * leaf.element_size()
             elif _factors_pay(elements, uses):
                 self._uses[position] = uses
+
+    def computed_weight_bytes(self, least: int) -> int:
+        """Of the largest weight such as `w + b @ a`, or 0 if none has `least` elements.
+
+        The examples share the weight, but each has its own gradient of it.
+        """
+        factored, most = {use.node for uses in self._uses.values() for use in uses}, 0
+        for node in self._users:
+            if (name := node.name()) not in LAYERS or node in factored:
+                continue
+            for argument, (earlier, number) in enumerate(node.next_functions):
+                if earlier is None or (name, argument) not in USES:
+                    continue
+                shape = autograd.result_shape(earlier, number)
+                elements = math.prod(shape)
+                use = USES[name, argument](node, whole(shape)) if elements >= least else None
+                if use and use.size < elements and any(map(transforms.batch_levels, use.kept)):
+                    most = max(most, elements * autograd.result_dtype(earlier, number).itemsize)
+        return most
 
     def _walk(self, root: Any) -> dict[int, Node]:
         """Returns the node of each leaf, by the leaf's id."""
@@ -113,14 +133,18 @@ class Graph:
             grads: dict[Any, Any] = dict(zip([*edges, *formed], found, strict=True))
             for position, each in self._uses.items():
                 reached = [use for use in each if use.behind or grads[use.edge] is not None]
-                terms = [use.term(grads[use.edge]) for use in reached]
+                terms = [use.term(_dense(grads[use.edge])) for use in reached]
                 grads[position] = [term for term in terms if term is not None] or None
         return [grads[position] for position in range(len(self._leaves))]
 
 
 def _factors_pay(elements: int, uses: list[Use]) -> bool:
     """If not, the gradient takes less memory than its factors, and is quicker formed at once."""
-    return all(use.size for use in uses) and sum(use.size for use in uses) < elements
+    return sum(use.size for use in uses) < elements
+
+
+def _dense(grad: Tensor | None) -> Tensor | None:
+    return grad.to_dense() if grad is not None and grad.is_sparse else grad
 
 
 def _copies(grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:

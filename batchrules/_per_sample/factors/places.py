@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from batchrules._core import transforms
-from batchrules._core.autograd import result_shape, saved
+from batchrules._core.autograd import result_dtype, result_shape, saved
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ _RESHAPES = """
 
 # By the name of an autograd node: from the place of its argument to that of a result, by number.
 VIEWS: dict[str, Callable[[Place, Node, int], Place | None]] = {
-    **dict.fromkeys(("AliasBackward0", "CloneBackward0", "ToCopyBackward0"), lambda x, *_: x),
+    **dict.fromkeys(("AliasBackward0", "CloneBackward0"), lambda x, *_: x),
     **dict.fromkeys(_RESHAPES.split(), _to_its_shape("view")),
     "ExpandBackward0": _to_its_shape("expand"),
     "PermuteBackward0": _from_saved("permute", "dims"),
@@ -93,6 +93,7 @@ VIEWS: dict[str, Callable[[Place, Node, int], Place | None]] = {
     "SplitBackward0": _from_saved("split", "split_size", "dim"),
     "SplitWithSizesBackward0": _from_saved("split_with_sizes", "split_sizes", "dim"),
     "TBackward0": _from_saved("t"),
+    "ToCopyBackward0": lambda place, node, _: None if result_dtype(node).is_complex else place,
     "TransposeBackward0": _from_saved("transpose", "dim0", "dim1"),
     "UnbindBackward0": _from_saved("unbind", "dim"),
 }

@@ -176,3 +176,6 @@ USES: dict[tuple[str, int], Reader] = {
         for which, argument in enumerate(_RNN_WEIGHTS)
     },
 }
+
+# Those whose large operand is rarely an example's own data, as it is in attention or indexing.
+LAYERS = {"AddmmBackward0", "ConvolutionBackward0", "EmbeddingBackward0", "MmBackward0"}
