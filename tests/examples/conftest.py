@@ -1,3 +1,6 @@
+import os
+import socket
+import subprocess
 import sys
 from pathlib import Path
 
@@ -29,3 +32,25 @@ def tiny_speech_model():
         return AutoModelForCTC.from_config(AutoConfig.for_model(kind, **sizes | options))
 
     return make
+
+
+@pytest.fixture
+def torchrun():
+    """Runs a script in two processes, and returns what they print."""
+
+    def run(*script):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+        command += ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
+        done = subprocess.run(
+            [*command, *script],
+            env=os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
+            capture_output=True,
+            text=True,
+            timeout=600,
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run

@@ -1,8 +1,4 @@
-import os
 import re
-import socket
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -77,21 +73,10 @@ def test_it_reports_the_accountants_epsilon_and_draws_a_new_seed_each_run(tmp_pa
     assert printed == f"{accountant.get_epsilon(1e-3):.2f}"
 
 
-def test_two_processes_make_the_same_updates_as_one(tmp_path):
+def test_two_processes_make_the_same_updates_as_one(tmp_path, torchrun):
     example.main([*SMALL, "--seed=7", f"--save={tmp_path / 'one'}"])
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
-    done = subprocess.run(
-        [*torchrun, example.__file__, *SMALL, "--seed=7", f"--save={tmp_path / 'two'}"],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("epsilon") == 1
+    printed = torchrun(example.__file__, *SMALL, "--seed=7", f"--save={tmp_path / 'two'}")
+    assert printed.count("epsilon") == 1
     assert_close(torch.load(tmp_path / "two"), torch.load(tmp_path / "one"))
 
 

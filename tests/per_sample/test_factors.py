@@ -374,10 +374,11 @@ def test_gradients_without_factors_are_formed_a_few_examples_at_a_time(randomnes
     [
         (lambda a, x: F.linear(x, 1 + a @ a.T), [2, 3, 3]),
         (lambda a, x: F.conv1d(x[:, None], (1 + a @ a.T)[..., None]), [2, 3, 3]),
-        (lambda a, x: (1 + a @ a.T)[0] * F.embedding(x.argmax()[None], a @ a.T), [2, 3, 3]),
+        (lambda a, x: (a @ a.T)[x.topk(2).indices], [2, 3, 3]),
+        (lambda a, x: torch.einsum("i,oi->o", x, a + torch.eye(20)), [2, 3, 3]),
         (lambda a, x: (a * x) @ torch.ones(20, 1), [8]),
     ],
-    ids=["linear", "convolution", "embedding", "an example's own data"],
+    ids=["linear", "convolution", "lookup", "einsum", "an example's own data"],
 )
 def test_a_computed_weights_gradients_are_formed_a_few_at_a_time(layer, counts, monkeypatch):
     seen, real = [], measuring.Totals.add

@@ -15,7 +15,7 @@ from torch.autograd.graph import Node
 from batchrules._core import autograd, transforms
 from batchrules._per_sample.factors.places import VIEWS, Place, whole
 from batchrules._per_sample.factors.terms import Term
-from batchrules._per_sample.factors.uses import LAYERS, USES, Use, kept_by_their_nodes
+from batchrules._per_sample.factors.uses import NODES, USES, Use, kept_by_their_nodes
 
 # Forming fewer elements than this, for all examples together, is quicker than the Python that
 # handles one use's factors. From the CTC models of benchmarks/clipping.py.
@@ -48,11 +48,12 @@ class Graph:
     def computed_weight_bytes(self, least: int) -> int:
         """Of the largest weight such as `w + b @ a`, or 0 if none has `least` elements.
 
-        The examples share the weight, but each has its own gradient of it.
+        The examples share the weight, but each has its own gradient of it. A weight is known by
+        being larger than its factors. So is a matrix of attention scores, which does no harm.
         """
         factored, most = {use.node for uses in self._uses.values() for use in uses}, 0
         for node in self._users:
-            if (name := node.name()) not in LAYERS or node in factored:
+            if (name := node.name()) not in NODES or node in factored:
                 continue
             for argument, (earlier, number) in enumerate(node.next_functions):
                 if earlier is None or (name, argument) not in USES:

@@ -176,6 +176,4 @@ USES: dict[tuple[str, int], Reader] = {
         for which, argument in enumerate(_RNN_WEIGHTS)
     },
 }
-
-# Those whose large operand is rarely an example's own data, as it is in attention or indexing.
-LAYERS = {"AddmmBackward0", "ConvolutionBackward0", "EmbeddingBackward0", "MmBackward0"}
+NODES = {name for name, _ in USES}
