@@ -176,9 +176,16 @@ std::optional<Tensor> index_put_impl_(const Tensor& self, const Indices& indices
   return index_put_(self, indices, values, accumulate);
 }
 
+// Given a 0-d index, stock's rule does not reduce the dim to size 1.
+std::optional<Tensor> index_select(const Tensor& self, int64_t dim, const Tensor& index) {
+  if (index.dim() != 0) return std::nullopt;
+  return self.index_select(dim, index.unsqueeze(0));
+}
+
 const Family family("indexing", {
                                     decompose<unpack_masks>("index.Tensor index_put"),
                                     decompose<indexed_dims_first>("index_put_ _index_put_impl_"),
+                                    decompose<index_select>("index_select"),
                                     intercept<index_put>("index_put"),
                                     intercept<index_put_>("index_put_"),
                                     intercept<index_put_impl_>("_index_put_impl_"),

@@ -47,6 +47,7 @@ class Graph:
                 self.unfactorable_bytes += elements * leaf.element_size()
             elif _factors_pay(elements, uses):
                 self._uses[position] = uses
+        self._layers = {use.node for uses in self._uses.values() for use in uses}
         self._form_what_is_quicker(examples)
 
     def _form_what_is_quicker(self, examples: int) -> None:
@@ -70,9 +71,9 @@ class Graph:
         The examples share the weight, but each has its own gradient of it. A weight is known by
         being larger than its factors. So is a matrix of attention scores, which does no harm.
         """
-        factored, most = {use.node for uses in self._uses.values() for use in uses}, 0
+        most = 0
         for node in self._users:
-            if (name := node.name()) not in NODES or node in factored:
+            if (name := node.name()) not in NODES or node in self._layers:
                 continue
             for argument, (earlier, number) in enumerate(node.next_functions):
                 if earlier is None or (name, argument) not in USES:

@@ -218,3 +218,12 @@ def test_a_write_through_no_masks_gives_no_rows(values, inner):
 def test_writing_one_value_through_a_mask_can_be_traced(mode):
     graph = make_fx(lambda xs: vmap(without_nans)(xs), tracing_mode=mode)(torch.ones(2, 2))
     assert graph(T([[1, math.nan], [2, 3]])).tolist() == [[2, 0], [4, 6]]
+
+
+@pytest.mark.parametrize(("shape", "dim"), [((4, 5), 0), ((4, 5), -1), ((4,), 0), ((), 0)])
+def test_index_select_with_a_0d_index_takes_one_slice(shape, dim):
+    select = lambda x, index: x.index_select(dim, index)
+    x, indices = torch.randn(shape, dtype=torch.float64), T([2, 0, 3]) * bool(shape)
+    assert_vmap_matches_loop(select, x, indices[0])
+    for fn in (select, torch.func.grad(lambda x, index: select(x, index).sin().sum())):
+        assert_close(vmap(fn, (None, 0))(x, indices), torch.stack([fn(x, i) for i in indices]))
