@@ -61,13 +61,20 @@ def encode(lines: list[str], tokenizer: Any, width: int) -> Records:
     return Records(inputs, targets)
 
 
+@torch.no_grad()
+def sees_ahead(model: nn.Module) -> bool:
+    """An encoder such as RoBERTa loads as a causal model too, and would learn to copy its input."""
+    first, second = model(torch.tensor([[3, 4], [3, 5]]), use_cache=False).logits[:, 0]
+    return bool((first - second).abs().max() > 1e-4 * first.abs().max())
+
+
 def load(name: str, width: int, lora_rank: int | None) -> tuple[nn.Module, Any]:
     """The model, without dropout, and its tokenizer."""
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         name, dtype=torch.float32, output_loading_info=True
     )
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    if report["missing_keys"] or tokenizer.eos_token_id is None:
+    if report["missing_keys"] or tokenizer.eos_token_id is None or sees_ahead(model):
         raise ValueError("it is not a causal language model with all its weights and an end token")
     if width > (most := getattr(model.config, "max_position_embeddings", None) or width):
         raise ValueError(f"it reads at most {most} tokens, but --max-tokens is {width}")

@@ -143,3 +143,13 @@ def test_a_bad_option_is_named(option, folder, capsys):
     with pytest.raises(SystemExit):
         example.main(options(folder, option.format(folder)))
     assert option.split("=")[0] in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_a_model_that_sees_the_next_token_is_refused(folder, tmp_path, capsys):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.RobertaConfig(**sizes, vocab_size=len(WORDS), initializer_range=0.2)
+    transformers.RobertaForMaskedLM(config).save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(tmp_path)
+    with pytest.raises(SystemExit):
+        example.main(options(folder, f"--model={tmp_path}"))
+    assert "not a causal language model" in capsys.readouterr().err
