@@ -11,6 +11,8 @@ Limit = float | list[float]  # on the norm over all parameters, or on that of ea
 
 # vector_norm adds in sequence, so its float32 error grows with the length of a row.
 _BLOCK = 1024
+# So does that of a matrix product, which reaches 1% for rows of ten million equal numbers.
+_PRODUCT_BLOCK = 4096
 
 
 def norm_dtype(tensors: Iterable[Tensor]) -> torch.dtype:
@@ -26,6 +28,14 @@ def squared_norms(grad: Tensor, dtype: torch.dtype) -> Tensor:
     """In float64, from squares in `dtype`, which may leave its range."""
     parts = _norms_of_blocks(_rows(grad, dtype))
     return (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).double().square().sum(1)
+
+
+def row_products(first: Tensor, second: Tensor) -> Tensor:
+    """`first @ second.mT`, with an error that does not grow with the length of the rows."""
+    if first.shape[-1] <= 2 * _PRODUCT_BLOCK:
+        return first @ second.mT
+    blocks = zip(first.split(_PRODUCT_BLOCK, -1), second.split(_PRODUCT_BLOCK, -1), strict=True)
+    return functools.reduce(torch.add, ((x @ y.mT).double() for x, y in blocks)).to(first.dtype)
 
 
 def added_to(total: Tensor | None, grad: Tensor, scales: Tensor) -> Tensor:

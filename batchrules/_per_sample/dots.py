@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from batchrules._per_sample.clipping import row_products
 from batchrules._per_sample.factors.factored import MEMORY_COST, Factored, Piece
 from batchrules._per_sample.factors.terms import Lookup
 from batchrules._per_sample.measuring import Gradients
@@ -29,7 +30,9 @@ def _of_one_parameter(a: Tensor | Factored, b: Tensor | Factored, dtype: torch.d
     if isinstance(a, Factored) and isinstance(b, Factored) and (pairs := _pairs_of_pieces(a, b)):
         products = (_of_pieces(x, y, len(a), len(b)) for x, y in pairs)
         return sum(products, a.param.new_zeros(len(a), len(b), dtype=dtype))
-    columns = [torch.cat([x @ y.T for x in _formed(a, dtype)]) for y in _formed(b, dtype)]
+    columns = [
+        torch.cat([row_products(x, y) for x in _formed(a, dtype)]) for y in _formed(b, dtype)
+    ]
     return torch.cat(columns, 1)
 
 
@@ -89,7 +92,7 @@ def _dense_by_dense(a: Piece, b: Piece, count: int, others: int) -> Tensor:
         rows = []
         for ours in _blocks(count, positions // a.steps):
             left, right = (
-                _by_position(x) @ y.mT for x, y in zip(a.sides(ours), second, strict=True)
+                row_products(_by_position(x), y) for x, y in zip(a.sides(ours), second, strict=True)
             )
             terms = left.mul_(right).view(stacked, -1, a.steps, left.shape[2]).sum((0, 2))
             rows.append(terms.unflatten(1, (-1, b.steps)).sum(2))
@@ -106,7 +109,7 @@ def _dense_by_lookup(a: Piece, b: Lookup, count: int) -> Tensor:
     rows = []
     for ours in _blocks(count, ELEMENTS_AT_ONCE // 4 // (a.steps * len(indices))):
         left, right = (_by_position(side)[0] for side in a.sides(ours))
-        terms = left.index_select(1, indices).mul_(right @ values.T)
+        terms = left.index_select(1, indices).mul_(row_products(right, values))
         rows.append(terms.view(-1, a.steps, len(b.indices), b.steps).sum((1, 3)))
     return torch.cat(rows)
 
@@ -129,7 +132,7 @@ def _lookup_by_lookup(a: Lookup, b: Lookup) -> Tensor:
     most = ELEMENTS_AT_ONCE // 4 // (max(total.shape) * a.values.shape[2])
     for rows in _blocks(len(shared), most):
         first, second = (_rows_of_tables(x, shared[rows]) for x in (a, b))
-        total.addmm_(first, second.T)
+        total += row_products(first, second)
     return total
 
 

@@ -285,6 +285,22 @@ def test_factors_may_have_any_scale(left, right, factors):
     )
 
 
+@pytest.mark.parametrize("factors", ["gram"], indirect=True)
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda w, x: w * x,
+        lambda w, x: x @ w.T,
+        lambda w, x: w[torch.arange(2)] * x,
+        lambda w, x: (w[torch.arange(2)] * x).sum() + x @ w.T,
+    ],
+    ids=["formed", "product", "lookup", "tied"],
+)
+def test_rounding_errors_do_not_grow_with_the_width_of_a_weight(use, factors):
+    x = 0.3 * R(2, 2, 200_000).sign()  # equal squares all round the same way
+    check(lambda params, x: use(params[0], x).sum(), [R(2, 200_000)], x, tolerance=2e-5)
+
+
 def test_examples_without_a_gradient_are_not_formed_again(factors, monkeypatch):
     monkeypatch.delattr(measuring.Totals, "add_carefully")
     loss_fn = lambda params, x, weight: weight * F.linear(x, *params).sin().sum()

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from batchrules._per_sample.clipping import row_products, squared_norms
 from batchrules._per_sample.factors.places import Place, whole
 from batchrules._per_sample.factors.terms import (
     Convolution,
@@ -69,8 +70,7 @@ class Piece:
     def squares(self, count: int) -> tuple[Tensor, Tensor]:
         """Each example's squared norm, and the size of the numbers whose sum that is."""
         if self.lookup:
-            lengths = torch.linalg.vector_norm(self.lookup.values, dim=2).double()
-            own = lengths.square().sum(1)
+            own = squared_norms(self.lookup.values, self.lookup.values.dtype)
             if not self.dense:
                 return own, own
         pairs = [self._dense_squares(rows) for rows in self.blocks(count)]
@@ -92,7 +92,7 @@ class Piece:
         if self.lookup:
             indices, values = self.lookup.indices[rows], self.lookup.values[rows]
             picked = left[:, 0].gather(2, indices[:, None].expand(-1, self.steps, -1))
-            squares += 2 * (picked.double() * (right[:, 0] @ values.mT)).sum((1, 2))
+            squares += 2 * (picked.double() * row_products(right[:, 0], values)).sum((1, 2))
         return squares, sizes
 
 
@@ -103,7 +103,7 @@ def _cat(tensors: tuple[Tensor, ...] | list[Tensor], dim: int) -> Tensor:
 def _gram(side: Tensor) -> Tensor:
     if side.shape[2] == 1:
         return side.square().sum(3, keepdim=True)
-    return side @ side.mT
+    return row_products(side, side)
 
 
 class Factored:
