@@ -126,9 +126,9 @@ def _lookup_by_lookup(a: Lookup, b: Lookup) -> Tensor:
         first = torch.repeat_interleave(matches, output_size=pairs)
         offsets = (starts + matches - matches.cumsum(0))[first]
         second = order[offsets + torch.arange(pairs, device=ours.device)]
-        rows = (x.values.flatten(0, 1).index_select(0, at) for x, at in ((a, first), (b, second)))
+        ends = (x.values.flatten(0, 1).index_select(0, at) for x, at in ((a, first), (b, second)))
         places = first // a.steps * total.shape[1] + second // b.steps
-        return total.view(-1).index_add_(0, places, torch.linalg.vecdot(*rows)).view(total.shape)
+        return total.view(-1).index_add_(0, places, torch.linalg.vecdot(*ends)).view(total.shape)
     most = ELEMENTS_AT_ONCE // 4 // (max(total.shape) * a.values.shape[2])
     for rows in _blocks(len(shared), most):
         first, second = (_rows_of_tables(x, shared[rows]) for x in (a, b))
