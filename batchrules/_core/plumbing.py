@@ -101,7 +101,9 @@ class only_if:
 
     rule: Entry
     any_of: tuple[str, ...] = ()  # one of these arguments is a batched tensor, or not 0.0 or False
-    min_elements: int = 0  # some tensor is this large, with all its examples
+    # Some tensor is this large in one example. The batch size has no say, since the harness takes
+    # ops that only a larger batch dispatches for a loop.
+    min_elements: int = 0
     vmapped: bool = False  # a vmap is active, even with other transforms inside it
 
 

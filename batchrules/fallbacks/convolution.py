@@ -31,8 +31,8 @@ _MIN_TALL_KERNEL = 11
 # That copies the input for each row, which takes this many filters to repay. See
 # "conv2d, one tall filter" in benchmarks/overhead_cases.py, which has the next case too.
 _MIN_TALL_FILTERS = 16
-# Below this many elements in the largest tensor, stock's fixed cost is lower: "conv2d, small".
-_MIN_ELEMENTS = 1 << 14
+# If no tensor of an example has this many elements, stock's is quicker: "conv2d, small".
+_MIN_ELEMENTS = 1024
 
 _CHANNEL_BLOCK = 16  # oneDNN's grouped kernel needs a multiple of this many channels
 

@@ -16,8 +16,8 @@ from batchrules.fallbacks._composites import under_vmap
 # From this many channels, pooling in channels-last order pays for its two copies. See "max_pool2d"
 # in benchmarks/layer_cases.py.
 _MIN_CHANNELS = 8
-# And from this many elements in all: "max_pool2d, small" in benchmarks/overhead_cases.py.
-_MIN_ELEMENTS = 1 << 14
+# And from this size of an example: "max_pool2d, small" in benchmarks/overhead_cases.py.
+_MIN_ELEMENTS = 1024
 
 
 def max_pool(op: OpOverload, x: Batched, *options: Any) -> Any:

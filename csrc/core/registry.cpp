@@ -80,7 +80,7 @@ struct Condition {
 
   bool is_large(const c10::IValue& arg) const {
     if (!arg.isTensor() || !arg.toTensor().defined()) return false;
-    const auto count = Unwrapped(arg.toTensor()).plain->sym_numel().maybe_as_int();
+    const auto count = arg.toTensor().sym_numel().maybe_as_int();
     return !count || *count >= min_elements;
   }
 };
