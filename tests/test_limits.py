@@ -50,7 +50,7 @@ CAUSES = {
     "cannot vmap over non-Tensor arguments": [lambda x, n: vmap(torch.mul)(x, 2)],
     "inplace arithmetic": mapped(lambda x, n: torch.zeros(5).__setitem__(slice(3), x)),
     "out= or view ops": mapped(lambda x, n: torch.add(x, x, out=torch.empty(3))),
-    "would mutate a captured Tensor": mapped(grad(lambda x, n: NORM(x[:, None]).sum())),
+    "would mutate a captured Tensor": mapped(grad(lambda x, n: NORM.running_mean.add_(1).sum())),
     "Batch norm got a batched tensor": mapped(lambda x, n: NORM(x[:, None])),
     "randomness error mode": mapped(lambda x, n: F.dropout(x)),
     "doesn't have storage": mapped(lambda x, n: x.numpy()),

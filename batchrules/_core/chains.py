@@ -13,7 +13,7 @@ from typing import Any
 from torch._ops import OpOverload
 
 from batchrules._core import native, plumbing, schemas
-from batchrules._core.plumbing import Entry, decompose, intercept
+from batchrules._core.plumbing import Entry, decompose, differentiate_as, intercept
 
 # The dispatch keys at which links sit.
 BEFORE_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
@@ -35,6 +35,7 @@ class Stage(enum.IntEnum):
     OLDER_VMAP = 7  # the vmap behind is_grads_batched=True
     EAGER = 8  # outside transforms, after enable(eager=True)
     FORWARD_MODE = 9  # outside transforms, if an argument has a tangent
+    DERIVATIVE = 10  # for each grad or jvp, if torch's formula would fail it; Python only
 
 
 _KEYS = {
@@ -46,6 +47,7 @@ _KEYS = {
     Stage.BATCH: (IN_VMAP,),
     Stage.RANDOM: (_IN_RANDOM_OP,),
     Stage.OLDER_VMAP: (_IN_OLDER_VMAP,),
+    Stage.DERIVATIVE: (_BEFORE_AUTOGRAD, "AutogradCUDA"),
 }
 
 
@@ -57,6 +59,7 @@ class Link:
     file: str
     # At each dispatch key, a Python function of the op's arguments, or the number of a C++ link.
     kernels: Mapping[str, Callable[..., Any] | int]
+    taken: int = 0  # in the derivative stage, the `Taken` flags of the calls that it wants
 
     @property
     def language(self) -> str:
@@ -87,13 +90,18 @@ def native_links() -> list[Link]:
     ]
 
 
-def python_links(op: OpOverload, rule: Entry, family: str, file: str) -> list[Link]:
+def python_links(
+    op: OpOverload, rule: Entry | differentiate_as, family: str, file: str
+) -> list[Link]:
     """For one line of a family's table."""
+    name = op.name()
+    if isinstance(rule, differentiate_as):
+        kernels = dict.fromkeys(_KEYS[Stage.DERIVATIVE], rule.fn)
+        return [Link(name, Stage.DERIVATIVE, family, file, kernels, rule.when)]
     if isinstance(rule, intercept):
         run = plumbing.declining_own_calls(rule.fn)
         stages = [Stage.INTERCEPT, Stage.FORWARD_MODE][: 1 + isinstance(rule, also_linearized)]
     else:
         run = functools.partial(plumbing.run_batched, op, rule)
         stages = [Stage.DECOMPOSE if isinstance(rule, decompose) else Stage.BATCH]
-    name = op.name()
     return [Link(name, x, family, file, dict.fromkeys(_keys(name, x), run)) for x in stages]

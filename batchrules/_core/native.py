@@ -16,6 +16,7 @@ _links = _function("links", _Text)
 _open_slot = _function("open_slot", _Text, _Text, _Text, ctypes.POINTER(_Pointer))
 _install_link = _function("install_link", _Text, _Pointer, ctypes.c_int64)
 _install_gate = _function("install_gate", _Text, _Pointer, ctypes.c_bool)
+_install_derivative_gate = _function("install_derivative_gate", _Text, _Pointer, ctypes.c_int64)
 _close_slot = _function("close_slot", None, _Pointer)
 
 # How often csrc/rules/values.cpp has found that the examples agree, on this thread.
@@ -47,6 +48,10 @@ class Slot:
     def install_gate(self, only_if_traced: bool) -> None:
         """Lets only calls in forward mode reach what has been installed since this was made."""
         _check(_install_gate(self._slot, only_if_traced))
+
+    def install_derivative_gate(self, taken: int) -> None:
+        """As `install_gate`, for calls of which one of these derivatives is taken."""
+        _check(_install_derivative_gate(self._slot, taken))
 
     def close(self) -> None:
         _close_slot(self._slot)

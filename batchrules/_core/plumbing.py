@@ -1,5 +1,6 @@
 """Unwrap, call the rule, wrap: what turns a Python rule into a dispatcher kernel."""
 
+import enum
 import functools
 import math
 import threading
@@ -75,6 +76,28 @@ class intercept:
     """
 
     fn: Callable[..., Any]
+
+
+class Taken(enum.IntFlag):
+    """Derivatives that are taken of a call. The numbers are shared with csrc/core/derivatives.h."""
+
+    FORWARD = 1  # it has a tangent
+    OVER_FORWARD = 2  # the tangent is differentiated, by a transform or by plain autograd
+    OVER_REVERSE = 4  # its gradient is differentiated by a transform
+    AUTOGRAD_OVER_REVERSE = 8  # plain autograd records its gradient, which it may never use
+    THIRD_ORDER = 16  # three or more transforms differentiate it
+
+
+@dataclass(frozen=True)
+class differentiate_as:
+    """Replaces an op by `fn` where one of the derivatives in `when` is taken under a transform.
+
+    It stands where torch's formula does, so it also meets the calls that composite ops make. Other
+    calls never reach Python. `fn` may call the op itself on detached arguments.
+    """
+
+    fn: Callable[..., Any]
+    when: Taken
 
 
 # A plain callable is a batch rule: rule(op, *args, **kwargs), with a Batched for each tensor. It

@@ -40,14 +40,17 @@ class _Installed:
 
     def _install(self, op: torch._ops.OpOverload, link: Link) -> None:
         for key, kernel in link.kernels.items():
-            gate = self._slot(link.op, key) if link.stage == Stage.FORWARD_MODE else None
+            gated = link.stage in (Stage.FORWARD_MODE, Stage.DERIVATIVE)
+            gate = self._slot(link.op, key) if gated else None
             if isinstance(kernel, int):
                 self._slot(link.op, key).install_link(kernel)
             else:
                 if op.namespace not in self._libraries:
                     self._libraries[op.namespace] = torch.library.Library(op.namespace, "IMPL")
                 plumbing.install(self._libraries[op.namespace], op, key, kernel)
-            if gate:
+            if gate and link.taken:
+                gate.install_derivative_gate(link.taken)
+            elif gate:
                 gate.install_gate(only_if_traced=not isinstance(kernel, int))
 
     def _slot(self, op: str, key: str) -> native.Slot:

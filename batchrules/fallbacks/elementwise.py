@@ -1,14 +1,19 @@
 """Ops that work element by element."""
 
+import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.autograd import forward_ad
 
-from batchrules._core.plumbing import Batched, decompose
+from batchrules._core.plumbing import Batched, Taken, decompose, differentiate_as
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._composites import composites, under_vmap
+from batchrules.fallbacks._derivatives import SECOND_ORDER, formulas, in_place
 from batchrules.fallbacks._generic import leading_dims, pointwise
 from batchrules.fallbacks._in_place import through_copy
 
@@ -50,6 +55,66 @@ def leak(self: Tensor, lower: float, upper: float, draws: Tensor) -> Tensor:
 def rrelu_(self: Tensor, *args: Any) -> Any:
     result = rrelu(self.clone(), *args)
     return result if result is NotImplemented else self.copy_(result)
+
+
+def hardsigmoid(self: Tensor) -> Tensor:
+    return aten.hardtanh.default(self + 3, 0, 6) / 6
+
+
+def glu_formula(self: Tensor, dim: int) -> Tensor:
+    values, gates = self.chunk(2, dim)
+    return values * gates.sigmoid()
+
+
+def logaddexp_formula(log_of_base: float, x: Tensor, y: Tensor) -> Tensor:
+    """Torch's formula overflows where the two are far apart, and its derivative is then NaN."""
+    x, y = x * log_of_base, y * log_of_base
+    total = torch.logaddexp(x.detach(), y.detach())
+    shares = [(each - total).where(total.isfinite(), 0).exp() for each in (x, y)]
+    return (shares[0] + shares[1]).log() / log_of_base
+
+
+def logit(self: Tensor, eps: float | None) -> Tensor:
+    """Torch's second derivative is NaN at 0 and 1, even where `eps` makes the result constant."""
+    x = self if eps is None else self.clamp(eps, 1 - eps)
+    return (x / (1 - x)).log()
+
+
+def _tangent_of_second(op: OpOverload, slope: Callable[..., Tensor]) -> differentiate_as:
+    """For an op with a gradient for its second argument only, and no forward mode."""
+
+    def fn(a: Tensor, dual: Tensor) -> Any:
+        if forward_ad.unpack_dual(a).tangent is not None:
+            return NotImplemented
+        x, tangent = forward_ad.unpack_dual(dual)
+        return forward_ad.make_dual(op(a, x), tangent * slope(a, x))
+
+    return differentiate_as(fn, Taken.FORWARD)
+
+
+def _gamma_density(a: Tensor, x: Tensor) -> Tensor:
+    return (torch.xlogy(a - 1, x) - x - a.lgamma()).exp()
+
+
+_SLOPES = {
+    aten.igamma.default: _gamma_density,
+    aten.igammac.default: lambda a, x: -_gamma_density(a, x),
+    aten.special_zeta.default: lambda s, q: -s * torch.special.zeta(s + 1, q),
+}
+
+
+def dropout_gradient(grad: Tensor, mask: Tensor, scale: float) -> Tensor:
+    return grad * mask * scale
+
+
+def silu_gradient(grad: Tensor, x: Tensor) -> Tensor:
+    gate = x.sigmoid()
+    return grad * gate * (1 + x * (1 - gate))
+
+
+def mish_gradient(grad: Tensor, x: Tensor) -> Tensor:
+    gate = torch.nn.functional.softplus(x).tanh()
+    return grad * (gate + x * x.sigmoid() * (1 - gate * gate))
 
 
 def _overloads(names: str, *overloads: str) -> list[OpOverload]:
@@ -97,5 +162,25 @@ RULES = {
         *_overloads("float_power_ subtract_", "Scalar", "Tensor"),
         *_overloads("clip_", "default", "Tensor"),
         *_overloads("divide_ subtract", "Scalar"),
+    ),
+}
+
+_HARDSIGMOID = differentiate_as(hardsigmoid, SECOND_ORDER)
+_LOGIT = differentiate_as(logit, SECOND_ORDER)
+
+DERIVATIVES = {
+    aten.hardsigmoid.default: _HARDSIGMOID,
+    aten.hardsigmoid_.default: in_place(_HARDSIGMOID),
+    aten.logit.default: _LOGIT,
+    aten.logit_.default: in_place(_LOGIT),
+    **{op: _tangent_of_second(op, slope) for op, slope in _SLOPES.items()},
+    aten.native_dropout_backward.default: differentiate_as(dropout_gradient, Taken.FORWARD),
+    # `hessian` meets these two under no_grad.
+    aten.silu_backward.default: differentiate_as(silu_gradient, Taken.FORWARD),
+    aten.mish_backward.default: differentiate_as(mish_gradient, Taken.FORWARD),
+    **formulas(
+        (aten.glu.default, glu_formula, Taken.OVER_FORWARD),
+        (aten.logaddexp.default, partial(logaddexp_formula, 1), SECOND_ORDER),
+        (aten.logaddexp2.default, partial(logaddexp_formula, math.log(2)), SECOND_ORDER),
     ),
 }

@@ -8,11 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import Batched, decompose, intercept
+from batchrules._core.plumbing import Batched, decompose, differentiate_as, intercept
 from batchrules._core.transforms import batch_levels, is_constant
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require, require_range
 from batchrules.fallbacks._composites import composites
+from batchrules.fallbacks._derivatives import BEYOND_GRADIENT, constant, variation
 from batchrules.fallbacks._dims import fold
 
 SUM, MEAN, MAX = range(3)
@@ -286,6 +287,27 @@ def bag_weights_backward(
     return (_per_index(grad, bag_of, used) * found).sum(1).where(used, 0)
 
 
+def _differentiable_bag(op: OpOverload) -> differentiate_as:
+    """Torch's op has no forward mode."""
+
+    def fn(table: Tensor, indices: Tensor, offsets: Tensor, *options: Any) -> Any:
+        by_freq, mode, sparse, weights, _, padding = options
+        if sparse:
+            return NotImplemented
+        value, bag_of, sizes, winners = constant(op, table, indices, offsets, *options)
+        bags, places = len(value), bag_of_each(indices, offsets, offsets[:0]).long()
+        used = (places >= 0) & (places < bags) & (indices != padding)
+        rows = F.embedding(indices, table, scale_grad_by_freq=by_freq)
+        rows = rows if weights is None else rows * weights.unsqueeze(1)
+        places = places.where(used, bags).unsqueeze(1).expand_as(rows)
+        how = {MEAN: "mean", MAX: "amax"}.get(mode, "sum")
+        spare = rows.new_zeros(bags + 1, rows.shape[1])  # the last bag takes what is not used
+        reduced = spare.scatter_reduce(0, places, rows, how, include_self=False)[:bags]
+        return value + variation(reduced), bag_of, sizes, winners
+
+    return differentiate_as(fn, BEYOND_GRADIENT)
+
+
 RULES = {
     **composites(aten.embedding_bag.default, aten.embedding_bag.padding_idx),
     aten.embedding.default: embedding,
@@ -298,4 +320,9 @@ RULES = {
     aten._embedding_bag_backward.default: decompose(bag_backward),
     aten._embedding_bag_dense_backward.default: decompose(bag_dense_backward),
     aten._embedding_bag_per_sample_weights_backward.default: decompose(bag_weights_backward),
+}
+
+DERIVATIVES = {
+    op: _differentiable_bag(op)
+    for op in (aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
 }

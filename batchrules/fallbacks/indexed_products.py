@@ -1,7 +1,8 @@
 """`scatter_reduce` and `index_reduce` with "prod", where several factors may be zero.
 
 Torch's backward looks for such zeros, to forbid a second backward. That needs the examples to
-agree, and under `torch.func.grad` the second backward silently gives zeros.
+agree, and under `torch.func.grad` the second backward silently gives zeros. Its tangent of such
+a product is always zero, and `index_reduce` has none.
 """
 
 from collections.abc import Callable
@@ -11,8 +12,9 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from batchrules._core import transforms
-from batchrules._core.plumbing import intercept
+from batchrules._core.plumbing import Taken, differentiate_as, intercept
 from batchrules.fallbacks._aten import aten
+from batchrules.fallbacks._derivatives import in_place, variation
 
 Reduction = Callable[[Tensor, Tensor], Tensor]  # of self and the source
 
@@ -73,9 +75,47 @@ def _in_place(op: OpOverload) -> intercept:
     return intercept(fn)
 
 
+def scatter_reduce_tangent(
+    self: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool
+) -> Any:
+    if reduce != "prod":
+        return NotImplemented
+
+    def total(x: Tensor, y: Tensor) -> Tensor:
+        return x.scatter_reduce(dim, index, y, "sum", include_self=include_self)
+
+    def product(x: Tensor, y: Tensor) -> Tensor:
+        value = x.detach().scatter_reduce(dim, index, y.detach(), reduce, include_self=include_self)
+        ratios = (variation(z) / z.detach().where(z.isfinite() & (z != 0), 1) for z in (x, y))
+        return value * total(*(ratio.log1p() for ratio in ratios)).exp()
+
+    return _product(product, total, self, source)
+
+
+def index_reduce_tangent(
+    self: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool
+) -> Tensor:
+    aten.index_reduce.default(self.detach(), dim, index, source.detach(), reduce)  # torch's checks
+    shape = [1] * source.dim()
+    if shape:
+        shape[dim] = index.numel()
+    places = index.long().view(shape).expand_as(source)
+    return self.scatter_reduce(dim, places, source, reduce, include_self=include_self)
+
+
 RULES = {
     aten.scatter_reduce.two: intercept(scatter_reduce),
     aten.scatter_reduce_.two: _in_place(aten.scatter_reduce.two),
     aten.index_reduce.default: intercept(index_reduce),
     aten.index_reduce_.default: _in_place(aten.index_reduce.default),
+}
+
+_SCATTER = differentiate_as(scatter_reduce_tangent, Taken.FORWARD)
+_INDEX = differentiate_as(index_reduce_tangent, Taken.FORWARD)
+
+DERIVATIVES = {
+    aten.scatter_reduce.two: _SCATTER,
+    aten.scatter_reduce_.two: in_place(_SCATTER),
+    aten.index_reduce.default: _INDEX,
+    aten.index_reduce_.default: in_place(_INDEX),
 }

@@ -3,14 +3,16 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import Batched, intercept
+from batchrules._core.plumbing import Batched, Taken, intercept
 from batchrules._core.transforms import batch_levels
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require_range
 from batchrules.fallbacks._composites import composites
+from batchrules.fallbacks._derivatives import BEYOND_GRADIENT, formulas
 
 NONE, MEAN, SUM = range(3)
 
@@ -174,6 +176,57 @@ def smoothed_cross_entropy(
     return (1 - smoothing) * labelled - smoothing * uniform
 
 
+def _reduce_one(losses: Tensor, reduction: int) -> Tensor:
+    if reduction == NONE:
+        return losses
+    return losses.mean() if reduction == MEAN else losses.sum()
+
+
+def soft_margin_formula(scores: Tensor, target: Tensor, reduction: int) -> Tensor:
+    return _reduce_one(-torch.nn.functional.logsigmoid(scores * target), reduction)
+
+
+def multi_margin_formula(
+    scores: Tensor, target: Tensor, p: int, margin: float, weight: Tensor | None, reduction: int
+) -> Tensor:
+    rows, labels = torch.atleast_2d(scores), target.reshape(-1, 1)
+    hinges = (margin - rows.gather(1, labels) + rows).relu()
+    is_label = labels == torch.arange(rows.shape[1], device=rows.device)
+    losses = (hinges if p == 1 else hinges.square()).where(~is_label, 0).mean(1)
+    if weight is not None:
+        losses = losses * weight.reshape(-1).gather(0, labels[:, 0])
+    return _reduce_one(losses, reduction)
+
+
+def multilabel_margin_formula(scores: Tensor, target: Tensor, reduction: int) -> Tensor:
+    rows, labels = torch.atleast_2d(scores, target)
+    listed = (labels < 0).cumsum(1) == 0  # a row's labels end at its first negative one
+    counts = torch.zeros_like(labels).scatter_add(1, labels * listed, listed.long())
+    hinges = (1 - rows[:, :, None] + rows[:, None, :]).relu()
+    losses = (hinges * counts[:, :, None]).where((counts == 0)[:, None, :], 0).sum(1).mean(1)
+    return _reduce_one(losses, reduction)
+
+
+def binary_cross_entropy_formula(
+    probs: Tensor, target: Tensor, weight: Tensor | None, reduction: int
+) -> Tensor:
+    def log(x: Tensor) -> Tensor:
+        """As the op's, it is at least -100. As in its gradient, the slope is at most 1e12."""
+        steep = x < 1e-12
+        line = x.detach().log().clamp(min=-100) + (x - x.detach()) * 1e12
+        return line.where(steep, x.where(~steep, 1).log())
+
+    losses = -target * log(probs) - (1 - target) * log(1 - probs)
+    return _reduce_one(losses if weight is None else losses * weight, reduction)
+
+
+def huber_gradient_formula(
+    grad: Tensor, scores: Tensor, target: Tensor, reduction: int, delta: float
+) -> Tensor:
+    slopes = grad * (scores - target).clamp(-delta, delta)
+    return slopes / scores.numel() if reduction == MEAN else slopes
+
+
 RULES = {
     **composites(
         aten.multilabel_margin_loss.default,
@@ -189,3 +242,11 @@ RULES = {
     aten.multilabel_margin_loss_backward.default: multilabel_margin_backward,
     aten.cross_entropy_loss.default: intercept(smoothed_cross_entropy),
 }
+
+DERIVATIVES = formulas(
+    (aten.soft_margin_loss.default, soft_margin_formula, BEYOND_GRADIENT),
+    (aten.multi_margin_loss.default, multi_margin_formula, BEYOND_GRADIENT),
+    (aten.multilabel_margin_loss_forward.default, multilabel_margin_formula, BEYOND_GRADIENT),
+    (aten.binary_cross_entropy.default, binary_cross_entropy_formula, Taken.OVER_FORWARD),
+    (aten.huber_loss_backward.default, huber_gradient_formula, Taken.FORWARD),
+)

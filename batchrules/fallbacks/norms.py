@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import Batched, decompose, intercept
+from batchrules._core.plumbing import Batched, Taken, decompose, differentiate_as, intercept
 from batchrules._core.transforms import is_constant
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._composites import composites
+from batchrules.fallbacks._derivatives import SECOND_ORDER, formula, formulas, widened
 from batchrules.fallbacks._dims import fold, unfold
 
 
@@ -250,6 +251,55 @@ def weight_norm_backward(
     return grad_v, grad_g.reshape(g.shape)
 
 
+def _standardised(x: Tensor, dims: list[int], eps: float) -> Tensor:
+    """Torch's formulas use the saved mean and variance, which have no derivative."""
+    centred = widened(x) - widened(x).mean(dims, keepdim=True)
+    return centred * (centred.square().mean(dims, keepdim=True) + eps).rsqrt()
+
+
+def _affine(y: Tensor, weight: Tensor | None, bias: Tensor | None, shape: list[int]) -> Tensor:
+    y = y if weight is None else y * weight.reshape(shape)
+    return y if bias is None else y + bias.reshape(shape)
+
+
+def layer_norm_formula(
+    x: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    return _affine(_standardised(x, list(range(-len(shape), 0)), eps), weight, bias, shape)
+
+
+def batch_norm_formula(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Any,
+    var: Any,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    """It leaves the running statistics to torch's kernel."""
+    shape = [x.shape[1]] + [1] * (x.dim() - 2)
+    if training:
+        y = _standardised(x, _other_dims(x, 1), eps)
+    else:
+        y = (x - mean.detach().view(shape)) * (var.detach().view(shape) + eps).rsqrt()
+    return _affine(y, weight, bias, shape)
+
+
+def _batch_norm_spelt(op: OpOverload, position: int, *missing: Any) -> differentiate_as:
+    """For an op that lacks some arguments of `native_batch_norm`."""
+
+    def fn(*args: Any) -> Tensor:
+        return batch_norm_formula(*args[:position], *missing, *args[position:])
+
+    return formula(op, fn, SECOND_ORDER)
+
+
+def weight_norm_formula(v: Tensor, g: Tensor, dim: int) -> Tensor:
+    return weight_norm(v, g, dim)[0]
+
+
 RULES = {
     **composites(aten._weight_norm.default, aten.norm_except_dim.default),
     aten.native_batch_norm.default: batch_norm,
@@ -266,4 +316,27 @@ RULES = {
     aten._weight_norm_interface.default: decompose(weight_norm),
     aten._weight_norm_interface_backward.default: decompose(weight_norm_backward),
     aten._weight_norm_differentiable_backward.default: intercept(weight_norm_backward),
+}
+
+DERIVATIVES = {
+    **formulas(
+        (
+            aten.native_layer_norm.default,
+            layer_norm_formula,
+            Taken.OVER_FORWARD | Taken.THIRD_ORDER,
+        ),
+        (aten.native_batch_norm.default, batch_norm_formula, SECOND_ORDER),
+        (aten._native_batch_norm_legit.default, batch_norm_formula, SECOND_ORDER),
+        (aten.cudnn_batch_norm.default, batch_norm_formula, SECOND_ORDER),
+        (aten._weight_norm_interface.default, weight_norm_formula, Taken.FORWARD),
+    ),
+    **{
+        op: _batch_norm_spelt(op, *missing)
+        for op, *missing in [
+            (aten._native_batch_norm_legit.no_stats, 3, None, None),
+            (aten._native_batch_norm_legit_no_training.default, 5, False),
+            (aten._batch_norm_with_update.default, 5, True),
+            (aten._batch_norm_no_update.default, 5, False),
+        ]
+    },
 }

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import Batched, decompose
+from batchrules._core.plumbing import Batched, Taken, decompose
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require, require_range
 from batchrules.fallbacks._composites import composites
+from batchrules.fallbacks._derivatives import BEYOND_GRADIENT, formulas
 from batchrules.fallbacks._dims import shifted
 from batchrules.fallbacks._generic import along_dim, reduction
 
@@ -65,6 +66,30 @@ def segments(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     return op(*(tensor.front().contiguous() for tensor in tensors), reduce, **kwargs)
 
 
+def segment_formula(
+    data: Tensor, reduce: str, *, lengths: Any, offsets: Any, axis: int, initial: Any, **_: Any
+) -> Tensor:
+    """As a scatter, with a spare segment at each end for the data that is in none."""
+    axis %= data.dim()
+    bounds = torch.constant_pad_nd(lengths.cumsum(-1), (1, 0)) if offsets is None else offsets
+    places = torch.arange(data.shape[axis], device=data.device)
+    index = (bounds.unsqueeze(-2) <= places.unsqueeze(-1)).sum(-1)
+    index = index.view(*index.shape, *[1] * (data.dim() - axis - 1)).expand_as(data)
+    count = bounds.shape[-1] - 1
+    start = data.new_full((*data.shape[:axis], count + 2, *data.shape[axis + 1 :]), initial or 0)
+    how = {"max": "amax", "min": "amin"}.get(reduce, reduce)
+    counts_start = initial is not None and reduce != "mean"
+    return start.scatter_reduce(axis, index, data, how, include_self=counts_start).narrow(
+        axis, 1, count
+    )
+
+
+def safe_softmax_formula(self: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
+    """Torch's tangent has a gradient of NaN if a whole row is masked."""
+    masked = (self == -torch.inf).all(dim, keepdim=True)
+    return self.masked_fill(masked, 0).softmax(dim, dtype).masked_fill(masked, 0)
+
+
 RULES = {
     aten.cumprod_.default: along_dim,
     aten.cumsum_.default: along_dim,
@@ -87,3 +112,8 @@ RULES = {
         aten.quantile.scalar,
     ),
 }
+
+DERIVATIVES = formulas(
+    (aten.segment_reduce.default, segment_formula, BEYOND_GRADIENT),
+    (aten._safe_softmax.default, safe_softmax_formula, Taken.OVER_FORWARD),
+)

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import torch
 
+from batchrules.testing._derivatives import DERIVATIVES
 from batchrules.testing._outcomes import FAILURES, Finding
 from batchrules.testing._transforms import TRANSFORMS
 
@@ -16,6 +17,7 @@ PATH = Path(__file__).with_name("ledger.toml")
 FORMAT = 1
 TORCH = ".".join(torch.__version__.split(".")[:2])
 UNEXPLAINED = "unexplained: "
+_CHECKS = (*TRANSFORMS, *DERIVATIVES)
 _HEADER = "# The failures that the OpInfo harness expects. See docs/coverage.md."
 
 
@@ -97,7 +99,7 @@ class Ledger:
                 _block(
                     "[[xfail]]",
                     op=x.op,
-                    transforms=[name for name in TRANSFORMS if name in transforms],
+                    transforms=[name for name in _CHECKS if name in transforms],
                     outcome=x.outcome,
                     match=x.match,
                     torch=x.torch,
@@ -124,8 +126,8 @@ def _parse(table: Any) -> list[Xfail]:
         _check_fields(table, required, {"match": str, "torch": list})
         if table["outcome"] not in FAILURES:
             raise ValueError(f"outcome must be one of {', '.join(FAILURES)}")
-        if not set(table["transforms"]) <= set(TRANSFORMS):
-            raise ValueError(f"transforms must be among {', '.join(TRANSFORMS)}")
+        if not set(table["transforms"]) <= set(_CHECKS):
+            raise ValueError(f"transforms must be among {', '.join(_CHECKS)}")
     except ValueError as error:
         raise ValueError(f"in {table}: {error}") from None
     match, versions = table.get("match", ""), tuple(table.get("torch", ()))

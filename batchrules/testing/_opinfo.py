@@ -6,6 +6,7 @@ only the process behind `_worker.Worker` imports this module.
 
 import contextlib
 import functools
+import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves
 
 from batchrules._core import registry
-from batchrules.testing import _layouts
+from batchrules.testing import _derivatives, _layouts
 from batchrules.testing._compare import Trial, plan, pose
 from batchrules.testing._example import Example
 from batchrules.testing._outcomes import Finding, Result
@@ -27,6 +28,7 @@ _ENTRIES = {entry.full_name: entry for entry in op_db}
 _MAX_ELEMENTS = 20_000
 _SAMPLES = 60  # the most that are drawn from one entry
 _VARIANT_SAMPLES = 8  # the same limit for its in-place and its complex variant
+_DERIVATIVE_SAMPLES = 4  # the same limit for the checks against finite differences
 _REPEATS = 6  # the least number of samples that each harder layout is tried on
 # What vmap refuses by design: a random op that was given no `randomness`, and a result whose shape
 # depends on the data.
@@ -47,10 +49,8 @@ class _Case:
         return [replace(self, trial=trial) for trial in plan(self.trial.problem, layouts)]
 
     def finding(self, result: Result) -> Finding:
-        if result.outcome == "error" and _BY_DESIGN.search(result.detail):
-            result = Result("n/a")
         where = f"{self.label}, {_layouts.describe(self.trial.layout)}"
-        return Finding(self.transform, result.outcome, result.detail.partition("\n")[0], where)
+        return _finding(self.transform, result, where)
 
 
 def names() -> list[str]:
@@ -79,7 +79,7 @@ def check(name: str, transforms: Sequence[str]) -> list[Finding]:
         empty = [
             each for case in cases for each in case.in_layouts(_layouts.empty(case.trial.problem))
         ]
-    ours = {rule.op for rule in registry.rules() if rule.family != "empty_batch"}
+    ours = {rule.op for rule in registry.rules() if rule.family not in ("empty_batch", "counters")}
     reaching = []
     for case in cases:
         result, ops = case.trial.run_and_grow()
@@ -94,6 +94,33 @@ def check(name: str, transforms: Sequence[str]) -> list[Finding]:
             cases = [*complex_cases, *_harder(reaching), *_harder(complex_cases, repeats=1)]
         findings += [case.finding(case.trial.run_and_grow()[0]) for case in cases]
     return _distinct(findings)
+
+
+def check_derivatives(name: str, derivatives: Sequence[str]) -> list[Finding]:
+    """Compares forward mode and second derivatives with finite differences."""
+    entry = _ENTRIES[name]
+    # The wrapper keeps an argument in the op's domain as it varies: symmetric, say.
+    op = functools.partial(entry.gradcheck_wrapper, entry.op)
+    with registry.disabled():
+        samples = [each for each in _samples(entry, torch.float64) if _size(each[1]) > 1]
+        examples = _examples("", op, samples, _DERIVATIVE_SAMPLES)
+        turns = range(max(len(examples), len(_derivatives.SPECIAL_VALUES)) if examples else 0)
+        cases = {
+            f"{label} {variant}": differences
+            for turn, (label, example) in zip(turns, itertools.cycle(examples))
+            for variant, differences in _derivatives.variants(example, turn)
+        }
+    return _distinct(
+        _finding(derivative, differences.check(derivative), where)
+        for where, differences in cases.items()
+        for derivative in derivatives
+    )
+
+
+def _finding(transform: str, result: Result, where: str) -> Finding:
+    if result.outcome == "error" and _BY_DESIGN.search(result.detail):
+        result = Result("n/a")
+    return Finding(transform, result.outcome, result.detail.partition("\n")[0], where)
 
 
 def _distinct(findings: Iterable[Finding]) -> list[Finding]:

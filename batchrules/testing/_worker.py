@@ -1,5 +1,6 @@
 """Runs the OpInfo checks in another process, so that a crash or a hang costs one result."""
 
+import functools
 import importlib
 import multiprocessing
 import signal
@@ -10,6 +11,7 @@ from typing import Any, Self
 
 import torch
 
+from batchrules.testing._derivatives import DERIVATIVES
 from batchrules.testing._outcomes import Finding
 from batchrules.testing._transforms import TRANSFORMS
 
@@ -33,7 +35,12 @@ class Worker:
         return self.call(_opinfo, "names")
 
     def check(self, name: str) -> list[Finding]:
-        return self.findings(lambda transforms: self.call(_opinfo, "check", name, transforms))
+        batching = self.findings(lambda transforms: self.call(_opinfo, "check", name, transforms))
+        return batching + self.check_derivatives(name)
+
+    def check_derivatives(self, name: str) -> list[Finding]:
+        run = functools.partial(self.call, _opinfo, "check_derivatives", name)
+        return self.findings(run, tuple(DERIVATIVES))
 
     def survey(self, name: str, stock: bool) -> list[Finding]:
         return self.findings(lambda ts: self.call(_opinfo, "survey", name, ts, stock))

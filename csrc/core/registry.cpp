@@ -2,9 +2,12 @@
 
 #include <torch/library.h>
 
+#include <functional>
 #include <memory>
 #include <sstream>
 #include <string>
+
+#include "derivatives.h"
 
 namespace batchrules {
 namespace {
@@ -37,17 +40,19 @@ struct LinkKernel final : c10::OperatorKernel {
   SafeKernelFunction next;
 };
 
-// Stands before a forward-mode link of either language, and takes other calls past it.
+// Stands before a link of either language, and takes the calls that it does not admit past it.
 struct Gate final : c10::OperatorKernel {
-  Gate(SafeKernelFunction link, SafeKernelFunction past, bool only_if_traced)
-      : link(std::move(link)), past(std::move(past)), only_if_traced(only_if_traced) {}
+  using Test = std::function<bool(const OperatorHandle&, const Stack&)>;
+
+  Gate(SafeKernelFunction link, SafeKernelFunction past, Test admits)
+      : link(std::move(link)), past(std::move(past)), admits(std::move(admits)) {}
 
   void operator()(const OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-    (is_forward_mode(op, *stack, only_if_traced) ? link : past).callBoxed(op, keys, stack);
+    (admits(op, *stack) ? link : past).callBoxed(op, keys, stack);
   }
 
   SafeKernelFunction link, past;
-  bool only_if_traced;
+  Test admits;
 };
 
 // Overriding is the point, so the dispatcher's warning about it is dropped.
@@ -106,6 +111,13 @@ const char* message_of(const Step& step) {
   }
 }
 
+// Before the link that has been installed since the slot was opened.
+const char* install_gate(void* opened, const Gate::Test& admits) {
+  Slot& slot = *static_cast<Slot*>(opened);
+  return message_of(
+      [&] { slot.install(std::make_unique<Gate>(slot.current(), slot.before, admits)); });
+}
+
 }  // namespace
 
 Family::Family(const char* name, std::initializer_list<Links> links, std::source_location where) {
@@ -146,11 +158,17 @@ C10_EXPORT const char* batchrules_install_link(void* opened, int64_t number) {
       [&] { slot.install(std::make_unique<LinkKernel>(entries()[number].handler, slot.before)); });
 }
 
-// Before the link that has been installed since the slot was opened.
 C10_EXPORT const char* batchrules_install_gate(void* opened, bool only_if_traced) {
-  Slot& slot = *static_cast<Slot*>(opened);
-  return message_of(
-      [&] { slot.install(std::make_unique<Gate>(slot.current(), slot.before, only_if_traced)); });
+  return install_gate(opened, [=](const OperatorHandle& op, const Stack& stack) {
+    return is_forward_mode(op, stack, only_if_traced);
+  });
+}
+
+C10_EXPORT const char* batchrules_install_derivative_gate(void* opened, int64_t wanted) {
+  return install_gate(opened, [=](const OperatorHandle& op, const Stack& stack) {
+    return (wanted & derivatives_taken(torch::jit::last(stack, op.schema().arguments().size()))) !=
+           0;
+  });
 }
 
 C10_EXPORT void batchrules_close_slot(void* slot) { delete static_cast<Slot*>(slot); }

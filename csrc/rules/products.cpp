@@ -73,8 +73,31 @@ Result bmm_rule(Batched a, Batched b) {
   return at_front(stacked_product(b.aligned().mT(), a.value.mT()).mT().contiguous());
 }
 
+// A shared sparse matrix cannot be expanded to the batch, so the examples go side by side.
+Result sparse_mm_rule(Batched a, Batched b) {
+  const auto shared_sparse = [](const Batched& x) {
+    return !x.bdim && x.value.layout() != at::kStrided;
+  };
+  if (a.rank() != 2 || b.rank() != 2) return std::nullopt;
+  if (shared_sparse(a) && b.bdim) {
+    const Tensor columns = b.aligned().transpose(0, 1);
+    const Tensor result = a.value.mm(columns.flatten(1));
+    return at_front(
+        result.unflatten_symint(1, columns.sym_sizes().slice(1)).transpose(0, 1).contiguous());
+  }
+  if (!shared_sparse(b) || !a.bdim) return std::nullopt;
+  const Tensor rows = a.aligned();
+  return at_front(rows.flatten(0, 1).mm(b.value).unflatten_symint(0, rows.sym_sizes().slice(0, 2)));
+}
+
+Result sparse_mv_rule(Batched a, Batched v) {
+  if (a.bdim || a.value.layout() == at::kStrided || v.rank() != 1) return std::nullopt;
+  return at_front(a.value.mm(v.aligned().t()).t().contiguous());
+}
+
 // Stock stacks rows, but not columns.
 Result mm_rule(Batched a, Batched b) {
+  if (Result sparse = sparse_mm_rule(a, b)) return sparse;
   if (!multipliable(a, b, 2)) return std::nullopt;
   if (size(a, -1) == 1) return outer_product(a, b);
   if (!few_columns(a, b, /*groups=*/1)) return std::nullopt;
@@ -113,6 +136,8 @@ const Family family("products", {
                                     batch_rule<addmm_rule>("addmm"),
                                     batch_rule<bmm_rule>("bmm"),
                                     batch_rule<mm_rule>("mm"),
+                                    batch_rule<sparse_mm_rule>("mm", {Stage::kOlderVmap}),
+                                    batch_rule<sparse_mv_rule>("mv", {Stage::kOlderVmap}),
                                 });
 
 }  // namespace

@@ -9,7 +9,8 @@ from torch.testing import assert_close
 
 from batchrules import fallbacks
 
-KEYS = [op for rules in fallbacks._families().values() for op in rules]
+TABLES = [*fallbacks._families().values(), *fallbacks._families("DERIVATIVES").values()]
+KEYS = [op for rules in TABLES for op in rules]
 
 
 @pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="others may lack an op")

@@ -2,6 +2,7 @@
 
 import pytest
 
+from batchrules.testing._derivatives import DERIVATIVES
 from batchrules.testing._ledger import UNEXPLAINED, Ledger
 from batchrules.testing._transforms import TRANSFORMS
 from batchrules.testing._worker import Worker
@@ -29,7 +30,7 @@ def test_every_expected_failure_is_explained():
 @pytest.mark.parametrize("name", ["sin", "select", "nn.functional.linear", "linalg.cholesky"])
 def test_a_differentiable_entry_is_checked_under_every_transform(worker, name):
     passed = {finding.transform for finding in worker.check(name) if finding.outcome == "ok"}
-    assert passed == set(TRANSFORMS)
+    assert passed == {*TRANSFORMS, *DERIVATIVES}
 
 
 @pytest.mark.parametrize("name", ["rand_like", "nonzero", "empty_like"])

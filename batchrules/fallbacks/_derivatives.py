@@ -1,0 +1,60 @@
+"""Parts for the rules that replace an op where torch's derivative of it is wrong or missing."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from batchrules._core import transforms
+from batchrules._core.plumbing import Taken, differentiate_as
+
+# For an op that has neither forward mode nor a second derivative.
+BEYOND_GRADIENT = Taken.FORWARD | Taken.OVER_REVERSE
+SECOND_ORDER = Taken.OVER_FORWARD | Taken.OVER_REVERSE
+
+
+def constant(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Torch's result, with no derivative. Torch also checks the arguments."""
+    return op(*(x.detach() if isinstance(x, Tensor) else x for x in args), **kwargs)
+
+
+def variation(x: Tensor) -> Tensor:
+    """Zero, with the derivatives of `x`."""
+    return (x - x.detach()).where(x.isfinite(), 0)
+
+
+def highest_order() -> int:
+    """How many times a result may be differentiated: by each transform, and by plain autograd."""
+    return 1 + sum(kind in ("Grad", "Jvp") for kind in transforms.kinds())
+
+
+def widened(x: Tensor) -> Tensor:
+    """In the dtype that torch's kernels compute in."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def in_place(rule: differentiate_as) -> differentiate_as:
+    def fn(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = rule.fn(self.clone(), *args, **kwargs)
+        return result if result is NotImplemented else self.copy_(result)
+
+    return differentiate_as(fn, rule.when)
+
+
+def formula(op: OpOverload, fn: Callable[..., Tensor], when: Taken) -> differentiate_as:
+    """Torch's checks, values and layout for the op's first result, with the derivatives of `fn`."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        results = constant(op, *args, **kwargs)
+        first = results[0] if isinstance(results, tuple) else results
+        first = first + variation(fn(*args, **kwargs)).to(first.dtype).reshape(first.shape)
+        return (first, *results[1:]) if isinstance(results, tuple) else first
+
+    return differentiate_as(run, when)
+
+
+def formulas(*rows: tuple[OpOverload, Callable[..., Tensor], Taken]) -> dict[OpOverload, Any]:
+    """Table entries, each from the arguments of `formula`."""
+    return {row[0]: formula(*row) for row in rows}

@@ -1,0 +1,93 @@
+"""Derivatives of determinants.
+
+Torch's formulas use LU factors that have no derivative, or an SVD whose derivative is NaN where
+singular values repeat. Its tangent of `det` is 0 at a singular matrix.
+"""
+
+import functools
+import itertools
+import math
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batchrules._core import transforms
+from batchrules._core.plumbing import Taken, differentiate_as
+from batchrules.fallbacks._aten import aten
+from batchrules.fallbacks._derivatives import (
+    BEYOND_GRADIENT,
+    SECOND_ORDER,
+    constant,
+    highest_order,
+    variation,
+)
+
+
+def _log_change(a: Tensor) -> Tensor:
+    """Zero, with the derivatives of the determinant's logarithm."""
+    pivots = torch.linalg.lu_factor_ex(a)[0].diagonal(0, -2, -1)
+    values = pivots.detach()
+    values = values.where((values != 0) & values.isfinite(), torch.finfo(a.dtype).tiny)
+    return (variation(pivots) / values).log1p().sum(-1)
+
+
+def slogdet(a: Tensor) -> Any:
+    sign, log_abs, *factors = constant(aten._linalg_slogdet.default, a)
+    change = _log_change(a)
+    turn = (1j * change.imag).exp() if a.is_complex() else 1 + 0 * change
+    return sign * turn, log_abs + change.real, *factors
+
+
+def _far_from_singular(lu: Tensor) -> bool:
+    """Whether dividing by the pivots is safe in every example. False if they cannot be read."""
+    plain, _ = transforms.unwrap(lu)
+    if plain.is_meta or transforms.is_traced():
+        return False
+    with transforms.outside_transforms():
+        sizes = plain.diagonal(0, -2, -1).abs()
+        least = sizes.amax(-1, keepdim=True) * torch.finfo(lu.dtype).eps ** (1 / 3)
+        return not (sizes <= least).any()
+
+
+def _minors(e: Tensor, indices: list[Tensor]) -> Tensor:
+    """The determinant of `e`'s submatrix in each set of rows and the same columns."""
+    terms = []
+    for columns in itertools.permutations(range(len(indices))):
+        swaps = sum(a > b for a, b in itertools.combinations(columns, 2))
+        entries = (e[..., row, indices[i]] for row, i in zip(indices, columns, strict=True))
+        terms.append((-1) ** swaps * functools.reduce(operator.mul, entries))
+    return sum(terms[1:], terms[0])
+
+
+def _polynomial_change(a: Tensor) -> Tensor:
+    """Zero, with the determinant's derivatives. It divides by nothing, so `a` may be singular.
+
+    With S diagonal, det(S + E) is the sum of E's principal minors, each times the rest of S.
+    """
+    u, s, vh = torch.linalg.svd(a.detach().where(a.isfinite(), 0))
+    e = u.mH @ variation(a) @ vh.mH
+    logs = s.double().clamp(min=torch.finfo(torch.float64).tiny).log()
+    size, change = a.shape[-1], []
+    for order in range(1, min(size, highest_order()) + 1):
+        sets = list(itertools.combinations(range(size), order))
+        indices = torch.tensor(sets, device=a.device).view(math.comb(size, order), order)
+        rest = (logs.sum(-1, keepdim=True) - logs[..., indices].sum(-1)).exp().to(s.dtype)
+        change.append((rest * _minors(e, list(indices.unbind(1)))).sum(-1))
+    return torch.linalg.det(u @ vh) * sum(change)
+
+
+def det(a: Tensor) -> Any:
+    value, lu, pivots = constant(aten._linalg_det.default, a)
+    if a.numel() == 0:
+        return NotImplemented
+    if _far_from_singular(lu):
+        return value * _log_change(a).exp(), lu, pivots
+    return value + _polynomial_change(a), lu, pivots
+
+
+DERIVATIVES = {
+    aten._linalg_det.default: differentiate_as(det, BEYOND_GRADIENT | Taken.AUTOGRAD_OVER_REVERSE),
+    aten._linalg_slogdet.default: differentiate_as(slogdet, SECOND_ORDER),
+}

@@ -1,0 +1,133 @@
+"""Derivatives of factorizations, and of the solvers and norms that use them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.autograd import forward_ad
+
+from batchrules._core.plumbing import Taken, differentiate_as
+from batchrules.fallbacks._aten import aten
+from batchrules.fallbacks._derivatives import (
+    BEYOND_GRADIENT,
+    SECOND_ORDER,
+    constant,
+    formulas,
+    highest_order,
+    variation,
+)
+
+
+def solve(a: Tensor, b: Tensor, *, left: bool, check_errors: bool) -> Any:
+    """Torch's formulas reuse LU factors that have no derivative."""
+    _, *others = constant(aten._linalg_solve_ex.default, a, b, left=left, check_errors=check_errors)
+    lu, pivots, _ = torch.linalg.lu_factor_ex(a)
+    if b.dim() == 1 or b.shape == a.shape[:-1]:  # torch reads these as vectors
+        return torch.linalg.lu_solve(lu, pivots, b.unsqueeze(-1), left=left).squeeze(-1), *others
+    return torch.linalg.lu_solve(lu, pivots, b, left=left), *others
+
+
+def _broadcast_first(op: OpOverload) -> differentiate_as:
+    """For a solver whose tangent may take a right-hand side that broadcasts for vectors."""
+
+    def fn(b: Tensor, a: Tensor, *options: bool) -> Any:
+        if min(a.dim(), b.dim()) < 2 or a.shape[:-2] == b.shape[:-2]:
+            return NotImplemented
+        leading = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        return op(b.expand(*leading, -1, -1), a.expand(*leading, -1, -1), *options)
+
+    return differentiate_as(fn, Taken.FORWARD)
+
+
+def cholesky(a: Tensor, upper: bool) -> Tensor:
+    return torch.linalg.cholesky(a, upper=upper)
+
+
+def cholesky_inverse(factor: Tensor, upper: bool) -> Tensor:
+    """Torch's tangent reads the triangle that the op ignores."""
+    identity = torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
+    inverse = torch.linalg.solve_triangular(factor, identity, upper=upper)
+    return inverse @ inverse.mH if upper else inverse.mH @ inverse
+
+
+def eigh(a: Tensor, triangle: str, compute_v: bool) -> Any:
+    """Torch's tangent divides the diagonal by zero and then overwrites it: its gradient is NaN."""
+    if not compute_v:
+        return NotImplemented
+    primal, tangent = forward_ad.unpack_dual(a)
+    values, vectors = aten._linalg_eigh.default(primal, triangle, True)
+    rotated = vectors.mH @ tangent @ vectors
+    diagonal = torch.eye(a.shape[-1], dtype=torch.bool, device=a.device)
+    gaps = (values.unsqueeze(-2) - values.unsqueeze(-1)).masked_fill(diagonal, 1)
+    return (
+        forward_ad.make_dual(values, rotated.diagonal(0, -2, -1).real.clone()),
+        forward_ad.make_dual(vectors, vectors @ (rotated / gaps).masked_fill(diagonal, 0)),
+    )
+
+
+def _reflect(reflectors: Tensor, tau: Tensor, x: Tensor, adjoint: bool = False) -> Tensor:
+    """The product of Householder reflections, or its adjoint, times `x`."""
+    vectors = reflectors.tril(-1) + torch.eye(
+        *reflectors.shape[-2:], dtype=x.dtype, device=x.device
+    )
+    scales = tau.conj() if adjoint else tau
+    for i in range(tau.shape[-1])[:: 1 if adjoint else -1]:
+        v = vectors[..., i : i + 1]
+        x = x - scales[..., i, None, None] * v * (v.mH @ x)
+    return x
+
+
+def householder_product(reflectors: Tensor, tau: Tensor) -> Tensor:
+    identity = torch.eye(*reflectors.shape[-2:], dtype=tau.dtype, device=tau.device)
+    return _reflect(reflectors, tau, identity.expand_as(reflectors))
+
+
+def ormqr(reflectors: Tensor, tau: Tensor, x: Tensor, left: bool, transpose: bool) -> Tensor:
+    if left:
+        return _reflect(reflectors, tau, x, transpose)
+    return _reflect(reflectors, tau, x.mH, not transpose).mH
+
+
+def _nuclear_norm(a: Tensor) -> Tensor:
+    """The trace of the root of AᴴA, which is smooth where singular values repeat, as they are not.
+
+    In the basis of the singular vectors that root is S + X, where SX + XS + XX is the change in AᴴA.
+    Each round of solving for X makes one more derivative right.
+    """
+    a = a if a.shape[-2] >= a.shape[-1] else a.mH
+    u, s, vh = torch.linalg.svd(a.detach(), full_matrices=False)
+    e = variation(a) @ vh.mH
+    cross = s.unsqueeze(-1) * (u.mH @ e)
+    change, sums = cross + cross.mH + e.mH @ e, s.unsqueeze(-1) + s.unsqueeze(-2)
+    sums = sums.where(sums > 0, 1)
+    x = change / sums
+    for _ in range(highest_order() - 1):
+        x = (change - x @ x) / sums
+    return (s + x.diagonal(0, -2, -1).real).sum(-1)
+
+
+def matrix_norm(a: Tensor, order: str, dim: list[int], keepdim: bool, *, dtype: Any) -> Any:
+    if order != "nuc" or len(dim) != 2:
+        return NotImplemented
+    matrices = a.to(dtype or a.dtype).movedim(tuple(dim), (-2, -1))
+    op = aten.linalg_matrix_norm.str_ord
+    value = constant(op, a, order, dim, keepdim, dtype=dtype)
+    return value + variation(_nuclear_norm(matrices)).reshape(value.shape)
+
+
+DERIVATIVES = {
+    aten._linalg_solve_ex.default: differentiate_as(solve, SECOND_ORDER),
+    aten._linalg_eigh.default: differentiate_as(eigh, Taken.OVER_FORWARD),
+    aten.linalg_matrix_norm.str_ord: differentiate_as(matrix_norm, SECOND_ORDER),
+    **{
+        op: _broadcast_first(op)
+        for op in (aten.cholesky_solve.default, aten.triangular_solve.default)
+    },
+    **formulas(
+        (aten.cholesky.default, cholesky, Taken.FORWARD),
+        (aten.cholesky_inverse.default, cholesky_inverse, Taken.FORWARD),
+        (aten.linalg_householder_product.default, householder_product, SECOND_ORDER),
+        (aten.ormqr.default, ormqr, BEYOND_GRADIENT),
+    ),
+}

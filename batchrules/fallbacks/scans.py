@@ -1,0 +1,65 @@
+"""Derivatives of cumulative products and sums of exponentials.
+
+Each rule scans by doubling: after the step with shift k, an element has met the 2k - 1 before it.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batchrules._core.plumbing import Taken, differentiate_as
+from batchrules.fallbacks._aten import aten
+from batchrules.fallbacks._derivatives import (
+    BEYOND_GRADIENT,
+    constant,
+    in_place,
+    variation,
+    widened,
+)
+
+
+def _shifts(length: int) -> Iterator[int]:
+    return (1 << step for step in range((length - 1).bit_length()))
+
+
+def cumprod(self: Tensor, dim: int, *, dtype: torch.dtype | None) -> Any:
+    """Torch's tangent divides by the input, so its own derivative is wrong at a zero."""
+    if self.numel() <= 1:
+        return self.to(dtype or self.dtype, copy=True)
+    x = widened(self.to(dtype or self.dtype)).movedim(dim, 0)
+    for shift in _shifts(len(x)):
+        x = torch.cat([x[:shift], x[shift:] * x[:-shift]])
+    return x.movedim(0, dim).to(dtype or self.dtype, copy=True).contiguous()
+
+
+def _share(part: Tensor, whole: Tensor) -> Tensor:
+    """From logarithms. A share of nothing is 0."""
+    return (part - whole).exp().where(whole.isfinite(), 0)
+
+
+def logcumsumexp(self: Tensor, dim: int) -> Any:
+    """Torch's tangent scales every sum by the largest score of all, and so loses the early sums.
+
+    Its gradient takes the logarithm of the cotangent, whose derivative is NaN at a zero.
+    """
+    if self.numel() <= 1:
+        return self.clone()
+    x = widened(self).movedim(dim, 0)
+    totals = constant(aten.logcumsumexp.default, x, 0)
+    sums = _share(x.detach(), totals) * variation(x).exp()  # each relative to its own total
+    for shift in _shifts(len(x)):
+        earlier = sums[:-shift] * _share(totals[:-shift], totals[shift:])
+        sums = torch.cat([sums[:shift], sums[shift:] + earlier])
+    result = totals + variation(sums.where(totals.isfinite(), 1).log())
+    return result.movedim(0, dim).to(self.dtype).contiguous()
+
+
+_CUMPROD = differentiate_as(cumprod, Taken.OVER_FORWARD)
+
+DERIVATIVES = {
+    aten.cumprod.default: _CUMPROD,
+    aten.cumprod_.default: in_place(_CUMPROD),
+    aten.logcumsumexp.default: differentiate_as(logcumsumexp, BEYOND_GRADIENT),
+}
