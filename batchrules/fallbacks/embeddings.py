@@ -292,12 +292,10 @@ def _differentiable_bag(op: OpOverload) -> differentiate_as:
 
     def fn(table: Tensor, indices: Tensor, offsets: Tensor, *options: Any) -> Any:
         by_freq, mode, sparse, weights, _, padding = options
-        if sparse:
-            return NotImplemented
         value, bag_of, sizes, winners = constant(op, table, indices, offsets, *options)
         bags, places = len(value), bag_of_each(indices, offsets, offsets[:0]).long()
         used = (places >= 0) & (places < bags) & (indices != padding)
-        rows = F.embedding(indices, table, scale_grad_by_freq=by_freq)
+        rows = F.embedding(indices, table, scale_grad_by_freq=by_freq, sparse=sparse)
         rows = rows if weights is None else rows * weights.unsqueeze(1)
         places = places.where(used, bags).unsqueeze(1).expand_as(rows)
         how = {MEAN: "mean", MAX: "amax"}.get(mode, "sum")

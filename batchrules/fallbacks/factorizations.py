@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.autograd import forward_ad
 
 from batchrules._core.plumbing import Taken, differentiate_as
@@ -28,16 +27,19 @@ def solve(a: Tensor, b: Tensor, *, left: bool, check_errors: bool) -> Any:
     return torch.linalg.lu_solve(lu, pivots, b, left=left), *others
 
 
-def _broadcast_first(op: OpOverload) -> differentiate_as:
-    """For a solver whose tangent may take a right-hand side that broadcasts for vectors."""
+def cholesky_solve(b: Tensor, factor: Tensor, upper: bool) -> Any:
+    """Torch's tangent takes a right-hand side of this shape for vectors."""
+    if b.dim() < 2 or b.shape != factor.shape[:-1]:
+        return NotImplemented
+    return torch.cholesky_solve(b.unsqueeze(0), factor, upper)
 
-    def fn(b: Tensor, a: Tensor, *options: bool) -> Any:
-        if min(a.dim(), b.dim()) < 2 or a.shape[:-2] == b.shape[:-2]:
-            return NotImplemented
-        leading = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-        return op(b.expand(*leading, -1, -1), a.expand(*leading, -1, -1), *options)
 
-    return differentiate_as(fn, Taken.FORWARD)
+def triangular_solve(b: Tensor, a: Tensor, upper: bool, transpose: bool, unit: bool) -> Any:
+    """Torch's tangent ignores the options, and may take the right-hand side for vectors."""
+    _, copy = constant(aten.triangular_solve.default, b, a, upper, transpose, unit)
+    matrix, upper = (a.mT, not upper) if transpose else (a, upper)
+    x = torch.linalg.solve_triangular(matrix, b, upper=upper, unitriangular=unit)
+    return x, copy + variation(a)
 
 
 def cholesky(a: Tensor, upper: bool) -> Tensor:
@@ -92,8 +94,8 @@ def ormqr(reflectors: Tensor, tau: Tensor, x: Tensor, left: bool, transpose: boo
 def _nuclear_norm(a: Tensor) -> Tensor:
     """The trace of the root of AᴴA, which is smooth where singular values repeat, as they are not.
 
-    In the basis of the singular vectors that root is S + X, where SX + XS + XX is the change in AᴴA.
-    Each round of solving for X makes one more derivative right.
+    In the basis of the singular vectors that root is S + X, where SX + XS + XX is the change in
+    AᴴA. Each round of solving for X makes one more derivative right.
     """
     a = a if a.shape[-2] >= a.shape[-1] else a.mH
     u, s, vh = torch.linalg.svd(a.detach(), full_matrices=False)
@@ -120,10 +122,8 @@ DERIVATIVES = {
     aten._linalg_solve_ex.default: differentiate_as(solve, SECOND_ORDER),
     aten._linalg_eigh.default: differentiate_as(eigh, Taken.OVER_FORWARD),
     aten.linalg_matrix_norm.str_ord: differentiate_as(matrix_norm, SECOND_ORDER),
-    **{
-        op: _broadcast_first(op)
-        for op in (aten.cholesky_solve.default, aten.triangular_solve.default)
-    },
+    aten.cholesky_solve.default: differentiate_as(cholesky_solve, Taken.FORWARD),
+    aten.triangular_solve.default: differentiate_as(triangular_solve, Taken.FORWARD),
     **formulas(
         (aten.cholesky.default, cholesky, Taken.FORWARD),
         (aten.cholesky_inverse.default, cholesky_inverse, Taken.FORWARD),

@@ -9,6 +9,7 @@ from torch._ops import OpOverload
 
 from batchrules._core.plumbing import Batched, decompose
 from batchrules._core.schemas import composite_kernel
+from batchrules._core.transforms import is_constant
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._composites import composites, under_vmap
 from batchrules.fallbacks._generic import matrices
@@ -176,7 +177,15 @@ def euclidean_dist(op: OpOverload, x1: Batched, x2: Batched) -> Tensor:
     return op(x1.aligned(rank), x2.aligned(rank))
 
 
+def sparse_addmm(self: Tensor, sparse: Tensor, dense: Tensor, *, beta: Any, alpha: Any) -> Any:
+    """The op differs from `addmm` only in giving the sparse matrix a sparse gradient."""
+    if not is_constant(sparse):
+        return NotImplemented
+    return torch.addmm(self, sparse, dense, beta=beta, alpha=alpha)
+
+
 RULES = {
+    aten._sparse_addmm.default: decompose(sparse_addmm),
     aten.linalg_lu.default: matrices,
     aten.linalg_matrix_rank.default: matrices,
     aten.linalg_matrix_rank.tol_tensor: matrix_rank,
@@ -200,6 +209,7 @@ RULES = {
     aten._pdist_forward.default: pdist,
     aten._pdist_backward.default: pdist_backward,
     **composites(
+        aten._sparse_mm.default,
         aten.chain_matmul.default,
         aten.linalg_cond.p_str,
         aten.linalg_pinv.rcond_tensor,

@@ -296,6 +296,21 @@ def _batch_norm_spelt(op: OpOverload, position: int, *missing: Any) -> different
     return formula(op, fn, SECOND_ORDER)
 
 
+def group_norm_gradients(
+    grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, *sizes: Any
+) -> tuple[Tensor | None, ...]:
+    """`hessian` meets the op under no_grad. The saved statistics have tangents."""
+    n, channels, area, groups, mask = sizes
+    by_channel, by_group = (n, channels, area), (n, groups, channels // groups * area)
+    grad, rstd = grad.reshape(by_channel), rstd.unsqueeze(2)
+    y = (x.reshape(by_group) - mean.unsqueeze(2)) * rstd
+    g = _affine(grad, weight, None, [channels, 1]).reshape(by_group)
+    grad_x = rstd * (g - g.mean(2, keepdim=True) - y * (g * y).mean(2, keepdim=True))
+    sums = (grad * y.view(by_channel)).sum((0, 2)), grad.sum((0, 2), dtype=mean.dtype)
+    results = grad_x.to(x.dtype).reshape(x.shape), *sums
+    return tuple(each if wanted else None for each, wanted in zip(results, mask, strict=True))
+
+
 def weight_norm_formula(v: Tensor, g: Tensor, dim: int) -> Tensor:
     return weight_norm(v, g, dim)[0]
 
@@ -319,6 +334,7 @@ RULES = {
 }
 
 DERIVATIVES = {
+    aten.native_group_norm_backward.default: differentiate_as(group_norm_gradients, Taken.FORWARD),
     **formulas(
         (
             aten.native_layer_norm.default,

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._core.plumbing import Taken, differentiate_as
+from batchrules._core.plumbing import differentiate_as
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._derivatives import (
     BEYOND_GRADIENT,
+    SECOND_ORDER,
     constant,
     in_place,
     variation,
@@ -25,7 +26,7 @@ def _shifts(length: int) -> Iterator[int]:
 
 
 def cumprod(self: Tensor, dim: int, *, dtype: torch.dtype | None) -> Any:
-    """Torch's tangent divides by the input, so its own derivative is wrong at a zero."""
+    """Torch's formulas divide by the input, so their own derivatives are wrong at a zero."""
     if self.numel() <= 1:
         return self.to(dtype or self.dtype, copy=True)
     x = widened(self.to(dtype or self.dtype)).movedim(dim, 0)
@@ -56,7 +57,7 @@ def logcumsumexp(self: Tensor, dim: int) -> Any:
     return result.movedim(0, dim).to(self.dtype).contiguous()
 
 
-_CUMPROD = differentiate_as(cumprod, Taken.OVER_FORWARD)
+_CUMPROD = differentiate_as(cumprod, SECOND_ORDER)
 
 DERIVATIVES = {
     aten.cumprod.default: _CUMPROD,

@@ -15,7 +15,7 @@ from torch.func import jacfwd, jacrev, jvp
 from batchrules.testing._example import Example, is_continuous, noise
 from batchrules.testing._outcomes import Result
 
-_STEP = 1e-6
+_STEP = 1e-7
 _TOLERANCE = 1e-4  # relative to the size of the derivatives
 _SMOOTH = _TOLERANCE / 4  # how closely the differences must agree with each other
 _DIRECTIONS = 2

@@ -33,6 +33,10 @@ class Problem:
             self._references[chosen] = self.build()(*arguments)
         return self._references[chosen]
 
+    def afresh(self) -> "Problem":
+        """Without the references that it has kept."""
+        return Problem(self.example, self.build, self.rows, self.primals)
+
 
 def _plain(example: Example) -> Problem:
     return Problem(example, lambda: example, example.rows, len(example.rows))

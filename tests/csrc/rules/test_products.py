@@ -77,3 +77,29 @@ def test_beta_zero_ignores_the_bias(product, in_dims, no_fallback):
     assert_matches_stock(itself, fn, in_dims, bias * math.nan, a, b)
     for outer in OUTER if product is torch.addmm else ():  # the others are stock's
         assert_matches_stock(outer, fn, in_dims, bias, a, b)
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda a, x: a @ x,
+        lambda a, x: a @ x[0],
+        lambda a, x: x @ a,
+        lambda a, x: torch.addmm(x, a, x),
+        lambda a, x: torch.sparse.mm(a, x) if a.is_sparse else a @ x,
+    ],
+)
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f, xs: vmap(f, 1)(xs),
+        lambda f, xs: vmap(torch.func.grad(lambda x: f(x).sin().sum()))(xs),
+        lambda f, xs: torch.func.jacrev(f)(xs[0]),
+        lambda f, xs: torch.autograd.functional.jacobian(f, xs[0], vectorize=True),
+    ],
+)
+@pytest.mark.usefixtures("no_fallback")
+def test_a_constant_sparse_matrix_times_a_batch_equals_the_dense_product(product, transform):
+    dense, xs = rnd(3, 3).relu(), rnd(3, 3, 3)
+    actual = transform(partial(product, dense.to_sparse()), xs)
+    torch.testing.assert_close(actual, transform(partial(product, dense), xs))

@@ -1,0 +1,103 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from derivative_checks import assert_derivatives, rand, tensor
+from torch.autograd import forward_ad
+from torch.func import grad, jacfwd, jvp
+from torch.testing import assert_close
+
+import batchrules
+from batchrules._core import watch
+
+LABELS, INDEX = torch.tensor([2, 0, 2]), torch.tensor([0, 0, 1, 0])
+SIGNS, BAGS = tensor([1, -1, 1]), torch.tensor([0, 2, 2])
+FAR_APART = tensor([-800, 0.5, 800])
+MASK = tensor([[0, -torch.inf, 0], [-torch.inf] * 3])
+
+# name: a function, and the shapes or values of its arguments
+CASES = {
+    "layer_norm": (lambda x, w, b: F.layer_norm(x, (2, 3), w, b), (2, 2, 3), (2, 3), (2, 3)),
+    "batch_norm": (lambda x, w, b: F.batch_norm(x, None, None, w, b, True), (4, 2), (2,), (2,)),
+    "batch_norm in eval": (lambda x, w: F.batch_norm(x, SIGNS, SIGNS + 2, w), (2, 3, 2), (3,)),
+    "instance_norm": (F.instance_norm, (2, 2, 4)),
+    "group_norm": (lambda x, w: F.group_norm(x, 2, w), (2, 4, 3), (4,)),
+    "rms_norm": (lambda x, w: F.rms_norm(x, (3,), w), (2, 3), (3,)),
+    "weight_norm": (torch._weight_norm, (2, 3), (2, 1)),
+    "soft_margin": (lambda x: F.soft_margin_loss(x, SIGNS), tensor([0, 300, -300])),
+    "multi_margin": (lambda x: F.multi_margin_loss(x, LABELS, 2, 1.5, SIGNS + 2), (3, 3)),
+    "multilabel_margin": (
+        lambda x: F.multilabel_margin_loss(x, torch.tensor([[1, 1, -1], [2, -1, 0]])),
+        (2, 3),
+    ),
+    "huber": (lambda x: F.huber_loss(x, SIGNS), tensor([1.5, 3, 1])),
+    "bce by its target": (lambda y: F.binary_cross_entropy(SIGNS.sigmoid(), y.sigmoid()), (3,)),
+    "bce": (lambda x, y: F.binary_cross_entropy(x.sigmoid(), y.sigmoid(), SIGNS + 2), (3,), (3,)),
+    "activations": (lambda x: (F.silu(x), F.mish(x), F.glu(x), F.hardsigmoid(3 * x)), (4,)),
+    "hardsigmoid_": (lambda x: F.hardsigmoid(x * 3, inplace=True), (4,)),
+    "logit": (lambda x: x.logit(0.1), tensor([0, 0.3, 1])),
+    "logaddexp": (lambda x, y: (x.logaddexp(y), (2 * x).logaddexp2(y)), FAR_APART, (3,)),
+    "special": (
+        lambda x: (torch.igamma(SIGNS + 2, x), torch.special.zeta(SIGNS + 3, x)),
+        SIGNS + 2,
+    ),
+    "safe_softmax": (lambda x: torch._safe_softmax(x + MASK, 1), (2, 3)),
+    "scatter prod": (lambda x, y: x.scatter_reduce(0, INDEX, y, "prod"), (3,), (4,)),
+    "index mean": (lambda x, y: x.index_reduce(1, INDEX, y, "mean"), (2, 3), (2, 4)),
+    "segments": (lambda x: torch.segment_reduce(x, "mean", lengths=LABELS + 1), (7, 2)),
+    "bag": (
+        lambda w, s: F.embedding_bag(INDEX, w, BAGS, mode="sum", per_sample_weights=s),
+        (2, 3),
+        (4,),
+    ),
+    "bag mean": (lambda w: F.embedding_bag(INDEX, w, BAGS, padding_idx=1), (2, 3)),
+    "bag max": (lambda w: F.embedding_bag(INDEX, w, BAGS, mode="max"), (2, 3)),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.filterwarnings("ignore:index_reduce.. is in beta")
+def test_forward_mode_and_second_derivatives_equal_finite_differences(name):
+    fn, *args = CASES[name]
+    args = [rand(*arg) if isinstance(arg, tuple) else arg for arg in args]
+    assert_derivatives(fn, *args, third=name.endswith("_norm"))
+
+
+@pytest.mark.parametrize("tangent_by", ["jvp", "jacfwd", "dual_level"])
+def test_a_model_with_layer_norm_trains_through_its_tangent(tangent_by):
+    x, v, w = rand(3), rand(3), rand(4, 3).requires_grad_()
+
+    def loss(norm, w):
+        model = lambda x: norm(w @ x, (4,)).tanh()
+        if tangent_by == "dual_level":
+            with forward_ad.dual_level():
+                return (
+                    forward_ad.unpack_dual(model(forward_ad.make_dual(x, v))).tangent.square().sum()
+                )
+        tangent = jvp(model, (x,), (v,))[1] if tangent_by == "jvp" else jacfwd(model)(x) @ v
+        return tangent.square().sum()
+
+    by_hand = lambda h, _: (h - h.mean()) / (h.var(correction=0) + 1e-5).sqrt()
+    expected = torch.autograd.grad(loss(by_hand, w), w)[0]
+    assert_close(grad(lambda w: loss(F.layer_norm, w))(w.detach()), expected)
+    if tangent_by != "dual_level":  # outside transforms, torch's formula stays
+        assert_close(torch.autograd.grad(loss(F.layer_norm, w), w)[0], expected)
+
+
+def test_a_first_derivative_of_layer_norm_dispatches_the_ops_that_stock_does():
+    def ops():
+        seen, x, fn = [], torch.ones(4), lambda x: F.layer_norm(x, (4,)).sum()
+        with watch.ops(seen.append):
+            grad(fn)(x), jvp(fn, (x,), (x,))
+        return seen
+
+    ops()  # torch's lazy imports
+    with batchrules.disabled():
+        expected = ops()
+    assert set(ops()) == set(expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_replaced_formula_keeps_the_dtype(dtype):
+    x = rand(4, dtype=dtype).requires_grad_()
+    fn = lambda x: F.layer_norm(x, (4,)).cumprod(0).logcumsumexp(0)
+    assert [each.dtype for each in jvp(fn, (x,), (x,))] == [dtype, dtype]
