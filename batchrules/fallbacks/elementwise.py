@@ -112,9 +112,9 @@ def silu_gradient(grad: Tensor, x: Tensor) -> Tensor:
     return grad * gate * (1 + x * (1 - gate))
 
 
-def mish_gradient(grad: Tensor, x: Tensor) -> Tensor:
-    gate = torch.nn.functional.softplus(x).tanh()
-    return grad * (gate + x * x.sigmoid() * (1 - gate * gate))
+def mish(self: Tensor) -> Tensor:
+    """Torch's gradient overflows at a large input, and its derivative is then NaN."""
+    return self * torch.nn.functional.softplus(self).tanh()
 
 
 def _overloads(names: str, *overloads: str) -> list[OpOverload]:
@@ -166,6 +166,7 @@ RULES = {
 }
 
 _HARDSIGMOID = differentiate_as(hardsigmoid, SECOND_ORDER)
+_MISH = differentiate_as(mish, SECOND_ORDER)
 _LOGIT = differentiate_as(logit, SECOND_ORDER)
 
 DERIVATIVES = {
@@ -175,9 +176,10 @@ DERIVATIVES = {
     aten.logit_.default: in_place(_LOGIT),
     **{op: _tangent_of_second(op, slope) for op, slope in _SLOPES.items()},
     aten.native_dropout_backward.default: differentiate_as(dropout_gradient, Taken.FORWARD),
-    # `hessian` meets these two under no_grad.
+    # `hessian` meets this one under no_grad.
     aten.silu_backward.default: differentiate_as(silu_gradient, Taken.FORWARD),
-    aten.mish_backward.default: differentiate_as(mish_gradient, Taken.FORWARD),
+    aten.mish.default: _MISH,
+    aten.mish_.default: in_place(_MISH),
     **formulas(
         (aten.glu.default, glu_formula, Taken.OVER_FORWARD),
         (aten.logaddexp.default, partial(logaddexp_formula, 1), SECOND_ORDER),

@@ -17,6 +17,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves
 
 from batchrules._core import registry
+from batchrules._core.chains import Stage
 from batchrules.testing import _derivatives, _layouts
 from batchrules.testing._compare import Trial, plan, pose
 from batchrules.testing._example import Example
@@ -83,7 +84,7 @@ def check(name: str, transforms: Sequence[str]) -> list[Finding]:
         empty = [
             each for case in cases for each in case.in_layouts(_layouts.empty(case.trial.problem))
         ]
-    ours = {rule.op for rule in registry.rules() if rule.family not in ("empty_batch", "counters")}
+    ours = _batched_by_us()
     reaching = []
     for case in cases:
         result, ops = case.trial.run_and_grow()
@@ -98,6 +99,17 @@ def check(name: str, transforms: Sequence[str]) -> list[Finding]:
             cases = [*complex_cases, *_harder(reaching), *_harder(complex_cases, repeats=1)]
         findings += [case.finding(case.trial.run_and_grow()[0]) for case in cases]
     return _distinct(findings)
+
+
+@functools.cache
+def _batched_by_us() -> set[str]:
+    """The ops with a rule of ours that depends on which arguments are batched."""
+    links = (link for op in {rule.op for rule in registry.rules()} for link in registry.chain(op))
+    return {
+        link.op
+        for link in links
+        if link.stage != Stage.DERIVATIVE and link.family not in ("empty_batch", "counters")
+    }
 
 
 def check_derivatives(name: str, derivatives: Sequence[str]) -> list[Finding]:

@@ -33,6 +33,7 @@ CASES = {
     "bce by its target": (lambda y: F.binary_cross_entropy(SIGNS.sigmoid(), y.sigmoid()), (3,)),
     "bce": (lambda x, y: F.binary_cross_entropy(x.sigmoid(), y.sigmoid(), SIGNS + 2), (3,), (3,)),
     "activations": (lambda x: (F.silu(x), F.mish(x), F.glu(x), F.hardsigmoid(3 * x)), (4,)),
+    "mish far from zero": (F.mish, FAR_APART),
     "hardsigmoid_": (lambda x: F.hardsigmoid(x * 3, inplace=True), (4,)),
     "logit": (lambda x: x.logit(0.1), tensor([0, 0.3, 1])),
     "logaddexp": (lambda x, y: (x.logaddexp(y), (2 * x).logaddexp2(y)), FAR_APART, (3,)),
