@@ -100,6 +100,13 @@ def is_constant(*tensors: Tensor) -> bool:
     )
 
 
+def is_recorded(tensor: Tensor) -> bool:
+    """Whether plain autograd, outside all transforms, tracks it."""
+    for _, inner in _wrappers(tensor, False):
+        tensor = inner
+    return tensor.requires_grad
+
+
 def is_readable(tensor: Tensor) -> bool:
     """Whether Python can branch on its values without waiting for a device or breaking a trace."""
     return tensor.is_cpu and not _C._len_torch_dispatch_stack()

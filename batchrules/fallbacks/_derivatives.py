@@ -30,6 +30,15 @@ def highest_order() -> int:
     return 1 + sum(kind in ("Grad", "Jvp") for kind in transforms.kinds())
 
 
+def holds_everywhere(test: Callable[[Tensor], Tensor], x: Tensor) -> bool:
+    """Of the values of all examples, whose dims come first. False if they cannot be read."""
+    plain, _ = transforms.unwrap(x)
+    if plain.is_meta or transforms.is_traced():
+        return False
+    with transforms.outside_transforms():
+        return bool(test(plain).all())
+
+
 def widened(x: Tensor) -> Tensor:
     """In the dtype that torch's kernels compute in."""
     return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from batchrules._core import transforms
 from batchrules._core.plumbing import Taken, differentiate_as
@@ -21,6 +22,7 @@ from batchrules.fallbacks._derivatives import (
     SECOND_ORDER,
     constant,
     highest_order,
+    holds_everywhere,
     variation,
 )
 
@@ -40,15 +42,9 @@ def slogdet(a: Tensor) -> Any:
     return sign * turn, log_abs + change.real, *factors
 
 
-def _far_from_singular(lu: Tensor) -> bool:
-    """Whether dividing by the pivots is safe in every example. False if they cannot be read."""
-    plain, _ = transforms.unwrap(lu)
-    if plain.is_meta or transforms.is_traced():
-        return False
-    with transforms.outside_transforms():
-        sizes = plain.diagonal(0, -2, -1).abs()
-        least = sizes.amax(-1, keepdim=True) * torch.finfo(lu.dtype).eps ** (1 / 3)
-        return not (sizes <= least).any()
+def _pivots_are_safe(lu: Tensor) -> Tensor:
+    sizes = lu.diagonal(0, -2, -1).abs()
+    return sizes > sizes.amax(-1, keepdim=True) * torch.finfo(lu.dtype).eps ** (1 / 3)
 
 
 def _minors(e: Tensor, indices: list[Tensor]) -> Tensor:
@@ -75,16 +71,20 @@ def _polynomial_change(a: Tensor) -> Tensor:
         indices = torch.tensor(sets, device=a.device).view(math.comb(size, order), order)
         rest = (logs.sum(-1, keepdim=True) - logs[..., indices].sum(-1)).exp().to(s.dtype)
         change.append((rest * _minors(e, list(indices.unbind(1)))).sum(-1))
-    return torch.linalg.det(u @ vh) * sum(change)
+    return torch.linalg.det(u) * torch.linalg.det(vh) * sum(change)
 
 
 def det(a: Tensor) -> Any:
     value, lu, pivots = constant(aten._linalg_det.default, a)
     if a.numel() == 0:
         return NotImplemented
-    if _far_from_singular(lu):
+    if not holds_everywhere(_pivots_are_safe, lu):
+        return value + _polynomial_change(a), lu, pivots
+    if a.requires_grad or highest_order() > 2 or transforms.is_recorded(a):
         return value * _log_change(a).exp(), lu, pivots
-    return value + _polynomial_change(a), lu, pivots
+    # A lone tangent needs no derivative of the factors.
+    solved = torch.linalg.lu_solve(lu, pivots, forward_ad.unpack_dual(a).tangent)
+    return forward_ad.make_dual(value, value * solved.diagonal(0, -2, -1).sum(-1)), lu, pivots
 
 
 DERIVATIVES = {

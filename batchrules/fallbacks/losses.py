@@ -12,7 +12,7 @@ from batchrules._core.transforms import batch_levels
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require_range
 from batchrules.fallbacks._composites import composites
-from batchrules.fallbacks._derivatives import BEYOND_GRADIENT, formulas
+from batchrules.fallbacks._derivatives import BEYOND_GRADIENT, SECOND_ORDER, formulas
 
 NONE, MEAN, SUM = range(3)
 
@@ -244,7 +244,7 @@ RULES = {
 }
 
 DERIVATIVES = formulas(
-    (aten.soft_margin_loss.default, soft_margin_formula, BEYOND_GRADIENT),
+    (aten.soft_margin_loss.default, soft_margin_formula, SECOND_ORDER),
     (aten.multi_margin_loss.default, multi_margin_formula, BEYOND_GRADIENT),
     (aten.multilabel_margin_loss_forward.default, multilabel_margin_formula, BEYOND_GRADIENT),
     (aten.binary_cross_entropy.default, binary_cross_entropy_formula, Taken.OVER_FORWARD),

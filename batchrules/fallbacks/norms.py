@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from batchrules._core.plumbing import Batched, Taken, decompose, differentiate_as, intercept
-from batchrules._core.transforms import is_constant
+from batchrules._core.transforms import is_constant, kinds
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._composites import composites
 from batchrules.fallbacks._derivatives import SECOND_ORDER, formula, formulas, widened
@@ -287,13 +287,19 @@ def batch_norm_formula(
     return _affine(y, weight, bias, shape)
 
 
-def _batch_norm_spelt(op: OpOverload, position: int, *missing: Any) -> differentiate_as:
-    """For an op that lacks some arguments of `native_batch_norm`."""
+def _batch_norm_rule(op: OpOverload, position: int = 0, *missing: Any) -> differentiate_as:
+    """The op may lack some arguments of `native_batch_norm`, which then go in at `position`."""
 
     def fn(*args: Any) -> Tensor:
         return batch_norm_formula(*args[:position], *missing, *args[position:])
 
-    return formula(op, fn, SECOND_ORDER)
+    replaced = formula(op, fn, SECOND_ORDER).fn
+
+    def unless_stock_is_right(*args: Any) -> Any:
+        is_reverse_twice = [kind for kind in kinds() if kind != "Vmap"] == ["Grad", "Grad"]
+        return NotImplemented if is_reverse_twice else replaced(*args)
+
+    return differentiate_as(unless_stock_is_right, SECOND_ORDER)
 
 
 def group_norm_gradients(
@@ -333,6 +339,16 @@ RULES = {
     aten._weight_norm_differentiable_backward.default: intercept(weight_norm_backward),
 }
 
+_BATCH_NORMS: dict[OpOverload, tuple[Any, ...]] = {
+    aten.native_batch_norm.default: (),
+    aten.cudnn_batch_norm.default: (),
+    aten._native_batch_norm_legit.default: (),
+    aten._native_batch_norm_legit.no_stats: (3, None, None),
+    aten._native_batch_norm_legit_no_training.default: (5, False),
+    aten._batch_norm_with_update.default: (5, True),
+    aten._batch_norm_no_update.default: (5, False),
+}
+
 DERIVATIVES = {
     aten.native_group_norm_backward.default: differentiate_as(group_norm_gradients, Taken.FORWARD),
     **formulas(
@@ -341,18 +357,7 @@ DERIVATIVES = {
             layer_norm_formula,
             Taken.OVER_FORWARD | Taken.THIRD_ORDER,
         ),
-        (aten.native_batch_norm.default, batch_norm_formula, SECOND_ORDER),
-        (aten._native_batch_norm_legit.default, batch_norm_formula, SECOND_ORDER),
-        (aten.cudnn_batch_norm.default, batch_norm_formula, SECOND_ORDER),
         (aten._weight_norm_interface.default, weight_norm_formula, Taken.FORWARD),
     ),
-    **{
-        op: _batch_norm_spelt(op, *missing)
-        for op, *missing in [
-            (aten._native_batch_norm_legit.no_stats, 3, None, None),
-            (aten._native_batch_norm_legit_no_training.default, 5, False),
-            (aten._batch_norm_with_update.default, 5, True),
-            (aten._batch_norm_no_update.default, 5, False),
-        ]
-    },
+    **{op: _batch_norm_rule(op, *missing) for op, missing in _BATCH_NORMS.items()},
 }

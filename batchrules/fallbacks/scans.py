@@ -3,6 +3,7 @@
 Each rule scans by doubling: after the step with shift k, an element has met the 2k - 1 before it.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,8 @@ from batchrules.fallbacks._derivatives import (
     BEYOND_GRADIENT,
     SECOND_ORDER,
     constant,
+    highest_order,
+    holds_everywhere,
     in_place,
     variation,
     widened,
@@ -47,8 +50,14 @@ def logcumsumexp(self: Tensor, dim: int) -> Any:
     """
     if self.numel() <= 1:
         return self.clone()
-    x = widened(self).movedim(dim, 0)
-    totals = constant(aten.logcumsumexp.default, x, 0)
+    x = widened(self)
+    totals = constant(aten.logcumsumexp.default, x, dim)
+    last = totals.narrow(dim, -1, 1)
+    reach = math.log(torch.finfo(x.dtype).max) / (highest_order() + 1)
+    if not x.is_complex() and holds_everywhere(lambda gap: gap < reach, last - totals):
+        logs = (x - last).exp().cumsum(dim).log()  # one scale serves every sum
+        return (totals + (logs - logs.detach())).to(self.dtype)
+    x, totals = x.movedim(dim, 0), totals.movedim(dim, 0)
     sums = _share(x.detach(), totals) * variation(x).exp()  # each relative to its own total
     for shift in _shifts(len(x)):
         earlier = sums[:-shift] * _share(totals[:-shift], totals[shift:])

@@ -13,7 +13,9 @@ def test_products_have_their_derivatives_at_zeros(fn, values):
     assert_derivatives(fn, tensor(values))
 
 
-@pytest.mark.parametrize("values", [[-40, -39, 5, 6], [900, -900, 901, 0, 0], [1.0], 2.0])
+@pytest.mark.parametrize(
+    "values", [[1, -2, 3], [-40, -39, 5, 6], [900, -900, 901, 0, 0], [1.0], 2.0]
+)
 def test_logcumsumexp_has_its_derivatives_where_scores_are_far_apart(values):
     assert_derivatives(lambda x: x.logcumsumexp(0), tensor(values), third=True)
 
