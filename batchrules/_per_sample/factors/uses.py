@@ -184,3 +184,4 @@ USES: dict[tuple[str, int], Reader] = {
         for which, argument in enumerate(_RNN_WEIGHTS)
     },
 }
+NODES = {name for name, _ in USES}
