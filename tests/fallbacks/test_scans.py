@@ -10,7 +10,7 @@ from torch.testing import assert_close
     "fn", [lambda x: x.cumprod(0), lambda x: x.clone().cumprod_(-1), torch.prod]
 )
 def test_products_have_their_derivatives_at_zeros(fn, values):
-    assert_derivatives(fn, tensor(values))
+    assert_derivatives(lambda x: (fn(x), x.sin()), tensor(values))
 
 
 @pytest.mark.parametrize(
