@@ -82,8 +82,9 @@ def det(a: Tensor) -> Any:
         return value + _polynomial_change(a), lu, pivots
     if a.requires_grad or highest_order() > 2 or transforms.is_recorded(a):
         return value * _log_change(a).exp(), lu, pivots
-    # A lone tangent needs no derivative of the factors.
-    solved = torch.linalg.lu_solve(lu, pivots, forward_ad.unpack_dual(a).tangent)
+    # A lone tangent needs no derivative of the factors. The op's own may be the transpose's.
+    primal, tangent = forward_ad.unpack_dual(a)
+    solved = torch.linalg.lu_solve(*torch.linalg.lu_factor_ex(primal)[:2], tangent)
     return forward_ad.make_dual(value, value * solved.diagonal(0, -2, -1).sum(-1)), lu, pivots
 
 

@@ -5,7 +5,8 @@ from torch.func import grad, jacfwd, jacrev
 from torch.testing import assert_close
 
 MATRICES = {
-    "regular": lambda: rand(2, 3, 3, dtype=torch.cdouble),
+    "regular": lambda: rand(3, 3),
+    "complex": lambda: rand(2, 3, 3, dtype=torch.cdouble),
     "a multiple of the identity": lambda: 2 * torch.eye(3).double(),
     "a permutation": lambda: torch.eye(3).double().roll(1, 0).flip(1),
     "rank 2": lambda: rand(3, 2) @ rand(2, 3),
