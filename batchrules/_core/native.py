@@ -16,6 +16,7 @@ _links = _function("links", _Text)
 _open_slot = _function("open_slot", _Text, _Text, _Text, ctypes.POINTER(_Pointer))
 _install_link = _function("install_link", _Text, _Pointer, ctypes.c_int64)
 _install_gate = _function("install_gate", _Text, _Pointer, ctypes.c_bool)
+_install_derivative_gate = _function("install_derivative_gate", _Text, _Pointer, ctypes.c_int64)
 _install_filter = _function(
     "install_filter", _Text, _Pointer, ctypes.c_uint64, ctypes.c_int64, ctypes.c_bool
 )
@@ -50,6 +51,10 @@ class Slot:
     def install_gate(self, only_if_traced: bool) -> None:
         """Lets only calls in forward mode reach what has been installed since this was made."""
         _check(_install_gate(self._slot, only_if_traced))
+
+    def install_derivative_gate(self, taken: int) -> None:
+        """As `install_gate`, for calls of which one of these derivatives is taken."""
+        _check(_install_derivative_gate(self._slot, taken))
 
     def install_filter(self, any_of: list[int], min_elements: int, vmapped: bool) -> None:
         """Likewise for calls that meet the condition of an `only_if`, with arguments by number."""

@@ -41,7 +41,7 @@ class _Installed:
 
     def _install(self, op: torch._ops.OpOverload, link: Link) -> None:
         for key, kernel in link.kernels.items():
-            gated = link.condition or link.stage == Stage.FORWARD_MODE
+            gated = link.condition or link.stage in (Stage.FORWARD_MODE, Stage.DERIVATIVE)
             gate = self._slot(link.op, key) if gated else None
             if isinstance(kernel, int):
                 self._slot(link.op, key).install_link(kernel)
@@ -52,6 +52,8 @@ class _Installed:
             if gate and (when := link.condition):
                 any_of = [schemas.argument_position(op, name) for name in when.any_of]
                 gate.install_filter(any_of, when.min_elements, when.vmapped)
+            elif gate and link.taken:
+                gate.install_derivative_gate(link.taken)
             elif gate:
                 gate.install_gate(only_if_traced=not isinstance(kernel, int))
 
