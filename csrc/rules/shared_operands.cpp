@@ -3,6 +3,7 @@
 #include <ATen/ops/embedding.h>
 
 #include "core/plumbing.h"
+#include "core/tensor_memory.h"
 
 namespace batchrules {
 namespace {
@@ -37,6 +38,35 @@ std::optional<Batched> index_fill_rule(Batched self, int64_t dim, Batched index,
   }
 }
 
+// Up to this many places, a strided tensor is indexed in each dim: "put_, strided" in
+// benchmarks/overhead_cases.py.
+constexpr int64_t kFewPlaces = 256;
+
+std::optional<Batched> put_rule(Batched self, Batched index, Batched source, bool accumulate) {
+  if (!self.bdim || index.bdim || self.rank() < 2 || !is_plain(index.value)) return std::nullopt;
+  const Tensor target = self.front(), values = source.aligned(1).flatten(1);
+  const int64_t count = index.value.numel();
+  if (index.value.scalar_type() != at::kLong || !index.value.is_contiguous() || count == 0 ||
+      count > kFewPlaces || !is_plain(target) || !is_plain(values) || target.numel() == 0 ||
+      target.is_contiguous() || values.dtype() != target.dtype() || values.size(1) != count) {
+    return std::nullopt;
+  }
+  const int64_t size = target.numel() / target.size(0);
+  const int64_t* places = index.value.const_data_ptr<int64_t>();
+  if (std::any_of(places, places + count, [&](int64_t i) { return i < -size || i >= size; })) {
+    return std::nullopt;  // the general rule names the index
+  }
+  c10::List<std::optional<Tensor>> coordinates;
+  coordinates.push_back(std::nullopt);
+  for (int64_t d = 1, step = size; d < target.dim(); ++d) {
+    step /= target.size(d);
+    coordinates.push_back(from_rows<int64_t>(
+        {count}, at::kLong, count,
+        [&](int64_t* out, int64_t i) { *out = (places[i] + size) / step % target.size(d); }));
+  }
+  return at_front(target.index_put_(coordinates, values, accumulate));
+}
+
 // An in-place op returns the very tensor that it was given.
 template <auto rule>
 bool returning_self(const c10::OperatorHandle& op, Stack& stack) {
@@ -56,6 +86,7 @@ const Family family(
         batch_rule<index_fill_rule<false, Batched>>("index_fill.int_Tensor", kFirst),
         decompose<returning_self<index_fill_rule<true, c10::Scalar>>>("index_fill_.int_Scalar"),
         decompose<returning_self<index_fill_rule<true, Batched>>>("index_fill_.int_Tensor"),
+        decompose<returning_self<put_rule>>("put_"),
     });
 
 }  // namespace
