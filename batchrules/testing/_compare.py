@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.func import vmap
 
 from batchrules._core import autograd, registry, watch
+from batchrules._core.plumbing import Taken
 from batchrules.testing import _layouts
 from batchrules.testing._example import ROWS, Example
 from batchrules.testing._layouts import Layout, Level
@@ -36,6 +37,8 @@ class Trial:
 
     def run(self) -> Result:
         result = self._compare()
+        if result.outcome == "wrong" and (corrected := self._with_corrected_tangents()):
+            result = corrected._compare()
         if result.outcome in ("error", "wrong") and self.layout[0].size == 0:
             # An op that refuses every batch gives its reason only if there is an example.
             single = replace(self, layout=(self.layout[0]._replace(size=1),))._compare()
@@ -85,6 +88,20 @@ class Trial:
         if looped:
             return Result("fallback", f"vmap looped over {', '.join(sorted(set(looped)))}")
         return Result("ok")
+
+    def _with_corrected_tangents(self) -> "Trial | None":
+        """If the function uses an op whose tangent we replace, stock's loop is no reference.
+
+        Ours is then, since finite differences check those tangents.
+        """
+        if not (self.problem.has_tangents and registry.is_enabled()):
+            return None
+        ops: list[str] = []
+        with watch.ops(ops.append):
+            trials = plan(self.problem.afresh(), [self.layout])
+        links = (link for op in set(ops) for link in registry.chain(op))
+        replaced = any(x.taken & Taken.FORWARD or x.family == "chunked_losses" for x in links)
+        return trials[0] if trials and replaced else None
 
     def _arguments(self, layout: Layout) -> list[Tensor]:
         return [_layouts.argument(rows, i, layout) for i, rows in enumerate(self.problem.rows)]

@@ -50,10 +50,6 @@ class _Case:
         return [replace(self, trial=trial) for trial in plan(self.trial.problem, layouts)]
 
     def finding(self, result: Result) -> Finding:
-        if (self.transform, result.outcome) == ("vmap_jvp", "wrong") and registry.is_enabled():
-            # Stock's own tangent may be the wrong one. `check_derivatives` judges ours.
-            trials = plan(self.trial.problem.afresh(), [self.trial.layout])
-            result = trials[0].run() if trials else result
         where = f"{self.label}, {_layouts.describe(self.trial.layout)}"
         return _finding(self.transform, result, where)
 

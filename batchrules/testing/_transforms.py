@@ -24,6 +24,7 @@ class Problem:
     build: Callable[[], Function]  # called anew with the rules on and off
     rows: list[Rows]
     primals: int
+    has_tangents: bool = False
     _references: dict[tuple[int, ...], Sequence[Tensor]] = field(default_factory=dict)
 
     def reference(self, chosen: tuple[int, ...]) -> Sequence[Tensor]:
@@ -35,7 +36,7 @@ class Problem:
 
     def afresh(self) -> "Problem":
         """Without the references that it has kept."""
-        return Problem(self.example, self.build, self.rows, self.primals)
+        return Problem(self.example, self.build, self.rows, self.primals, self.has_tangents)
 
 
 def _plain(example: Example) -> Problem:
@@ -71,7 +72,7 @@ def _vmap_jvp(example: Example) -> Problem:
         return _jvp(example, wrt, tensors[:n], tensors[n:])
 
     tangents = _vectors([example.rows[i][0] for i in wrt])
-    return Problem(example, lambda: derivatives, example.rows + tangents, n)
+    return Problem(example, lambda: derivatives, example.rows + tangents, n, has_tangents=True)
 
 
 # Each raises if stock torch cannot run its transform on the example, outside vmap.
