@@ -12,7 +12,14 @@ from collections.abc import Callable
 
 import torch
 from clipping_models import WORKLOADS
-from models import WITH_RULES, best_milliseconds, kernels, peak_megabytes, print_profile
+from models import (
+    WITH_RULES,
+    best_milliseconds,
+    copy_for_opacus,
+    kernels,
+    peak_megabytes,
+    print_profile,
+)
 from timing import print_header, print_row
 from torch import Tensor
 from workloads import Workload
@@ -63,18 +70,12 @@ def by_loop(work: Workload) -> tuple[dict[str, Tensor], Tensor]:
 
 
 def opacus(work: Workload, ghost: bool) -> Run:
-    """On a copy of the model, in which it has put its own layers. It adds no noise here."""
+    """Its hooks, or its ghost clipping. It adds no noise here."""
     from opacus import GradSampleModule
     from opacus.grad_sample import GradSampleModuleFastGradientClipping
     from opacus.optimizers import DPOptimizer
-    from opacus.validators import ModuleValidator
 
-    fixed = copy.deepcopy(work.model).train()
-    for module in fixed.modules():
-        if isinstance(module, torch.nn.Dropout):
-            module.p = 0.0
-    if not ModuleValidator.is_valid(fixed):
-        fixed = ModuleValidator.fix(fixed)
+    fixed = copy_for_opacus(work.model)
     options = {"loss_reduction": "sum", "strict": False}
     if ghost:
         model = GradSampleModuleFastGradientClipping(fixed, max_grad_norm=MAX_NORM, **options)

@@ -38,7 +38,7 @@ class GPT(nn.Module):
             self.head.weight = self.tokens.weight
 
     def forward(self, ids: Tensor) -> Tensor:
-        places = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
+        places = torch.arange(ids.shape[1], device=ids.device).repeat(len(ids), 1)
         x = self.blocks(self.tokens(ids) + self.positions(places))
         return self.head(x.mean(1) if self.is_classifier else x)
 

@@ -27,22 +27,29 @@ def per_sample_grad(work: Workload) -> Run:
     return lambda: batchrules.per_sample_grad(work.example_loss)(work.params(), *work.batch)
 
 
-def opacus(work: Workload) -> Run:
-    """Opacus's hooks, on a copy of the model in which it has put its own layers."""
-    from opacus import GradSampleModule
+def copy_for_opacus(model: torch.nn.Module) -> torch.nn.Module:
+    """With Opacus's own layers, in the train mode that it demands, but with no dropout."""
     from opacus.layers import DPMultiheadAttention
     from opacus.validators import ModuleValidator
 
     def boolean_mask(module, args, kwargs):  # nn.TransformerEncoder hands its attention floats
         return args, kwargs | {"key_padding_mask": kwargs["key_padding_mask"].bool()}
 
-    fixed = copy.deepcopy(work.model).train()
+    fixed = copy.deepcopy(model).train()
     if not ModuleValidator.is_valid(fixed):
         fixed = ModuleValidator.fix(fixed)
     for module in fixed.modules():
         if isinstance(module, DPMultiheadAttention):
             module.register_forward_pre_hook(boolean_mask, with_kwargs=True)
-    model = GradSampleModule(fixed, loss_reduction="sum", strict=False)
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    return fixed
+
+
+def opacus(work: Workload) -> Run:
+    from opacus import GradSampleModule
+
+    model = GradSampleModule(copy_for_opacus(work.model), loss_reduction="sum", strict=False)
 
     def run() -> dict[str, Tensor]:
         work.loss(model, *work.batch).backward()

@@ -19,6 +19,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "levels.h"
 #include "unwrapped.h"
 
 namespace batchrules {
@@ -279,7 +280,7 @@ class Attempt {
 
   // False inside an autograd.Function, for which functorch takes its layers off the stack.
   bool is_on_stack() const {
-    const auto& layers = at::functorch::getDynamicLayerStack();
+    const auto& layers = detail::layers();
     if (std::ssize(layers) < record->level) return false;
     const auto& layer = layers[record->level - 1];
     return layer.key() == at::functorch::TransformType::Vmap &&
@@ -312,7 +313,7 @@ class Attempt {
   // Such a write stays inside functionalize's own tensors.
   bool is_functionalized(const Unwrapped& target) const {
     if (!target.plain->key_set().has(DispatchKey::Functionalize)) return false;
-    return std::ranges::any_of(at::functorch::getDynamicLayerStack(), [&](const auto& layer) {
+    return std::ranges::any_of(detail::layers(), [&](const auto& layer) {
       return layer.layerId() > record->level &&
              layer.key() == at::functorch::TransformType::Functionalize;
     });

@@ -22,10 +22,12 @@ using c10::SymIntArrayRef;
 
 namespace detail {
 
-// Null outside any transform. Each layer's id is its depth, counted from 1.
+// The active transforms, from the outermost in. Each layer's id is its depth, counted from 1.
+inline const auto& layers() { return at::functorch::getDynamicLayerStack(); }
+
+// Null outside any transform.
 inline const at::functorch::DynamicLayer* innermost_layer() {
-  const auto& layers = at::functorch::getDynamicLayerStack();
-  return layers.empty() ? nullptr : &layers.back();
+  return layers().empty() ? nullptr : &layers().back();
 }
 
 }  // namespace detail

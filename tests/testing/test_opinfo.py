@@ -46,6 +46,6 @@ def test_a_differentiable_entry_is_checked_under_every_transform(worker, name):
     assert passed == {*TRANSFORMS, *DERIVATIVES}
 
 
-@pytest.mark.parametrize("name", ["rand_like", "bernoulli", "empty_like"])
+@pytest.mark.parametrize("name", ["rand_like", "randn_like", "empty_like"])
 def test_what_vmap_refuses_by_design_is_not_applicable(worker, name):
     assert {finding.outcome for finding in worker.check(name)} <= {"n/a"}
