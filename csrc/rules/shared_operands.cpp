@@ -14,6 +14,8 @@ std::optional<Batched> embedding_rule(Batched table, Batched indices, SymInt pad
   const bool wrapped = Unwrapped(table.value).plain != table.value.unsafeGetTensorImpl();
   const bool tracked = wrapped || (table.value.requires_grad() && c10::GradMode::is_enabled());
   if (table.bdim || (by_freq && tracked)) return std::nullopt;
+  // An outer vmap's rule would report a bad index, and take our batch dim for a position.
+  if (is_batched(indices.value) || is_batched(table.value)) return std::nullopt;
   try {
     return at_front(at::embedding_symint(table.value, indices.front(), padding, false, sparse));
   } catch (const c10::IndexError&) {

@@ -19,6 +19,14 @@ def gru(size):
     return lambda: torch.vmap(layer)(x)[1]
 
 
+def transducer(size):
+    """Every cell has the same logits, so a long call takes little memory."""
+    frames, labels = size // 8 + 1, min(size, 200)
+    logits = torch.randn(2048).expand(2, frames, labels + 1, -1)
+    lengths = torch.tensor([frames] * 2), torch.tensor([labels] * 2)
+    return lambda: batchrules.rnnt_loss(logits, torch.ones(2, labels, dtype=torch.long), *lengths)
+
+
 @pytest.fixture
 def timer():
     """Calls a handler every 20 ms of CPU time. Signals that come while one waits count as one."""
@@ -35,7 +43,7 @@ def timer():
 
 
 @pytest.mark.parametrize("threads", [1, 2])
-@pytest.mark.parametrize("make", [ctc, gru])
+@pytest.mark.parametrize("make", [ctc, gru, transducer])
 def test_a_handler_that_raises_stops_the_kernel_and_the_next_call_works(timer, make, threads):
     short, long, calls = make(4), make(20_000), []
     expected = short()

@@ -5,7 +5,9 @@
 #include <atomic>
 #include <cmath>
 
+#include "core/interrupt.h"
 #include "core/tensor_memory.h"
+#include "kernels/interrupt.h"
 #include "kernels/rnnt/kernel.h"
 #include "ops.h"
 
@@ -94,9 +96,12 @@ class Batch {
         std::min<int64_t>({at::get_num_threads(), count, work_ / kLogitsPerTask + 1});
     const int64_t turn = count / (threads * 8 + 1) + 1;
     std::atomic<int64_t> next = 0;
-    at::parallel_for(0, threads, 1, [&](int64_t /*begin*/, int64_t /*end*/) {
+    interruptible_for(0, threads, 1, [&](int64_t /*begin*/, int64_t /*end*/) {
       for (int64_t begin; (begin = next.fetch_add(turn)) < count;) {
-        for (int64_t i = begin; i < std::min(begin + turn, count); ++i) f(i);
+        for (int64_t i = begin; i < std::min(begin + turn, count); ++i) {
+          f(i);
+          check_for_interrupt();
+        }
       }
     });
   }
