@@ -22,7 +22,7 @@ def gru(size):
 def transducer(size):
     """Every cell has the same logits, so a long call takes little memory."""
     frames, labels = size // 8 + 1, min(size, 200)
-    logits = torch.randn(2048).expand(2, frames, labels + 1, -1)
+    logits = torch.randn(32768).expand(2, frames, labels + 1, -1)
     lengths = torch.tensor([frames] * 2), torch.tensor([labels] * 2)
     return lambda: batchrules.rnnt_loss(logits, torch.ones(2, labels, dtype=torch.long), *lengths)
 
