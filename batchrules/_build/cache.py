@@ -113,7 +113,7 @@ def _build(objects: dict[Path, str], target: Path, where: str) -> Path:
 
     compiler = toolchain.find_compiler()
     folder = target.parent
-    message = f"batchrules: compiling C++ once (about a minute) into {where}"
+    message = f"batchrules: compiling C++ once (a minute or two) into {where}"
     print(message, file=sys.stderr, flush=True)
     with FileLock(folder / "lock"):  # the system releases it if this process dies
         if _is_intact(target):
