@@ -27,15 +27,17 @@ class Budget:
     @property
     def needs_an_example(self) -> bool:
         """Whether one example must be measured before `is_spent` can tell."""
-        return self._example is None and not self.is_free
+        return self._example is None and not self._is_free
 
     @property
-    def is_free(self) -> bool:
+    def _is_free(self) -> bool:
         return self._abandoned <= _FREE_SPLITS
 
     @property
     def is_spent(self) -> bool:
-        return self._example is not None and self._loss > _ALLOWED_LOSS * self._size * self._example
+        if self._is_free or self._example is None:
+            return False
+        return self._loss > _ALLOWED_LOSS * self._size * self._example
 
     def abandoned(self, record: Record) -> None:
         self._abandoned += 1

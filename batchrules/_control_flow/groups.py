@@ -80,7 +80,7 @@ class Call:
             return
         self._loop(self._to_loop)
         self._report_loops(len(rows))
-        if not self._budget.is_free and self._budget.is_spent:
+        if self._budget.is_spent:
             self._gave_up = self._gave_up or self._to_loop[0]
         if len(rows) >= _FEWEST_FOR_A_TRIAL and self._mostly_loops(rows):
             self._hints.last_resort = self._to_loop[0].reason, self._to_loop[0].line
@@ -113,7 +113,7 @@ class Call:
         pending, tiny = [whole], tiny_group(len(whole.rows))
         while pending:
             group = pending.pop()
-            if not self._budget.is_free and self._budget.is_spent:
+            if self._budget.is_spent:
                 self._gave_up = self._gave_up or (group if group.reason else self._last_stop)
             if self._gave_up:
                 reason = group if group.reason else self._gave_up

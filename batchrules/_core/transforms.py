@@ -168,7 +168,7 @@ def overlaps(tensor: Tensor, others: Iterable[Tensor]) -> bool:
         if size > 1 and stride <= reach:
             return True
         reach += stride * (size - 1)
-    return any(_C._is_alias_of(plain, unwrap(other)[0]) for other in others)
+    return any(share_memory(plain, unwrap(other)[0]) for other in others)
 
 
 def opaque_tensor(cls: Any, like: Tensor) -> Any:

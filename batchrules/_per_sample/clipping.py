@@ -20,6 +20,12 @@ def norm_dtype(tensors: Iterable[Tensor]) -> torch.dtype:
     return functools.reduce(torch.promote_types, (t.dtype for t in tensors), torch.float).to_real()
 
 
+def in_blocks(count: int, step: int) -> list[slice]:
+    """Slices that cover `count` rows, each of `step` rows or at least one."""
+    step = max(step, 1)
+    return [slice(start, start + step) for start in range(0, count, step)]
+
+
 def sum_dtype(param: Tensor, norms: torch.dtype) -> torch.dtype:
     return torch.promote_types(param.dtype, norms)
 

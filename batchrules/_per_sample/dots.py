@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from batchrules._per_sample.clipping import row_products
+from batchrules._per_sample.clipping import in_blocks, row_products
 from batchrules._per_sample.factors.factored import MEMORY_COST, Factored, Piece
 from batchrules._per_sample.factors.terms import Lookup
 from batchrules._per_sample.measuring import Gradients
@@ -39,15 +39,11 @@ def _of_one_parameter(a: Tensor | Factored, b: Tensor | Factored, dtype: torch.d
 def _formed(grad: Tensor | Factored, dtype: torch.dtype) -> Iterator[Tensor]:
     """Real matrices with a row for each example, in blocks."""
     if isinstance(grad, Factored):
-        for rows in _blocks(len(grad), 4 * ELEMENTS_AT_ONCE // grad.param.numel()):
+        for rows in in_blocks(len(grad), 4 * ELEMENTS_AT_ONCE // grad.param.numel()):
             yield grad.formed(rows).flatten(1)
         return
     real = torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad[..., None]
     yield real.flatten(1).to(dtype)
-
-
-def _blocks(count: int, step: int) -> list[slice]:
-    return [slice(start, start + max(step, 1)) for start in range(0, count, max(step, 1))]
 
 
 def _pairs_of_pieces(a: Factored, b: Factored) -> list[tuple[Piece, Piece]] | None:
@@ -87,10 +83,10 @@ def _dense_by_dense(a: Piece, b: Piece, count: int, others: int) -> Tensor:
     # Square blocks of positions that stay in the cache.
     positions = min(1024, ELEMENTS_AT_ONCE // (stacked * (m + n)))
     columns = []
-    for theirs in _blocks(others, positions // b.steps):
+    for theirs in in_blocks(others, positions // b.steps):
         second = [_by_position(side) for side in b.sides(theirs)]
         rows = []
-        for ours in _blocks(count, positions // a.steps):
+        for ours in in_blocks(count, positions // a.steps):
             left, right = (
                 row_products(_by_position(x), y) for x, y in zip(a.sides(ours), second, strict=True)
             )
@@ -107,7 +103,7 @@ def _by_position(side: Tensor) -> Tensor:
 def _dense_by_lookup(a: Piece, b: Lookup, count: int) -> Tensor:
     indices, values = b.indices.flatten(), b.values.flatten(0, 1)
     rows = []
-    for ours in _blocks(count, ELEMENTS_AT_ONCE // 4 // (a.steps * len(indices))):
+    for ours in in_blocks(count, ELEMENTS_AT_ONCE // 4 // (a.steps * len(indices))):
         left, right = (_by_position(side)[0] for side in a.sides(ours))
         terms = left.index_select(1, indices).mul_(row_products(right, values))
         rows.append(terms.view(-1, a.steps, len(b.indices), b.steps).sum((1, 3)))
@@ -130,7 +126,7 @@ def _lookup_by_lookup(a: Lookup, b: Lookup) -> Tensor:
         places = first // a.steps * total.shape[1] + second // b.steps
         return total.view(-1).index_add_(0, places, torch.linalg.vecdot(*both)).view(total.shape)
     most = ELEMENTS_AT_ONCE // 4 // (max(total.shape) * a.values.shape[2])
-    for rows in _blocks(len(shared), most):
+    for rows in in_blocks(len(shared), most):
         first, second = (_rows_of_tables(x, shared[rows]) for x in (a, b))
         total += row_products(first, second)
     return total

@@ -94,7 +94,7 @@ class Totals:
         size = sum(x.param.numel() * x.dtype.itemsize for x in later.values())
         step = max(1, FORMED_BYTES // size) if size else count
         outcomes = []
-        for rows in (slice(start, start + step) for start in range(0, count, step)):
+        for rows in clipping.in_blocks(count, step):
             formed = {i: grad.formed(rows) for i, grad in later.items()}
             pairs = known if step >= count else [(x[rows], y[rows]) for x, y in known]
             pairs = pairs + [self._squares(grad) for grad in formed.values()]

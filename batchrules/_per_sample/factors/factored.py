@@ -3,12 +3,11 @@
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from batchrules._per_sample.clipping import row_products, squared_norms
+from batchrules._per_sample.clipping import in_blocks, row_products, squared_norms
 from batchrules._per_sample.factors.places import Place, whole
 from batchrules._per_sample.factors.terms import (
     Convolution,
@@ -54,12 +53,12 @@ class Piece:
         pairs = [with_tensors(x, lambda tensor: tensor[rows]).sides() for x in self.dense]
         return _cat([left for left, _ in pairs], 2), _cat([right for _, right in pairs], 2)
 
-    def blocks(self, count: int) -> Iterator[slice]:
+    def blocks(self, count: int) -> list[slice]:
         """Of examples, whose sides and Gram matrices take little memory."""
         stacked, m, n = self.place.sizes
         made = m + n if len(self.dense) > 1 or isinstance(self.dense[0], Convolution) else 0
         step = max(1, WINDOWS_AT_ONCE // (stacked * self.steps * (made + self.steps) or 1))
-        return (slice(start, start + step) for start in range(0, count, step))
+        return in_blocks(count, step)
 
     @property
     def gram_cost(self) -> int:
