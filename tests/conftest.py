@@ -10,6 +10,24 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", help="where the tests that take `device` run; cuda by default")
+
+
+def pytest_itemcollected(item):
+    if "device" in item.fixturenames:
+        item.add_marker("device")
+
+
+@pytest.fixture
+def device(request):
+    """The GPU, or the device that `--device` names in its place."""
+    named = request.config.getoption("--device")
+    if named is None and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return torch.device(named or "cuda")
+
+
 @pytest.fixture(autouse=True)
 def seeded_with_rules_on():
     torch.manual_seed(0)

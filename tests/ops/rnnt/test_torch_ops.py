@@ -11,8 +11,6 @@ from torch.func import grad, grad_and_value, jvp, vmap
 
 from batchrules import rnnt_loss
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
 
 def test_a_batch_takes_one_step_for_each_diagonal_and_one_value_from_the_device(torch_route):
     batch = ragged_batch(7, 20, 6, 9)
@@ -34,10 +32,9 @@ assert "aten::logaddexp" in [event.name for event in profile.events()]
     assert subprocess.run([sys.executable, "-c", code], env=environment).returncode == 0
 
 
-@needs_cuda
 @pytest.mark.parametrize("options", [{}, {"clamp": 0.1}, {"fused_log_softmax": False}], ids=str)
-@pytest.mark.parametrize("lengths_on", ["cpu", "cuda"])
-def test_cuda_matches_the_cpu_to_second_order(lengths_on, options):
+@pytest.mark.parametrize("host_lengths", [True, False])
+def test_the_device_matches_the_cpu_to_second_order(device, host_lengths, options):
     logits, *rest = ragged_batch(7, 30, 8, 11)
     v = randn(*logits.shape)
 
@@ -45,13 +42,12 @@ def test_cuda_matches_the_cpu_to_second_order(lengths_on, options):
         f = grad_and_value(lambda x: losses(x, *rest, **options).sum())
         return [part.cpu() for pair in jvp(f, (x,), (v,)) for part in pair]
 
-    moved = logits.cuda(), v.cuda(), [t.to(lengths_on) for t in rest]
+    moved = logits.to(device), v.to(device), [t if host_lengths else t.to(device) for t in rest]
     close(derivatives(*moved), derivatives(logits, v, rest))
 
 
-@needs_cuda
-def test_cuda_names_a_bad_label():
-    logits, targets, *lengths = (t.cuda() for t in ragged_batch(3, 12, 4, 6))
+def test_the_device_names_a_bad_label(device):
+    logits, targets, *lengths = (t.to(device) for t in ragged_batch(3, 12, 4, 6))
     targets[0, 1] = 6
     with pytest.raises(RuntimeError, match=r"targets\[1\] of example 0 is 6"):
         vmap(grad(rnnt_loss))(logits, targets, *lengths)
