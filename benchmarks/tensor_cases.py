@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.func import grad, jvp
 
 import batchrules
+from batchrules._core.versions import is_in_place
 
 aten = torch.ops.aten
 Cases = dict[str, tuple[Any, ...]]
@@ -23,7 +24,7 @@ def cases(batch: int) -> Cases:
 def find(name: str) -> Callable[..., Any]:
     """The op called "aten::add.Tensor" or "add.Tensor". In place, it writes to a copy."""
     op = operator.attrgetter(name.removeprefix("aten::") + ".default" * ("." not in name))(aten)
-    if torch.Tag.inplace in op.tags:
+    if is_in_place(op):
         return lambda first, *args, **kwargs: op(first.clone(), *args, **kwargs)
     return op
 

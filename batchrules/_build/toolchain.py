@@ -4,20 +4,19 @@ import os
 import shlex
 import shutil
 import subprocess
-import sys
 import warnings
 from pathlib import Path
 
 import torch
 
-TESTED_TORCH = ("2.13", "2.14", "2.16")
+from batchrules._core import versions
+
+_TESTED = ", ".join(versions.TESTED)
 _TORCH = Path(torch.__file__).parent
 _VECTOR_FLAGS = {
     "AVX2": ["-mavx2", "-mfma"],
     "AVX512": ["-mavx2", "-mfma", "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"],
 }
-# at::parallel_for is serial without OpenMP, which Apple's compiler lacks.
-_OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
 
 
 class BuildError(ImportError):
@@ -25,9 +24,9 @@ class BuildError(ImportError):
 
 
 def warn_if_untested() -> None:
-    if ".".join(torch.__version__.split(".")[:2]) not in TESTED_TORCH:
+    if versions.minor() not in versions.TESTED:
         warnings.warn(
-            f"batchrules is tested on torch {', '.join(TESTED_TORCH)}, not on {torch.__version__}. "
+            f"batchrules is tested on torch {_TESTED}, not on {torch.__version__}. "
             "`python -m batchrules ledger` checks the rules on this version.",
             stacklevel=2,
         )
@@ -44,11 +43,11 @@ def is_kernel(source: Path) -> bool:
 
 def compile_flags(source: Path) -> list[str]:
     if is_kernel(source):
-        speed = ["-O3", *_VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), [])]
+        speed = ["-O3", "-fopenmp-simd", *_VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), [])]
     else:
         speed = ["-O1"]
     common = ["-std=c++20", "-fPIC", "-fvisibility=hidden", "-DNDEBUG", "-Wall", "-Wextra"]
-    return [*common, *_OPENMP, *speed, *_user_flags()]
+    return [*common, *speed, *_user_flags()]
 
 
 def include_flags(csrc: Path) -> list[str]:
@@ -57,7 +56,7 @@ def include_flags(csrc: Path) -> list[str]:
 
 def link_flags() -> list[str]:
     # No rpath: torch's libraries are loaded first, from whichever environment is running.
-    return ["-shared", *_OPENMP, *_user_flags(), f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10"]
+    return ["-shared", *_user_flags(), f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10"]
 
 
 def find_compiler() -> list[str]:
@@ -94,5 +93,5 @@ def run(command: list[str]) -> None:
         raise BuildError(
             f"{shlex.join(command)}\n{done.stderr[:6000]}\n"
             f"batchrules failed to compile against torch {torch.__version__}. It works with torch "
-            f"{', '.join(TESTED_TORCH)} and a C++20 compiler such as GCC 12, which CXX can name."
+            f"{_TESTED} and a C++20 compiler such as GCC 12, which CXX can name."
         )

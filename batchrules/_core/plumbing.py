@@ -15,6 +15,7 @@ from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 
 from batchrules._core.transforms import inside_level
+from batchrules._core.versions import is_in_place
 
 _C: Any = torch._C  # its stubs lack some of the names used here
 _TRACER = _C._dispatch_key_parse("Tracer")
@@ -232,7 +233,7 @@ def run_batched(
             return op(*args, **kwargs)
         assert not isinstance(rule, decompose)
         result = rule(op, *unwrapped, **unwrapped_kwargs)
-    if result is not NotImplemented and torch.Tag.inplace in op.tags:
+    if result is not NotImplemented and is_in_place(op):
         return args[0]
     return _wrap(result, level)
 

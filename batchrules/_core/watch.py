@@ -9,12 +9,15 @@ from typing import Any
 import torch
 
 from batchrules._build import loader
+from batchrules._core import versions
 
 Listener = Callable[[str], None]
 
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 _library = loader.library
 _library.batchrules_unwatch.argtypes = [ctypes.c_uint64]
+_is_stashed = ctypes.PYFUNCTYPE(ctypes.c_bool, ctypes.c_char_p)(("batchrules_is_stashed", _library))
+_drop_stashed = ctypes.PYFUNCTYPE(None, ctypes.c_char_p)(("batchrules_drop_stashed", _library))
 _C: Any = torch._C  # its stubs lack some of the names used here
 
 
@@ -27,7 +30,7 @@ class _Channel:
         self._callback = _Callback(self._deliver)
 
     def _listeners(self) -> list[Listener]:
-        return _C._get_obj_in_tls(self._key) if _C._is_key_in_tls(self._key) else []
+        return _C._get_obj_in_tls(self._key) if _is_stashed(self._key.encode()) else []
 
     def _deliver(self, op: bytes) -> None:
         for listener in self._listeners():
@@ -37,8 +40,8 @@ class _Channel:
     def listen(self, listener: Listener) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if not self._listeners():
-                _C._stash_obj_in_tls(self._key, [])
-                stack.callback(_C._remove_obj_from_tls, self._key)
+                versions.stash(self._key, [])
+                stack.callback(_drop_stashed, self._key.encode())
                 stack.callback(_library.batchrules_unwatch, self._watch(self._callback))
             self._listeners().append(listener)
             stack.callback(self._listeners().remove, listener)

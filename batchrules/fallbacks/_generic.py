@@ -12,8 +12,9 @@ from torch._ops import OpOverload
 
 from batchrules._core.plumbing import Batched
 from batchrules._core.schemas import argument_position
+from batchrules._core.versions import is_in_place
 from batchrules.fallbacks._dims import shifted
-from batchrules.fallbacks._in_place import check_writable, is_in_place
+from batchrules.fallbacks._in_place import check_writable
 from batchrules.fallbacks._promotion import result_type
 
 

@@ -2,15 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
 from batchrules._core.plumbing import Batched, decompose
-
-
-def is_in_place(op: OpOverload) -> bool:
-    return torch.Tag.inplace in op.tags
+from batchrules._core.versions import is_in_place
 
 
 def check_writable(op: OpOverload, tensors: Sequence[Batched]) -> None:

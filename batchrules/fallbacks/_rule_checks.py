@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
@@ -12,6 +11,7 @@ from torch.utils import _pytree as pytree
 from batchrules._control_flow.generators import States
 from batchrules._core import schemas, transforms
 from batchrules._core.plumbing import Batched, Entry, decompose, intercept
+from batchrules._core.versions import is_in_place
 from batchrules.fallbacks._generic import fold_into_dim0, pointwise
 from batchrules.fallbacks._in_place import check_writable
 
@@ -50,7 +50,7 @@ def checked(rule: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _problem(op: OpOverload, result: Any, first: Batched) -> str | None:
-    if torch.Tag.inplace in op.tags:  # the caller gets its own argument back, whatever is returned
+    if is_in_place(op):  # the caller gets its own argument back, whatever is returned
         value = result.value if isinstance(result, Batched) else result
         if isinstance(value, Tensor) and not transforms.overlaps(value, [first.value]):
             return "returned a new tensor, but must write to its first argument and return that"

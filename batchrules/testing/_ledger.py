@@ -7,15 +7,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-import torch
-
+from batchrules._core.versions import minor
 from batchrules.testing._derivatives import DERIVATIVES
 from batchrules.testing._outcomes import FAILURES, Finding
 from batchrules.testing._transforms import TRANSFORMS
 
 PATH = Path(__file__).with_name("ledger.toml")
 FORMAT = 1
-TORCH = ".".join(torch.__version__.split(".")[:2])
+TORCH = minor()
 UNEXPLAINED = "unexplained: "
 _CHECKS = (*TRANSFORMS, *DERIVATIVES)
 _HEADER = "# The failures that the OpInfo harness expects. See docs/coverage.md."

@@ -8,6 +8,8 @@
 #include <mutex>
 #include <unordered_set>
 
+#include "versions.h"
+
 namespace batchrules {
 namespace {
 
@@ -119,9 +121,8 @@ bool contains(const std::vector<size_t>& indices, size_t i) {
   return std::ranges::find(indices, i) != indices.end();
 }
 
-c10::intrusive_ptr<Backward> attach(const std::shared_ptr<const Derivatives>& derivatives,
-                                    const Call& call) {
-  const auto node = c10::make_intrusive<Backward>(derivatives, call);
+auto attach(const std::shared_ptr<const Derivatives>& derivatives, const Call& call) {
+  auto node = make_node<Backward>(derivatives, call);
   for (size_t i = 0; i < call.outputs.size(); ++i) {
     const bool differentiable = contains(derivatives->differentiable_outputs, i);
     torch::autograd::set_history(differentiable ? call.outputs[i] : Tensor(), node);
@@ -166,7 +167,7 @@ struct AutogradKernel final : c10::OperatorKernel {
     }
 
     // In this order: tangents must see the outputs' history, and saved outputs their tangents.
-    const auto node = reverse ? attach(derivatives, call) : c10::intrusive_ptr<Backward>();
+    const auto node = reverse ? attach(derivatives, call) : nullptr;
     if (forward) set_tangents(*derivatives, call);
     for (size_t i = 0; node && i < call.outputs.size(); ++i) {
       const bool saved = contains(derivatives->saved_outputs, i);

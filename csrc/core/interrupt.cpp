@@ -1,6 +1,5 @@
 #include "interrupt.h"
 
-#include <ATen/Parallel.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/ScopeExit.h>
 #include <pthread.h>
@@ -11,6 +10,7 @@
 #include <utility>
 
 #include "kernels/interrupt.h"
+#include "parallel.h"
 
 namespace batchrules {
 namespace {
@@ -75,7 +75,7 @@ void check_for_interrupt() {
 void interruptible_for(int64_t begin, int64_t end, int64_t grain,
                        c10::function_ref<void(int64_t, int64_t)> f) {
   Loop loop;
-  at::parallel_for(begin, end, grain, [&](int64_t first, int64_t last) {
+  parallel_for(begin, end, grain, [&](int64_t first, int64_t last) {
     try {
       ++loop.working;
       const auto done = c10::make_scope_exit([&, outer = std::exchange(current, &loop)] {

@@ -154,13 +154,13 @@ const char* install_gate(void* opened, const Gate::Test& admits) {
 
 }  // namespace
 
-Family::Family(const char* name, std::initializer_list<Links> links, std::source_location where) {
+Family::Family(const char* name, std::initializer_list<Links> links, const char* file) {
   for (const Links& each : links) {
     for (const Link& link : each) {
       std::istringstream words{std::string(link.ops)};
       for (std::string op; words >> op;) {
         if (op.find("::") == std::string::npos) op.insert(0, "aten::");
-        entries().push_back({op, link.stage, link.handler, name, where.file_name()});
+        entries().push_back({op, link.stage, link.handler, name, file});
       }
     }
   }

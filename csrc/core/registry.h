@@ -5,7 +5,6 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <initializer_list>
-#include <source_location>
 #include <string_view>
 #include <vector>
 
@@ -40,8 +39,7 @@ using Links = std::vector<Link>;
 
 // A file's links: define one Family at its end, with the functions at the end of plumbing.h.
 struct Family {
-  Family(const char* name, std::initializer_list<Links> links,
-         std::source_location where = std::source_location::current());
+  Family(const char* name, std::initializer_list<Links> links, const char* file = __builtin_FILE());
 };
 
 // Whether a call is for the forward-mode stage. In stages/forward_mode.cpp.

@@ -2,10 +2,11 @@
 #pragma once
 
 #include <ATen/EmptyTensor.h>
-#include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
 #include <c10/core/GradMode.h>
 #include <sys/mman.h>
+
+#include "parallel.h"
 
 namespace batchrules {
 
@@ -48,7 +49,7 @@ at::Tensor from_rows(c10::SymIntArrayRef sizes, at::ScalarType dtype, int64_t ro
   T* data = static_cast<T*>(result.mutable_data_ptr());
   const int64_t width = result.numel() / std::max<int64_t>(rows, 1);
   constexpr int64_t kElementsPerThread = 1 << 15;  // as in torch's own elementwise kernels
-  at::parallel_for(0, rows, kElementsPerThread / (width + 1) + 1, [&](int64_t begin, int64_t end) {
+  parallel_for(0, rows, kElementsPerThread / (width + 1) + 1, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) fill(data + i * width, i);
   });
   return result;

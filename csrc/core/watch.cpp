@@ -1,4 +1,5 @@
 // Tells Python what the dispatcher does on this thread, and on autograd's threads on its behalf.
+#include <ATen/ThreadLocalPythonObjects.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/record_function.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
@@ -113,6 +114,17 @@ C10_EXPORT uint64_t batchrules_watch_ops(Listener listener) {
 }
 
 C10_EXPORT void batchrules_unwatch(uint64_t handle) { at::removeCallback(handle); }
+
+// For the listeners, which Python keeps in torch's thread state. Not every torch lets it drop them,
+// and an object that is left there needs the interpreter after its thread has ended.
+C10_EXPORT void batchrules_drop_stashed(const char* key) {
+  at::impl::ThreadLocalPythonObjects::set(key, nullptr);
+}
+
+C10_EXPORT bool batchrules_is_stashed(const char* key) {
+  using Objects = at::impl::ThreadLocalPythonObjects;
+  return Objects::contains(key) && Objects::get(key);
+}
 
 // Python can set this flag but not read it.
 C10_EXPORT bool batchrules_fallback_warns() {

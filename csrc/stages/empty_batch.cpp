@@ -3,9 +3,9 @@
 // the shapes and dtypes of the results, and returns zero rows of each. It declines any other batch.
 #include <ATen/ops/real.h>
 #include <ATen/ops/zeros.h>
-#include <torch/headeronly/version.h>
 
 #include "core/plumbing.h"
+#include "core/versions.h"
 
 namespace batchrules {
 namespace {
@@ -117,9 +117,6 @@ constexpr const char* kOps =
     "upsample_bilinear2d_backward upsample_linear1d upsample_linear1d_backward upsample_nearest1d "
     "upsample_nearest1d_backward upsample_nearest2d upsample_nearest2d_backward upsample_nearest3d "
     "upsample_nearest3d_backward upsample_trilinear3d upsample_trilinear3d_backward "
-#if TORCH_VERSION_MINOR >= 16
-    "_upsample_inter_area2d "
-#endif
     // Stock infers a size or a rank from the number of elements.
     "_index_put_impl_ _unsafe_view index.Tensor index_put index_put_ view view_copy "
     // Stock loops, reads the first example, or calls a kernel that takes no empty input.
@@ -130,7 +127,9 @@ constexpr const char* kOps =
     "_upsample_nearest_exact2d _upsample_nearest_exact2d_backward _upsample_nearest_exact3d "
     "_upsample_nearest_exact3d_backward affine_grid_generator affine_grid_generator_backward "
     "fractional_max_pool2d fractional_max_pool2d_backward fractional_max_pool3d "
-    "fractional_max_pool3d_backward _pdist_backward _pdist_forward _segment_reduce_backward";
+    "fractional_max_pool3d_backward _pdist_backward _pdist_forward _segment_reduce_backward "
+    // As the other upsampling ops above.
+    BATCHRULES_SINCE_2_16("_upsample_inter_area2d");
 
 const Family family("empty_batch", {decompose<empty_batch_rule>(kOps, {Stage::kEmptyBatch})});
 

@@ -155,7 +155,7 @@ def test_a_missing_compiler_is_explained_and_a_built_library_needs_none(monkeypa
 
 def test_a_failed_build_shows_the_error_and_the_versions_that_work(sources):
     (sources / "b.cpp").write_text("#error this is broken\n")
-    with pytest.raises(ImportError, match=r"(?s)this is broken.*works with torch 2\.13"):
+    with pytest.raises(ImportError, match=r"(?s)this is broken.*works with torch 2\.11"):
         cache.library()
 
 
