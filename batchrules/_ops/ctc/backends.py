@@ -1,7 +1,8 @@
 """Gives the batchrules::ctc_* ops their kernels on devices other than the CPU.
 
 A backend is a module with a dict `KERNELS`, from an op's name to a function. That gets a `Call`,
-already checked, and then the op's leading tensors. A line at the end of this file installs it.
+whose shapes are checked, and then the op's leading tensors. Labels and lengths are the backend's to
+check. A line at the end of this file installs it.
 """
 
 import functools
@@ -20,7 +21,6 @@ def _checked(name: str, kernel: Callable[..., Any], *args: Any) -> Any:
     checks.check_shapes(name, args)
     operands = args[:-ARGUMENT_COUNT]
     call = Call(*args[-ARGUMENT_COUNT:], operands=operands)
-    checks.check_values(call)
     return kernel(call, *operands)
 
 

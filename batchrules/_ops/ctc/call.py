@@ -1,7 +1,5 @@
 """The arguments that every batchrules::ctc_* op ends with. csrc/ops/ctc/ops.h defines them."""
 
-import functools
-
 import torch
 from torch import Tensor
 
@@ -37,8 +35,3 @@ class Call:
         self.frames, self.classes = log_probs.shape[vmap_dims], log_probs.shape[-1]
         self.slots = min(targets.shape[-1] + 1, self.classes)
         self.occupancy_shape = (*self.vmap_shape, self.n, self.frames + 1, self.slots)
-
-    @functools.cached_property
-    def lengths_on_cpu(self) -> tuple[Tensor, Tensor]:
-        """The input and target lengths, copied from the device at most once."""
-        return self.input_lengths.cpu(), self.target_lengths.cpu()

@@ -26,15 +26,21 @@ def check_shapes(name: str, args: Sequence[Any]) -> None:
     )
 
 
-def check_values(call: Call) -> None:
-    """Checks labels and lengths, which it copies to the CPU.
+def check_values(call: Call) -> tuple[Tensor, Tensor]:
+    """Checks labels and lengths, in one copy to the CPU. Returns that of the two lengths.
 
     It runs the CPU's forward op on a dummy occupancy. That op then has next to nothing to compute.
     """
+    tensors = call.targets, call.input_lengths, call.target_lengths
+    pieces = (
+        torch.cat([t.long().flatten() for t in tensors]).cpu().split([t.numel() for t in tensors])
+    )
+    targets, input_lengths, target_lengths = map(Tensor.view, pieces, (t.shape for t in tensors))
     scores = torch.zeros(call.classes, device="cpu").expand(call.log_probs.shape)
     occupancy = torch.zeros(call.slots, device="cpu").expand(call.occupancy_shape)
     _CPU_FORWARD.call_boxed(
         torch.DispatchKeySet(torch.DispatchKey.CPU),
-        *(occupancy, scores, call.targets.cpu(), *call.lengths_on_cpu),
+        *(occupancy, scores, targets, input_lengths, target_lengths),
         *(call.blank, call.reduction, call.zero_infinity, call.stock_gradient, call.vmap_dims),
     )
+    return input_lengths, target_lengths

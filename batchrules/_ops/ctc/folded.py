@@ -5,47 +5,70 @@ utterances of all vmap levels, and a table has a column for each target position
 the blank.
 """
 
+import functools
 import math
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from batchrules._ops.ctc import checks
 from batchrules._ops.ctc.call import Call
 
 _NONE, _MEAN = 0, 1
 
 
 class Folded:
-    """One call, with its vmap dims folded into N."""
+    """One call, with its vmap dims folded into N.
 
-    def __init__(self, call: Call) -> None:
+    With `check`, labels and lengths are checked, which waits for the device. Without it, bad ones
+    give wrong values, but no index is out of bounds.
+    """
+
+    def __init__(self, call: Call, check: bool) -> None:
         self.log_probs, self.dims, self.vmap = call.log_probs, call.vmap_dims, call.vmap_shape
         self.reduction, self.batched = call.reduction, call.batched
         self.zero_infinity, self.stock_gradient = call.zero_infinity, call.stock_gradient
         self.n, self.frames, self.classes = call.n, call.frames, call.classes
         self.slots, self.occupancy_shape = call.slots, call.occupancy_shape
         self.count = math.prod(self.vmap) * self.n
-        targets, blank, width = call.targets, call.blank, call.targets.shape[-1]
+        self._call = call
+        self.lengths = self._per_utterance(call.target_lengths).flatten()
+        self.longest = call.targets.shape[-1]  # S
+        if check:
+            # Lengths go to the native kernel as lists.
+            self.frame_list, self.length_list = (
+                self._per_utterance(t).flatten().tolist() for t in checks.check_values(call)
+            )
+            self.longest = max(self.length_list, default=0)
 
-        # Lengths go to the native kernel as lists, which keeps them off the device.
-        self.frame_list, self.length_list = (
-            self._per_utterance(t).flatten().tolist() for t in call.lengths_on_cpu
-        )
-        lengths = self._per_utterance(call.target_lengths)
-        position = torch.arange(max(self.length_list, default=0), device=targets.device)
+    @functools.cached_property
+    def columns(self) -> Tensor:
+        """(U, S + 1): the class of each column of a table."""
+        targets, blank, width = self._call.targets, self._call.blank, self._call.targets.shape[-1]
+        lengths = self.lengths.view(*self.vmap, self.n)
+        position = torch.arange(self.longest, device=targets.device)
         if targets.dim() == self.dims + 1:  # concatenated
             index = (lengths.cumsum(-1) - lengths)[..., None] + position
             rows = targets.expand(*self.vmap, width)[..., None, :].expand(*lengths.shape, width)
-            labels = rows.gather(-1, index.clamp(max=width - 1))
+            labels = rows.gather(-1, index.clamp(0, width - 1))
         else:
-            labels = targets.expand(*lengths.shape, width)[..., : len(position)]
-        labels = labels.long().where(position < lengths[..., None], blank)
-        self.columns = F.pad(labels, (0, 1), value=blank).flatten(0, -2)  # (U, S + 1): the class
-        self.lengths = lengths.flatten()
-        frame = torch.arange(self.frames, device=targets.device)
-        input_lengths = self._per_utterance(call.input_lengths).flatten()
-        self.valid = (frame < input_lengths[:, None])[..., None]  # (U, T, 1)
+            labels = targets.expand(*lengths.shape, width)[..., : self.longest]
+        labels = (
+            labels.long().clamp(0, self.classes - 1).where(position < lengths[..., None], blank)
+        )
+        return F.pad(labels, (0, 1), value=blank).flatten(0, -2)
+
+    @functools.cached_property
+    def frames_left(self) -> Tensor:
+        """(U, T): how many frames follow each. It is negative in padded frames."""
+        lengths = self._per_utterance(self._call.input_lengths).flatten()
+        return lengths[:, None] - torch.arange(1, self.frames + 1, device=lengths.device)
+
+    @functools.cached_property
+    def valid(self) -> Tensor:
+        """(U, T, 1): the frames that are not padding."""
+        return self.frames_left[..., None] >= 0
 
     def _per_utterance(self, lengths: Tensor) -> Tensor:
         return (
@@ -88,7 +111,9 @@ class Folded:
         rows = occupancy.expand(self.occupancy_shape)[..., :-1, :].flatten(0, -3)
         if self.slots == self.classes:
             return rows
-        return self.scatter(torch.cat([rows[..., : self.columns.shape[1] - 1], rows[..., -1:]], 2))
+        if self.longest + 1 < self.slots:
+            rows = torch.cat([rows[..., : self.longest], rows[..., -1:]], 2)
+        return self.scatter(rows)
 
     def derivative(self, occupancy: Tensor, minus: Tensor, factor: Tensor | None = None) -> Tensor:
         """(U, T, C): `-minus`, plus `exp(log_probs) * factor` if stock's gradient is wanted."""

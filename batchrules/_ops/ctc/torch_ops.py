@@ -1,10 +1,13 @@
-"""The CTC backend for any device: one call of torch's native kernel, with torch ops around it."""
+"""The CTC backend for any device: one call of torch's native kernel, with torch ops around it.
+
+Only that kernel's forward pass is used, as CUDA's backward pass refuses deterministic mode. The
+backward recursion is the forward one on the reversed utterance, so the two run side by side.
+"""
 
 import math
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from batchrules._ops.ctc.folded import Folded
@@ -16,30 +19,52 @@ def _align(call: Folded, want_occupancy: bool) -> tuple[Tensor, Tensor]:
     table = call.table(call.log_probs)
     if table.numel() == 0:
         return table, table.new_zeros(call.count).masked_fill(call.lengths > 0, math.inf)
-    # The native gradient is exp(scores) - occupancy, so scores above 0 would swamp the occupancy.
-    # And a frame far below 0 would swamp the other frames in the native kernel's sums of logs.
+    # A frame far from 0 would swamp the other frames in the native kernel's sums of logs.
     shift = table.amax(2, keepdim=True).nan_to_num(0, neginf=0)
-    scores = (table - shift).transpose(0, 1)
+    scores = table - shift
 
-    # The native kernel sees the table's columns as classes. Each target position is labelled with
-    # the first column that holds its class. So a label equal to the blank, which the native
-    # backward gets wrong, has a column apart from the blank's.
+    # The native kernel sees the table's columns as classes, so a label equal to the blank has a
+    # column apart from the blank's. A repeated label is named by the column at which it began.
     classes = call.columns[:, :-1]
-    blank = classes.shape[1]
-    position = torch.arange(blank, device=table.device).expand_as(classes)
-    first = classes.new_zeros(call.count, call.classes)
-    labels = first.scatter_reduce(1, classes, position, "amin", include_self=False).gather(
-        1, classes
-    )
-    arguments = scores, labels, call.frame_list, call.length_list
-    losses, log_alpha = torch.ops.aten._ctc_loss.default(*arguments, blank)
+    position = torch.arange(call.longest, device=table.device)
+    labels = (position * (classes != classes.roll(1, 1))).cummax(1).values
     if want_occupancy:
-        ones = torch.ones_like(losses)
-        gradient = torch.ops.aten._ctc_loss_backward(ones, *arguments, losses, log_alpha, blank)
-        used = F.pad((labels == position) & (position < call.lengths[:, None]), (0, 1), value=True)
-        visited = used[:, None] & call.valid & (table != -math.inf)
-        table = (scores.exp() - gradient).transpose(0, 1).where(visited, 0)
+        table, losses = _occupancy_table(call, scores, labels, position)
+    else:
+        losses, _ = _native(scores, labels, call.frame_list, call.length_list)
     return table, losses - shift.sum((1, 2))
+
+
+def _native(
+    scores: Tensor, labels: Tensor, frames: list[int], lengths: list[int]
+) -> tuple[Tensor, Tensor]:
+    """The losses, and log alpha as (U, T, 2S + 1), which holds anything past the lengths."""
+    blank = labels.shape[1]
+    return torch.ops.aten._ctc_loss.default(scores.transpose(0, 1), labels, frames, lengths, blank)
+
+
+def _occupancy_table(
+    call: Folded, scores: Tensor, labels: Tensor, position: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The table, and the losses of these scores."""
+    lengths, mirrored_frame = call.lengths[:, None], call.frames_left.clamp(min=0)[..., None]
+    losses, log_alpha = _native(
+        torch.cat([scores, scores.gather(1, mirrored_frame.expand_as(scores))]),
+        torch.cat([labels, labels.gather(1, (lengths - 1 - position).clamp(min=0))]),
+        call.frame_list * 2,
+        call.length_list * 2,
+    )
+    log_alpha, mirrored = log_alpha.chunk(2)
+    states_left = (2 * lengths - torch.arange(log_alpha.shape[2], device=scores.device))[:, None]
+    utterance = torch.arange(call.count, device=scores.device)[:, None, None]
+    logs = mirrored[utterance, mirrored_frame, states_left.clamp(min=0)]
+    # Both recursions have counted the frame's own score. Even states are blanks.
+    logs[..., 0::2].sub_(scores[..., -1:])
+    logs[..., 1::2].sub_(scores[..., :-1])
+    logs.add_(log_alpha).masked_fill_(logs.isnan() | (states_left < 0), -math.inf)
+    shares = logs.softmax(2)
+    table = torch.cat([shares[..., 1::2], shares[..., 0::2].sum(2, keepdim=True)], 2)
+    return table.nan_to_num_(0).where(call.valid, 0), losses[: call.count]
 
 
 def _reduce_losses(call: Folded, losses: Tensor) -> Tensor:
@@ -74,15 +99,16 @@ def _hvp(call: Folded, grad: Tensor, direction: Tensor, occupancy: Tensor) -> Te
     return call.weigh(grad, occupancy, call.derivative(occupancy, call.scatter(tangent), direction))
 
 
-def _on_folded(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda call, *operands: kernel(Folded(call), *operands)
+def _on_folded(kernel: Callable[..., Tensor], check: bool) -> Callable[..., Tensor]:
+    return lambda call, *operands: kernel(Folded(call, check), *operands)
 
 
+# An op that runs no recursion relies on the checks of the op that made its occupancy.
 KERNELS = {
-    "ctc_loss": _on_folded(_loss),
-    "ctc_loss_occupancy": _on_folded(_occupancy),
-    "ctc_loss_forward": _on_folded(_forward),
-    "ctc_loss_backward": _on_folded(_backward),
-    "ctc_loss_jvp": _on_folded(_jvp),
-    "ctc_loss_hvp": _on_folded(_hvp),
+    "ctc_loss": _on_folded(_loss, check=True),
+    "ctc_loss_occupancy": _on_folded(_occupancy, check=True),
+    "ctc_loss_forward": _on_folded(_forward, check=False),
+    "ctc_loss_backward": _on_folded(_backward, check=False),
+    "ctc_loss_jvp": _on_folded(_jvp, check=False),
+    "ctc_loss_hvp": _on_folded(_hvp, check=True),
 }
