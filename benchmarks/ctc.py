@@ -1,6 +1,7 @@
 """Per-sample CTC gradients against stock torch, a floor, and optax.
 
 python benchmarks/ctc.py [speed] [odd] [optax] [threads] [derivatives] [long] [--plot FILE]
+python benchmarks/ctc.py --device cuda [--seconds S]
 """
 
 import argparse
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from ctc_device import compare_routes
 from timing import best_times, print_header, print_row
 from torch.func import grad, jacrev, jvp, vmap
 
@@ -234,10 +236,17 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", metavar="part", help=f"of {', '.join(parts)}")
     parser.add_argument("--plot", metavar="FILE", help="draw the optax comparison")
     parser.add_argument("--frames", type=int, help="time one utterance of this length")
+    parser.add_argument("--device", help="compare the routes of this device with torch's kernels")
+    parser.add_argument("--seconds", type=float, default=2.0, help="for each row of that table")
     args = parser.parse_args()
+    if args.device and args.parts:
+        parser.error("--device has one table, and takes no part")
     if unknown := set(args.parts) - set(parts):
         parser.error(f"no part is named {unknown.pop()}")
     torch.set_num_threads(1)
+    if args.device:
+        batches = {shape: ragged_batch(shape) for shape in SHAPES}
+        return compare_routes(batches, torch.device(args.device), args.seconds)
     if args.frames:
         return one_long_utterance(args.frames)
     for name in args.parts or parts:
