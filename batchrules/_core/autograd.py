@@ -6,7 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch.eager_transforms import _vjp_with_argnums
+from torch._functorch.eager_transforms import (
+    _vjp_with_argnums,
+    _wrap_all_tensors,
+    enable_inplace_requires_grad,
+    grad_increment_nesting,
+)
+from torch._functorch.vmap import doesnt_support_saved_tensors_hooks
 from torch.autograd.graph import Node
 
 from batchrules._build import loader
@@ -93,21 +99,24 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
-def recorded(loss_fn: Callable[..., Any], params: Any, *example: Any) -> tuple[Any, Any, Any]:
+@doesnt_support_saved_tensors_hooks
+def recorded(
+    loss_fn: Callable[..., Any], params: list[Tensor], example: tuple[Any, ...]
+) -> tuple[Tensor, list[Tensor], Any]:
     """The forward half of `value_and_grad`: the loss and the leaves of its graph, and the aux.
 
-    `torch.autograd.grad` works on those two, under vmap too. Pass what it saved through `plain`.
+    `torch.autograd.grad` works on those two, under vmap too. Pass the aux, and what the graph has
+    saved, through `plain`.
     """
-    graph = []
-
-    def keeping(params: Any, *example: Any) -> Any:
-        loss, aux = loss_fn(params, *example)
-        graph.extend([loss, params])
-        return loss, aux
-
-    vjp: Any = _vjp_with_argnums
-    aux = vjp(keeping, params, *example, argnums=0, has_aux=True)[2]
-    return graph[0], graph[1], aux
+    wrap = _C._functorch._wrap_for_grad
+    with grad_increment_nesting() as level, torch.enable_grad():
+        with enable_inplace_requires_grad(True):
+            leaves = [wrap(param, level).requires_grad_() for param in params]
+        wrapped = [
+            wrap(x, level) if type(x) is Tensor else _wrap_all_tensors(x, level) for x in example
+        ]
+        loss, aux = loss_fn(leaves, *wrapped)
+    return loss, leaves, aux
 
 
 def plain(tensor: Tensor) -> Tensor:

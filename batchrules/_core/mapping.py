@@ -26,14 +26,19 @@ def flatten_arguments(
 ) -> tuple[int, list[Any], list[Any], pytree.TreeSpec]:
     """The batch size, each leaf's dim, the leaves and their structure."""
     if type(in_dims) is int and in_dims == 0:  # torch's general way is slow
-        is_flat = all(type(x) is Tensor for x in args)
-        leaves, structure = (
-            (list(args), _tuple(len(args))) if is_flat else pytree.tree_flatten(args)
-        )
+        leaves, structure = flatten_tuple(args)
         sizes = [x.size(0) for x in leaves if isinstance(x, Tensor) and x.dim()]
         if sizes and sizes == sizes[:1] * len(leaves):
             return sizes[0], [0] * len(leaves), leaves, structure
     return _vmap._process_batched_inputs(in_dims, args, func)
+
+
+def is_flat(args: tuple[Any, ...]) -> bool:
+    return all(type(x) is Tensor for x in args)
+
+
+def flatten_tuple(args: tuple[Any, ...]) -> tuple[list[Any], pytree.TreeSpec]:
+    return (list(args), _tuple(len(args))) if is_flat(args) else pytree.tree_flatten(args)
 
 
 @functools.cache

@@ -32,8 +32,11 @@ def sum_dtype(param: Tensor, norms: torch.dtype) -> torch.dtype:
 
 def squared_norms(grad: Tensor, dtype: torch.dtype) -> Tensor:
     """In float64, from squares in `dtype`, which may leave its range."""
-    parts = _norms_of_blocks(_rows(grad, dtype))
-    return (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).double().square().sum(1)
+    rows = _rows(grad, dtype)
+    if rows.shape[1] < 2 * _BLOCK:
+        return torch.linalg.vector_norm(rows, dim=1).double().square_()
+    parts = _norms_of_blocks(rows)
+    return (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).double().square_().sum(1)
 
 
 def row_products(first: Tensor, second: Tensor) -> Tensor:
@@ -46,8 +49,12 @@ def row_products(first: Tensor, second: Tensor) -> Tensor:
 
 def added_to(total: Tensor | None, grad: Tensor, scales: Tensor) -> Tensor:
     """`total` plus each example's gradient times its scale. It may be edited in place."""
-    rows, order = _rows(grad, scales.dtype), _memory_order(grad)
-    scales, dims = scales.to(rows.device, rows.dtype), [dim - 1 for dim in order]
+    rows = _rows(grad, scales.dtype)
+    scales = scales.to(rows.device, rows.dtype)
+    if grad.dim() == 2:
+        return scales @ rows if total is None else total.addmv_(rows.T, scales)
+    order = _memory_order(grad)
+    dims = [dim - 1 for dim in order]
     if total is not None and (in_order := total.permute(dims)).is_contiguous():
         in_order.view(-1).addmv_(rows.T, scales)
         return total

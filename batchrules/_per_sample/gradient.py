@@ -49,11 +49,11 @@ class Gradient:
         if not self._keeps_factors:
             return self._transformed(example)
         attempt = splitters.by_level[transforms.current_level()]
-        loss, leaves, aux = autograd.recorded(self._loss_of, self._params.leaves, *example)
+        loss, leaves, aux = autograd.recorded(self._loss_of, self._params.leaves, example)
         graph = Graph(loss, leaves, attempt.size)
         attempt.limit(self._most_at_once(graph, attempt.size) if self._limits_memory else None)
         grads = graph.backward(retain_graph=False)
-        aux = pytree.tree_map(Tensor.detach, aux) if self._has_aux else aux
+        aux = pytree.tree_map(autograd.plain, aux) if self._has_aux else aux
         return grads, autograd.plain(loss), aux
 
     def _most_at_once(self, graph: Graph, examples: int) -> int | None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from batchrules._control_flow.arguments import Arguments
+from batchrules._core.mapping import flatten_tuple, is_flat
 from batchrules._per_sample.clipping import Limit
 
 
@@ -75,8 +76,8 @@ def flatten_max_norm(name: str, max_norm: Any, params: Params) -> Limit:
 
 
 def flatten_batch(name: str, batch: tuple[Any, ...], called: str = "batch") -> Arguments:
-    tree = _open_mappings(batch)
-    leaves, structure = pytree.tree_flatten(tree)
+    tree = batch if is_flat(batch) else _open_mappings(batch)
+    leaves, structure = flatten_tuple(tree)
     if not leaves:
         usage = "f(params, batch, other)" if name == "grad_dots" else "f(params, *batch)"
         raise TypeError(f"{name}: no {called} was given. Call it as {usage}.")
@@ -86,12 +87,12 @@ def flatten_batch(name: str, batch: tuple[Any, ...], called: str = "batch") -> A
                 f"{name}: {leaf_name(called, tree, place)} is {describe(leaf)}, but must be a "
                 "tensor with the examples in dim 0. Let loss_fn close over what the examples share."
             )
-        if len(leaf) != len(leaves[0]):
+        if leaf.shape[0] != leaves[0].shape[0]:
             raise ValueError(
                 f"{name}: {leaf_name(called, tree, place)} has {len(leaf)} examples in dim 0, "
                 f"but {leaf_name(called, tree, 0)} has {len(leaves[0])}."
             )
-    return Arguments.of_tree(len(leaves[0]), leaves, [0] * len(leaves), structure)
+    return Arguments.of_tree(leaves[0].shape[0], leaves, [0] * len(leaves), structure)
 
 
 @dataclass

@@ -60,11 +60,14 @@ class Job:
         hints = hints_for(self.loss_fn, self.name)
         advice.check_params(self.name, params, hints)
         gradient = Gradient(self.name, self.loss_fn, self.has_aux, params, examples.leaves)
-        if isinstance(sink, sinks.Reduced) and can_read_values():
-            gradient.keep_factors(limit_memory=self.chunk_size is None)
+        batched: Callable[[Any], Any] = gradient.batched
+        if isinstance(sink, sinks.Reduced):
+            batched = sinks.packing(batched)
+            if can_read_values():
+                gradient.keep_factors(limit_memory=self.chunk_size is None)
         draws = draws or Draws(self.randomness, params.leaves + examples.leaves)
         with recording(), sinks.with_progress(sink, examples.size, self.progress) as sink:
-            call = Call(self.name, gradient.batched, gradient.looped, examples, draws, hints, sink)
+            call = Call(self.name, batched, gradient.looped, examples, draws, hints, sink)
             call.run(self.chunk_size)
         if not gradient.params_were_read:
             advice.params_were_not_read(self.name, hints)

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +20,12 @@ Gradients = list[Tensor | Factored | None]
 MOST_CANCELLATION = 32
 SMALL = 4096  # elements of a parameter; from the table of benchmarks/clipping.py
 FORMED_BYTES = 16 << 20  # at a time, or else one example's; from benchmarks/clipping.py
+
+
+class _Measured(NamedTuple):
+    norms: Tensor  # (examples,)
+    scales: Tensor  # (examples,), or (parameters, examples) if each has its own limit
+    trusted: Tensor | None  # (examples,), or None if all are
 
 
 class Totals:
@@ -59,7 +66,7 @@ class Totals:
     def add(self, grads: Gradients, count: int) -> Tensor:
         """Returns the norms of these `count` examples."""
         norms, trusted = self.measure(self._bundled(grads, count), count)
-        for rows, exact in redone(grads, trusted):
+        for rows, exact in () if trusted is None else redone(grads, trusted):
             norms[rows] = self.add_carefully(exact)
         return norms
 
@@ -76,13 +83,12 @@ class Totals:
             self._dtype
         )
 
-    def measure(self, grads: Gradients, count: int) -> tuple[Tensor, Tensor]:
-        """The norms, and which of them can be trusted. Only those examples are added."""
+    def measure(self, grads: Gradients, count: int) -> tuple[Tensor, Tensor | None]:
+        """The norms, and which of them can be trusted, or None for all. Only those are added."""
         device = self._params[0].device
         present = {i: grad for i, grad in enumerate(grads) if grad is not None}
         if not present:
-            zeros = torch.zeros(count, dtype=self._dtype, device=device)
-            return zeros, zeros == 0
+            return torch.zeros(count, dtype=self._dtype, device=device), None
         later = {
             i: grad
             for i, grad in present.items()
@@ -90,7 +96,6 @@ class Totals:
         }
         now = {i: grad for i, grad in present.items() if i not in later}
         known = [self._squares(grad) for grad in now.values()]
-        order = [*now, *later]
         size = sum(x.param.numel() * x.dtype.itemsize for x in later.values())
         step = max(1, FORMED_BYTES // size) if size else count
         outcomes = []
@@ -98,16 +103,12 @@ class Totals:
             formed = {i: grad.formed(rows) for i, grad in later.items()}
             pairs = known if step >= count else [(x[rows], y[rows]) for x, y in known]
             pairs = pairs + [self._squares(grad) for grad in formed.values()]
-            squares, sizes = (
-                torch.stack([x.to(device) for x in xs]) for xs in zip(*pairs, strict=True)
-            )
-            norms, scales, trusted = self._judge(squares, sizes, order, present, rows)
-            self._add_scaled(formed, scales[len(now) :], trusted)
-            outcomes.append((norms, scales[: len(now)].T, trusted))
+            outcomes.append(self._judge(pairs, [*now, *later], present, rows))
+            self._add_scaled(formed, outcomes[-1], first=len(now))
             del formed
-        norms, scales, trusted = (torch.cat(each) for each in zip(*outcomes, strict=True))
-        self._add_scaled(now, scales.T, trusted)
-        return norms, trusted
+        outcome = outcomes[0] if len(outcomes) == 1 else _joined(outcomes)
+        self._add_scaled(now, outcome, first=0)
+        return outcome.norms, outcome.trusted
 
     def _squares(self, grad: Tensor | Factored) -> tuple[Tensor, Tensor]:
         if isinstance(grad, Factored):
@@ -120,51 +121,68 @@ class Totals:
 
     def _judge(
         self,
-        squares: Tensor,
-        sizes: Tensor,
+        pairs: list[tuple[Tensor, Tensor]],
         order: list[int],
         grads: dict[int, Tensor | Factored],
         rows: slice,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """From (parameters, examples): the norms, a scale for each entry, and whom to trust."""
-        limits = torch.finfo(self._dtype)
+    ) -> _Measured:
+        """From the results of `_squares` for the parameters in `order`."""
+        device, limits = self._params[0].device, torch.finfo(self._dtype)
         least = limits.tiny**0.5  # a smaller squared norm may have lost terms to underflow
-        total, size = squares.sum(0), sizes.sum(0)
-        in_range = size < limits.max  # and so not NaN
-        trusted = in_range & (size <= MOST_CANCELLATION * total) & (total > least)
-        limit = self._limit_of(order)
+        stacked = lambda xs: torch.stack([x if x.device == device else x.to(device) for x in xs])
+        sizes = squares = stacked(x for x, _ in pairs)
+        size = total = squares.sum(0)
+        # It stays the same if it is in range, and so not NaN.
+        trusted = total.clamp(least, limits.max) == total
+        if any(x is not y for x, y in pairs):
+            size = (sizes := stacked(y for _, y in pairs)).sum(0)
+            trusted &= size <= (MOST_CANCELLATION * total).clamp_(max=limits.max)
+        norms, limit = total.sqrt(), self._limit_of(order)
         if isinstance(limit, list):
             bounds = squares.new_tensor(limit)[:, None]
             decisive = torch.maximum(squares, bounds.square())
-            trusted &= ((sizes <= MOST_CANCELLATION * decisive) & (decisive > least)).all(0)
             scales = (bounds / squares.clamp(min=0).sqrt()).clamp(max=1)
+            is_precise = (sizes <= MOST_CANCELLATION * decisive) & (decisive > least)
+            trusted &= (is_precise & (scales > least)).all(0)
         else:
-            scales = ((limit or math.inf) / total.sqrt()).clamp(max=1).expand_as(squares)
-        trusted &= (scales > limits.tiny**0.5).all(0)
-        if not trusted.all() and (may_be_zero := in_range & (total == 0)).any():
-            zero = (_is_zero(grad, rows).to(total.device) for grad in grads.values())
+            scales = torch.div(limit or math.inf, norms).clamp_(max=1)
+            trusted &= scales > least
+        norms, scales = norms.to(self._dtype), scales.to(self._dtype)
+        if trusted.all():
+            return _Measured(norms, scales, None)
+        if (may_be_zero := (size < limits.max) & (total == 0)).any():
+            zero = (_is_zero(grad, rows).to(device) for grad in grads.values())
             trusted |= functools.reduce(torch.logical_and, zero, may_be_zero)
-        return total.sqrt().to(self._dtype), scales.to(self._dtype), trusted
+        return _Measured(norms, scales, trusted)
 
     def _add_scaled(
-        self,
-        grads: dict[int, Tensor] | dict[int, Tensor | Factored],
-        scales: Tensor,
-        trusted: Tensor,
+        self, grads: Mapping[int, Tensor | Factored], measured: _Measured, first: int
     ) -> None:
+        """`first` is the place of the first of these parameters among those that were judged."""
         if self._limit is None or not grads:
             return
+        _, scales, trusted = measured
         # A scale of 0 would not remove a NaN.
-        rows = None if trusted.all() else trusted.nonzero()[:, 0]
+        rows = None if trusted is None else trusted.nonzero()[:, 0]
         if rows is not None and not len(rows):
             return
-        scales = scales.contiguous() if rows is None else scales[:, rows]
-        for (i, grad), scale in zip(grads.items(), scales, strict=True):
+        scales = scales if rows is None else scales[..., rows]
+        for place, (i, grad) in enumerate(grads.items(), first):
             grad = grad if rows is None else some_of(grad, rows)
+            scale = scales if scales.dim() == 1 else scales[place]
             if isinstance(grad, Factored):
                 self._sums[i] = grad.added_to(self._sums[i], scale)
             else:
                 self._sums[i] = clipping.added_to(self._sums[i], grad, scale)
+
+
+def _joined(blocks: list[_Measured]) -> _Measured:
+    norms, scales, trusted = zip(*blocks, strict=True)
+    if all(x is None for x in trusted):
+        return _Measured(torch.cat(norms), torch.cat(scales, -1), None)
+    pairs = zip(norms, trusted, strict=True)
+    masks = [torch.ones_like(x, dtype=torch.bool) if mask is None else mask for x, mask in pairs]
+    return _Measured(torch.cat(norms), torch.cat(scales, -1), torch.cat(masks))
 
 
 def some_of(grad: Tensor | Factored, rows: Tensor) -> Tensor | Factored:

@@ -56,7 +56,7 @@ def _precise_parts(params: Params, grads: Gradients, rows: Rows) -> list[tuple[R
     if not any(risky):
         return [(rows, grads)]
     trusted = Totals(params.leaves, None).measure(risky, len(rows))[1]
-    if trusted.all():
+    if trusted is None:
         return [(rows, grads)]
     parts: list[tuple[Rows, Any]] = [(rows[at], exact) for at, exact in redone(grads, trusted)]
     if len(places := trusted.nonzero()[:, 0]):

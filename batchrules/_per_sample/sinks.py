@@ -59,26 +59,42 @@ class Reduced:
         self.rest = Stack(name, size)
 
     def add_group(self, rows: Rows, result: Result) -> None:
-        grads, losses, aux = pytree.tree_unflatten(result.leaves, result.structure)
-        reduced = Batched(self._run(grads, rows, Batched, Batched.front), 0)
-        self.rest.add_group(rows, Result(*pytree.tree_flatten((reduced, losses, aux))))
+        """Of a function that `packing` made."""
+        (packed, *others), size = result.leaves, len(rows)
+        front = lambda x: Batched(*mapping.remove_batch_dim(x, packed.level), size).front()
+        reduced = Batched(self._run(packed.grads, rows, front), 0)
+        self.rest.add_group(rows, Result([reduced, *others], result.structure))
 
     def add_example(self, row: int, result: Outcome) -> None:
         grads, loss, aux = result
-        reduced = self._run(grads, [row], Tensor, lambda tensor: tensor[None])
+        reduced = self._run(grads, [row], lambda tensor: tensor[None])
         self.rest.add_example(row, (reduced[0], loss, aux))
 
-    def _run(
-        self, grads: list[Any], rows: Rows, kind: type, front: Callable[[Any], Tensor]
-    ) -> Tensor:
+    def _run(self, grads: list[Any], rows: Rows, front: Callable[[Tensor], Tensor]) -> Tensor:
         def with_examples(grad: Any, param: Tensor) -> Tensor | Factored | None:
             if not isinstance(grad, list):
                 return None if grad is None else front(grad)
-            terms = [with_tensors(term, front, kind) for term in grad]
+            terms = [with_tensors(term, front) for term in grad]
             return Factored(param, terms, len(rows), self._dtype)
 
         with transforms.without_autocast():
             return self._reduce(list(map(with_examples, grads, self._params)), rows)
+
+
+@dataclass
+class _Packed:
+    grads: list[Any]
+    level: int  # of the vmap that batches them
+
+
+def packing(batched: Callable[[Any], Outcome]) -> Callable[[Any], Any]:
+    """Makes the gradients one leaf of the result, which spares two walks over all their terms."""
+
+    def run(example: Any) -> tuple[_Packed, Tensor, Any]:
+        grads, loss, aux = batched(example)
+        return _Packed(grads, transforms.current_level()), loss, aux
+
+    return run
 
 
 @dataclass

@@ -7,7 +7,8 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from batchrules._per_sample.clipping import in_blocks, row_products, squared_norms
+from batchrules._per_sample.clipping import in_blocks, row_products
+from batchrules._per_sample.factors.lookups import merged
 from batchrules._per_sample.factors.places import Place, whole
 from batchrules._per_sample.factors.terms import (
     Convolution,
@@ -41,7 +42,8 @@ class Piece:
         self.lookup = None
         if lookups:
             indices, values = zip(*((x.indices, x.values) for x in lookups), strict=True)
-            self.lookup = Lookup(place, _cat(indices, 1), _cat(values, 1)).merged()
+            *factors, self._lookup_squares = merged(_cat(indices, 1), _cat(values, 1))
+            self.lookup = Lookup(place, *factors)
         self.steps = sum(term.steps for term in self.dense)
 
     @property
@@ -69,7 +71,7 @@ class Piece:
     def squares(self, count: int) -> tuple[Tensor, Tensor]:
         """Each example's squared norm, and the size of the numbers whose sum that is."""
         if self.lookup:
-            own = squared_norms(self.lookup.values, self.lookup.values.dtype)
+            own = self._lookup_squares
             if not self.dense:
                 return own, own
         pairs = [self._dense_squares(rows) for rows in self.blocks(count)]

@@ -53,15 +53,10 @@ class Graph:
     def _form_what_is_quicker(self, examples: int) -> None:
         """Gram matrices of many steps take longer than the gradient itself, if there is room."""
         room = ROOM + sum(use.size for uses in self._uses.values() for use in uses) * examples // 2
-
-        def gram_cost(position: int) -> float:
-            uses = self._uses[position]
-            steps = sum(use.steps for use in uses)
-            return steps * sum(x.steps * x.width for x in uses) / self._leaves[position].numel()
-
-        for position in sorted(self._uses, key=gram_cost, reverse=True):
+        costs = {i: _gram_cost(uses) / self._leaves[i].numel() for i, uses in self._uses.items()}
+        for position in sorted(costs, key=costs.__getitem__, reverse=True):
             needed = self._leaves[position].numel() * examples
-            if gram_cost(position) > FORMING_COST and needed <= room:
+            if costs[position] > FORMING_COST and needed <= room:
                 room -= needed
                 del self._uses[position]
 
@@ -157,6 +152,10 @@ class Graph:
                 terms = [use.term(_dense(grads[use.edge])) for use in reached]
                 grads[position] = [term for term in terms if term is not None] or None
         return [grads[position] for position in range(len(self._leaves))]
+
+
+def _gram_cost(uses: list[Use]) -> int:
+    return sum(use.steps for use in uses) * sum(use.steps * use.width for use in uses)
 
 
 def _factors_pay(elements: int, uses: list[Use]) -> bool:

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from batchrules._per_sample.factors import lookups
 from batchrules._per_sample.factors.places import Place
 
 aten = torch.ops.aten
@@ -71,16 +72,6 @@ class Lookup(NamedTuple):
     def steps(self) -> int:
         return self.indices.shape[1]
 
-    def merged(self) -> "Lookup":
-        """The same gradients, with one row of an example for each index. The others are zero."""
-        indices = self.indices.contiguous()
-        in_order = indices.sort().values
-        starts = torch.arange(len(indices), device=indices.device)[:, None] * self.steps
-        firsts = (torch.searchsorted(in_order, indices) + starts).flatten()
-        rows = self.values.flatten(0, 1)
-        values = rows.new_zeros(rows.shape).index_add_(0, firsts, rows)
-        return Lookup(self.place, in_order, values.view(self.values.shape))
-
     def formed(self) -> Tensor:
         count, (_, rows, width) = len(self.indices), self.place.sizes
         starts = torch.arange(count, device=self.indices.device)[:, None] * rows
@@ -90,7 +81,7 @@ class Lookup(NamedTuple):
 
     def add_to(self, total: Tensor, scales: Tensor, overwrite: bool) -> None:
         table = total[0].zero_() if overwrite else total[0]
-        table.index_add_(0, self.indices.flatten(), _scaled(self.values, scales).flatten(0, 1))
+        lookups.add_scaled(table, self.indices, self.values, scales)
 
 
 @dataclass(frozen=True)
@@ -177,9 +168,9 @@ def product(place: Place, left: Tensor, right: Tensor) -> Product:
     return Product(Place((count, *sizes), (between, *strides), place.offset), left, right)
 
 
-def with_tensors(term: Any, change: Callable[[Any], Tensor], kind: type = Tensor) -> Any:
+def with_tensors(term: Any, change: Callable[[Tensor], Tensor]) -> Any:
     """A term of the same type, with each of its tensors changed."""
-    return term._make(change(field) if isinstance(field, kind) else field for field in term)
+    return term._make([change(field) if isinstance(field, Tensor) else field for field in term])
 
 
 def rows_of(term: Term, rows: slice | Tensor | None, dtype: torch.dtype) -> Any:
