@@ -24,6 +24,7 @@ PYTHON_RULES = {
     "index_fill": lambda x: x.index_fill(2, x[0].argmax(1), x.sum()),
     "smoothed loss": lambda x: F.cross_entropy(x[0], x[1].argmax(1), label_smoothing=0.1),
     "global pooling": lambda x: F.adaptive_avg_pool1d(x, 1),
+    "view_copy": lambda x: torch.view_copy(x, torch.long),
     "pdist": lambda x: F.pdist(x[0]),
 }
 

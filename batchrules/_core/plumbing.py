@@ -14,7 +14,7 @@ from torch._C import DispatchKey, DispatchKeySet, _ExcludeDispatchKeyGuard, _fun
 from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 
-from batchrules._core.transforms import inside_level
+from batchrules._core.transforms import inner_transforms_hidden, inside_level
 from batchrules._core.versions import is_in_place
 
 _C: Any = torch._C  # its stubs lack some of the names used here
@@ -255,12 +255,8 @@ def run_batched_early(
 
     unwrapped = [unwrap(arg) for arg in args]
     unwrapped_kwargs = {name: unwrap(arg) for name, arg in kwargs.items()}
-    layers = [_functorch.pop_dynamic_layer_stack() for _ in stack[level - 1 :]]
-    try:
+    with inner_transforms_hidden(level - 1):
         result = rule(op, *unwrapped, **unwrapped_kwargs)
-    finally:
-        for layer in reversed(layers):
-            _functorch.push_dynamic_layer_stack(layer)
     return _wrap(result, level)
 
 

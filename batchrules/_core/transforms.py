@@ -1,5 +1,6 @@
 """Reads the stack of transforms, and the wrappers that they put around a tensor."""
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.autograd import forward_ad
 _C: Any = torch._C  # its stubs lack some of the names used here
 _Kind = _functorch.TransformType
 _KIND_NAMES = {kind: name for name, kind in _Kind.__members__.items()}  # `.name` is slow
+_ENTRY = _C.DispatchKey.FuncTorchDynamicLayerFrontMode
 _Mode = _C._TorchDispatchModeKey
 
 # A block in which ops on plain tensors give plain tensors, whatever transforms are active.
@@ -87,6 +89,37 @@ def batches_and_derivative(tensor: Tensor) -> tuple[tuple[tuple[int, int], ...],
         ):
             differentiated_at = level
     return batches, differentiated_at
+
+
+def tangent_of(tensor: Tensor) -> Tensor | None:
+    """In a `differentiate_as`: its tangent in the innermost `jvp` that has one, as a constant."""
+    stack, batches = _stack(), []
+    for wrapper, _ in _wrappers(tensor, False):
+        level = _functorch.maybe_get_level(wrapper)
+        if (bdim := _functorch.maybe_get_bdim(wrapper)) != -1:
+            batches.append((bdim, level))
+        elif 0 < level <= len(stack) and stack[level - 1] == _Kind.Jvp:
+            # The innermost transform has already been entered, but an outer one has not.
+            entering = _C._SetExcludeDispatchKeyGuard(_ENTRY, level == len(stack))
+            with inner_transforms_hidden(level), entering:
+                tangent = forward_ad.unpack_dual(wrapper).tangent
+                tangent = None if tangent is None else tangent.detach()
+            if tangent is not None:
+                for bdim, level in reversed(batches):
+                    tangent = _functorch._add_batch_dim(tangent, bdim, level)
+                return tangent
+    return None
+
+
+@contextlib.contextmanager
+def inner_transforms_hidden(level: int) -> Iterator[None]:
+    """A block in which the transform at `level` is the innermost, or none is active for 0."""
+    layers = [_functorch.pop_dynamic_layer_stack() for _ in range(level, current_level())]
+    try:
+        yield
+    finally:
+        for layer in reversed(layers):
+            _functorch.push_dynamic_layer_stack(layer)
 
 
 def is_constant(*tensors: Tensor) -> bool:

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from batchrules._core.plumbing import Taken, differentiate_as
 from batchrules.fallbacks._aten import aten
@@ -51,21 +50,6 @@ def cholesky_inverse(factor: Tensor, upper: bool) -> Tensor:
     identity = torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
     inverse = torch.linalg.solve_triangular(factor, identity, upper=upper)
     return inverse @ inverse.mH if upper else inverse.mH @ inverse
-
-
-def eigh(a: Tensor, triangle: str, compute_v: bool) -> Any:
-    """Torch's tangent divides the diagonal by zero and then overwrites it: its gradient is NaN."""
-    if not compute_v:
-        return NotImplemented
-    primal, tangent = forward_ad.unpack_dual(a)
-    values, vectors = aten._linalg_eigh.default(primal, triangle, True)
-    rotated = vectors.mH @ tangent @ vectors
-    diagonal = torch.eye(a.shape[-1], dtype=torch.bool, device=a.device)
-    gaps = (values.unsqueeze(-2) - values.unsqueeze(-1)).masked_fill(diagonal, 1)
-    return (
-        forward_ad.make_dual(values, rotated.diagonal(0, -2, -1).real.clone()),
-        forward_ad.make_dual(vectors, vectors @ (rotated / gaps).masked_fill(diagonal, 0)),
-    )
 
 
 def _reflect(reflectors: Tensor, tau: Tensor, x: Tensor, adjoint: bool = False) -> Tensor:
@@ -120,7 +104,6 @@ def matrix_norm(a: Tensor, order: str, dim: list[int], keepdim: bool, *, dtype: 
 
 DERIVATIVES = {
     aten._linalg_solve_ex.default: differentiate_as(solve, SECOND_ORDER),
-    aten._linalg_eigh.default: differentiate_as(eigh, Taken.OVER_FORWARD),
     aten.linalg_matrix_norm.str_ord: differentiate_as(matrix_norm, SECOND_ORDER),
     aten.cholesky_solve.default: differentiate_as(cholesky_solve, Taken.FORWARD),
     aten.triangular_solve.default: differentiate_as(triangular_solve, Taken.FORWARD),

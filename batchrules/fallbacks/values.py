@@ -19,7 +19,7 @@ from batchrules._core.schemas import composite_kernel
 from batchrules._core.transforms import batch_levels, is_traced, outside_transforms
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require
-from batchrules.fallbacks._composites import composites, under_vmap
+from batchrules.fallbacks._composites import composites
 from batchrules.fallbacks._dims import shifted
 
 _TRUTH = "a tensor's truth value"
@@ -248,7 +248,7 @@ RULES = {
     aten.unique_consecutive.default: unique_consecutive,
     aten.unique_dim_consecutive.default: unique_dim_consecutive,
     aten.repeat_interleave.Tensor: repeat_interleave,
-    aten.tensor_split.tensor_indices_or_sections: under_vmap(tensor_split),
+    aten.tensor_split.tensor_indices_or_sections: intercept(tensor_split),
     aten.one_hot.default: intercept(one_hot),
     **composites(aten.narrow.Tensor, aten.nonzero_numpy.default, aten.where.default),
 }

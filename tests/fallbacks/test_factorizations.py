@@ -35,14 +35,6 @@ def test_cholesky_inverse_has_its_derivatives(upper):
     assert_derivatives(lambda a: torch.cholesky_inverse(triangle(a), upper), factor(3, 3))
 
 
-def test_eigh_has_its_derivatives():
-    def fn(a):
-        values, vectors = torch.linalg.eigh(a + a.mH)
-        return values, vectors.abs()
-
-    assert_derivatives(fn, rand(2, 3, 3))
-
-
 @pytest.mark.parametrize("dtype", [torch.double, torch.cdouble])
 def test_householder_reflections_have_their_derivatives(dtype):
     a, tau, x = rand(4, 3, dtype=dtype), rand(3, dtype=dtype), rand(4, 4, dtype=dtype)

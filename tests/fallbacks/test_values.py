@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from derivative_checks import assert_derivatives, rand
 from hypothesis import given
 from hypothesis import strategies as st
 from layer_checks import assert_matches_stock, backward, gradient, itself, loop, randn, tangent
@@ -398,3 +399,7 @@ def test_a_scalar_tensor_keeps_its_gradient_when_the_examples_agree_on_it(fn, in
     with batchrules.disabled():
         expected = backward(loop(loop(swapped, in_dims), (0, 0)))(values, xs)
     assert_close(gradient(vmap(vmap(swapped, in_dims)))(values, xs), expected)
+
+
+def test_tensor_split_at_a_tensor_has_its_derivatives():
+    assert_derivatives(lambda x: x.tensor_split(torch.tensor([1, 3]))[1].sin(), rand(4))

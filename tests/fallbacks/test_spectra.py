@@ -1,0 +1,108 @@
+import pytest
+import torch
+from derivative_checks import assert_derivatives, rand, tensor
+from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
+from torch.linalg import eigh, eigvalsh, svd, svdvals
+from torch.testing import assert_close
+
+WITH_A_TANGENT = {
+    "hessian": hessian,
+    "forward twice": lambda f: jacfwd(jacfwd(f)),
+    "reverse over forward": lambda f: jacrev(jacfwd(f)),
+}
+second_order = pytest.mark.parametrize("second", WITH_A_TANGENT.values(), ids=WITH_A_TANGENT)
+
+
+def rotation(rows, columns, dtype=torch.double):
+    return torch.linalg.qr(rand(rows, columns, dtype=dtype)).Q
+
+
+def hermitian(values, dtype=torch.double):
+    basis = rotation(len(values), len(values), dtype)
+    return basis * tensor(values) @ basis.mH
+
+
+def by_values(a):
+    values = eigvalsh((a + a.mH) / 2)
+    return values.exp().sum(-1) * values.square().sum(-1)
+
+
+def by_products(a):
+    a = (a + a.mH) / 2
+    return (a.matrix_exp().diagonal(0, -2, -1).sum(-1) * (a * a.conj()).sum((-2, -1))).real
+
+
+def test_eigh_has_its_derivatives():
+    def fn(a):
+        values, vectors = eigh(a + a.mH)
+        return values, vectors.abs()
+
+    assert_derivatives(fn, rand(2, 3, 3))
+
+
+@second_order
+@pytest.mark.parametrize("values", [[1, 1, 2], [0, 0, 0], [-1, -1, 0.5, 2, 2]], ids=str)
+@pytest.mark.parametrize("exactly", [False, True])
+def test_a_symmetric_function_of_repeated_eigenvalues_has_its_hessian(second, values, exactly):
+    a = tensor(values).diag() if exactly else hermitian(values)
+    assert_close(second(by_values)(a), jacrev(jacrev(by_products))(a))
+
+
+@second_order
+def test_a_complex_matrix_with_repeated_eigenvalues_has_its_hessian(second):
+    parts = torch.view_as_real(hermitian([1, 1, 2], torch.cdouble))
+    of_parts = lambda f: lambda x: f(torch.complex(x[..., 0], x[..., 1]))
+    assert_close(second(of_parts(by_values))(parts), jacrev(jacrev(of_parts(by_products)))(parts))
+
+
+@second_order
+@pytest.mark.parametrize("values", [[1, 1, 1], [3, 3, 1], [2, 2, 0]], ids=str)
+@pytest.mark.parametrize("shape", [(3, 3), (4, 3), (3, 5)], ids=str)
+@pytest.mark.parametrize("spectrum", [svdvals, lambda a: svd(a).S], ids=["svdvals", "svd"])
+def test_a_symmetric_function_of_repeated_singular_values_has_its_hessian(
+    second, values, shape, spectrum
+):
+    a = rotation(shape[0], 3) * tensor(values) @ rotation(shape[1], 3).T
+    expected = jacrev(jacrev(lambda a: (a.T @ a).square().sum()))(a)
+    assert_close(second(lambda a: spectrum(a).pow(4).sum())(a), expected)
+
+
+def test_only_some_examples_may_repeat_values_with_vmap_at_any_depth():
+    batch = torch.stack([hermitian(x) for x in ([1, 1, 2], [0, 1, 2], [1, 2, 2])])
+    v = rand(3, 3, 3)
+    expected = jvp(grad(lambda a: by_products(a).sum()), (batch,), (v,))
+    assert_close(vmap(lambda a, v: jvp(grad(by_values), (a,), (v,)))(batch, v), expected)
+    assert_close(jvp(grad(lambda a: vmap(by_values)(a).sum()), (batch,), (v,)), expected)
+    moved = batch.movedim(0, 2), v.movedim(0, 2)
+    assert_close(jvp(vmap(grad(by_values), 2), moved[:1], moved[1:]), expected)
+
+
+def test_training_through_jvp_has_the_gradient():
+    a, v = hermitian([1, 1, 2]).requires_grad_(), rand(3, 3)
+    found, expected = (jvp(f, (a,), (v,))[1] for f in (by_values, by_products))
+    assert_close(*(torch.autograd.grad(x, a) for x in (found, expected)))
+
+
+def test_a_value_that_stands_alone_has_its_derivatives_beside_repeated_ones():
+    assert_derivatives(lambda a: eigvalsh(a + a.T)[-1], hermitian([0, 0, 0, 2]))
+
+
+def test_reverse_mode_still_serves_small_values_whose_gradients_differ():
+    a = tensor([1e-15, 3e-15, 1]).diag()
+    found = jacrev(jacrev(lambda a: eigvalsh((a + a.T) / 2).log().sum()))(a)
+    assert_close(found[0, 1, 0, 1].item(), -0.5 / (1e-15 * 3e-15))
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: jacrev(jacrev(f)),
+        lambda f: jacfwd(hessian(f)),
+        lambda f: jacfwd(jacfwd(jacfwd(f))),
+    ],
+    ids=["reverse twice", "third", "forward three times"],
+)
+@pytest.mark.parametrize("f", [by_values, lambda a: svdvals(a).log().sum()], ids=["eigh", "svd"])
+def test_other_derivatives_of_repeated_values_are_refused(transform, f):
+    with pytest.raises(RuntimeError, match=r"two values are equal.*torch\.func\.hessian"):
+        transform(f)(hermitian([1, 1, 2]))
