@@ -6,6 +6,7 @@ from batchrules._control_flow import methods as _methods  # noqa: F401 (it follo
 from batchrules._control_flow.vmap import vmap
 from batchrules._core import interrupts as _interrupts  # noqa: F401 (for Ctrl-C in kernels)
 from batchrules._core.registry import disable, disabled, enable, is_enabled, rules
+from batchrules._ops.alignment import forced_align
 from batchrules._ops.ctc import CTCLoss, ctc_loss
 from batchrules._ops.rnnt import RNNTLoss, rnnt_loss
 from batchrules._per_sample import clipped_grad, grad_dots, grad_norms, per_sample_grad
@@ -20,6 +21,7 @@ __all__ = [
     "disabled",
     "enable",
     "fallbacks",
+    "forced_align",
     "grad_dots",
     "grad_norms",
     "is_enabled",

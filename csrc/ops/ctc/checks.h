@@ -16,33 +16,41 @@ class ValueChecks {
   static constexpr double kMostCells = 2e10;
 
   explicit ValueChecks(const Shapes& shapes)
-      : vmap_(C10_AS_INTARRAYREF_SLOW(shapes.vmap)),
-        frames_(shapes.frames.expect_int()),
-        per_call_(shapes.utterances.expect_int()) {}
+      : ValueChecks("ctc_loss", C10_AS_INTARRAYREF_SLOW(shapes.vmap), shapes.frames.expect_int(),
+                    shapes.utterances.expect_int()) {}
+
+  // Errors start with `op`.
+  ValueChecks(const char* op, c10::IntArrayRef vmap, int64_t frames, int64_t per_call)
+      : op_(op), vmap_(vmap), frames_(frames), per_call_(per_call) {}
 
   void check_lengths(int64_t i, int64_t frames, int64_t length, int64_t width) const {
-    TORCH_CHECK(0 <= frames && frames <= frames_, "ctc_loss: input_lengths", of_example(i), " is ",
+    TORCH_CHECK(0 <= frames && frames <= frames_, op_, ": input_lengths", of_example(i), " is ",
                 frames, ", but must be in [0, ", frames_, "], as log_probs has that many frames.");
-    TORCH_CHECK(0 <= length && length <= width, "ctc_loss: target_lengths", of_example(i), " is ",
+    TORCH_CHECK(0 <= length && length <= width, op_, ": target_lengths", of_example(i), " is ",
                 length, ", but must be in [0, ", width, "], as targets has that many labels.");
-    TORCH_CHECK(length > frames || double(frames) * length <= kMostCells,
-                "ctc_loss: input_lengths (", frames, ") times target_lengths (", length, ")",
-                of_example(i), " is past the limit of ", kMostCells, ". Split the recording.");
+    TORCH_CHECK(length > frames || double(frames) * length <= kMostCells, op_, ": input_lengths (",
+                frames, ") times target_lengths (", length, ")", of_example(i),
+                " is past the limit of ", kMostCells, ". Split the recording.");
   }
 
   void check_labels(int64_t i, const Utterance& u) const {
     for (int64_t s = 0; s < u.length; ++s) {
       const int64_t label = u.labels[s];
-      TORCH_CHECK(0 <= label && label < u.classes, "ctc_loss: targets[", s, "]", of_example(i),
-                  " is ", label, ", but labels must be in [0, ", u.classes, ").\nIf ", label,
+      TORCH_CHECK(0 <= label && label < u.classes, op_, ": targets[", s, "]", of_example(i), " is ",
+                  label, ", but labels must be in [0, ", u.classes, ").\nIf ", label,
                   " is padding, target_lengths (", u.length, ") counts too many labels.");
     }
   }
 
   void check_concatenated(int64_t call, int64_t total, int64_t width) const {
-    TORCH_CHECK(total == width, "ctc_loss: 1-D targets are concatenated, but target_lengths",
+    TORCH_CHECK(total == width, op_, ": 1-D targets are concatenated, but target_lengths",
                 of_call(call), " add up to ", total, " and there are ", width,
                 " targets.\nPass padded targets with shape (N, S).");
+  }
+
+  std::string of_example(int64_t i) const {
+    const bool counts = per_call_ > 1 || vmap_.empty();
+    return counts ? name(i / per_call_, {i % per_call_}) : of_call(i);
   }
 
  private:
@@ -59,11 +67,7 @@ class ValueChecks {
 
   std::string of_call(int64_t call) const { return name(call, {}); }
 
-  std::string of_example(int64_t i) const {
-    const bool counts = per_call_ > 1 || vmap_.empty();
-    return counts ? name(i / per_call_, {i % per_call_}) : of_call(i);
-  }
-
+  const char* const op_;
   const c10::DimVector vmap_;
   const int64_t frames_, per_call_;
 };
