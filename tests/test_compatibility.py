@@ -12,7 +12,7 @@ import batchrules
 SCHEMAS = Path(__file__).with_name("released_schemas.txt").read_text().splitlines()
 PUBLIC = {
     batchrules: "CTCLoss RNNTLoss audit clipped_grad ctc_loss disable disabled enable fallbacks "
-    "grad_dots grad_norms is_enabled per_sample_grad rnnt_loss rules testing vmap",
+    "forced_align grad_dots grad_norms is_enabled per_sample_grad rnnt_loss rules testing vmap",
     batchrules.fallbacks: "Batched decompose fold_into_dim0 intercept pointwise register",
     batchrules.testing: "assert_vmap_matches_loop",
 }

@@ -27,6 +27,11 @@ def transducer(size):
     return lambda: batchrules.rnnt_loss(logits, torch.ones(2, labels, dtype=torch.long), *lengths)
 
 
+def alignment(size):
+    scores, targets = torch.randn(2, 8 * size, 3), torch.tensor([1, 2]).repeat(2, 2 * size)
+    return lambda: batchrules.forced_align(scores, targets, [8 * size, 8], [4 * size, 2])
+
+
 @pytest.fixture
 def timer():
     """Calls a handler every 20 ms of CPU time. Signals that come while one waits count as one."""
@@ -43,7 +48,7 @@ def timer():
 
 
 @pytest.mark.parametrize("threads", [1, 2])
-@pytest.mark.parametrize("make", [ctc, gru, transducer])
+@pytest.mark.parametrize("make", [ctc, gru, transducer, alignment])
 def test_a_handler_that_raises_stops_the_kernel_and_the_next_call_works(timer, make, threads):
     short, long, calls = make(4), make(20_000), []
     expected = short()

@@ -21,12 +21,11 @@ class _States(NamedTuple):
     """A run of each utterance's states."""
 
     classes: Tensor  # (N, W)
-    barred: Tensor  # (N, W, 3): 0 or -inf, for coming from 0, 1 or 2 states back
+    skips: Tensor  # (N, W): 0 where a path may come from two states back, else -inf
     final: Tensor  # (N, W): 0 in the last blank, else -inf
 
     def at(self, index: Tensor) -> "_States":
-        barred = self.barred.gather(1, index[..., None].expand(-1, -1, 3))
-        return _States(self.classes.gather(1, index), barred, self.final.gather(1, index))
+        return _States(*(field.gather(1, index) for field in self))
 
 
 class _Viterbi:
@@ -46,7 +45,7 @@ class _Viterbi:
         zeros = torch.zeros(classes.shape, dtype=self.dtype, device=device)
         skips = zeros.masked_fill(classes == classes.roll(2, 1), -math.inf)
         final = zeros.masked_fill(state != 2 * lengths[:, None], -math.inf)
-        self.states = _States(classes, torch.stack([zeros, zeros, skips], 2), final)
+        self.states = _States(classes, skips, final)
         self.start = zeros.masked_fill(state > 0, -math.inf)
 
     def scores(self, frames: range, states: _States) -> Iterator[Tensor]:
@@ -67,9 +66,9 @@ class _Viterbi:
     ) -> Tensor:
         """The row after these frames. Appends to `moves` how far back each state came from."""
         padded = F.pad(row, (2, 0), value=-math.inf)
-        row, sources = padded[:, 2:], padded.unfold(1, 3, 1)
+        row, step, skip = padded[:, 2:], padded[:, 1:-1], padded[:, :-2]
         for scores in self.scores(frames, states):
-            best, move = (sources.flip(2) + states.barred).max(2)  # the first of equals
+            best, move = torch.stack([row, step, skip + states.skips]).max(0)  # the first of equals
             if moves is not None:
                 moves.append(move)
             torch.add(best, scores, out=row)

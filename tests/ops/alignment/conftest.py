@@ -1,0 +1,22 @@
+import pytest
+
+from batchrules._ops.alignment import backends
+
+
+@pytest.fixture(autouse=True)
+def never_loop(no_fallback):
+    pass
+
+
+@pytest.fixture
+def torch_route():
+    """Gives the CPU the kernel of other devices."""
+    library = backends.register("CPU")
+    yield
+    library._destroy()
+
+
+@pytest.fixture(params=["cpu kernel", "torch ops"])
+def either_route(request):
+    if request.param == "torch ops":
+        request.getfixturevalue("torch_route")
