@@ -21,6 +21,7 @@ from batchrules import ctc_loss, forced_align
 # Frames and labels: six minutes of speech, and an hour.
 RECORDINGS = [(18_000, 5_000), (180_000, 50_000)]
 CLASSES = 32
+TIGHT = (16, 500, 450, 64)  # few frames to spare, so that most cells are out of reach
 
 
 def to_the_end(device: torch.device, run: Callable[[], object]) -> None:
@@ -44,9 +45,7 @@ def times(shape: Shape, device: torch.device, seconds: float) -> dict[str, float
 
 def speed(device: torch.device, seconds: float) -> None:
     print_header("N, T, S, C", "CTC gradient, ms", "forced_align, ms", "in vmap, ms", "ratio")
-    for shape in SHAPES + ODD_SHAPES if device.type == "cpu" else SHAPES:
-        if shape[1] < 2 * shape[2]:  # random labels might not fit in the frames
-            shape = (shape[0], 2 * shape[2], *shape[2:])
+    for shape in [*SHAPES, *ODD_SHAPES, TIGHT] if device.type == "cpu" else SHAPES:
         best = times(shape, device, seconds)
         cells = [f"{1e3 * time:.3f}" for time in best.values()]
         print_row([shape, *cells, f"{best['align'] / best['gradient']:.2f}"])

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 
 #include "kernels/interrupt.h"
 #include "kernels/rnnt/formats.h"
@@ -22,7 +23,7 @@ constexpr double kNever = -INFINITY;
 
 // All rows are kept if they fit in this, as they then stay in the cache.
 constexpr double kMostTableBytes = 1 << 20;
-constexpr int64_t kWorkBetweenChecks = 1 << 20;
+constexpr int64_t kWorkBetweenChecks = 1 << 16;
 
 // The states of kLanes positions.
 struct Group {
@@ -55,7 +56,9 @@ class Viterbi {
 
   Outcome run(int64_t* path) {
     if (u_.frames == 0) return {u_.length == 0 ? Outcome::kAligned : Outcome::kNoPath};
-    const bool fits = double(u_.frames) * groups_ * sizeof(Group) <= kMostTableBytes;
+    // With few frames to spare, most of a whole row is out of reach, and blocks leave that out.
+    const bool fits = double(u_.frames) * groups_ * sizeof(Group) <= kMostTableBytes &&
+                      u_.length < 2 * (u_.frames - u_.length) + 64;
     // This length takes the least memory, kept rows and one block's rows together.
     const int64_t block = fits ? u_.frames : std::cbrt(u_.frames * (u_.length + 1.0) / 2) + 1;
     const int64_t blocks = (u_.frames + block - 1) / block;
@@ -69,12 +72,15 @@ class Viterbi {
     std::fill_n(start, groups_, Group{simd::splat<V>(kNever), simd::splat<V>(kNever)});
     start->blank[0] = 0;
     const Window all{0, groups_};
-    bool usable = !fits || advance(0, u_.frames, all, rows, groups_);
-    for (int64_t b = 0; !fits && usable && b < blocks; ++b) {
-      std::copy_n(kept + b * groups_, groups_, kept + (b + 1) * groups_);
-      usable = advance(b * block, end_of(b), all, kept + (b + 1) * groups_, /*stride=*/0);
+    if (fits) advance(0, u_.frames, all, rows, groups_);
+    for (int64_t b = 0; !fits && b < blocks && !bad_score_; ++b) {
+      const Window live = positions(u_.length - 1 - (u_.frames - b * block), end_of(b));
+      Group* const row = kept + (b + 1) * groups_;
+      std::copy_n(row - groups_, groups_, row);
+      advance(b * block, end_of(b), live, row + live.first, /*stride=*/0);
     }
-    if (!usable) return first_bad_score();
+    if (bad_score_) return *bad_score_;
+    checked_ = true;
 
     const Group* const last = start + (fits ? u_.frames : blocks) * groups_;
     int64_t state = 2 * u_.length;
@@ -82,10 +88,8 @@ class Viterbi {
     if (value(last, state) == kNever) return {Outcome::kNoPath};
 
     for (int64_t b = blocks - 1; b >= 0; --b) {
-      Window near = all;
+      const Window near = fits ? all : positions(state / 2 - block, state / 2);
       if (!fits) {
-        near.first = std::max<int64_t>(state / 2 - block, 0) / kLanes;
-        near.count = state / 2 / kLanes + 1 - near.first;
         std::copy_n(kept + b * groups_ + near.first, near.count, rows);
         advance(b * block, end_of(b), near, rows, near.count);
       }
@@ -101,33 +105,62 @@ class Viterbi {
     return (state % 2 ? group.label : group.blank)[state / 2 % kLanes];
   }
 
-  const T* read_frame(int64_t t) const {
-    const int64_t start = t * scores_.frame_stride;
-    if (!copy_) return static_cast<const T*>(scores_.data) + start;
-    rnnt::formats::read(scores_.data, scores_.format, start, scores_.class_stride, u_.classes,
-                        copy_);
+  // The groups that hold positions [first, last], as far as those exist.
+  Window positions(int64_t first, int64_t last) const {
+    const int64_t group = std::max<int64_t>(first, 0) / kLanes;
+    return {group, std::min(last, u_.length) / kLanes + 1 - group};
+  }
+
+  // Whether a pass over all classes, `at_once` at a time, is quicker than one over the target.
+  bool has_few_classes(int64_t at_once) const {
+    return u_.classes <= at_once * (u_.length + 1) + 4 * kLanes;
+  }
+
+  // The scores by class. Only the blank's and those of the target's labels need be valid.
+  BATCHRULES_INLINE const T* read_frame(int64_t t) const {
+    const auto& [data, format, frame_stride, stride] = scores_;
+    if (!copy_) return static_cast<const T*>(data) + t * frame_stride;
+    if (has_few_classes(stride == 1 ? 4 * kLanes : 1)) {
+      rnnt::formats::read(data, format, t * frame_stride, stride, u_.classes, copy_);
+      return copy_;
+    }
+    for (const int32_t c : std::span(classes_, u_.length + 1)) {
+      rnnt::formats::read(data, format, t * frame_stride + c * stride, 0, 1, copy_ + c);
+    }
     return copy_;
   }
 
+  BATCHRULES_INLINE void check(int64_t t, const T* frame) {
+    if (has_few_classes(copy_ ? 1 : kLanes)) {
+      using Row = simd::Vec<T>;
+      simd::Bits<Row> usable = ~simd::Bits<Row>{};
+      for (int64_t c = 0; c < u_.classes; c += simd::kLanes<Row>) {
+        usable &= simd::load<Row>(frame + c, u_.classes - c) <= T(kLargestScore);
+      }
+      if (simd::sum(usable) == -simd::kLanes<Row>) return;
+    }
+    for (const int32_t c : std::span(classes_, u_.length + 1)) {
+      if (frame[c] <= T(kLargestScore) || bad_score_) continue;
+      bad_score_ = {Outcome::kBadScore, t, c, frame[c]};
+    }
+  }
+
   // From the row before frame `begin`, writes each later row `stride` groups after the one before.
-  // Returns whether every score that it read was usable.
-  bool advance(int64_t begin, int64_t end, Window window, Group* row, int64_t stride) {
+  void advance(int64_t begin, int64_t end, Window window, Group* row, int64_t stride) {
     if constexpr (simd::kHasLookup<V>) {
       if (u_.classes <= 4 * kLanes) return advance_by<true>(begin, end, window, row, stride);
     }
-    return advance_by<false>(begin, end, window, row, stride);
+    advance_by<false>(begin, end, window, row, stride);
   }
 
   template <bool lookup>
-  bool advance_by(int64_t begin, int64_t end, Window window, Group* row, int64_t stride) {
+  void advance_by(int64_t begin, int64_t end, Window window, Group* row, int64_t stride) {
     const int32_t* const classes = classes_ + window.first * kLanes;
     const double* const skips = skips_ + window.first * kLanes;
-    const int64_t work = window.count * kLanes + (copy_ ? u_.classes : 0);
     const int64_t size = u_.classes, blank_class = u_.blank;
-    // The last lane of a whole row reads the blank's score, so checking the labels' is enough.
-    simd::Bits<V> usable = ~simd::Bits<V>{};
     for (int64_t t = begin; t < end; ++t, row += stride) {
       const T* const frame = read_frame(t);
+      if (!checked_) check(t, frame);
       std::array<V, 4> table{};
       if constexpr (lookup) {
         for (int64_t i = 0; i < 4; ++i) {
@@ -144,7 +177,6 @@ class Viterbi {
           using Read = simd::Vec<T, kLanes>;
           label = __builtin_convertvector(simd::gather<Read>(frame, classes + g * kLanes), V);
         }
-        usable &= label <= kLargestScore;
         const Group from = row[g];
         const V previous = simd::window<kLanes - 1>(earlier, from.label);
         const V skipped = previous + simd::load<V>(skips + g * kLanes);
@@ -152,12 +184,11 @@ class Viterbi {
                            simd::max(simd::max(from.label, from.blank), skipped) + label};
         earlier = from.label;
       }
-      if ((work_ += work) > kWorkBetweenChecks) [[unlikely]] {
+      if ((work_ += groups_) > kWorkBetweenChecks) [[unlikely]] {
         work_ = 0;
         check_for_interrupt();
       }
     }
-    return simd::sum(usable) == -kLanes;
   }
 
   // From the path's state at frame end - 1, returns its state before frame `begin`.
@@ -177,18 +208,6 @@ class Viterbi {
     return state;
   }
 
-  Outcome first_bad_score() const {
-    for (int64_t t = 0;; ++t) {
-      check_for_interrupt();
-      const T* const frame = read_frame(t);
-      for (int64_t i = 0; i <= u_.length; ++i) {
-        const double score = frame[classes_[i]];
-        if (!(score <= kLargestScore)) return {Outcome::kBadScore, t, classes_[i], score};
-      }
-      if (t + 1 == u_.frames) return {Outcome::kNoPath};  // another thread has changed the scores
-    }
-  }
-
   const ctc::Utterance& u_;
   const Scores& scores_;
   const int64_t groups_;
@@ -196,6 +215,8 @@ class Viterbi {
   double* const skips_;     // 0 where a label may follow the one before with no blank, else kNever
   T* const copy_;           // of one frame, if the scores cannot be read where they lie
   ctc::Workspace& workspace_;
+  std::optional<Outcome> bad_score_;
+  bool checked_ = false;  // every frame has been looked at for a bad score
   int64_t work_ = 0;
 };
 

@@ -98,18 +98,16 @@ class Batch {
     const int64_t *labels = targets_.const_data_ptr<int64_t>(),
                   *frames = input_lengths.const_data_ptr<int64_t>(),
                   *lengths = target_lengths.const_data_ptr<int64_t>();
-    // The kernel copies each frame of such scores, which is work too.
-    const bool copied = log_probs_.stride(-1) != 1 || log_probs_.element_size() == 2;
     utterances_.reserve(count);
     for (int64_t i = 0; i < count; ++i) {
       checks_.check_lengths(i, frames[i], lengths[i], width);
       utterances_.push_back({labels + i * width, lengths[i], frames[i], classes, p.blank, 0});
       checks_.check_labels(i, utterances_[i]);
       check_that_it_fits(i);
-      cells_ += double(frames[i]) * (lengths[i] + 1 + copied * classes);
+      cells_ += double(frames[i]) * (lengths[i] + 1);
     }
-    TORCH_CHECK(cells_ <= kMostCells, "forced_align: log_probs and targets ask for ", cells_,
-                " scores to be read, past the limit of ", kMostCells, ". Split the batch.");
+    TORCH_CHECK(cells_ <= kMostCells, "forced_align: input_lengths times target_lengths add up to ",
+                cells_, ", past the limit of ", kMostCells, ". Split the batch.");
   }
 
   // Word is an integer as wide as a score. Threads take turns at the list, as lengths differ.

@@ -35,8 +35,9 @@ def test_any_integer_dtype_is_accepted_and_int32_is_kept(dtype):
 @pytest.mark.vector_kernel
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("order", [(1, 0, 2), (0, 2, 1), (2, 1, 0)])
-def test_any_strides_are_accepted(order, dtype):
-    log_probs, *rest = ragged_batch(3, 20, 5, 37, dtype)
+@pytest.mark.parametrize("classes", [13, 99])
+def test_any_strides_are_accepted(classes, order, dtype):
+    log_probs, *rest = ragged_batch(3, 20, 5, classes, dtype)
     moved = log_probs.permute(order).contiguous().permute(order)
     spaced = [torch.stack([x, x], -1)[..., 1] for x in rest]
     result = forced_align(moved, *spaced)

@@ -68,9 +68,29 @@ def test_small_differences_count_after_a_large_sum(either_route):
     assert_same(forced_align(log_probs, target)[0], path)
 
 
-def test_a_call_that_would_copy_an_absurd_number_of_scores_is_refused():
-    with pytest.raises(RuntimeError, match="past the limit"):
-        forced_align(torch.zeros(()).expand(10**6, 10**9), torch.tensor([1]))
+@pytest.mark.parametrize("spare", [1, 2, 9, 40])
+@pytest.mark.parametrize("length", [95, 96, 233])
+def test_a_target_with_few_frames_to_spare_is_optimal(length, spare):
+    targets = torch.randint(1, 5, (3, length)).cumsum(1) % 5 + 1  # with no repeats
+    lengths = torch.full((3,), length + spare), torch.full((3,), length)
+    batch = torch.randn(3, length + spare, 6), targets, *lengths
+    assert_optimal(forced_align(*batch), *batch)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("classes", [5, 20_000])
+def test_a_nan_is_found_where_no_path_goes_and_ignored_outside_the_target(classes, dtype):
+    log_probs, target = torch.zeros(210, classes, dtype=dtype), torch.arange(200) % 2 + 1
+    log_probs[:, 3:] = math.nan
+    assert_same(forced_align(log_probs, target)[0][:200], target)
+    target[-1], log_probs[1:, 4] = 4, 0
+    with pytest.raises(RuntimeError, match="is nan at frame 0 and class 4"):
+        forced_align(log_probs, target)
+
+
+def test_only_the_classes_of_the_target_are_read():
+    log_probs = torch.ones(()).expand(10**5, 10**8)
+    assert forced_align(log_probs, torch.tensor([1]))[1].sum() == 10**5
 
 
 def test_threads_give_the_same_result_and_name_the_first_bad_example():
