@@ -1,10 +1,15 @@
-"""Rank a folder of recordings by gradient norm under a pretrained model: wrong transcripts first.
+"""Rank recordings by the word of their transcript that a pretrained model hears least.
 
-Takes WAV or FLAC files, each with its transcript in a .txt file of the same name, or in a
-*.trans.txt as in LibriSpeech. Prints a tab-separated table. Files that it skips go to stderr.
+Takes a folder, where each recording has its transcript in a .txt file of the same name or in a
+*.trans.txt as in LibriSpeech, or a manifest (CSV, TSV or JSON lines) with a path and a text column.
+Prints a tab-separated table. What it skips goes to stderr.
+
+The worst word finds a wrong word, and says where to listen. The loss finds a transcript that is
+wrong throughout. The gradient norm says how hard a recording would pull on the model in training.
 """
 
 import argparse
+import csv
 import itertools
 import math
 import sys
@@ -14,7 +19,8 @@ from typing import NamedTuple
 
 import torch
 import transformers
-from speech_files import Corpus, Unusable, duration, read_audio, spell
+from speech_files import Corpus, Entry, Unusable, duration, read_audio, spell
+from speech_manifests import Columns, read_manifest
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.utils.rnn import pad_sequence
@@ -22,20 +28,30 @@ from tqdm import tqdm
 
 import batchrules
 
+COLUMNS = ["rank", "norm", "loss", "file", "transcript", "word", "cost", "start", "end", "heard"]
+
 
 class Utterance(NamedTuple):
-    path: Path
-    transcript: str
+    entry: Entry
     features: Tensor  # (frames, channels)
-    attention_mask: Tensor  # (samples,)
-    labels: Tensor
+    samples: int
+    frames: int  # of the model's output
+    labels: Tensor  # with no word delimiter at the end
+
+
+class Word(NamedTuple):
+    text: str
+    cost: float  # how much less likely it is than what the model heard there, in nats
+    start: float  # in seconds
+    end: float
+    heard: str
 
 
 class Score(NamedTuple):
-    norm: float
+    entry: Entry
+    worst: Word | None  # None if the loss is not finite
     loss: float
-    path: Path
-    transcript: str
+    norm: float | None
 
 
 class Scorer:
@@ -49,7 +65,6 @@ class Scorer:
         config = transformers.AutoConfig.from_pretrained(name)
         if config.model_type not in ("wav2vec2", "hubert"):
             raise ValueError(f"it is a {config.model_type} model, not wav2vec2 or hubert")
-        config.update({"ctc_loss_reduction": "sum", "ctc_zero_infinity": False})
         self.model, report = transformers.AutoModelForCTC.from_pretrained(
             name, config=config, dtype=torch.float32, output_loading_info=True
         )
@@ -65,92 +80,188 @@ class Scorer:
         }
         if self.space not in self.vocab:
             raise ValueError("its vocabulary is not one of letters with a word delimiter")
+        self.tokens = {label: token for token, label in self.vocab.items()}
+        self.blank = config.pad_token_id
         self.front_end = self.model.base_model.feature_extractor.requires_grad_(False)
         self.model.base_model.feature_extractor = nn.Identity()
+        step = math.prod(config.conv_stride)
+        if getattr(config, "add_adapter", False):
+            step *= config.adapter_stride**config.num_adapter_layers
+        self.frame_seconds = step / self.extractor.sampling_rate
 
-    def prepare(self, path: Path, transcript: str) -> Utterance:
-        labels = torch.tensor(spell(transcript, self.vocab, self.space))
+    def prepare(self, entry: Entry) -> Utterance:
+        labels = torch.tensor(spell(entry.transcript, self.vocab, self.space))
         rate = self.extractor.sampling_rate
-        audio = read_audio(path, rate)
-        frames = self.model._get_feat_extract_output_lengths(torch.tensor(len(audio)))
+        audio = read_audio(entry.path, rate)
+        frames = int(self.model._get_feat_extract_output_lengths(torch.tensor(len(audio))))
         if frames < max(2, len(labels) + (labels[1:] == labels[:-1]).sum()):
             raise Unusable(f"{len(audio) / rate:.2f} s is too short for its transcript")
         values = self.extractor(audio, sampling_rate=rate, return_tensors="pt").input_values
-        mask = torch.ones(len(audio), dtype=torch.long)
-        return Utterance(path, transcript, self.front_end(values)[0].T, mask, labels)
+        return Utterance(entry, self.front_end(values)[0].T, len(audio), frames, labels)
 
-    def loss(self, params: dict[str, Tensor], example: dict[str, Tensor]) -> Tensor:
-        inputs = {name: value[None] for name, value in example.items()}
-        return functional_call(self.model, params, (), inputs).loss
+    def log_probs(self, params: dict[str, Tensor], inputs: dict[str, Tensor]) -> Tensor:
+        return functional_call(self.model, params, (), inputs).logits.log_softmax(-1)
 
-    def score(self, chunk: list[Utterance]) -> list[Score]:
-        paths, transcripts, features, masks, labels = zip(*chunk, strict=True)
-        batch = {
+    def best_ending(self, log_probs: Tensor, labels: Tensor) -> tuple[float, Tensor]:
+        """The loss and the labels, with or without the word delimiter that some models end on."""
+        endings = labels, torch.cat([labels, torch.tensor([self.vocab[self.space]])])
+        losses = [
+            batchrules.ctc_loss(log_probs, y, [len(log_probs)], [len(y)], self.blank, "sum").item()
+            for y in endings
+        ]
+        return min(zip(losses, endings, strict=True), key=lambda pair: pair[0])
+
+    def worst_word(self, log_probs: Tensor, labels: Tensor) -> Word:
+        """A word's cost is what its frames lose by following the transcript and not the model."""
+        path, scores = batchrules.forced_align(log_probs, labels, blank=self.blank)
+        best, heard = log_probs.max(-1)
+        letters = (path != self.blank) & (path != self.vocab[self.space])
+        gaps = (path == self.vocab[self.space]).cumsum(0)  # the same for all letters of a word
+        spans = [letters.nonzero()[gaps[letters] == gap, 0] for gap in gaps[letters].unique()]
+        # The frames between two words go to the nearer, so speech that the text omits counts too.
+        cuts = [(a[-1] + b[0] + 1) // 2 for a, b in itertools.pairwise(spans)]
+        words = [
+            Word(
+                self.read(path[begin:end]),
+                (best - scores)[begin:end].sum().item(),
+                span[0].item() * self.frame_seconds,
+                (span[-1].item() + 1) * self.frame_seconds,
+                self.read(heard[begin:end]),
+            )
+            for span, (begin, end) in zip(spans, itertools.pairwise([0, *cuts, None]), strict=True)
+        ]
+        return max(words, key=lambda word: word.cost)
+
+    def read(self, path: Tensor) -> str:
+        text = "".join(self.tokens.get(label, "") for label in path.unique_consecutive().tolist())
+        return " ".join(text.replace(self.space, " ").split())
+
+    def norms(self, inputs: dict[str, Tensor], frames: list[int], labels: list[Tensor]) -> Tensor:
+        def loss(params: dict[str, Tensor], example: dict[str, Tensor], *rest: Tensor) -> Tensor:
+            log_probs = self.log_probs(params, {name: x[None] for name, x in example.items()})
+            return batchrules.ctc_loss(log_probs[0], *rest, self.blank, "sum")
+
+        targets = pad_sequence(labels, batch_first=True)
+        lengths = torch.tensor(frames), torch.tensor(list(map(len, labels)))
+        params = dict(self.model.named_parameters())
+        return batchrules.grad_norms(loss)(params, inputs, targets, *lengths)
+
+    def score(self, chunk: list[Utterance], with_norm: bool) -> list[Score]:
+        entries, features, samples, frames, labels = zip(*chunk, strict=True)
+        inputs = {
             "input_values": pad_sequence(features, batch_first=True).mT,
-            "attention_mask": pad_sequence(masks, batch_first=True),
-            "labels": pad_sequence(labels, batch_first=True, padding_value=-100),
+            "attention_mask": (torch.arange(max(samples)) < torch.tensor(samples)[:, None]).long(),
         }
-        measure = batchrules.clipped_grad(self.loss, max_norm=math.inf)
-        _, norms, losses = measure(dict(self.model.named_parameters()), batch)
-        return list(map(Score, norms.tolist(), losses.tolist(), paths, transcripts))
+        with torch.no_grad():
+            padded = self.log_probs({}, inputs)
+        rows = [row[:count] for row, count in zip(padded, frames, strict=True)]
+        losses, labels = zip(*map(self.best_ending, rows, labels), strict=True)
+        norms = self.norms(inputs, frames, labels).tolist() if with_norm else [None] * len(chunk)
+        words = [
+            self.worst_word(row, y) if math.isfinite(loss) else None
+            for row, y, loss in zip(rows, labels, losses, strict=True)
+        ]
+        return list(map(Score, entries, words, losses, norms))
 
 
 def rank(
-    corpus: Corpus,
+    entries: list[Entry],
     scorer: Scorer,
     chunk_size: int,
     max_seconds: float,
-    skip: Callable[[Path, object], None],
+    with_norm: bool,
+    skip: Callable[[Entry, object], None],
 ) -> list[Score]:
-    """The scores of the usable recordings, largest norm first. `skip` hears of the others."""
+    """The scores of the usable recordings, worst word first. `skip` hears of the others."""
     usable = []
-    for path in corpus.recordings:
+    for entry in entries:
         try:
-            if (seconds := duration(path)) > max_seconds:
+            if entry.fault:
+                raise Unusable(entry.fault)
+            if (seconds := duration(entry.path)) > max_seconds:
                 raise Unusable(f"{seconds:.0f} s is over --max-seconds {max_seconds:g}")
-            usable.append((seconds, path, corpus.transcript(path)))
+            usable.append((seconds, entry))
         except Unusable as reason:
-            skip(path, reason)
+            skip(entry, reason)
 
     def utterances() -> Iterator[Utterance]:
         # In order of length, so that a chunk has little padding.
-        for _, path, transcript in tqdm(sorted(usable), desc="Gradients", unit="recording"):
+        for _, entry in tqdm(sorted(usable), desc="Scoring", unit="recording"):
             try:
-                yield scorer.prepare(path, transcript)
+                yield scorer.prepare(entry)
             except Unusable as reason:
-                skip(path, reason)
+                skip(entry, reason)
 
     config = scorer.model.config
     if getattr(config, "add_adapter", False) or getattr(config, "conv_pos_batch_norm", False):
         chunk_size = 1  # these layers would read the padding
     scores, pending = [], utterances()
     while chunk := list(itertools.islice(pending, chunk_size)):
-        for score in scorer.score(chunk):
-            if math.isfinite(score.norm):
+        for score in scorer.score(chunk, with_norm):
+            if math.isfinite(score.loss + (score.norm or 0)):
                 scores.append(score)
             else:
-                skip(score.path, "its gradient is not finite")
-    return sorted(scores, reverse=True)
+                skip(score.entry, "its loss or its gradient is not finite")
+    return sorted(scores, key=lambda score: (score.worst.cost, score.loss), reverse=True)
 
 
-def main(argv: list[str] | None = None) -> None:
+def as_text(cell: str) -> str:
+    """A spreadsheet would run a cell that starts as a formula does, but not after an apostrophe."""
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
+def write_table(scores: list[Score]) -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # for what its encoding lacks
+    table = csv.writer(sys.stdout, delimiter="\t", lineterminator="\n")
+    table.writerow(COLUMNS)
+    for place, (entry, word, loss, norm) in enumerate(scores, 1):
+        sizes = "" if norm is None else f"{norm:.4g}", f"{loss:.4g}"
+        texts = map(as_text, (entry.name, entry.transcript, word.text))
+        numbers = f"{word.cost:.4g}", f"{word.start:.2f}", f"{word.end:.2f}"
+        table.writerow([place, *sizes, *texts, *numbers, as_text(word.heard)])
+
+
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="searched with its subfolders")
-    parser.add_argument(
+    add = parser.add_argument
+    add("source", type=Path, help="a folder, searched with its subfolders, or a manifest")
+    add(
         "--model",
         default="facebook/wav2vec2-base-960h",
         help="name on the Hugging Face Hub, or folder, of a wav2vec2 or HuBERT CTC model",
     )
-    parser.add_argument("--chunk-size", type=int, default=4, help="recordings in memory at once")
-    parser.add_argument("--max-seconds", type=float, default=40, help="skip longer recordings")
+    add("--chunk-size", type=int, default=4, help="recordings in memory at once")
+    add("--max-seconds", type=float, default=40, help="skip longer recordings")
+    add("--no-norm", action="store_true", help="skip the gradient norm, which is most of the time")
+    add("--path-column", help="of the manifest, if its name is not a usual one")
+    add("--text-column", help="likewise")
+    add("--audio-folder", type=Path, help="where the manifest's paths start; by default beside it")
+    return parser
+
+
+def read_entries(args: argparse.Namespace) -> list[Entry]:
+    if args.source.is_dir():
+        corpus = Corpus(args.source)
+        if not corpus.recordings:
+            raise Unusable("there is no audio file under it")
+        return corpus.entries()
+    columns = Columns(args.path_column, args.text_column)
+    return read_manifest(args.source, columns, args.audio_folder)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = make_parser()
     args = parser.parse_args(argv)
-    if not args.folder.is_dir():
-        parser.error(f"{args.folder} is not a folder")
+    if not args.source.exists():
+        parser.error(f"{args.source} is not a folder or a manifest")
+    if args.source.is_dir() and (args.path_column or args.text_column or args.audio_folder):
+        parser.error("--path-column, --text-column and --audio-folder are for a manifest")
     if args.chunk_size < 1 or not args.max_seconds > 0:
         parser.error("--chunk-size and --max-seconds must be positive")
-    corpus = Corpus(args.folder)
-    if not corpus.recordings:
-        sys.exit(f"There is no WAV or FLAC file under {args.folder}.")
+    try:
+        entries = read_entries(args)
+    except Unusable as reason:
+        sys.exit(f"Cannot use {args.source}: {reason}.")
 
     transformers.logging.set_verbosity_error()
     try:
@@ -158,17 +269,14 @@ def main(argv: list[str] | None = None) -> None:
     except (OSError, ValueError) as error:
         sys.exit(f"Cannot use the model {args.model}: {error}")
 
-    def skip(path: Path, reason: object) -> None:
-        tqdm.write(f"Skipped {path.relative_to(args.folder)}: {reason}", file=sys.stderr)
+    def skip(entry: Entry, reason: object) -> None:
+        tqdm.write(f"Skipped {entry.name}: {reason}", file=sys.stderr)
 
-    scores = rank(corpus, scorer, args.chunk_size, args.max_seconds, skip)
+    scores = rank(entries, scorer, args.chunk_size, args.max_seconds, not args.no_norm, skip)
     if not scores:
-        sys.exit(f"No recording under {args.folder} could be used.")
-    sys.stdout.reconfigure(errors="backslashreplace")  # for what its encoding lacks
-    print("rank\tnorm\tloss\tfile\ttranscript")
-    for place, (norm, loss, path, transcript) in enumerate(scores, 1):
-        print(f"{place}\t{norm:.4g}\t{loss:.4g}\t{path.relative_to(args.folder)}\t{transcript}")
-    print(f"Ranked {len(scores)} of {len(corpus.recordings)} recordings.", file=sys.stderr)
+        sys.exit(f"No recording of {args.source} could be used.")
+    write_table(scores)
+    print(f"Ranked {len(scores)} of {len(entries)} recordings.", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -1,27 +1,43 @@
-"""Read a folder of recordings and transcripts as people keep them."""
+"""Read recordings and transcripts as people keep them."""
 
-import codecs
 import functools
+import itertools
+import logging
 import os
 import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import soundfile
+from bs4 import UnicodeDammit
 from scipy.signal import resample_poly
 
-AUDIO = {".wav", ".flac"}
-OTHER_AUDIO = {".aac", ".aif", ".aiff", ".m4a", ".mp3", ".ogg", ".opus", ".sph", ".wma"}
+# What counts as a recording in a folder. Most of libsndfile's formats are named as their suffix.
+AUDIO = {f".{name.lower()}" for name in soundfile.available_formats().keys() - {"RAW"}}
+AUDIO |= {".aif", ".aifc", ".iff", ".oga", ".opus", ".sf", ".snd", ".sph"}
+AUDIO |= {".aac", ".m4a", ".webm", ".wma"}  # it cannot read these, so they are reported
 UNKNOWN_LENGTH = 2**63 - 1  # as libsndfile counts frames
 SPOKEN_PUNCTUATION = "#%&@§"
 APOSTROPHES = dict.fromkeys(map(ord, "\u2018\u2019\u02bc\u00b4`"), "'")
 
+logging.getLogger("bs4.dammit").setLevel(logging.ERROR)  # it warns about an empty file
+
 
 class Unusable(Exception):
     """Says why a recording has to be skipped."""
+
+
+class Entry(NamedTuple):
+    """A recording with its transcript on one line, or the reason why it cannot be used."""
+
+    name: str  # in the table and in messages
+    path: Path | None = None
+    transcript: str = ""
+    fault: str = ""
 
 
 class Corpus:
@@ -32,17 +48,37 @@ class Corpus:
     """
 
     def __init__(self, folder: Path) -> None:
+        self.folder = folder
         self.recordings: list[Path] = []
         self._texts: dict[Path, list[Path]] = defaultdict(list)  # by _key
         self._listings: dict[Path, list[Path]] = defaultdict(list)  # by folder
         self._listing = functools.cache(_read_listing)
         for path in _visible_files(folder):
-            if path.suffix.lower() in AUDIO | OTHER_AUDIO:
+            if path.suffix.lower() in AUDIO:
                 self.recordings.append(path)
             elif path.name.lower().endswith(".trans.txt"):
                 self._listings[path.parent].append(path)
             elif path.suffix.lower() in (".txt", ".lab"):
                 self._texts[_key(path.with_suffix(""))].append(path)
+
+    def entries(self) -> list[Entry]:
+        """One for each recording, then one for each line of a listing that has no recording."""
+        entries, keys = [], set()
+        for path in self.recordings:
+            keys |= {_key(path.with_suffix("")), _key(path)}
+            name = str(path.relative_to(self.folder))
+            try:
+                entries.append(Entry(name, path, self.transcript(path)))
+            except Unusable as reason:
+                entries.append(Entry(name, fault=str(reason)))
+        for path in itertools.chain.from_iterable(self._listings.values()):
+            name = str(path.relative_to(self.folder))
+            try:
+                unmatched = [key for key in self._listing(path) if key not in keys]
+                entries += [Entry(name, fault=f"found no audio for {k.name}") for k in unmatched]
+            except Unusable as reason:
+                entries.append(Entry(name, fault=str(reason)))
+        return entries
 
     def transcript(self, recording: Path) -> str:
         """The recording's transcript, on one line."""
@@ -61,8 +97,9 @@ class Corpus:
 def _read_listing(path: Path) -> dict[Path, list[str]]:
     texts = defaultdict(list)
     for line in read_text(path).splitlines():
-        if words := line.lstrip("\ufeff").split():  # joining files leaves byte-order marks inside
-            texts[_key(path.parent / words[0])].append(" ".join(words[1:]))
+        if cells := line.lstrip("\ufeff").split(maxsplit=1):  # joining files leaves BOMs inside
+            name, rest = (*cells, "")[:2]
+            texts[_key(path.parent / name)].append(rest.split("\t")[0])  # without further columns
     return texts
 
 
@@ -89,20 +126,13 @@ def read_text(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise Unusable(f"cannot read {path.name}: {error.strerror}") from error
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encodings = ["utf-32"]
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    else:
-        encodings = ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text
-    raise Unusable(f"{path.name} is not text in a known encoding; save it as UTF-8")
+    decoded = UnicodeDammit(data, user_encodings=["utf-8", "cp1252"])
+    text = decoded.unicode_markup
+    # Any other encoding is a guess from statistics, which a short transcript cannot support.
+    known = (decoded.original_encoding or "").startswith(("utf", "cp1252"))
+    if not known or "\0" in text or (text and decoded.contains_replacement_characters):
+        raise Unusable(f"{path.name} is not text in a known encoding; save it as UTF-8")
+    return text
 
 
 def spell(text: str, vocab: Mapping[str, int], space: str = "|") -> list[int]:
@@ -156,8 +186,8 @@ def read_audio(path: Path, rate: int) -> np.ndarray:
 
 
 def _open(path: Path) -> soundfile.SoundFile:
-    if path.suffix.lower() not in AUDIO:
-        raise Unusable("convert it to WAV or FLAC")
+    if path.suffix.lower() == ".raw":
+        raise Unusable("its audio has no header to give its rate; convert it to WAV or FLAC")
     try:
         return soundfile.SoundFile(os.fsencode(path) if os.name == "posix" else path)
     except soundfile.LibsndfileError as error:

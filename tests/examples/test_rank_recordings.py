@@ -1,3 +1,5 @@
+import csv
+import io
 import json
 import shutil
 import string
@@ -14,12 +16,11 @@ from huggingface_hub import snapshot_download
 
 import batchrules
 
+# Each with a word in it, and what a wrong transcript has in its place.
 SENTENCES = [
-    "The morning train was late again.",
-    "It's cold outside, so take your coat.",
-    "Please bring the blue book to the library.",
-    "We walked along the river, after dinner.",
-    "Nobody knew the answer to the question!",
+    ("Nobody knew the answer to the question!", "answer", "reason"),
+    ("My brother works in a small office.", "brother", "sister"),
+    ("Please bring the blue book to the library.", "blue", "green"),
 ]
 
 
@@ -44,8 +45,7 @@ def run(capsys, *argv):
     """The printed table, as one dict for each row, and stderr."""
     example.main(list(map(str, argv)))
     out, err = capsys.readouterr()
-    names, *rows = (line.split("\t") for line in out.splitlines())
-    return [dict(zip(names, row, strict=True)) for row in rows], err
+    return list(csv.DictReader(io.StringIO(out), delimiter="\t", strict=True)), err
 
 
 def test_scores_are_those_of_each_recording_alone(tmp_path, model_folder, capsys):
@@ -63,12 +63,76 @@ def test_scores_are_those_of_each_recording_alone(tmp_path, model_folder, capsys
         audio, rate = soundfile.read(tmp_path / name)
         model.zero_grad()
         with batchrules.disabled():
-            inputs = processor(audio=audio, text=text, sampling_rate=rate, return_tensors="pt")
-            model(**inputs).loss.backward()
+            options = {"audio": audio, "sampling_rate": rate, "return_tensors": "pt"}
+            loss = min(model(**processor(text=t, **options)).loss for t in (text, text + "|"))
+            loss.backward()
         grads = [param.grad for param in model.parameters() if param.grad is not None]
-        want[name] = torch.nn.utils.get_total_norm(grads).item()
-    assert [row["file"] for row in rows] == sorted(want, key=want.get, reverse=True)
-    assert {row["file"]: float(row["norm"]) for row in rows} == pytest.approx(want, rel=1e-3)
+        want[name] = loss.item(), torch.nn.utils.get_total_norm(grads).item()
+    assert list(rows[0])[:5] == ["rank", "norm", "loss", "file", "transcript"]
+    assert len(rows) == len(want)
+    for row in rows:
+        assert (float(row["loss"]), float(row["norm"])) == pytest.approx(want[row["file"]], 1e-3)
+    costs = [float(row["cost"]) for row in rows]
+    assert costs == sorted(costs, reverse=True)
+
+    alone, _ = run(capsys, tmp_path, "--model", model_folder, "--no-norm", "--chunk-size=1")
+    assert alone == [row | {"norm": ""} for row in rows]
+
+
+def hearing(scorer, frames):
+    """Log-probabilities of a model that is sure of each frame's character. `-` is the blank."""
+    labels = torch.tensor([scorer.vocab.get(char, scorer.blank) for char in frames])
+    return (20 * torch.eye(32)[labels]).log_softmax(-1)
+
+
+def labels_of(scorer, text):
+    return torch.tensor([scorer.vocab[char] for char in text])
+
+
+@pytest.mark.parametrize("frames", ["-GO|ON-", "-GO|ON|-", "GO|ON"])
+def test_a_right_transcript_costs_nothing_whichever_way_the_model_ends(model_folder, frames):
+    scorer = example.Scorer(str(model_folder))
+    log_probs = hearing(scorer, frames)
+    loss, labels = scorer.best_ending(log_probs, labels_of(scorer, "GO|ON"))
+    assert loss < 1e-4 and scorer.worst_word(log_probs, labels).cost == 0
+
+
+def test_the_worst_word_comes_with_its_time_and_what_was_heard(model_folder):
+    scorer = example.Scorer(str(model_folder))
+    log_probs = hearing(scorer, "-A-|-BIG--|CAT")
+    word = scorer.worst_word(log_probs, labels_of(scorer, "A|BAG|CAT"))
+    frame = 20 / 16000
+    assert word == pytest.approx(("BAG", 20, 5 * frame, 8 * frame, "BIG"))
+    # The transcript leaves out the last word.
+    word = scorer.worst_word(log_probs, labels_of(scorer, "A|BIG|"))
+    assert (word.text, word.heard) == ("BIG", "BIG CAT")
+
+
+def test_a_manifest_is_ranked_and_no_cell_is_a_formula_or_breaks_the_table(
+    tmp_path, model_folder, capsys
+):
+    texts = {"=1+1.wav": '"An open quote', "a\tb.wav": "-so", "c.ogg": 'say "when"'}
+    for name in texts:
+        record(tmp_path / name, 900)
+    with open(tmp_path / "list.csv", "w", newline="") as file:
+        csv.writer(file).writerows([("clip", "said"), *texts.items(), ("gone.wav", "lost")])
+    columns = "--path-column=clip", "--text-column=said"
+    rows, err = run(capsys, tmp_path / "list.csv", "--model", model_folder, "--no-norm", *columns)
+    want = {"'=1+1.wav": '"An open quote', "a\tb.wav": "'-so", "c.ogg": 'say "when"'}
+    assert {row["file"]: row["transcript"] for row in rows} == want
+    assert "Skipped line 5: found no audio at" in err and "Ranked 3 of 4" in err
+    with pytest.raises(SystemExit, match="no header names a path column"):
+        run(capsys, tmp_path / "list.csv")
+
+
+def test_a_model_that_gives_nan_ranks_nothing(tmp_path, model_folder, capsys):
+    model = transformers.AutoModelForCTC.from_pretrained(model_folder)
+    model.lm_head.bias.data[0] = torch.nan
+    model.save_pretrained(model_folder)
+    record(tmp_path / "a.wav", 900, "fine")
+    with pytest.raises(SystemExit, match="No recording"):
+        run(capsys, tmp_path, "--model", model_folder)
+    assert "Skipped a.wav: its loss or its gradient is not finite" in capsys.readouterr().err
 
 
 def test_each_unusable_file_is_named_and_skipped(tmp_path, model_folder, capsys):
@@ -89,7 +153,7 @@ def test_each_unusable_file_is_named_and_skipped(tmp_path, model_folder, capsys)
         "click.wav: 0.00 s is too short",
         "long.wav: 2 s is over --max-seconds",
         "broken.wav: cannot read its audio",
-        "song.mp3: convert it",
+        "song.mp3: cannot read its audio",
     ):
         assert f"Skipped {message}" in err
     assert "Ranked 1 of 8 recordings." in err
@@ -103,7 +167,7 @@ def test_a_character_that_stdout_cannot_encode_is_escaped(tmp_path, model_folder
 
 
 def test_it_fails_with_a_reason_when_nothing_can_be_ranked(tmp_path, model_folder, capsys):
-    with pytest.raises(SystemExit, match="no WAV or FLAC file"):
+    with pytest.raises(SystemExit, match="no audio file"):
         run(capsys, tmp_path, "--model", model_folder)
     record(tmp_path / "alone.wav", 900)
     with pytest.raises(SystemExit, match=r"No recording .* could be used"):
@@ -121,17 +185,17 @@ def test_an_unsuitable_model_is_refused(tmp_path, model_folder, tiny_speech_mode
 
 
 @pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng, which speaks, is missing")
-def test_the_pretrained_model_ranks_a_wrong_transcript_first(tmp_path, capsys):
+def test_the_pretrained_model_names_the_swapped_word(tmp_path, capsys):
     name = "facebook/wav2vec2-base-960h"
     try:
         model = snapshot_download(name, allow_patterns=["*.json", "model.safetensors"])
     except Exception as error:  # the hub's clients have no common base class for being offline
         pytest.skip(f"{name} cannot be downloaded: {error}")
-    for i, sentence in enumerate(SENTENCES):
+    for i, (sentence, word, other) in enumerate(SENTENCES):
         speak = ["espeak-ng", "-v", "en-us", "-s", "150", "-w", tmp_path / f"{i}.wav", sentence]
         subprocess.run(speak, check=True)
-        (tmp_path / f"{i}.txt").write_text(sentence)
-    (tmp_path / "2.txt").write_text("She sells fresh bread at the market.")
-    rows, _ = run(capsys, tmp_path, "--model", model)
-    assert len(rows) == len(SENTENCES)
-    assert rows[0]["file"] == "2.wav"
+        (tmp_path / f"{i}.txt").write_text(sentence.replace(word, other) if i else sentence)
+    *wrong, right = run(capsys, tmp_path, "--model", model, "--no-norm")[0]
+    assert right["file"] == "0.wav" and float(right["loss"]) < 2
+    named = {(row["heard"].lower(), row["word"].lower()) for row in wrong}
+    assert named == {(word, other) for _, word, other in SENTENCES[1:]}

@@ -53,15 +53,31 @@ def test_a_transcript_needs_words(text):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
-def test_text_is_read_in_common_encodings(tmp_path, encoding):
-    (tmp_path / "a.txt").write_bytes("caf\u00e9\u2019s".encode(encoding))
-    assert read_text(tmp_path / "a.txt") == "caf\u00e9\u2019s"
+@pytest.mark.parametrize("text", ["caf\u00e9\u2019s", "Stra\u00dfe", "was \u00bd", "a", "ok\x1a"])
+def test_text_is_read_in_common_encodings_however_short(tmp_path, encoding, text):
+    (tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "a.txt") == text
 
 
-def test_text_of_unknown_encoding_is_refused(tmp_path):
-    (tmp_path / "a.txt").write_bytes("hello".encode("utf-16-le"))
+def test_an_empty_file_is_empty_text(tmp_path, caplog):
+    (tmp_path / "a.txt").touch()
+    assert read_text(tmp_path / "a.txt") == "" and not caplog.records
+
+
+@pytest.mark.parametrize("data", ["hello".encode("utf-16-le"), b"a\x81b"])
+def test_text_of_unknown_encoding_is_refused(tmp_path, data):
+    (tmp_path / "a.txt").write_bytes(data)
     with pytest.raises(Unusable, match="save it as UTF-8"):
         read_text(tmp_path / "a.txt")
+
+
+def test_a_listing_reports_a_line_with_no_audio_and_leaves_out_further_columns(tmp_path):
+    files = {"a.wav": "", "b.ogg": "", "all.trans.txt": "a\tone two\tAnn\nb three\t1.5\nc four\n"}
+    assert [(e.name, e.transcript, e.fault) for e in corpus(tmp_path, files).entries()] == [
+        ("a.wav", "one two", ""),
+        ("b.ogg", "three", ""),
+        ("all.trans.txt", "", "found no audio for c"),
+    ]
 
 
 def test_transcripts_are_found_beside_recordings_and_in_librispeech_listings(tmp_path):
@@ -112,6 +128,24 @@ def test_audio_comes_out_mono_at_the_rate_asked_for(tmp_path, name, rate, subtyp
     assert duration(tmp_path / name) == 1
     got = read_audio(tmp_path / name, 16000)
     np.testing.assert_allclose(got[100:-100], tone(16000)[100:-100] / 2, atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("a.mp3", "MP3"), ("a.ogg", "OGG"), ("a.aif", "AIFF"), ("a.sph", "NIST"), ("a.au", "AU")],
+)
+def test_other_formats_are_found_and_read(tmp_path, name, kind):
+    tone = np.sin(2 * np.pi * 440 * np.arange(16000) / 16000) / 2
+    soundfile.write(tmp_path / name, tone, 16000, format=kind)
+    [path] = Corpus(tmp_path).recordings
+    assert duration(path) == 1
+    np.testing.assert_allclose(read_audio(path, 16000)[2000:-2000], tone[2000:-2000], atol=0.05)
+
+
+def test_audio_with_no_header_is_refused(tmp_path):
+    (tmp_path / "a.raw").write_bytes(bytes(100))
+    with pytest.raises(Unusable, match="no header"):
+        duration(tmp_path / "a.raw")
 
 
 @pytest.mark.parametrize(
