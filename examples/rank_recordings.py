@@ -176,10 +176,10 @@ def rank(
     usable = []
     for entry in entries:
         try:
+            if entry.path and (seconds := duration(entry.path)) > max_seconds:
+                raise Unusable(f"{seconds:.0f} s is over --max-seconds {max_seconds:g}")
             if entry.fault:
                 raise Unusable(entry.fault)
-            if (seconds := duration(entry.path)) > max_seconds:
-                raise Unusable(f"{seconds:.0f} s is over --max-seconds {max_seconds:g}")
             usable.append((seconds, entry))
         except Unusable as reason:
             skip(entry, reason)

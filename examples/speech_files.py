@@ -70,7 +70,7 @@ class Corpus:
             try:
                 entries.append(Entry(name, path, self.transcript(path)))
             except Unusable as reason:
-                entries.append(Entry(name, fault=str(reason)))
+                entries.append(Entry(name, path, fault=str(reason)))
         for path in itertools.chain.from_iterable(self._listings.values()):
             name = str(path.relative_to(self.folder))
             try:

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -67,8 +68,9 @@ def _entry(place: str, row: tuple[object, object] | str, folders: list[Path]) ->
     name = name.strip()
     if not isinstance(text, str):
         return Entry(place, fault=f"the transcript of {name} is not text")
-    # The second spelling is for a manifest that was written on Windows.
-    for path in (f / spelling for f in folders for spelling in (name, name.replace("\\", "/"))):
+    # A manifest from Windows has backslashes, and macOS writes an accent apart from its letter.
+    others = (unicodedata.normalize(form, name.replace("\\", "/")) for form in ("NFC", "NFD"))
+    for path in (folder / spelling for spelling in (name, *others) for folder in folders):
         if os.path.isfile(path):
             return Entry(name, path, " ".join(text.split()))
     return Entry(place, fault=f"found no audio at {folders[0] / name}")
@@ -118,8 +120,8 @@ def _body(
         if "".join(cells[len(header) :]).strip():
             yield number, f"it has more cells than the header; quote a text that has {delimiter!r}"
         else:
-            cells += [None] * (len(header) - len(cells))
-            yield number, (cells[places[0]], cells[places[1]] or "")
+            cells += [""] * (len(header) - len(cells))
+            yield number, (cells[places[0]], cells[places[1]])
 
 
 def _record(lines: list[str], start: int, delimiter: str, width: int) -> tuple[list[str], int]:

@@ -51,8 +51,9 @@ def test_a_quoted_cell_may_have_commas_on_each_of_its_lines(read):
     assert read('path,text\na.wav,"So, yes,\nand, no"\n') == [("a.wav", "So, yes, and, no")]
 
 
-def test_paths_may_be_absolute_from_windows_or_in_another_folder(read, tmp_path):
-    for name in str(tmp_path / "a.wav"), "clips\\c.mp3":
+def test_paths_may_be_absolute_from_another_system_or_in_another_folder(read, tmp_path):
+    (tmp_path / "\u00e9.wav").touch()
+    for name in str(tmp_path / "a.wav"), "clips\\c.mp3", "e\u0301.wav":
         assert read(f"path,text\n{name},hi") == [(name, "hi")]
     [(_, fault)] = read("path,text\na.wav,hi", folder=tmp_path / "clips")
     assert fault == f"found no audio at {tmp_path / 'clips/a.wav'}"
