@@ -101,8 +101,9 @@ class Viterbi {
  private:
   // State 2i is the blank of position i, and state 2i + 1 its label.
   static double value(const Group* row, uint64_t state) {
-    const Group& group = row[state / 2 / kLanes];
-    return (state % 2 ? group.label : group.blank)[state / 2 % kLanes];
+    const uint64_t position = state / 2;
+    return reinterpret_cast<const double*>(
+        row + position / kLanes)[state % 2 * kLanes + position % kLanes];
   }
 
   // The groups that hold positions [first, last], as far as those exist.
