@@ -8,7 +8,7 @@
 #include <string>
 
 #include "derivatives.h"
-#include "levels.h"
+#include "filter.h"
 
 namespace batchrules {
 namespace {
@@ -56,37 +56,18 @@ struct Gate final : c10::OperatorKernel {
   Test admits;
 };
 
-// When a call is worth a Python rule's fixed cost. batchrules/_core/plumbing.py describes it.
-struct Condition {
-  uint64_t any_of;  // a bit for each argument
-  int64_t min_elements;
-  bool vmapped;
+// As a Gate, before a Python rule. It may also answer a small call itself.
+struct FilterKernel final : c10::OperatorKernel {
+  FilterKernel(SafeKernelFunction link, SafeKernelFunction past, const Condition& condition)
+      : link(std::move(link)), past(std::move(past)), condition(condition) {}
 
-  bool holds(c10::ArrayRef<c10::IValue> args) const {
-    const auto is_vmap = [](const auto& layer) {
-      return layer.key() == at::functorch::TransformType::Vmap;
-    };
-    if (vmapped && std::ranges::none_of(at::functorch::getDynamicLayerStack(), is_vmap)) {
-      return false;
-    }
-    bool chosen = !any_of, large = !min_elements;
-    for (size_t i = 0; i < args.size(); ++i) {
-      chosen = chosen || (any_of >> i & 1 && is_set(args[i]));
-      large = large || is_large(args[i]);
-    }
-    return chosen && large;
+  void operator()(const OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+    if (!condition.holds({op, *stack})) return past.callBoxed(op, keys, stack);
+    if (!condition.ran_as_loop(op, *stack)) link.callBoxed(op, keys, stack);
   }
 
-  static bool is_set(const c10::IValue& arg) {
-    if (arg.isTensor()) return arg.toTensor().defined() && is_batched(arg.toTensor());
-    return arg.isDouble() ? arg.toDouble() != 0 : arg.isBool() ? arg.toBool() : !arg.isNone();
-  }
-
-  bool is_large(const c10::IValue& arg) const {
-    if (!arg.isTensor() || !arg.toTensor().defined()) return false;
-    const auto count = arg.toTensor().sym_numel().maybe_as_int();
-    return !count || *count >= min_elements;
-  }
+  SafeKernelFunction link, past;
+  Condition condition;
 };
 
 // Overriding is the point, so the dispatcher's warning about it is dropped.
@@ -205,11 +186,10 @@ C10_EXPORT const char* batchrules_install_derivative_gate(void* opened, int64_t 
   });
 }
 
-C10_EXPORT const char* batchrules_install_filter(void* opened, uint64_t any_of,
-                                                 int64_t min_elements, bool vmapped) {
-  const Condition condition{any_of, min_elements, vmapped};
-  return install_gate(opened, [=](const OperatorHandle& op, const Stack& stack) {
-    return condition.holds(torch::jit::last(stack, op.schema().arguments().size()));
+C10_EXPORT const char* batchrules_install_filter(void* opened, const Filter* filter) {
+  Slot& slot = *static_cast<Slot*>(opened);
+  return message_of([&] {
+    slot.install(std::make_unique<FilterKernel>(slot.current(), slot.before, Condition(*filter)));
   });
 }
 

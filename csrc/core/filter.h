@@ -1,0 +1,75 @@
+// Spares a call the fixed cost of a Python rule, which is tens of microseconds or more.
+// `only_if` and `looped_if_small` in batchrules/_core/plumbing.py describe the choices.
+#pragma once
+
+#include <algorithm>
+#include <string_view>
+
+#include "levels.h"
+#include "registry.h"
+
+namespace batchrules {
+
+// A call of an op that is about to meet a Python rule.
+struct OpCall {
+  OpCall(const c10::OperatorHandle& op, const Stack& stack)
+      : op(op), args(torch::jit::last(stack, op.schema().arguments().size())) {}
+
+  // None if the op has no such argument.
+  const c10::IValue& operator[](std::string_view name) const;
+
+  // Whether `test` holds for a tensor among the arguments, or in a list among them.
+  bool any_tensor(c10::function_ref<bool(const Tensor&)> test) const;
+
+  // The number of examples, counting those of every vmap. Empty if it is symbolic.
+  static std::optional<int64_t> examples();
+
+  // Whether every active transform is a vmap. In a batch rule, those inside it do not count.
+  static bool has_only_vmaps();
+
+  // Whether plain autograd records the call, and whether an argument has a plain tangent.
+  bool is_recorded() const;
+  bool has_tangent() const;
+
+  // Whether it draws random numbers.
+  bool draws() const;
+
+  const c10::OperatorHandle& op;
+  const c10::ArrayRef<c10::IValue> args;
+};
+
+using CallTest = bool (*)(const OpCall&);
+
+// Throws if there is none of that name. In rules/call_tests.cpp.
+CallTest find_call_test(std::string_view name);
+
+// Mirrored in batchrules/_core/native.py.
+struct Filter {
+  uint64_t any_of;  // a bit for each argument
+  int64_t min_elements;
+  bool vmapped;
+  bool skips_plain_calls;  // for an intercept: those that no transform would change
+  bool loops;
+  bool before_transforms;
+  const char *stock_fails, *loop_fails;  // names of tests, or empty
+};
+
+// A Filter, ready to judge calls.
+class Condition {
+ public:
+  explicit Condition(const Filter& filter);
+
+  // If not, the call goes to the rest of the chain.
+  bool holds(const OpCall& call) const;
+
+  // Answers a small call by a loop, as a Handler would. In small_calls.cpp.
+  bool ran_as_loop(const c10::OperatorHandle& op, Stack& stack) const;
+
+ private:
+  const uint64_t any_of_;
+  const int64_t min_elements_;
+  const bool vmapped_, skips_plain_calls_, loops_, before_transforms_;
+  const CallTest stock_fails_, loop_fails_;
+};
+
+}  // namespace batchrules

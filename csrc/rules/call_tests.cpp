@@ -1,0 +1,205 @@
+// The tests that the tables of batchrules/fallbacks name in `only_if(stock_fails=...)` and
+// `looped_if_small(unless=...)`. Each is true of a call that needs the Python rule. When in doubt it
+// is true, which costs only time.
+#include <ATen/core/Reduction.h>
+
+#include <map>
+
+#include "core/filter.h"
+#include "core/tensor_memory.h"
+
+namespace batchrules {
+namespace {
+
+using c10::IValue;
+
+bool is_given(const IValue& arg) { return arg.isTensor() && arg.toTensor().defined(); }
+
+bool is_true(const IValue& arg) { return arg.isBool() && arg.toBool(); }
+
+// Whether it lacks plain sizes and strides.
+bool is_irregular(const Tensor& x) {
+  return x.is_nested() || x.layout() != at::kStrided ||
+         x.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
+}
+
+// For a batch rule: the dim that the innermost vmap runs over.
+std::optional<int64_t> bdim(const IValue& arg) {
+  const int64_t level = detail::innermost_layer()->layerId();
+  return std::get<1>(at::functorch::unwrapTensorAtLevel(arg.toTensor(), level));
+}
+
+// Unless one vmap is the only transform left, and the tensors are dense and of known sizes.
+bool beyond_one_vmap(const OpCall& call) {
+  return detail::layers().size() != 1 || !OpCall::has_only_vmaps() ||
+         call.any_tensor(is_irregular);
+}
+
+bool differentiated(const OpCall& call) { return call.is_recorded() || call.has_tangent(); }
+
+// Calls `test` on the integers of each example, in order. False if they cannot be read.
+bool each_example(const IValue& arg, c10::function_ref<bool(at::IntArrayRef)> test) {
+  const Tensor& example = arg.toTensor();
+  Tensor all = example;
+  int64_t levels = 0;
+  const c10::impl::ExcludeDispatchKeyGuard plainly(c10::DispatchKeySet(
+      {c10::DispatchKey::FuncTorchDynamicLayerFrontMode, c10::DispatchKey::FuncTorchVmapMode,
+       c10::DispatchKey::FuncTorchDynamicLayerBackMode}));
+  for (; const auto* batched = at::functorch::maybeGetBatchedImpl(all); ++levels) {
+    if (batched->bdim() != 0) {
+      if (levels || !is_readable(batched->value())) return false;
+      all = batched->value().movedim(batched->bdim(), 0);
+    } else {
+      all = Tensor(batched->value());
+    }
+  }
+  if (!is_readable(all) || (all.dtype() != at::kLong && all.dtype() != at::kInt)) return false;
+  if (all.dtype() != at::kLong) all = all.to(at::kLong);
+  all = all.contiguous();
+  const int64_t length = example.numel();
+  if (length == 0) return test({});
+  for (int64_t start = 0; start < all.numel(); start += length) {
+    if (!test({all.const_data_ptr<int64_t>() + start, size_t(length)})) return false;
+  }
+  return true;
+}
+
+bool all_below(const IValue& indices, int64_t limit) {
+  return each_example(indices, [&](at::IntArrayRef own) {
+    return std::ranges::all_of(own, [&](int64_t i) { return i >= 0 && i < limit; });
+  });
+}
+
+// The rule checks every example's index before it writes anything.
+bool bad_index(const OpCall& call) {
+  const Tensor& self = call["self"].toTensor();
+  if (!call["dim"].isInt()) return !all_below(call["index"], self.numel());
+  const int64_t dim = call["dim"].toInt();
+  return dim < -self.dim() || dim >= self.dim() || !all_below(call["index"], self.size(dim));
+}
+
+// Torch's kernels trust the offsets, and count frequencies wrongly.
+bool bad_bags(const OpCall& call) {
+  if (is_true(call["scale_grad_by_freq"]) || is_true(call["sparse"])) return true;
+  if (!is_given(call["offsets"])) return false;
+  const int64_t length = call["indices"].toTensor().numel();
+  const bool ends = is_true(call["include_last_offset"]);
+  return !each_example(call["offsets"], [&](at::IntArrayRef own) {
+    return own.size() > size_t(ends) && own[0] == 0 && std::ranges::is_sorted(own) &&
+           (ends ? own.back() == length : own.back() <= length);
+  });
+}
+
+// Torch's kernel trusts the ends of the groups, and leaves what lies past the last unwritten.
+bool bad_groups(const OpCall& call) {
+  if (!is_given(call["offs"])) return false;
+  const Tensor &a = call["self"].toTensor(), &b = call["mat2"].toTensor();
+  if (a.dim() < 2 || b.dim() < 2) return true;
+  const int64_t length = a.dim() == 3 ? b.size(-1) : a.size(b.dim() == 3 ? 0 : 1);
+  return !each_example(call["offs"], [&](at::IntArrayRef own) {
+    return !own.empty() && own[0] >= 0 && std::ranges::is_sorted(own) && own.back() == length;
+  });
+}
+
+bool embedding(const OpCall& call) {
+  const Tensor& table = call["weight"].toTensor();
+  return beyond_one_vmap(call) || table.dim() != 2 || !bdim(call["weight"]) ||
+         differentiated(call) || !all_below(call["indices"], table.size(0));
+}
+
+bool one_hot(const OpCall& call) {
+  const Tensor& labels = call["self"].toTensor();
+  if (!is_batched(labels)) return false;
+  return beyond_one_vmap(call) || !call["num_classes"].isInt() || !labels.is_contiguous() ||
+         labels.dtype() != at::kLong || !all_below(labels, call["num_classes"].toInt());
+}
+
+// With no mask and a rank other than 4, stock takes its math kernel, on every device. That adds the
+// mask in place, and its tangent has no derivative in a row that is masked throughout.
+bool attention(const OpCall& call) {
+  if (call["query"].toTensor().dim() == 4) return true;
+  const IValue& mask = call["attn_mask"];
+  return is_given(mask) && (beyond_one_vmap(call) || is_batched(mask.toTensor()));
+}
+
+bool smoothing(const OpCall& call) {
+  if (call["label_smoothing"].toDouble() == 0) return false;
+  if (is_given(call["weight"]) && call["reduction"].toInt() == at::Reduction::Mean) return true;
+  const Unwrapped labels(call["target"].toTensor());
+  return labels.plain->key_set().has(c10::DispatchKey::Functionalize) ||
+         labels.levels & ~Unwrapped(call["self"].toTensor()).levels;
+}
+
+bool may_be_channels_last(const OpCall& call) {
+  const Tensor& x = call["self"].toTensor();
+  return is_irregular(x) || (x.dim() > 2 && x.stride(1) <= x.stride(-1));
+}
+
+bool product_under_grad(const OpCall& call) {
+  const auto is_grad = [](const auto& x) { return x.key() == at::functorch::TransformType::Grad; };
+  return call["reduce"].toStringRef() == "prod" && detail::layers().size() > 1 &&
+         std::ranges::any_of(detail::layers(), is_grad);
+}
+
+// Stock's rules for norms are right up to a first derivative, in one dtype of full precision.
+bool unusual_norm(const OpCall& call) {
+  const Tensor& x = call["input"].toTensor();
+  const bool second_order = call.op.schema().name().ends_with("backward") && call.is_recorded();
+  return beyond_one_vmap(call) || second_order || call.has_tangent() || !x.is_cpu() ||
+         x.numel() == 0 || x.element_size() < 4 ||
+         call.any_tensor([&](const Tensor& other) { return other.dtype() != x.dtype(); });
+}
+
+bool unlike_batch_dims(const OpCall& call) {
+  return beyond_one_vmap(call) || (bdim(call.args[0]) && bdim(call.args[1]) &&
+                                   bdim(call.args[0]) != bdim(call.args[1]));
+}
+
+bool unlike_ranks(const OpCall& call) {
+  return call.args[0].toTensor().dim() != call.args[1].toTensor().dim();
+}
+
+bool shared_distances(const OpCall& call) { return beyond_one_vmap(call) || !bdim(call["cdist"]); }
+
+bool partly_unpacked(const OpCall& call) {
+  return !call["unpack_data"].toBool() || !call["unpack_pivots"].toBool();
+}
+
+bool stack_of_factors(const OpCall& call) {
+  return beyond_one_vmap(call) || call["LU"].toTensor().dim() != 2 ||
+         call["B"].toTensor().dim() != 2 || OpCall::examples() == 1 ||
+         bdim(call["LU"]) != bdim(call["pivots"]);
+}
+
+bool batch_of_one(const OpCall& call) { return beyond_one_vmap(call) || OpCall::examples() == 1; }
+
+bool always(const OpCall&) { return true; }
+
+}  // namespace
+
+CallTest find_call_test(std::string_view name) {
+  static const std::map<std::string_view, CallTest> tests{
+      {"always", always},
+      {"attention", attention},
+      {"bad_bags", bad_bags},
+      {"bad_groups", bad_groups},
+      {"bad_index", bad_index},
+      {"batch_of_one", batch_of_one},
+      {"embedding", embedding},
+      {"may_be_channels_last", may_be_channels_last},
+      {"one_hot", one_hot},
+      {"partly_unpacked", partly_unpacked},
+      {"product_under_grad", product_under_grad},
+      {"shared_distances", shared_distances},
+      {"smoothing", smoothing},
+      {"stack_of_factors", stack_of_factors},
+      {"unlike_batch_dims", unlike_batch_dims},
+      {"unlike_ranks", unlike_ranks},
+      {"unusual_norm", unusual_norm},
+  };
+  const auto found = tests.find(name);
+  TORCH_CHECK(found != tests.end(), "csrc/rules/call_tests.cpp has no test named ", name);
+  return found->second;
+}
+
+}  // namespace batchrules
