@@ -3,7 +3,7 @@ import torch
 from hypothesis import settings
 
 import batchrules
-from batchrules._core import native
+from batchrules._core import registry
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
@@ -44,13 +44,7 @@ def no_fallback():
 
 
 @pytest.fixture
-def at_any_size(monkeypatch):
+def at_any_size():
     """Lets small calls reach the rules that leave them to stock."""
-    install = native.Slot.install_filter
-    with batchrules.disabled():
-        monkeypatch.setattr(
-            native.Slot, "install_filter", lambda slot, any_of, _, on: install(slot, any_of, 0, on)
-        )
-    yield
-    with batchrules.disabled():
-        monkeypatch.undo()
+    with registry.at_any_size():
+        yield

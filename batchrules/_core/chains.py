@@ -105,6 +105,7 @@ def python_links(
         run = plumbing.declining_own_calls(rule.fn)
         stages = [Stage.INTERCEPT, Stage.FORWARD_MODE][: 1 + isinstance(rule, also_linearized)]
     else:
-        run = functools.partial(plumbing.run_batched, op, rule)
+        packs = schemas.is_looped(name) and not schemas.aliases_an_argument(op)
+        run = functools.partial(plumbing.run_packed if packs else plumbing.run_batched, op, rule)
         stages = [Stage.DECOMPOSE if isinstance(rule, decompose) else Stage.BATCH]
     return [Link(name, x, family, file, dict.fromkeys(_keys(name, x), run)) for x in stages]

@@ -237,6 +237,29 @@ def run_batched(
     return _wrap(result, level)
 
 
+def run_packed(
+    op: OpOverload, rule: Callable[..., Any] | decompose, /, *args: Any, **kwargs: Any
+) -> Any:
+    """As `run_batched`, in place of stock's loop, which gives each example unbroken memory.
+
+    A rule's result may have the batch dim between an example's dims, where `view` refuses it.
+    """
+    result = run_batched(op, rule, *args, **kwargs)
+    return tuple(map(_packed, result)) if isinstance(result, tuple | list) else _packed(result)
+
+
+def _packed(x: Any) -> Any:
+    """A copy with the same order of dims, if there are gaps between a batched tensor's elements."""
+    if not (isinstance(x, Tensor) and _functorch.is_batchedtensor(x)) or x.is_contiguous():
+        return x
+    strides = x.stride()
+    if sum((size - 1) * step for size, step in zip(x.shape, strides, strict=True)) < x.numel():
+        return x
+    order = sorted(range(x.dim()), key=lambda dim: -strides[dim])
+    packed = x.permute(order).clone(memory_format=torch.contiguous_format)
+    return packed.movedim(tuple(range(x.dim())), tuple(order))
+
+
 def run_batched_early(
     op: OpOverload, rule: Callable[..., Any], level: int, /, *args: Any, **kwargs: Any
 ) -> Any:

@@ -51,7 +51,7 @@ class _Installed:
                 plumbing.install(self._libraries[op.namespace], op, key, kernel)
             if gate and (when := link.condition):
                 any_of = [schemas.argument_position(op, name) for name in when.any_of]
-                gate.install_filter(any_of, when.min_elements, when.vmapped)
+                gate.install_filter(any_of, 0 if _any_size else when.min_elements, when.vmapped)
             elif gate and link.taken:
                 gate.install_derivative_gate(link.taken)
             elif gate:
@@ -86,6 +86,7 @@ def _is_permanent(link: Link) -> bool:
 lazy_load_decompositions()
 
 _lock = threading.RLock()
+_any_size = False
 _links = native_links()  # among those of one op and stage, the first is met first
 _permanent = _Installed(filter(_is_permanent, _links))
 _switched: _Installed | None = None
@@ -125,6 +126,19 @@ def disabled() -> Iterator[None]:
     finally:
         with _lock:
             _switch(*_suspended.pop())
+
+
+@contextlib.contextmanager
+def at_any_size() -> Iterator[None]:
+    """For tests: in this block, small calls reach the rules that would leave them to stock."""
+    global _any_size
+    with _lock, disabled():
+        before, _any_size = _any_size, True
+    try:
+        yield
+    finally:
+        with _lock, disabled():
+            _any_size = before
 
 
 def rules() -> list[Rule]:

@@ -32,6 +32,12 @@ def is_composite(name: str) -> bool:
     return has_kernel(name, _COMPOSITE) and not has_kernel(name, "CPU")
 
 
+def is_looped(name: str) -> bool:
+    """Whether vmap has no rule for it. Ask with our rules off."""
+    keys = "FuncTorchBatched", "FuncTorchBatchedDecomposition"
+    return not any(has_kernel(name, key) for key in keys)
+
+
 def argument_types(op: OpOverload) -> list[str]:
     """Such as "Tensor", "Optional[Tensor]" or "List[int]"."""
     return [str(argument.type) for argument in op._schema.arguments]

@@ -5,7 +5,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch.func import vmap
 
 from batchrules._core import autograd, registry, watch
 from batchrules._core.plumbing import Taken
-from batchrules.testing import _layouts
+from batchrules.testing import _layouts, _views
 from batchrules.testing._example import ROWS, Example
 from batchrules.testing._layouts import Layout, Level
 from batchrules.testing._outcomes import FAILURES, OUTCOMES, Result
@@ -34,6 +34,7 @@ class Trial:
     problem: Problem
     layout: Layout
     expected: Sequence[Tensor]
+    _merges: _views.Merges | None = field(default=None, init=False)  # once vmap's values are right
 
     def run(self) -> Result:
         result = self._compare()
@@ -70,6 +71,24 @@ class Trial:
             return Result("fallback", f"a larger batch dispatched more of {grown}"), ops
         return result, ops
 
+    def check_views(self) -> Result:
+        """After `run`, whether each `view` of the loop's results works on vmap's. Rules must be off.
+
+        Torch's own rules mostly leave a batch dim where it lay in memory, between an example's
+        dims. So if one is not first, only the views that stock's vmap allows are required.
+        """
+        if self._merges is None:
+            return Result("n/a")
+        lost = _views.merges(self.problem.reference((0,) * len(self.problem.rows))) - self._merges
+        if lost and self._has_strided_example():
+            try:
+                stock = self._mapped()(*self._arguments(self.layout))
+                lost &= _views.merges(stock, len(self.layout))
+                lost &= _views.merges(self.problem.build()(*self._first_example()))
+            except Exception:
+                return Result("n/a")
+        return Result("wrong", _views.describe(lost)) if lost else Result("ok")
+
     def _compare(self) -> Result:
         looped: list[str] = []
         arguments = self._arguments(self.layout)
@@ -83,8 +102,11 @@ class Trial:
             return Result("error", f"{type(error).__name__}: {error}", error)
         if versions != [autograd.version(tensor) for tensor in arguments]:
             return Result("wrong", "vmap wrote to an argument that the loop leaves alone")
-        if difference := _difference(actual, self.expected):
-            return Result("wrong", difference)
+        if detail := difference(actual, self.expected):
+            return Result("wrong", detail)
+        self._merges = _views.merges(actual, len(self.layout))
+        if not all(level.size for level in self.layout):
+            self._merges = None
         if looped:
             return Result("fallback", f"vmap looped over {', '.join(sorted(set(looped)))}")
         return Result("ok")
@@ -106,6 +128,16 @@ class Trial:
     def _arguments(self, layout: Layout) -> list[Tensor]:
         return [_layouts.argument(rows, i, layout) for i, rows in enumerate(self.problem.rows)]
 
+    def _has_strided_example(self) -> bool:
+        return any(dim for level in self.layout for dim in level.in_dims)
+
+    def _first_example(self) -> list[Tensor]:
+        example = self._arguments(self.layout)
+        for _, dims in self.layout:
+            pairs = zip(example, dims, strict=True)
+            example = [tensor if dim is None else tensor.select(dim, 0) for tensor, dim in pairs]
+        return example
+
     def _mapped(self) -> Function:
         fn = self.problem.build()
         for level in reversed(self.layout):
@@ -123,16 +155,13 @@ class Trial:
 
         If the batch dim is not first, an example is not contiguous, and `view`, say, refuses it.
         """
-        if not any(dim for level in self.layout for dim in level.in_dims):
+        if not self._has_strided_example():
             return False
-        example = self._arguments(self.layout)
-        for _, dims in self.layout:
-            pairs = zip(example, dims, strict=True)
-            example = [tensor if dim is None else tensor.select(dim, 0) for tensor, dim in pairs]
+        example = self._first_example()
         with registry.disabled():
             expected = self.problem.reference((0,) * len(example))
             try:
-                return bool(_difference(self.problem.build()(*example), expected))
+                return bool(difference(self.problem.build()(*example), expected))
             except Exception:
                 return True
 
@@ -168,7 +197,8 @@ def pose(example: Example, transform: str) -> Problem | None:
     return problem if problem.rows else None
 
 
-def _difference(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> str:
+def difference(actual: Sequence[Tensor], expected: Sequence[Tensor], slack: float = 0.0) -> str:
+    """Empty if there is none. `slack` is the least tolerance for floating-point results."""
     if len(actual) != len(expected):
         return f"vmap gave {len(actual)} results and the loop {len(expected)}"
     for i, (got, want) in enumerate(zip(actual, expected, strict=True)):
@@ -178,6 +208,7 @@ def _difference(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> str:
                 f"but the loop's is {want.dtype} {tuple(want.shape)}"
             )
         tolerance = _TOLERANCES.get(want.dtype.to_real(), 0.0)
+        tolerance = tolerance and max(tolerance, slack)
         got, want = _comparable(got), _comparable(want)
         if got.equal(want):
             continue
@@ -200,7 +231,7 @@ def _comparable(tensor: Tensor) -> Tensor:
     return tensor.to(torch.complex128) if tensor.is_complex() else tensor
 
 
-def assert_vmap_matches_loop(fn: Callable[..., Any], *args: Any) -> None:
+def assert_vmap_matches_loop(fn: Callable[..., Any], *args: Any, views: bool = False) -> None:
     """Check that vmap over `fn` equals a loop over stock torch, and that no op falls back.
 
     The checks cover `vmap`, `vmap(vjp)`, `jacrev` and `vmap(jvp)`, each with every mix of batched
@@ -211,6 +242,7 @@ def assert_vmap_matches_loop(fn: Callable[..., Any], *args: Any) -> None:
         fn: Takes one example, and returns a tensor or a pytree of tensors.
         *args: One example, with no batch dim. Each `(*)` tensor in them is made into a `(B, *)`
             batch, whose rows differ as far as `fn` accepts.
+        views: Also check that a `.view` that works on the loop's results works under vmap.
     """
     __tracebackhide__ = True
     with registry.disabled(), warnings.catch_warnings():
@@ -227,6 +259,10 @@ def assert_vmap_matches_loop(fn: Callable[..., Any], *args: Any) -> None:
     if not trials:
         raise ValueError("assert_vmap_matches_loop: the results of fn cannot be stacked")
     results = [(transform, trial, trial.run()) for transform, trial in trials]
+    if views:
+        with registry.disabled(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            results += [(transform, trial, trial.check_views()) for transform, trial in trials]
     failures = [each for each in results if each[2].outcome in FAILURES]
     if failures:
         transform, trial, result = max(failures, key=lambda each: OUTCOMES.index(each[2].outcome))
@@ -236,5 +272,5 @@ def assert_vmap_matches_loop(fn: Callable[..., Any], *args: Any) -> None:
         raise AssertionError(
             f"{transform}: {result.detail}\n"
             f"with {_layouts.describe(trial.layout)} over {', '.join(names)}\n"
-            f"({len(failures)} of {len(trials)} checks failed)"
+            f"({len(failures)} of {len(results)} checks failed)"
         ) from result.error

@@ -17,7 +17,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves
 
 from batchrules._core import registry
-from batchrules._core.chains import Stage
+from batchrules._core.chains import Link, Stage
 from batchrules.testing import _derivatives, _layouts
 from batchrules.testing._compare import Trial, plan, pose
 from batchrules.testing._example import Example
@@ -49,8 +49,8 @@ class _Case:
     def in_layouts(self, layouts: list[_layouts.Layout]) -> list[Self]:
         return [replace(self, trial=trial) for trial in plan(self.trial.problem, layouts)]
 
-    def finding(self, result: Result) -> Finding:
-        where = f"{self.label}, {_layouts.describe(self.trial.layout)}"
+    def finding(self, result: Result, note: str = "") -> Finding:
+        where = f"{self.label}, {_layouts.describe(self.trial.layout)}{note}"
         return _finding(self.transform, result, where)
 
 
@@ -80,30 +80,53 @@ def check(name: str, transforms: Sequence[str]) -> list[Finding]:
         empty = [
             each for case in cases for each in case.in_layouts(_layouts.empty(case.trial.problem))
         ]
-    ours = _batched_by_us()
-    reaching = []
-    for case in cases:
-        result, ops = case.trial.run_and_grow()
-        findings.append(case.finding(result))
-        if ours.intersection(ops):
-            reaching.append(case)
+    reaching = _run(cases, findings)
     findings += [case.finding(case.trial.run()) for case in empty]
     if reaching:
         with registry.disabled():
             reached = [t for t in transforms if any(case.transform == t for case in reaching)]
             complex_cases = _cases(_complex_examples(entry), reached)
             cases = [*complex_cases, *_harder(reaching), *_harder(complex_cases, repeats=1)]
-        findings += [case.finding(case.trial.run_and_grow()[0]) for case in cases]
+        _run(cases, findings)
     return _distinct(findings)
+
+
+def _run(cases: list[_Case], findings: list[Finding]) -> list[_Case]:
+    """Adds to `findings`, and returns the cases that reach our rules.
+
+    Some rules leave small calls to stock. A case that meets one runs again, and the rule takes it.
+    """
+    reaching, sized = [], []
+    for case in cases:
+        result, ops = case.trial.run_and_grow()
+        findings.append(case.finding(result))
+        if _batched_by_us().intersection(ops):
+            reaching.append(case)
+        if _batched_if_large().intersection(ops):
+            sized.append(replace(case, trial=replace(case.trial)))
+    if sized:
+        with registry.at_any_size():
+            findings += [x.finding(x.trial.run_and_grow()[0], ", at any size") for x in sized]
+    with registry.disabled():
+        findings += [x.finding(x.trial.check_views(), ", views") for x in (*cases, *sized)]
+    return reaching
+
+
+def _links() -> Iterator[Link]:
+    return (link for op in {rule.op for rule in registry.rules()} for link in registry.chain(op))
+
+
+@functools.cache
+def _batched_if_large() -> set[str]:
+    return {link.op for link in _links() if link.condition and link.condition.min_elements}
 
 
 @functools.cache
 def _batched_by_us() -> set[str]:
     """The ops with a rule of ours that depends on which arguments are batched."""
-    links = (link for op in {rule.op for rule in registry.rules()} for link in registry.chain(op))
     return {
         link.op
-        for link in links
+        for link in _links()
         if link.stage != Stage.DERIVATIVE and link.family not in ("empty_batch", "counters")
     }
 

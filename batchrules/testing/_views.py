@@ -1,0 +1,30 @@
+"""Compares layouts by what they allow: the pairs of dims that `view` can merge."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+Merges = set[tuple[int, int, int]]  # a result's number, and an outer and an inner dim of it
+
+
+def merges(results: Sequence[Tensor], batch_dims: int = 0) -> Merges:
+    """Of one example. Dims that are not neighbours count too, as in `x.t().view(-1)`."""
+    found = set()
+    for number, result in enumerate(results):
+        if result.layout != torch.strided or not result.numel():
+            continue
+        sizes, strides = result.shape[batch_dims:], result.stride()[batch_dims:]
+        dims = [dim for dim, size in enumerate(sizes) if size > 1]
+        for outer, inner in itertools.permutations(dims, 2):
+            # Expanded dims merge in any order, but a copy can keep only one.
+            in_order = strides[inner] or (outer, inner) in itertools.pairwise(dims)
+            if in_order and strides[outer] == sizes[inner] * strides[inner]:
+                found.add((number, outer, inner))
+    return found
+
+
+def describe(lost: Merges) -> str:
+    number, outer, inner = min(lost)
+    return f"view can merge dims {outer} and {inner} of result {number} in the loop, not under vmap"
