@@ -7,13 +7,20 @@ to the next, and at last to torch's own kernel.
 import enum
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from torch._ops import OpOverload
 
 from batchrules._core import native, plumbing, schemas
-from batchrules._core.plumbing import Entry, decompose, differentiate_as, intercept, only_if
+from batchrules._core.plumbing import (
+    Entry,
+    decompose,
+    differentiate_as,
+    intercept,
+    looped_if_small,
+    only_if,
+)
 
 # The dispatch keys at which links sit.
 BEFORE_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
@@ -60,7 +67,7 @@ class Link:
     # At each dispatch key, a Python function of the op's arguments, or the number of a C++ link.
     kernels: Mapping[str, Callable[..., Any] | int]
     taken: int = 0  # in the derivative stage, the `Taken` flags of the calls that it wants
-    condition: only_if | None = None
+    filter: native.Filter | None = None
 
     @property
     def language(self) -> str:
@@ -92,15 +99,18 @@ def native_links() -> list[Link]:
 
 
 def python_links(
-    op: OpOverload, rule: Entry | differentiate_as | only_if, family: str, file: str
+    op: OpOverload,
+    entry: Entry | differentiate_as | only_if | looped_if_small,
+    family: str,
+    file: str,
 ) -> list[Link]:
     """For one line of a family's table."""
     name = op.name()
-    if isinstance(rule, differentiate_as):
-        kernels = dict.fromkeys(_KEYS[Stage.DERIVATIVE], rule.fn)
-        return [Link(name, Stage.DERIVATIVE, family, file, kernels, rule.when)]
-    if isinstance(rule, only_if):
-        return [replace(x, condition=rule) for x in python_links(op, rule.rule, family, file)]
+    if isinstance(entry, differentiate_as):
+        kernels = dict.fromkeys(_KEYS[Stage.DERIVATIVE], entry.fn)
+        return [Link(name, Stage.DERIVATIVE, family, file, kernels, entry.when)]
+    when = entry if isinstance(entry, only_if) else only_if(entry)
+    rule = when.rule.rule if isinstance(when.rule, looped_if_small) else when.rule
     if isinstance(rule, intercept):
         run = plumbing.declining_own_calls(rule.fn)
         stages = [Stage.INTERCEPT, Stage.FORWARD_MODE][: 1 + isinstance(rule, also_linearized)]
@@ -108,4 +118,24 @@ def python_links(
         packs = schemas.is_looped(name) and not schemas.aliases_an_argument(op)
         run = functools.partial(plumbing.run_packed if packs else plumbing.run_batched, op, rule)
         stages = [Stage.DECOMPOSE if isinstance(rule, decompose) else Stage.BATCH]
-    return [Link(name, x, family, file, dict.fromkeys(_keys(name, x), run)) for x in stages]
+    filters = {stages[0]: _filter(op, when, stages[0] == Stage.INTERCEPT)}
+    return [
+        Link(name, x, family, file, dict.fromkeys(_keys(name, x), run), filter=filters.get(x))
+        for x in stages
+    ]
+
+
+def _filter(op: OpOverload, when: only_if, intercepts: bool) -> native.Filter:
+    asked = when.rule if isinstance(when.rule, looped_if_small) else None
+    loops = asked is not None or (not intercepts and schemas.is_looped(op.name()))
+    return native.Filter(
+        any_of=sum(1 << schemas.argument_position(op, name) for name in when.any_of),
+        min_elements=when.min_elements,
+        vmapped=when.vmapped,
+        # An op that returns a bool may steer code that does have batched tensors.
+        skips_plain_calls=intercepts and schemas.result_types(op) != ["bool"],
+        loops=loops and schemas.can_loop(op),
+        before_transforms=intercepts,
+        stock_fails=when.stock_fails.encode(),
+        loop_fails=asked.unless.encode() if asked else b"",
+    )

@@ -11,17 +11,32 @@ def _function(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *arguments)((f"batchrules_{name}", library))
 
 
+class Filter(ctypes.Structure):
+    """Which calls reach a Python rule. As in csrc/core/filter.h."""
+
+    _fields_ = (
+        ("any_of", ctypes.c_uint64),
+        ("min_elements", ctypes.c_int64),
+        ("vmapped", ctypes.c_bool),
+        ("skips_plain_calls", ctypes.c_bool),
+        ("loops", ctypes.c_bool),
+        ("before_transforms", ctypes.c_bool),
+        ("stock_fails", ctypes.c_char_p),
+        ("loop_fails", ctypes.c_char_p),
+    )
+
+
 _Text, _Pointer = ctypes.c_char_p, ctypes.c_void_p
 _links = _function("links", _Text)
 _open_slot = _function("open_slot", _Text, _Text, _Text, ctypes.POINTER(_Pointer))
 _install_link = _function("install_link", _Text, _Pointer, ctypes.c_int64)
 _install_gate = _function("install_gate", _Text, _Pointer, ctypes.c_bool)
 _install_derivative_gate = _function("install_derivative_gate", _Text, _Pointer, ctypes.c_int64)
-_install_filter = _function(
-    "install_filter", _Text, _Pointer, ctypes.c_uint64, ctypes.c_int64, ctypes.c_bool
-)
+_install_filter = _function("install_filter", _Text, _Pointer, ctypes.POINTER(Filter))
 _close_slot = _function("close_slot", None, _Pointer)
 
+# Whether no call counts as small. It returns the earlier value.
+set_any_size = _function("set_any_size", ctypes.c_bool, ctypes.c_bool)
 # How often csrc/rules/values.cpp has found that the examples agree, on this thread.
 answers_given = _function("answers_given", ctypes.c_int64)
 
@@ -56,9 +71,9 @@ class Slot:
         """As `install_gate`, for calls of which one of these derivatives is taken."""
         _check(_install_derivative_gate(self._slot, taken))
 
-    def install_filter(self, any_of: list[int], min_elements: int, vmapped: bool) -> None:
-        """Likewise for calls that meet the condition of an `only_if`, with arguments by number."""
-        _check(_install_filter(self._slot, sum(1 << i for i in any_of), min_elements, vmapped))
+    def install_filter(self, calls: Filter) -> None:
+        """Likewise for the calls that a filter lets through."""
+        _check(_install_filter(self._slot, calls))
 
     def close(self) -> None:
         _close_slot(self._slot)

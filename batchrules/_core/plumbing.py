@@ -119,15 +119,31 @@ Entry = Callable[..., Any] | decompose | intercept
 class only_if:
     """A rule for some calls. C++ takes the others past it, which spares them Python's fixed cost.
 
-    A call must meet every condition that is given.
+    A call must meet every condition that is given, except that of the last two either is enough.
+    """
+
+    rule: "Entry | looped_if_small"
+    any_of: tuple[str, ...] = ()  # one of these arguments is a batched tensor, or not 0.0 or False
+    vmapped: bool = False  # a vmap is active, even with other transforms inside it
+    min_elements: int = 0  # some tensor is this large, counted once for each example
+    stock_fails: str = ""  # the test of this name in csrc/rules/call_tests.cpp holds
+
+
+@dataclass(frozen=True)
+class looped_if_small:
+    """C++ runs a few small examples one by one, which takes less time than to start the rule.
+
+    A table's batch rule or `decompose` is so by default, if stock has no rule for the op. The rule
+    still gets a call that is traced, is not on the CPU, or raises in the loop.
     """
 
     rule: Entry
-    any_of: tuple[str, ...] = ()  # one of these arguments is a batched tensor, or not 0.0 or False
-    # Some tensor is this large in one example. The batch size has no say, since the harness takes
-    # ops that only a larger batch dispatches for a loop.
-    min_elements: int = 0
-    vmapped: bool = False  # a vmap is active, even with other transforms inside it
+    unless: str = ""  # names a test in csrc/rules/call_tests.cpp
+
+
+def never_looped(rule: Entry) -> looped_if_small:
+    """For a rule that checks or corrects what the op's own kernel does not."""
+    return looped_if_small(rule, unless="always")
 
 
 def install(

@@ -41,7 +41,7 @@ class _Installed:
 
     def _install(self, op: torch._ops.OpOverload, link: Link) -> None:
         for key, kernel in link.kernels.items():
-            gated = link.condition or link.stage in (Stage.FORWARD_MODE, Stage.DERIVATIVE)
+            gated = link.filter or link.stage in (Stage.FORWARD_MODE, Stage.DERIVATIVE)
             gate = self._slot(link.op, key) if gated else None
             if isinstance(kernel, int):
                 self._slot(link.op, key).install_link(kernel)
@@ -49,9 +49,8 @@ class _Installed:
                 if op.namespace not in self._libraries:
                     self._libraries[op.namespace] = torch.library.Library(op.namespace, "IMPL")
                 plumbing.install(self._libraries[op.namespace], op, key, kernel)
-            if gate and (when := link.condition):
-                any_of = [schemas.argument_position(op, name) for name in when.any_of]
-                gate.install_filter(any_of, 0 if _any_size else when.min_elements, when.vmapped)
+            if gate and link.filter:
+                gate.install_filter(link.filter)
             elif gate and link.taken:
                 gate.install_derivative_gate(link.taken)
             elif gate:
@@ -86,7 +85,6 @@ def _is_permanent(link: Link) -> bool:
 lazy_load_decompositions()
 
 _lock = threading.RLock()
-_any_size = False
 _links = native_links()  # among those of one op and stage, the first is met first
 _permanent = _Installed(filter(_is_permanent, _links))
 _switched: _Installed | None = None
@@ -130,15 +128,12 @@ def disabled() -> Iterator[None]:
 
 @contextlib.contextmanager
 def at_any_size() -> Iterator[None]:
-    """For tests: in this block, small calls reach the rules that would leave them to stock."""
-    global _any_size
-    with _lock, disabled():
-        before, _any_size = _any_size, True
+    """For tests: in this block, in every thread, a small call reaches the rule as a large one."""
+    before = native.set_any_size(True)
     try:
         yield
     finally:
-        with _lock, disabled():
-            _any_size = before
+        native.set_any_size(before)
 
 
 def rules() -> list[Rule]:

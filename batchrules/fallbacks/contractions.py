@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import Batched, intercept
+from batchrules._core.plumbing import Batched, intercept, only_if
 from batchrules._core.transforms import batches_and_derivative
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._composites import composites
@@ -134,7 +134,7 @@ def _plan_blocks(equation: str, shapes: Shapes) -> tuple[list[int] | None, str, 
 
 
 RULES = {
-    aten.einsum.default: intercept(einsum),
+    aten.einsum.default: only_if(intercept(einsum), any_of=("path",)),
     **composites(aten.bilinear.default),
     aten._trilinear.default: trilinear,
 }

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import Batched, decompose, intercept, only_if
+from batchrules._core.plumbing import Batched, decompose, intercept, looped_if_small, only_if
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._dims import fold, unfold
 
@@ -31,8 +31,8 @@ _MIN_TALL_KERNEL = 11
 # That copies the input for each row, which takes this many filters to repay. See
 # "conv2d, one tall filter" in benchmarks/overhead_cases.py, which has the next case too.
 _MIN_TALL_FILTERS = 16
-# If no tensor of an example has this many elements, stock's is quicker: "conv2d, small".
-_MIN_ELEMENTS = 1024
+# If no tensor has this many elements in the batch, stock's is quicker: "conv2d, small".
+_MIN_ELEMENTS = 16384
 
 _CHANNEL_BLOCK = 16  # oneDNN's grouped kernel needs a multiple of this many channels
 
@@ -202,7 +202,7 @@ def convolution_backward(
 
 
 def conv_tbc(x: Tensor, weight: Tensor, bias: Tensor, pad: int) -> Any:
-    """`x` is (time, N, in) and `weight` (kernel, in, out)."""
+    """`x` is (time, N, in) and `weight` (kernel, in, out). The op's backward adds in place."""
     if (x.dim(), weight.dim(), bias.dim()) != (3, 3, 1):
         return NotImplemented
     x, weight = (each.flatten().view_as(each) for each in (x, weight))  # for contiguous gradients
@@ -223,6 +223,6 @@ def conv_tbc_backward(
 RULES = {
     aten.convolution.default: only_if(convolution, min_elements=_MIN_ELEMENTS),
     aten.convolution_backward.default: only_if(convolution_backward, min_elements=_MIN_ELEMENTS),
-    aten.conv_tbc.default: intercept(conv_tbc),  # its own backward accumulates in place
+    aten.conv_tbc.default: looped_if_small(intercept(conv_tbc)),
     aten.conv_tbc_backward.default: decompose(conv_tbc_backward),
 }

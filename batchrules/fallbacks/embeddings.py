@@ -7,7 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import Batched, decompose, differentiate_as, intercept
+from batchrules._core.plumbing import (
+    Batched,
+    decompose,
+    differentiate_as,
+    intercept,
+    looped_if_small,
+    never_looped,
+    only_if,
+)
 from batchrules._core.transforms import batch_levels, is_constant
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require, require_range
@@ -303,18 +311,22 @@ def _differentiable_bag(op: OpOverload) -> differentiate_as:
     return differentiate_as(fn, BEYOND_GRADIENT)
 
 
-RULES = {
+_BAGS = {
     **composites(aten.embedding_bag.default, aten.embedding_bag.padding_idx),
-    aten.embedding.default: embedding,
-    aten.embedding_backward.default: intercept(embedding_backward),
-    aten.embedding_dense_backward.default: dense_backward,
-    aten.embedding_renorm_.default: renorm_,
-    aten.embedding_renorm.default: decompose(renorm),
     aten._embedding_bag.default: bag,
     aten._embedding_bag_forward_only.default: bag,
     aten._embedding_bag_backward.default: decompose(bag_backward),
     aten._embedding_bag_dense_backward.default: decompose(bag_dense_backward),
     aten._embedding_bag_per_sample_weights_backward.default: decompose(bag_weights_backward),
+}
+
+RULES = {
+    **{op: looped_if_small(rule, unless="bad_bags") for op, rule in _BAGS.items()},
+    aten.embedding.default: only_if(embedding, stock_fails="embedding"),
+    aten.embedding_backward.default: only_if(intercept(embedding_backward), any_of=("sparse",)),
+    aten.embedding_dense_backward.default: dense_backward,
+    aten.embedding_renorm_.default: never_looped(renorm_),
+    aten.embedding_renorm.default: never_looped(decompose(renorm)),
 }
 
 DERIVATIVES = {

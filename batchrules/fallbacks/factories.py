@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._core.plumbing import decompose
+from batchrules._core.plumbing import decompose, only_if
 from batchrules.fallbacks._aten import aten
 
 
@@ -30,6 +30,12 @@ _TENSOR_ENDS = "Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor"
 
 
 RULES = {
-    **{getattr(aten.linspace, ends): decompose(linspace) for ends in _TENSOR_ENDS},
-    **{getattr(aten.logspace, ends): decompose(logspace) for ends in _TENSOR_ENDS},
+    **{
+        getattr(aten.linspace, ends): only_if(decompose(linspace), any_of=("dtype",))
+        for ends in _TENSOR_ENDS
+    },
+    **{
+        getattr(aten.logspace, ends): only_if(decompose(logspace), any_of=("dtype",))
+        for ends in _TENSOR_ENDS
+    },
 }

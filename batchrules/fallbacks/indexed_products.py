@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from batchrules._core import transforms
-from batchrules._core.plumbing import Taken, differentiate_as, intercept
+from batchrules._core.plumbing import Taken, differentiate_as, intercept, only_if
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._derivatives import in_place, variation
 
@@ -111,12 +111,14 @@ def index_reduce_tangent(
     return self.scatter_reduce(dim, places, source, reduce, include_self=include_self)
 
 
-RULES = {
+_INTERCEPTS = {
     aten.scatter_reduce.two: intercept(scatter_reduce),
     aten.scatter_reduce_.two: _in_place(aten.scatter_reduce.two),
     aten.index_reduce.default: intercept(index_reduce),
     aten.index_reduce_.default: _in_place(aten.index_reduce.default),
 }
+
+RULES = {op: only_if(rule, stock_fails="product_under_grad") for op, rule in _INTERCEPTS.items()}
 
 _SCATTER = differentiate_as(scatter_reduce_tangent, Taken.FORWARD)
 _INDEX = differentiate_as(index_reduce_tangent, Taken.FORWARD)

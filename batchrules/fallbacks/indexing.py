@@ -8,7 +8,15 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import Batched, decompose, intercept, only_if
+from batchrules._core.plumbing import (
+    Batched,
+    Entry,
+    decompose,
+    intercept,
+    looped_if_small,
+    never_looped,
+    only_if,
+)
 from batchrules._core.transforms import may_need_gradient
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require_range
@@ -25,6 +33,11 @@ _MIN_SLICE_ELEMENTS = 32
 _MAX_TESTS_TO_COMPARE = 16
 # From this many elements for each index, a strided tensor is not worth flattening: "put_, strided".
 _MIN_SPARSITY = 8
+
+
+def _checked_first(rule: Entry) -> looped_if_small:
+    """A loop would write to the first examples before it met a bad index in a later one."""
+    return looped_if_small(rule, unless="bad_index")
 
 
 def _flat_places(index: Batched, size: int) -> Tensor:
@@ -119,14 +132,14 @@ def by_slices(scatter: Callable[..., Tensor]) -> Callable[..., Any]:
     return rule
 
 
-def index_add(scatter_add: Callable[..., Tensor]) -> Callable[..., Any]:
+def index_add(scatter_add: Callable[..., Tensor]) -> only_if:
     """Stock's rule is right, but given a batched index it loops, with no warning."""
     rule = by_slices(lambda *args, alpha: scatter_add(*args[:3], _scaled(args[3], alpha)))
 
     def if_index_is_batched(op: OpOverload, self: Batched, *args: Any, alpha: Any) -> Any:
         return NotImplemented if args[1].bdim is None else rule(op, self, *args, alpha=alpha)
 
-    return if_index_is_batched
+    return only_if(_checked_first(if_index_is_batched), any_of=("index",))
 
 
 def _scaled(tensor: Tensor, alpha: Any) -> Tensor:
@@ -223,7 +236,7 @@ def index_fill_by_tensor(in_place: bool) -> only_if:
         filled = self.permute(order).masked_fill(mask.permute(order), value)
         return filled.movedim(tuple(range(self.dim())), tuple(order))
 
-    return only_if(intercept(fn), any_of=("index", "value"))
+    return only_if(_checked_first(intercept(fn)), any_of=("index", "value"))
 
 
 def _can_scatter(self: Tensor, index: Tensor, value: Tensor) -> bool:
@@ -235,21 +248,21 @@ def _can_scatter(self: Tensor, index: Tensor, value: Tensor) -> bool:
 
 RULES = {
     aten.take.default: take,
-    aten.put_.default: put_,
+    aten.put_.default: _checked_first(put_),
     aten.index_add.default: index_add(Tensor.scatter_add),
     aten.index_add_.default: index_add(Tensor.scatter_add_),
-    aten.index_copy_.default: by_slices(aten.scatter_.src),
-    aten.index_fill.int_Scalar: index_fill(aten.scatter.value),
-    aten.index_fill_.int_Scalar: index_fill(aten.scatter_.value),
+    aten.index_copy_.default: _checked_first(by_slices(aten.scatter_.src)),
+    aten.index_fill.int_Scalar: _checked_first(index_fill(aten.scatter.value)),
+    aten.index_fill_.int_Scalar: _checked_first(index_fill(aten.scatter_.value)),
     aten.index_fill.int_Tensor: index_fill_by_tensor(in_place=False),
     aten.index_fill_.int_Tensor: index_fill_by_tensor(in_place=True),
     aten.index_reduce.default: by_slices(aten.scatter_reduce.two),
-    aten.index_reduce_.default: by_slices(aten.scatter_reduce_.two),
+    aten.index_reduce_.default: _checked_first(by_slices(aten.scatter_reduce_.two)),
     aten.scatter_.reduce: along_dim,
     aten.scatter_.src: along_dim,
     aten.scatter_.value: along_dim,
     aten.scatter_.value_reduce: along_dim,
-    aten.masked_scatter_.default: through_copy(torch.masked_scatter),
+    aten.masked_scatter_.default: never_looped(through_copy(torch.masked_scatter)),
     aten.isin.Scalar_Tensor: decompose(scalar_isin),
     aten.isin.Tensor_Scalar: isin,
     aten.isin.Tensor_Tensor: isin,

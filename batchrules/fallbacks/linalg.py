@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import Batched, decompose
+from batchrules._core.plumbing import Batched, decompose, never_looped, only_if
 from batchrules._core.schemas import composite_kernel
 from batchrules._core.transforms import is_constant
 from batchrules.fallbacks._aten import aten
@@ -194,14 +194,14 @@ RULES = {
     aten.linalg_lu.default: matrices,
     aten.linalg_matrix_rank.default: matrices,
     aten.linalg_matrix_rank.tol_tensor: matrix_rank,
-    aten.linalg_matrix_rank.atol_rtol_tensor: rank_by_tolerances,
+    aten.linalg_matrix_rank.atol_rtol_tensor: only_if(rank_by_tolerances, any_of=("atol", "rtol")),
     aten.ormqr.default: matrices,
     aten.tril_.default: matrices,
     aten.triu_.default: matrices,
-    aten.lu_unpack.default: lu_unpack,
-    aten.linalg_lu_solve.default: lu_solve,
-    aten.linalg_pinv.atol_rtol_tensor: pinv,
-    aten.linalg_ldl_solve.default: ldl_solve,
+    aten.lu_unpack.default: only_if(lu_unpack, stock_fails="partly_unpacked"),
+    aten.linalg_lu_solve.default: only_if(lu_solve, stock_fails="stack_of_factors"),
+    aten.linalg_pinv.atol_rtol_tensor: only_if(pinv, any_of=("atol", "rtol")),
+    aten.linalg_ldl_solve.default: never_looped(ldl_solve),
     aten.linalg_tensorsolve.default: decompose(tensorsolve),
     aten.addbmm_.default: accumulate(_summed_bmm),
     aten.addmm_.default: accumulate(torch.mm),
@@ -209,8 +209,8 @@ RULES = {
     aten.addr_.default: accumulate(torch.outer),
     aten.baddbmm_.default: accumulate(torch.bmm),
     aten.vander.default: under_vmap(vander),
-    aten._euclidean_dist.default: euclidean_dist,
-    aten._cdist_backward.default: cdist_backward,
+    aten._euclidean_dist.default: only_if(euclidean_dist, stock_fails="unlike_ranks"),
+    aten._cdist_backward.default: only_if(cdist_backward, stock_fails="shared_distances"),
     aten._pdist_forward.default: pdist,
     aten._pdist_backward.default: pdist_backward,
     **composites(

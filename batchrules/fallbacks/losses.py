@@ -244,7 +244,7 @@ RULES = {
     aten.multilabel_margin_loss_forward.default: multilabel_margin,
     aten.multilabel_margin_loss_backward.default: multilabel_margin_backward,
     aten.cross_entropy_loss.default: only_if(
-        intercept(smoothed_cross_entropy), any_of=("label_smoothing",)
+        intercept(smoothed_cross_entropy), stock_fails="smoothing"
     ),
 }
 

@@ -12,12 +12,24 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import Batched, Taken, decompose, differentiate_as, intercept
+from batchrules._core.plumbing import (
+    Batched,
+    Entry,
+    Taken,
+    decompose,
+    differentiate_as,
+    intercept,
+    only_if,
+)
 from batchrules._core.transforms import is_constant, kinds
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._composites import composites
 from batchrules.fallbacks._derivatives import SECOND_ORDER, formula, formulas, widened
 from batchrules.fallbacks._dims import fold, unfold
+
+# In a batch with fewer elements, stock's extra passes cost less than Python: "layer_norm" in
+# benchmarks/layer_cases.py.
+_MIN_ELEMENTS = 1 << 16
 
 
 def _all_shared(*args: Batched | None) -> bool:
@@ -321,19 +333,23 @@ def weight_norm_formula(v: Tensor, g: Tensor, dim: int) -> Tensor:
     return weight_norm(v, g, dim)[0]
 
 
+def _unless_small(rule: Entry) -> only_if:
+    return only_if(rule, min_elements=_MIN_ELEMENTS, stock_fails="unusual_norm")
+
+
 RULES = {
     **composites(aten._weight_norm.default, aten.norm_except_dim.default),
-    aten.native_batch_norm.default: batch_norm,
-    aten._native_batch_norm_legit.default: batch_norm,
-    aten.native_batch_norm_backward.default: batch_norm_backward,
+    aten.native_batch_norm.default: _unless_small(batch_norm),
+    aten._native_batch_norm_legit.default: _unless_small(batch_norm),
+    aten.native_batch_norm_backward.default: _unless_small(batch_norm_backward),
     aten._batch_norm_with_update.default: decompose(batch_norm_with_update),
     aten._batch_norm_no_update.default: decompose(batch_norm_no_update),
     aten._native_batch_norm_legit_no_training.default: decompose(batch_norm_no_training),
     aten._native_batch_norm_legit_functional.default: decompose(batch_norm_functional),
     aten.batch_norm_backward.default: decompose(batch_norm_backward_with_reserve),
-    aten.native_group_norm.default: group_norm,
-    aten.native_group_norm_backward.default: group_norm_backward,
-    aten.native_layer_norm_backward.default: layer_norm_backward,
+    aten.native_group_norm.default: _unless_small(group_norm),
+    aten.native_group_norm_backward.default: _unless_small(group_norm_backward),
+    aten.native_layer_norm_backward.default: _unless_small(layer_norm_backward),
     aten._weight_norm_interface.default: decompose(weight_norm),
     aten._weight_norm_interface_backward.default: decompose(weight_norm_backward),
     aten._weight_norm_differentiable_backward.default: intercept(weight_norm_backward),

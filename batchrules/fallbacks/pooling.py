@@ -7,17 +7,16 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import Batched, intercept, only_if
+from batchrules._core.plumbing import Batched, intercept, looped_if_small, only_if
 from batchrules._core.transforms import is_constant
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require_range
-from batchrules.fallbacks._composites import under_vmap
 
 # From this many channels, pooling in channels-last order pays for its two copies. See "max_pool2d"
 # in benchmarks/layer_cases.py.
 _MIN_CHANNELS = 8
-# And from this size of an example: "max_pool2d, small" in benchmarks/overhead_cases.py.
-_MIN_ELEMENTS = 1024
+# And from this size of the batch: "max_pool2d, small" in benchmarks/overhead_cases.py.
+_MIN_ELEMENTS = 1 << 15
 
 
 def max_pool(op: OpOverload, x: Batched, *options: Any) -> Any:
@@ -46,7 +45,7 @@ def adaptive_mean(dims: int) -> only_if:
             return NotImplemented
         return x.mean(list(range(2, x.dim())), keepdim=True)
 
-    return under_vmap(fn)
+    return only_if(intercept(fn), vmapped=True, stock_fails="may_be_channels_last")
 
 
 def _images(arg: Batched, dims: int) -> Tensor:
@@ -107,6 +106,6 @@ RULES = {
     aten.fractional_max_pool3d.default: fractional,
     aten.fractional_max_pool2d_backward.default: fractional_backward,
     aten.fractional_max_pool3d_backward.default: fractional_backward,
-    aten.max_unpool2d.default: intercept(unpool),
-    aten.max_unpool3d.default: intercept(unpool),
+    aten.max_unpool2d.default: looped_if_small(intercept(unpool)),
+    aten.max_unpool3d.default: looped_if_small(intercept(unpool)),
 }

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import Batched, Taken, decompose
+from batchrules._core.plumbing import Batched, Taken, decompose, never_looped
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require, require_range
 from batchrules.fallbacks._composites import composites
@@ -103,8 +103,8 @@ RULES = {
     aten._assert_async.msg: assert_async,
     aten.renorm.default: renorm,
     aten.renorm_.default: renorm_,
-    aten.segment_reduce.default: segments,
-    aten._segment_reduce_backward.default: segments,
+    aten.segment_reduce.default: never_looped(segments),
+    aten._segment_reduce_backward.default: never_looped(segments),
     **composites(
         aten.nanquantile.default,
         aten.nanquantile.scalar,

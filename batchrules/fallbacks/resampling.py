@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import Batched, Entry
+from batchrules._core.plumbing import Batched, Entry, only_if
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._composites import composites
 from batchrules.fallbacks._dims import fold, unfold
@@ -36,11 +36,11 @@ def grid_sample(op: OpOverload, x: Batched, grid: Batched, *options: Any) -> Any
 
 _LOOPED_BY_STOCK = [*(f"_upsample_nearest_exact{d}d" for d in (1, 2, 3)), "_upsample_lanczos2d_aa"]
 
-RULES: dict[OpOverload, Entry] = {
+RULES: dict[OpOverload, Entry | only_if] = {
     aten.affine_grid_generator.default: affine_grid,
     aten.affine_grid_generator_backward.default: affine_grid,
-    aten.grid_sampler_2d.default: grid_sample,
-    aten.grid_sampler_3d.default: grid_sample,
+    aten.grid_sampler_2d.default: only_if(grid_sample, stock_fails="unlike_batch_dims"),
+    aten.grid_sampler_3d.default: only_if(grid_sample, stock_fails="unlike_batch_dims"),
 }
 for _name in _LOOPED_BY_STOCK:
     RULES |= composites(getattr(aten, _name).vec)

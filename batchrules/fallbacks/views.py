@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import Batched, decompose
+from batchrules._core.plumbing import Batched, decompose, looped_if_small, only_if
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._composites import composites, under_vmap
 from batchrules.fallbacks._dims import shifted
@@ -108,9 +108,9 @@ RULES = {
     aten.view_as_real_copy.default: copy_of(torch.view_as_real),
     aten.view_copy.dtype: decompose(lambda x, dtype: _fresh(x).view(dtype)),
     aten.unsafe_split_with_sizes.default: copy_of(aten.split_with_sizes.default),
-    aten.squeeze_.default: decompose(squeeze_),
+    aten.squeeze_.default: only_if(decompose(squeeze_), stock_fails="batch_of_one"),
     aten.as_strided_.default: decompose(as_strided_),
-    aten.block_diag.default: block_diag,
+    aten.block_diag.default: looped_if_small(block_diag),
     aten._chunk_cat.default: chunk_cat,
     aten.pad_sequence.default: under_vmap(pad_sequence),
     aten.fill_diagonal_.default: under_vmap(fill_diagonal_),

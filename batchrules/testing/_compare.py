@@ -258,7 +258,8 @@ def assert_vmap_matches_loop(fn: Callable[..., Any], *args: Any, views: bool = F
         ]
     if not trials:
         raise ValueError("assert_vmap_matches_loop: the results of fn cannot be stacked")
-    results = [(transform, trial, trial.run()) for transform, trial in trials]
+    with registry.at_any_size():
+        results = [(transform, trial, trial.run()) for transform, trial in trials]
     if views:
         with registry.disabled(), warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -61,7 +61,7 @@ def names() -> list[str]:
 def survey(name: str, transforms: Sequence[str], stock: bool) -> list[Finding]:
     """A basic check, fair to both stock and our rules: real samples, every tensor batched."""
     cases = _survey_cases(name, tuple(transforms))
-    with registry.disabled() if stock else contextlib.nullcontext():
+    with registry.disabled() if stock else registry.at_any_size():
         return _distinct(case.finding(case.trial.run()) for case in cases)
 
 
@@ -94,19 +94,19 @@ def check(name: str, transforms: Sequence[str]) -> list[Finding]:
 def _run(cases: list[_Case], findings: list[Finding]) -> list[_Case]:
     """Adds to `findings`, and returns the cases that reach our rules.
 
-    Some rules leave small calls to stock. A case that meets one runs again, and the rule takes it.
+    The rules take every sample first. A case whose samples may be too small for a rule then runs
+    again, as it does for a user.
     """
     reaching, sized = [], []
     for case in cases:
-        result, ops = case.trial.run_and_grow()
+        with registry.at_any_size():
+            result, ops = case.trial.run_and_grow()
         findings.append(case.finding(result))
         if _batched_by_us().intersection(ops):
             reaching.append(case)
-        if _batched_if_large().intersection(ops):
+        if result.outcome == "ok" and _batched_if_large().intersection(ops):
             sized.append(replace(case, trial=replace(case.trial)))
-    if sized:
-        with registry.at_any_size():
-            findings += [x.finding(x.trial.run_and_grow()[0], ", at any size") for x in sized]
+    findings += [x.finding(x.trial.run(), ", as a small call") for x in sized]
     with registry.disabled():
         findings += [x.finding(x.trial.check_views(), ", views") for x in (*cases, *sized)]
     return reaching
@@ -118,7 +118,7 @@ def _links() -> Iterator[Link]:
 
 @functools.cache
 def _batched_if_large() -> set[str]:
-    return {link.op for link in _links() if link.condition and link.condition.min_elements}
+    return {link.op for link in _links() if (x := link.filter) and (x.min_elements or x.loops)}
 
 
 @functools.cache

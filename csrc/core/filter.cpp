@@ -91,7 +91,13 @@ bool Condition::holds(const OpCall& call) const {
     const auto count = x.sym_numel().maybe_as_int(), examples = OpCall::examples();
     return !count || !examples || double(*count) * double(*examples) >= double(min_elements_);
   };
-  return (min_elements_ && call.any_tensor(is_large)) || (stock_fails_ && stock_fails_(call));
+  return (min_elements_ && (any_size || call.any_tensor(is_large))) ||
+         (stock_fails_ && stock_fails_(call));
+}
+
+// Python calls this through ctypes. It returns the earlier value.
+extern "C" C10_EXPORT bool batchrules_set_any_size(bool on) {
+  return Condition::any_size.exchange(on);
 }
 
 }  // namespace batchrules

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <string_view>
 
 #include "levels.h"
@@ -64,6 +65,9 @@ class Condition {
 
   // Answers a small call by a loop, as a Handler would. In small_calls.cpp.
   bool ran_as_loop(const c10::OperatorHandle& op, Stack& stack) const;
+
+  // For tests: while this is set, no call counts as small.
+  static inline std::atomic<bool> any_size = false;
 
  private:
   const uint64_t any_of_;

@@ -28,8 +28,8 @@ constexpr int64_t kFewExamples = 4;
 // A graph must hold the rule's ops, whatever the batch size that it was traced at.
 bool is_observed() {
   return c10::impl::TorchDispatchModeTLS::any_modes_set() ||
-         c10::impl::tls_local_dispatch_key_set().included_.has_any(
-             {DispatchKey::PreDispatch, DispatchKey::Tracer, DispatchKey::Functionalize});
+         c10::impl::tls_local_dispatch_key_set().included_.has_any(c10::DispatchKeySet(
+             {DispatchKey::PreDispatch, DispatchKey::Tracer, DispatchKey::Functionalize}));
 }
 
 bool is_dense_cpu(const c10::TensorImpl& x) {
@@ -118,7 +118,8 @@ std::optional<Stack> run_each(const OpCall& call, int64_t level, int64_t count) 
     }
   }
   Stack results;
-  for (auto& parts : columns) results.emplace_back(parts[0].defined() ? stack_alike(parts) : Tensor());
+  for (auto& parts : columns)
+    results.emplace_back(parts[0].defined() ? stack_alike(parts) : Tensor());
   return results;
 }
 
@@ -127,7 +128,7 @@ std::optional<Stack> run_each(const OpCall& call, int64_t level, int64_t count) 
 bool Condition::ran_as_loop(const c10::OperatorHandle& op, Stack& stack) const {
   const OpCall call(op, stack);
   const auto* layer = detail::innermost_layer();
-  if (!loops_ || !layer || is_observed() || !is_small(call)) return false;
+  if (!loops_ || any_size || !layer || is_observed() || !is_small(call)) return false;
   const int64_t level = layer->layerId(), count = layer->batchSize().expect_int();
   const bool in_place = op.schema().is_mutable();
   if (!call.any_tensor([&](const Tensor& x) { return Unwrapped(x).batched_at(level); }) ||

@@ -1,6 +1,6 @@
 // The tests that the tables of batchrules/fallbacks name in `only_if(stock_fails=...)` and
-// `looped_if_small(unless=...)`. Each is true of a call that needs the Python rule. When in doubt it
-// is true, which costs only time.
+// `looped_if_small(unless=...)`. Each is true of a call that needs the Python rule. When in doubt
+// it is true, which costs only time.
 #include <ATen/core/Reduction.h>
 
 #include <map>
@@ -31,8 +31,7 @@ std::optional<int64_t> bdim(const IValue& arg) {
 
 // Unless one vmap is the only transform left, and the tensors are dense and of known sizes.
 bool beyond_one_vmap(const OpCall& call) {
-  return detail::layers().size() != 1 || !OpCall::has_only_vmaps() ||
-         call.any_tensor(is_irregular);
+  return detail::layers().size() != 1 || !OpCall::has_only_vmaps() || call.any_tensor(is_irregular);
 }
 
 bool differentiated(const OpCall& call) { return call.is_recorded() || call.has_tangent(); }
@@ -151,8 +150,8 @@ bool unusual_norm(const OpCall& call) {
 }
 
 bool unlike_batch_dims(const OpCall& call) {
-  return beyond_one_vmap(call) || (bdim(call.args[0]) && bdim(call.args[1]) &&
-                                   bdim(call.args[0]) != bdim(call.args[1]));
+  return beyond_one_vmap(call) ||
+         (bdim(call.args[0]) && bdim(call.args[1]) && bdim(call.args[0]) != bdim(call.args[1]));
 }
 
 bool unlike_ranks(const OpCall& call) {
