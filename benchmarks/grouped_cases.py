@@ -12,11 +12,11 @@ def product(a: Tensor, b: Tensor, offs: Tensor | None = None) -> Tensor:
     return F.grouped_mm(a, b, offs=offs)
 
 
-def cases(batch: int) -> dict[str, Case]:
-    x, y = torch.randn(2, batch, TOKENS, WIDTH)
+def cases(batch: int, scale: int) -> dict[str, Case]:
+    x, y = torch.randn(2, batch, scale * TOKENS, WIDTH)
     weights = torch.randn(batch, EXPERTS, WIDTH, WIDTH)
     blocks = x.unflatten(1, (EXPERTS, -1))
-    routes = torch.randint(EXPERTS, (batch, TOKENS))
+    routes = torch.randint(EXPERTS, (batch, scale * TOKENS))
     offs = F.one_hot(routes, EXPERTS).sum(1).cumsum(1, dtype=torch.int32)
     shared = weights[0]
     forms = {

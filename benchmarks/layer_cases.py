@@ -27,10 +27,11 @@ def per_sample(layer: Callable[..., Tensor], weight: tuple[int, ...], *args: Ten
     return partial(gradient, torch.randn(weight)), *args
 
 
-def losses(batch: int) -> dict[str, Case]:
-    x, y, z = torch.randn(3, batch, 16, 50)
-    labels = torch.randint(50, (batch, 16))
-    label_sets = F.pad(torch.randint(50, (batch, 16, 3)), (0, 47), value=-1)
+def losses(batch: int, scale: int) -> dict[str, Case]:
+    rows = 16 * scale**2
+    x, y, z = torch.randn(3, batch, rows, 50)
+    labels = torch.randint(50, (batch, rows))
+    label_sets = F.pad(torch.randint(50, (batch, rows, 3)), (0, 47), value=-1)
     return {
         "soft_margin_loss": (F.soft_margin_loss, x, y.sign()),
         "multi_margin_loss": (F.multi_margin_loss, x, labels),
@@ -43,10 +44,11 @@ def losses(batch: int) -> dict[str, Case]:
     }
 
 
-def embeddings(batch: int) -> dict[str, Case]:
-    tables, weights = torch.randn(batch, 1000, 16), torch.randn(batch, 40)
-    indices = torch.randint(1000, (batch, 40))
-    offsets = F.pad(torch.randint(40, (batch, 3)).sort().values, (1, 0))
+def embeddings(batch: int, scale: int) -> dict[str, Case]:
+    length = 40 * scale**2
+    tables, weights = torch.randn(batch, 1000, 16), torch.randn(batch, length)
+    indices = torch.randint(1000, (batch, length))
+    offsets = F.pad(torch.randint(length, (batch, 3)).sort().values, (1, 0))
 
     def weighted(weights: Tensor, indices: Tensor, offsets: Tensor) -> Tensor:
         return F.embedding_bag(indices, tables[0], offsets, mode="sum", per_sample_weights=weights)
@@ -61,6 +63,12 @@ def embeddings(batch: int) -> dict[str, Case]:
     table = tables[0].clone()
     cases = with_gradients(forward) | {
         "embedding, per-sample": per_sample(F.embedding, (1000, 16), indices),
+        "embedding, batched tables": (lambda table, i: F.embedding(i, table), tables, indices),
+        "embedding_bag, padded": (
+            lambda i, o: F.embedding_bag(i, table, o, padding_idx=0),
+            indices,
+            offsets,
+        ),
         "embedding, max_norm": (lambda i: F.embedding(i, table, max_norm=1.0), indices),
     }
     for mode in ("sum", "mean", "max"):
@@ -69,11 +77,12 @@ def embeddings(batch: int) -> dict[str, Case]:
     return cases
 
 
-def resampling(batch: int) -> dict[str, Case]:
-    images, volumes = torch.randn(batch, 1, 8, 16, 16), torch.randn(batch, 1, 2, 8, 8, 8)
+def resampling(batch: int, scale: int) -> dict[str, Case]:
+    images = torch.randn(batch, 1, 8, 16 * scale, 16 * scale)
+    volumes = torch.randn(batch, 1, 2, 8, 8 * scale, 8 * scale)
     exact = partial(F.interpolate, scale_factor=1.5, mode="nearest-exact")
     lanczos = partial(F.interpolate, size=10, mode="lanczos", antialias=True)
-    grid = partial(F.affine_grid, size=[1, 3, 16, 16], align_corners=False)
+    grid = partial(F.affine_grid, size=[1, 3, *images.shape[-2:]], align_corners=False)
     cases = {
         "nearest-exact 1d": (exact, images.flatten(3)),
         "global pooling 1d": (partial(F.adaptive_avg_pool1d, output_size=1), images.flatten(3)),
@@ -94,11 +103,11 @@ def resampling(batch: int) -> dict[str, Case]:
     return cases
 
 
-def layers(batch: int) -> dict[str, Case]:
+def layers(batch: int, scale: int) -> dict[str, Case]:
     """Per-sample gradients. Stock has rules for most of these, and ours are for speed."""
 
     def x(*shape: int) -> Tensor:
-        return torch.randn(batch, 1, *shape)
+        return torch.randn(batch, scale, *shape)
 
     stats = torch.zeros(32), torch.ones(32)
     return {
@@ -120,6 +129,9 @@ def layers(batch: int) -> dict[str, Case]:
         ),
         "conv2d, tall": per_sample(
             partial(F.conv2d, stride=2, padding=(20, 5)), (32, 1, 41, 11), x(1, 80, 50)
+        ),
+        "conv2d, 21 by 11": per_sample(
+            partial(F.conv2d, stride=(2, 1), padding=(10, 5)), (8, 8, 21, 11), x(8, 20, 16)
         ),
         "conv2d, depthwise": per_sample(
             partial(F.conv2d, padding=3, groups=16), (16, 1, 7, 7), x(16, 14, 14)
@@ -143,7 +155,11 @@ def layers(batch: int) -> dict[str, Case]:
     }
 
 
-def cases(batch: int) -> dict[str, Case]:
-    weight_norm = torch._weight_norm, torch.randn(batch, 32, 64), torch.randn(batch, 32, 1)
-    forward = losses(batch) | resampling(batch) | {"weight_norm": weight_norm}
-    return with_gradients(forward) | embeddings(batch) | layers(batch)
+def cases(batch: int, scale: int) -> dict[str, Case]:
+    weight_norm = (
+        torch._weight_norm,
+        torch.randn(batch, 32, 64 * scale**2),
+        torch.randn(batch, 32, 1),
+    )
+    forward = losses(batch, scale) | resampling(batch, scale) | {"weight_norm": weight_norm}
+    return with_gradients(forward) | embeddings(batch, scale) | layers(batch, scale)

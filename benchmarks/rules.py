@@ -1,8 +1,9 @@
-"""Times each rule of the Python table against the stock kernel that it replaces, at batch 64.
+"""Times every op that we override against stock, on small, large, strided and unbatched inputs.
 
 A case is `(fn, *tensors)`, run as `vmap(fn)(*tensors)`. Each file `benchmarks/*_cases.py` has a
-function `cases(batch)` that returns some by name. Each can run in any of FORMS. The exit
-status is 1 if a rule is slower than stock's loop, or takes 1.3 times as long as stock's rule.
+function `cases(batch, scale)` that returns some by name, and each runs in all of FORMS. The exit
+status is 1 if we take over 1.3 times as long where stock gives the same result, or if no case
+reaches an op.
 """
 
 import argparse
@@ -13,124 +14,186 @@ import re
 import statistics
 import sys
 import warnings
-from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from timing import best_times, print_header, print_row
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 import batchrules
-from batchrules._core import watch
+from batchrules._core import registry, schemas, watch
 
-NOISE = 0.05  # where an op's own arithmetic takes all the time, a rule can only tie
 MAX_SLOWDOWN = 1.3
+ROUNDS = 1, 2, 4, 8  # after the first pass, only the cases near the limit are timed again
+
+Run = Callable[[], Any]
 
 
-def plain(fn, tensors):
+def mapped(fn: Callable[..., Any], tensors: Sequence[Tensor]) -> Run:
     return functools.partial(torch.vmap(fn, randomness="different"), *tensors)
 
 
-def small(fn, tensors):
-    return plain(fn, [x[:2] for x in tensors])
-
-
-def strided(fn, tensors):
+def strided(fn: Callable[..., Any], tensors: Sequence[Tensor]) -> Run:
     """With the batch dim innermost in memory."""
-    return plain(fn, [x.movedim(0, -1).contiguous().movedim(-1, 0) for x in tensors])
+    return mapped(fn, [x.movedim(0, -1).contiguous().movedim(-1, 0) for x in tensors])
 
 
-def unbatched(fn, tensors):
+def unbatched(fn: Callable[..., Any], tensors: Sequence[Tensor]) -> Run:
     """One example, inside a vmap that batches none of its tensors."""
     example = [x[0] for x in tensors]
-    return plain(lambda x: (fn(*example), x)[1], [torch.zeros(2)])
+    return mapped(lambda x: (fn(*example), x)[1], [torch.zeros(2)])
 
 
-FORMS = {form.__name__: form for form in (plain, small, strided, unbatched)}
+class Form(NamedTuple):
+    batch: int
+    scale: int = 1  # multiplies the sizes of an example
+    prepare: Callable[..., Run] = mapped
 
 
-def load_cases(batch: int, only: str, forms: list[str]) -> dict[str, functools.partial]:
-    runs = {}
+FORMS = {
+    "plain": Form(64),
+    "small": Form(2),
+    "medium": Form(16),  # the least batch that is never run as a loop
+    "large": Form(4, scale=8),
+    "strided": Form(32, prepare=strided),
+    "unbatched": Form(2, prepare=unbatched),
+}
+
+
+class Row(NamedTuple):
+    case: str
+    stock: str  # "loops", "has a rule", or why it is not timed: "raises" or "differs"
+    theirs: float = 0
+    ours: float = 0
+
+    @property
+    def ratio(self) -> float:
+        return self.ours / self.theirs
+
+
+def load_cases(form: Form, only: str) -> Iterator[tuple[str, Run]]:
     for path in sorted(Path(__file__).parent.glob("*_cases.py")):
-        for name, (fn, *tensors) in importlib.import_module(path.stem).cases(batch).items():
-            for form in forms if re.search(only, name) else ():
-                runs[name if form == "plain" else f"{name} ({form})"] = FORMS[form](fn, tensors)
-    return runs
+        cases = importlib.import_module(path.stem).cases(form.batch, form.scale)
+        for name, (fn, *tensors) in cases.items():
+            if re.search(only, name):
+                yield f"{path.stem.removesuffix('_cases')}: {name}", form.prepare(fn, tensors)
 
 
-def observe(run: functools.partial) -> tuple[set[str], bool]:
-    """The ops that a case dispatches, and whether any of them loops."""
-    ops: set[str] = set()
-    with batchrules.audit() as report, watch.ops(ops.add):
-        run()
-    return ops, bool(report.fallbacks)
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--batch", type=int, default=64)
-    parser.add_argument("--only", default="", metavar="REGEX", help="cases to run")
-    parser.add_argument("--forms", nargs="+", choices=FORMS, default=["plain"])
-    parser.add_argument("--rounds", type=int, default=2)
-    args = parser.parse_args()
-    torch.set_num_threads(1)
+def digest(run: Run) -> list[Tensor] | None:
+    """Some elements of each result, or None if it raises."""
     torch.manual_seed(0)
-    warnings.simplefilter("ignore")
-    torch._C._functorch._set_vmap_fallback_warning_enabled(False)
+    try:
+        results = tree_leaves(run())
+    except (RuntimeError, IndexError, ValueError):
+        return None
+    return [x.flatten()[:: 1 + x.numel() // 512].to(torch.complex128, copy=True) for x in results]
 
-    runs = load_cases(args.batch, args.only, args.forms)
-    stock = dict.fromkeys(runs, "raises")
+
+def agree(ours: Tensor, theirs: Tensor) -> bool:
+    """Loosely, so that rounding excuses no case from its timing."""
+    if ours.shape != theirs.shape:
+        return False
+    size = float(ours.abs().nan_to_num(0, 0).max()) if ours.numel() else 0
+    return ours.allclose(theirs, rtol=0, atol=1e-2 * size + 1e-4, equal_nan=True)
+
+
+def classify(runs: dict[str, Run], reached: set[str]) -> dict[str, str]:
+    """What stock does with each case. Adds the ops that they dispatch to `reached`."""
+    with registry.at_any_size(), watch.ops(reached.add):
+        ours = {name: digest(run) for name, run in runs.items()}
+    kinds = {}
     with batchrules.disabled():
         for name, run in runs.items():
-            with contextlib.suppress(RuntimeError, NotImplementedError, IndexError):
-                stock[name] = "loops" if observe(run)[1] else "has a rule"
-    reached, refused = set(), []
-    for name in list(runs):
-        try:
-            reached |= observe(runs[name])[0]
-        except RuntimeError:
-            if not name.endswith(tuple(f"({form})" for form in FORMS)):
-                raise
-            refused.append(name)  # such as as_strided with strides that no longer fit
-            del runs[name]
-    timed = {name: run for name, run in runs.items() if stock[name] != "raises"}
+            with batchrules.audit() as report:
+                theirs = digest(run)
+            if theirs is None:
+                kinds[name] = "raises"
+            elif (results := ours[name]) is None:
+                kinds[name] = "works, and ours raises"
+            elif not all(map(agree, results, theirs)):
+                kinds[name] = "differs"
+            else:
+                kinds[name] = "loops" if report.fallbacks else "has a rule"
+    return kinds
 
-    ours: dict[str, list[float]] = defaultdict(list)
-    theirs: dict[str, list[float]] = defaultdict(list)
-    for rounds in (args.rounds, 4 * args.rounds):  # the second pass is for close calls
-        close = {
-            k: run for k, run in timed.items() if not ours or min(theirs[k]) < 1.1 * min(ours[k])
-        }
+
+def measure(runs: dict[str, Run], kinds: dict[str, str]) -> list[Row]:
+    close = {name: run for name, run in runs.items() if kinds[name] in ("loops", "has a rule")}
+    ours, theirs = dict.fromkeys(close, float("inf")), dict.fromkeys(close, float("inf"))
+    for rounds in ROUNDS:
         # Switching takes longer than most cases, so each side's turn is the whole table.
-        for times, switch in [
+        for best, switch in [
             (ours, contextlib.nullcontext),
             (theirs, batchrules.disabled),
         ] * rounds:
             with switch():
                 for name, seconds in best_times(close, seconds=0, min_rounds=1).items():
-                    times[name].append(seconds)
+                    best[name] = min(best[name], seconds)
+        limit = 1.1 if rounds == 1 else MAX_SLOWDOWN - 0.1
+        close = {name: run for name, run in close.items() if ours[name] > limit * theirs[name]}
+    return [Row(name, kinds[name], theirs.get(name, 0), ours.get(name, 0)) for name in runs]
 
-    gains = {name: min(theirs[name]) / min(ours[name]) for name in timed}
-    print_header("case", "stock", "stock µs", "ours µs", "speed-up")
-    for name in sorted(gains, key=gains.__getitem__):
-        micros = (f"{min(times[name]) * 1e6:.0f}" for times in (theirs, ours))
-        print_row((name, stock[name], *micros, f"{gains[name]:.2f}"))
 
-    looped = {name: gain for name, gain in gains.items() if stock[name] == "loops"}
-    slower = [name for name, gain in looped.items() if gain < 1 - NOISE]
-    if looped:
-        low, median = min(looped.values()), statistics.median(looped.values())
-        print(
-            f"\nStock loops in {len(looped)} cases. Speed-up: least {low:.2f}, median {median:.1f}"
-        )
-    print(f"Over {NOISE:.0%} slower than stock's loop:", ", ".join(slower) or "none")
-    late = [name for name, gain in gains.items() if name not in looped and gain < 1 / MAX_SLOWDOWN]
-    print(f"Over {MAX_SLOWDOWN} times stock's rule:", ", ".join(late) or "none")
-    print("Refused in that form:", ", ".join(refused) or "none")
-    print("Stock raises:", ", ".join(name for name in runs if name not in timed) or "none")
-    if not args.only and args.forms == ["plain"]:
-        python = [rule.op for rule in batchrules.rules() if rule.language == "Python"]
-        print("Rules with no case:", ", ".join(op for op in python if op not in reached) or "none")
-    return int(bool(slower or late))
+def overridden_ops() -> set[str]:
+    """Without our own ops, which replace nothing, and those that have no kernel for the CPU."""
+    keys = "CPU", "CompositeImplicitAutograd", "CompositeExplicitAutograd"
+    keys += "CompositeExplicitAutogradNonFunctional", "NestedTensorCPU"
+    ops = {
+        rule.op for rule in batchrules.rules() if not rule.op.lstrip("_").startswith("batchrules::")
+    }
+    return {op for op in ops if any(schemas.has_kernel(op, key) for key in keys)}
+
+
+def print_rows(rows: list[tuple[str, Row]]) -> None:
+    print_header("case", "form", "stock", "stock µs", "ours µs", "ours / stock")
+    for form, row in sorted(rows, key=lambda each: -each[1].ratio):
+        micros = f"{row.theirs * 1e6:.0f}", f"{row.ours * 1e6:.0f}"
+        print_row((row.case, form, row.stock, *micros, f"{row.ratio:.2f}"))
+
+
+def print_summary(results: dict[str, list[Row]]) -> None:
+    print_header(
+        "form", "cases", "timed", "median where stock loops", "worst", f"over {MAX_SLOWDOWN}"
+    )
+    for form, rows in results.items():
+        ratios = [row.ratio for row in rows if row.ours]
+        looped = [row.ratio for row in rows if row.stock == "loops"]
+        median = f"{statistics.median(looped):.2f}" if looped else ""
+        over = sum(ratio > MAX_SLOWDOWN for ratio in ratios)
+        print_row((form, len(rows), len(ratios), median, f"{max(ratios, default=0):.2f}", over))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--only", default="", metavar="REGEX", help="cases to run")
+    parser.add_argument("--forms", nargs="+", choices=FORMS, default=list(FORMS))
+    parser.add_argument("--above", type=float, default=1.2, help="list the cases above this ratio")
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    torch._C._functorch._set_vmap_fallback_warning_enabled(False)
+
+    results: dict[str, list[Row]] = {}
+    reached: set[str] = set()
+    for form in args.forms:
+        torch.manual_seed(0)
+        runs = dict(load_cases(FORMS[form], args.only))
+        results[form] = measure(runs, classify(runs, reached))
+    rows = [(form, row) for form, each in results.items() for row in each]
+    timed = [(form, row) for form, row in rows if row.ours]
+    print_rows([(form, row) for form, row in timed if row.ratio > args.above])
+    print()
+    print_summary(results)
+    print()
+    for kind in ("raises", "differs", "works, and ours raises"):
+        names = sorted({row.case for _, row in rows if row.stock == kind})
+        print(f"In some form stock {kind}:", "; ".join(names) or "none")
+    missed = [] if args.only else sorted(overridden_ops() - reached)
+    print("Ops with no case:", ", ".join(missed) or "none")
+    return int(bool(missed) or any(row.ratio > MAX_SLOWDOWN for _, row in timed))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Cases for rules.py: the ops that are not layers. An example has about a thousand elements."""
+"""Cases for rules.py: the ops that are not layers. An example is about 32 by 32, at scale 1."""
 
 import operator
 from collections.abc import Callable
@@ -12,12 +12,11 @@ import batchrules
 
 aten = torch.ops.aten
 Cases = dict[str, tuple[Any, ...]]
-N = 32
 
 
-def cases(batch: int) -> Cases:
+def cases(batch: int, scale: int) -> Cases:
     families = (elementwise, views, indexing, reductions, histograms, linalg, fft, factories)
-    return {name: case for family in families for name, case in family(batch).items()}
+    return {name: case for family in families for name, case in family(batch, 32 * scale).items()}
 
 
 def find(name: str) -> Callable[..., Any]:
@@ -44,8 +43,8 @@ def merged(*parts: Cases) -> Cases:
     return {name: case for part in parts for name, case in part.items()}
 
 
-def elementwise(batch: int) -> Cases:
-    x, scalar = torch.rand(batch, N, N) + 0.5, torch.rand(batch)
+def elementwise(batch: int, n: int) -> Cases:
+    x, scalar = torch.rand(batch, n, n) + 0.5, torch.rand(batch)
     z, mask = torch.complex(x, x), x > 1
     special = merged(
         *(call(name, z) for name in ("_conj_physical", "conj_physical_", "conj")),
@@ -72,29 +71,29 @@ def elementwise(batch: int) -> Cases:
     return plain | special
 
 
-def views(batch: int) -> Cases:
-    x = torch.randn(batch, N, N)
+def views(batch: int, n: int) -> Cases:
+    x = torch.randn(batch, n, n)
     z, row, thin = torch.complex(x, x), x[:, 0].clone(), x.unsqueeze(2)
     return merged(
         *(call(name, x) for name in ("_neg_view_copy", "detach_copy", "lift_fresh_copy", "t_copy")),
         call("_conj_copy", z),
-        call("_reshape_alias_copy", x, [N * N], [1]),
-        call("_reshape_copy", x, [N * N]),
-        call("as_strided", x, [N], [N + 1]),
-        call("as_strided_scatter", x, row, [N], [N + 1]),
+        call("_reshape_alias_copy", x, [n * n], [1]),
+        call("_reshape_copy", x, [n * n]),
+        call("as_strided", x, [n], [n + 1]),
+        call("as_strided_scatter", x, row, [n], [n + 1]),
         call("diagflat", row),
         call("fill_diagonal_", x, 1),
         call("moveaxis.int", x, 0, 1),
         call("permute_copy", x, [1, 0]),
         call("select_copy.int", x, 0, 1),
         call("slice_copy.Tensor", x, 0, 1, -1),
-        call("split_copy.Tensor", x, N // 4),
+        call("split_copy.Tensor", x, n // 4),
         call("squeeze_", thin),
         call("squeeze_copy", thin),
         call("squeeze_copy.dim", thin, 1),
         call("squeeze_copy.dims", thin, [1]),
         call("transpose_copy.int", x, 0, 1),
-        call("unsafe_split_with_sizes", x, [1, N - 1]),
+        call("unsafe_split_with_sizes", x, [1, n - 1]),
         call("unsqueeze_copy", x, 0),
         call("view_as_complex_copy", torch.view_as_real(z)),
         call("view_as_real_copy", z),
@@ -110,11 +109,11 @@ def views(batch: int) -> Cases:
     )
 
 
-def indexing(batch: int) -> Cases:
-    x = torch.randn(batch, N, N)
+def indexing(batch: int, n: int) -> Cases:
+    x = torch.randn(batch, n, n)
     mask, order = x > 0, x.argsort()
-    rows, flat = order[:, 0], x.flatten(1).argsort()[:, : 4 * N]
-    values, half = x.flatten(1)[:, : 4 * N], order < N // 2
+    rows, flat = order[:, 0], x.flatten(1).argsort()[:, : 4 * n]
+    values, half = x.flatten(1)[:, : 4 * n], order < n // 2
     fills, few, scalar = ("index_fill", "index_fill_"), rows[:, :4], torch.rand(batch)
     return merged(
         call("_unique", order),
@@ -131,7 +130,7 @@ def indexing(batch: int) -> Cases:
         call("isin.Tensor_Scalar", order, 3),
         call("isin.Tensor_Tensor", order, flat),
         call("masked_scatter_", x, mask, x),
-        call("nonzero_static", mask, size=N),
+        call("nonzero_static", mask, size=n),
         call("put", x, flat, values),
         call("put_", x, flat, values),
         call("repeat_interleave.Tensor", rows),
@@ -142,15 +141,24 @@ def indexing(batch: int) -> Cases:
         call("searchsorted.Scalar", values.sort().values, 0.5),
         call("take", x, flat),
         {
+            "index_add, shared": (lambda x: x.index_add(0, rows[0], x), x),
+            "one_hot": (lambda rows: F.one_hot(rows, n), rows),
+            "nonzero": (lambda half: (half.nonzero(), torch.where(half)), half),
+            "nonzero as a tuple": (lambda half: half.nonzero(as_tuple=True), half),
+            "unique": (lambda x: (x.unique(), x.unique(dim=0)), order),
+            "unique_consecutive": (torch.unique_consecutive, rows),
+            "unique_dim_consecutive": (lambda x: aten.unique_dim_consecutive(x, 0), order),
+            "item": (lambda x: x * (x.item() + aten._local_scalar_dense(x)), torch.ones(batch)),
+            "equal": (lambda x: x + x.equal(x), x),
             "isin, few": (torch.isin, order, few),
             "masked_select": (lambda x: x.masked_select(mask[0]), x),
         },
     )
 
 
-def reductions(batch: int) -> Cases:
-    x = torch.rand(batch, N, N)
-    q, lengths = x[:, 0, :3], torch.full((batch, N // 4), 4)
+def reductions(batch: int, n: int) -> Cases:
+    x = torch.rand(batch, n, n)
+    q, lengths = x[:, 0, :3], torch.full((batch, n // 4), 4)
     segments = lambda x, lengths: torch.segment_reduce(x, "max", lengths=lengths)
     product = lambda x, index: x.scatter_reduce(1, index, x, "prod").sum()
     glu_grad = grad(lambda x: F.glu(x).sum())
@@ -159,8 +167,8 @@ def reductions(batch: int) -> Cases:
         *(call(name, x, 0.3, 1) for name in ("quantile.scalar", "nanquantile.scalar")),
         *(call(name, x, 2, 0, 1) for name in ("renorm", "renorm_")),
         *(call(name, x, 1) for name in ("cumsum_", "cumprod_")),
-        call("glu_backward_jvp", x, x[..., : N // 2], x, x[..., : N // 2], x, 1),
-        call("glu_jvp", x[..., : N // 2], x, x, 1),
+        call("glu_backward_jvp", x, x[..., : n // 2], x, x[..., : n // 2], x, 1),
+        call("glu_jvp", x[..., : n // 2], x, x, 1),
         call("hash_tensor", x),
         call("linalg__powsum", x),
         call("norm.ScalarOpt_dim_dtype", x, 2, [1], False, dtype=torch.float64),
@@ -170,6 +178,7 @@ def reductions(batch: int) -> Cases:
             "_assert_async.msg": (lambda x: (torch._assert_async(x, "0"), x)[1], q[:, 0] + 1),
             "scatter_reduce prod, grad": (grad(product), x, x.argsort()),
             "allclose": (lambda x: x + torch.allclose(x, x), x),
+            "scatter_reduce sum": (lambda x, i: x.scatter_reduce(1, i, x, "sum"), x, x.argsort()),
             "cov": (torch.cov, x),
             "glu, second order": (lambda x: jvp(glu_grad, (x,), (x,)), x),
             "segment_reduce": (segments, x, lengths),
@@ -178,17 +187,17 @@ def reductions(batch: int) -> Cases:
     )
 
 
-def histograms(batch: int) -> Cases:
-    x = torch.rand(batch, N * N)
-    points, edges = x.unflatten(1, (-1, 2)), x[:, :N].sort().values
+def histograms(batch: int, n: int) -> Cases:
+    x = torch.rand(batch, n * n)
+    points, edges = x.unflatten(1, (-1, 2)), x[:, :n].sort().values
     return merged(
-        call("bincount", (x * N).long(), None, N),
+        call("bincount", (x * n).long(), None, n),
         call("histc", x),
         call("histogram.bin_ct", x),
         call("histogram.bins_tensor", x, edges),
         call("_histogramdd_from_bin_cts", points, [8, 8]),
         {
-            "histc, fixed range": (lambda x: x.histc(N, 0.1, 0.9), x),
+            "histc, fixed range": (lambda x: x.histc(n, 0.1, 0.9), x),
             "histogramdd": (lambda x: torch.histogramdd(x, [8, 8]), points),
             "histogramdd.int_bins": (lambda x: torch.histogramdd(x, 8), points),
             "histogramdd.TensorList_bins": (
@@ -200,9 +209,10 @@ def histograms(batch: int) -> Cases:
     )
 
 
-def linalg(batch: int) -> Cases:
-    a = torch.randn(batch, N, N)
-    vector, stack = a[:, 0].clone(), a.view(batch, 4, 16, 16)
+def linalg(batch: int, n: int) -> Cases:
+    a = torch.randn(batch, n, n)
+    vector, stack = a[:, 0].clone(), a.view(batch, 4, n // 2, n // 2)
+    sparse = torch.eye(n).to_sparse()
     points, tolerance = a[..., :8].clone(), torch.full((batch,), 1e-3)
     return merged(
         *(call(name, a) for name in ("linalg_lu", "tril_", "triu_")),
@@ -222,11 +232,14 @@ def linalg(batch: int) -> Cases:
         call("lu_solve", points, *torch.linalg.lu_factor(a)),
         call("lu_unpack", *torch.linalg.lu_factor(a), True, False),
         call("ormqr", *torch.geqrf(a), points),
+        call("linalg_pinv", a),
         call("pdist", points[:, :16]),
         call("vander", vector, 4),
         {
             "cdist, grad": (grad(lambda x: torch.cdist(x, x + 1, 1).sum()), points),
             "matrix_rank, shared": (lambda t: torch.linalg.matrix_rank(a[0], atol=t), tolerance),
+            "lu_unpack, all": (torch.lu_unpack, *torch.linalg.lu_factor(a)),
+            "sparse.mm": (lambda a: torch.sparse.mm(sparse, a), a),
             "chain_matmul": (lambda a: torch.chain_matmul(a, a, a), a),
             "pinv": (lambda a, rtol: torch.linalg.pinv(a, rtol=rtol), a, tolerance),
             "pdist, grad": (grad(lambda x: torch.pdist(x).sum()), points[:, :16]),
@@ -234,8 +247,8 @@ def linalg(batch: int) -> Cases:
     )
 
 
-def fft(batch: int) -> Cases:
-    x, window = torch.randn(batch, N, N), torch.hann_window(64)
+def fft(batch: int, n: int) -> Cases:
+    x, window = torch.randn(batch, n, n), torch.hann_window(64)
     stft = lambda x: torch.stft(x.flatten(), 64, window=window, return_complex=True)
     return merged(
         call("fft_ihfft2", x),
@@ -248,13 +261,14 @@ def fft(batch: int) -> Cases:
     )
 
 
-def factories(batch: int) -> Cases:
+def factories(batch: int, n: int) -> Cases:
     end = torch.rand(batch)
     ends = {"Tensor_Tensor": (end, end), "Tensor_Scalar": (end, 2), "Scalar_Tensor": (2, end)}
     return merged(
         *(
-            call(f"{op}.{name}", *args, N * N, dtype=torch.float64)
+            call(f"{op}.{name}", *args, n * n, dtype=torch.float64)
             for op in ("linspace", "logspace")
             for name, args in ends.items()
-        )
+        ),
+        {"linspace, float32": (lambda end: torch.linspace(0, end, n * n), end)},
     )

@@ -1,0 +1,66 @@
+"""Cases for rules.py: the ops whose tangent or second derivative we replace.
+
+The inputs are far from the zeros and ties at which stock is wrong, so these show what that costs.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from tensor_cases import Cases, aten, find
+from torch import Tensor
+from torch.func import grad, jvp
+
+
+def tangent(fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    return lambda x: jvp(fn, (x,), (x,))[1]
+
+
+def cases(batch: int, scale: int) -> Cases:
+    n = 16 * scale
+    x = torch.rand(batch, n, n) / 2 + 0.25
+    a = x @ x.mT / n**2 + torch.diag(torch.linspace(0.8, 1.2, n))
+    other, index = x[0], x[0].argsort()
+    unary = ("hardsigmoid", "hardsigmoid_", "logit", "logit_", "mish", "mish_", "glu")
+    elementwise = {name: find(name) for name in unary} | {
+        "logaddexp": partial(torch.logaddexp, other),
+        "logaddexp2": partial(torch.logaddexp2, other),
+        "cumprod": lambda x: x.cumprod(0),
+        "cumprod_": lambda x: x.clone().cumprod_(0),
+        "logcumsumexp": lambda x: x.logcumsumexp(0),
+        "_safe_softmax": lambda x: aten._safe_softmax(x, 0),
+        "layer_norm": lambda x: F.layer_norm(x * other, (n,), other[0]),
+        "batch_norm": lambda x: F.batch_norm(x * other, None, None, other[0], None, True),
+        "weight_norm": lambda x: torch._weight_norm(x, x[:, :1]),
+        "binary_cross_entropy": lambda x: F.binary_cross_entropy(x, other),
+        "huber_loss": lambda x: F.huber_loss(x, other),
+        "soft_margin_loss": lambda x: F.soft_margin_loss(x, other),
+        "cdist": lambda x: torch.cdist(x, other + 1),
+        "scatter_reduce sum": lambda x: x.scatter_reduce(1, index, x, "sum"),
+        "scatter_reduce_ sum": lambda x: x.clone().scatter_reduce_(1, index, x, "sum"),
+    }
+    of_matrices = {
+        "det": torch.linalg.det,
+        "slogdet": lambda a: torch.linalg.slogdet(a)[1],
+        "solve": lambda a: torch.linalg.solve(a, other),
+        "eigh": lambda a: torch.linalg.eigh(a)[0],
+        "nuclear norm": lambda a: torch.linalg.matrix_norm(a, "nuc"),
+        "cholesky": torch.cholesky,
+        "cholesky_inverse": lambda a: a.tril().cholesky_inverse(),
+        "cholesky_solve": lambda a: other.cholesky_solve(a.tril()),
+        "triangular_solve": lambda a: other.triangular_solve(a)[0],
+        "householder_product": lambda a: torch.linalg.householder_product(a[:, :4], other[0, :4]),
+    }
+    result: Cases = {
+        "native_dropout_backward, jvp": (
+            tangent(lambda x: aten.native_dropout_backward(x, other > 0.5, 2)),
+            x,
+        )
+    }
+    for functions, point in ((elementwise, x), (of_matrices, a)):
+        for name, fn in functions.items():
+            gradient = grad(lambda x, fn=fn: fn(x).square().sum())
+            result[f"{name}, jvp"] = tangent(fn), point
+            result[f"{name}, second order"] = tangent(gradient), point
+    return result

@@ -1,0 +1,205 @@
+"""Which calls reach a Python rule: csrc/core/filter.cpp, small_calls.cpp and rules/call_tests.cpp."""
+
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from loop_checks import looped
+from torch.func import functionalize, grad, jvp, vmap
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing import assert_close
+
+import batchrules
+from batchrules._core import chains, plumbing, registry
+
+aten = torch.ops.aten
+log_ndtr = torch.special.log_ndtr
+
+
+@pytest.fixture
+def in_python(monkeypatch):
+    """The ops whose Python rules have run."""
+    met, defaults = [], plumbing._defaults
+    monkeypatch.setattr(plumbing, "_defaults", lambda op: (met.append(op), defaults(op))[1])
+    return met
+
+
+def rand(*shape):
+    return torch.rand(shape, dtype=torch.float64)
+
+
+def own(high, *shape):
+    return torch.randint(high, (3, *shape))
+
+
+def attend(x, mask=None):
+    return F.scaled_dot_product_attention(x, x, x, mask)
+
+
+CELL = torch.nn.GRUCell(4, 4).double()
+SPARED = {
+    "pointwise": lambda: (log_ndtr, rand(3, 4)),
+    "in place": lambda: (lambda x, y: x.clone().addcmul_(y, y), rand(3, 4), rand(3, 4)),
+    "composite": lambda: (lambda x: x.quantile(0.3), rand(3, 5)),
+    "two results": lambda: (lambda x: tuple(torch.histogram(x, 3)), rand(3, 9)),
+    "list of tensors": lambda: (torch.block_diag, rand(3, 2, 2), rand(3, 1, 2)),
+    "intercept": lambda: (lambda x: CELL(x, x), rand(3, 2, 4)),
+    "own index": lambda: (lambda x, i: x.clone().index_fill_(0, i, 2), rand(3, 5), own(5, 2)),
+    "bags": lambda: (F.embedding_bag, own(5, 2, 2), rand(3, 5, 4)),
+    "under grad": lambda: (grad(F.multi_margin_loss), rand(3, 2, 5), own(5, 2)),
+    "fused attention": lambda: (attend, rand(3, 1, 2, 4, 4)),
+    "unfused attention": lambda: (lambda x: attend(x, torch.eye(4) > 0), rand(3, 4, 4)),
+    "own tables": lambda: (F.embedding, own(5, 2), rand(3, 5, 4)),
+    "one_hot": lambda: (lambda labels: F.one_hot(labels, 5), own(5, 2)),
+    "smoothing": lambda: (
+        lambda x, labels: F.cross_entropy(x, labels, label_smoothing=0.1),
+        rand(3, 2, 5),
+        own(5, 2),
+    ),
+    "global pooling": lambda: (lambda x: F.adaptive_avg_pool2d(x, 1), rand(3, 1, 2, 4, 4)),
+    "norm": lambda: (grad(lambda x: F.layer_norm(x, (4,)).sin().sum()), rand(3, 2, 4)),
+}
+
+
+@pytest.mark.parametrize("name", SPARED)
+def test_a_small_call_gives_the_loops_result_without_python_a_warning_or_a_report(name, in_python):
+    fn, *args = SPARED[name]()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        actual = vmap(fn)(*args)
+    with batchrules.audit(strict=True):
+        vmap(fn)(*args)
+    assert in_python == []
+    assert_close(actual, looped(fn)(*args))
+
+
+@pytest.mark.parametrize("shape", [(16, 2), (2, 1 << 18), (0, 2)])
+def test_many_examples_large_ones_and_none_reach_the_rule(shape, in_python):
+    xs = rand(*shape)
+    assert_close(vmap(log_ndtr)(xs), log_ndtr(xs))
+    assert in_python == [aten.special_log_ndtr.default]
+
+
+def test_the_examples_of_nested_vmaps_count_together(in_python):
+    xs = rand(4, 4, 2)
+    assert_close(vmap(vmap(log_ndtr))(xs[:3]), log_ndtr(xs[:3]))
+    assert in_python == []
+    assert_close(vmap(vmap(log_ndtr))(xs), log_ndtr(xs))
+    assert in_python != []
+
+
+def test_an_intercept_loops_in_nested_vmaps_that_batch_different_arguments(in_python):
+    xs, states = rand(2, 1, 4), rand(3, 1, 4)
+    pairs = lambda vmap: vmap(vmap(CELL, (None, 0)), (0, None))(xs, states)
+    assert_close(pairs(vmap), pairs(looped))
+    assert in_python == []
+
+
+def test_at_any_size_sends_a_small_call_to_the_rule(in_python):
+    with registry.at_any_size():
+        vmap(log_ndtr)(rand(2, 3))
+    vmap(log_ndtr)(rand(2, 3))
+    assert len(in_python) == 1
+
+
+def test_nothing_loops_where_vmaps_fallback_is_turned_off(in_python, no_fallback):
+    vmap(log_ndtr)(rand(2, 3))
+    assert len(in_python) == 1
+
+
+@pytest.mark.parametrize("mode", ["real", "fake", "symbolic"])
+def test_a_trace_of_a_small_batch_holds_no_loop(mode):
+    graph = make_fx(lambda xs: vmap(log_ndtr)(xs), tracing_mode=mode)(rand(2, 3))
+    assert graph.code.count("aten.special_log_ndtr") == 1 and "stack" not in graph.code
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_jit_trace_of_a_small_batch_holds_no_loop():
+    traced = torch.jit.trace(lambda xs: vmap(log_ndtr)(xs), rand(2, 3))
+    assert "aten::stack" not in str(traced.graph)
+
+
+def test_a_transform_outside_the_vmap_meets_the_rule(in_python):
+    xs = rand(2, 3)
+    grad(lambda xs: vmap(log_ndtr)(xs).sum())(xs)
+    jvp(vmap(log_ndtr), (xs,), (xs,))
+    functionalize(vmap(log_ndtr))(xs)
+    assert in_python.count(aten.special_log_ndtr.default) == 3
+
+
+def test_each_result_keeps_the_layout_that_it_has_in_the_loop(in_python):
+    xs = rand(3, 2, 4, 5)
+    fn = lambda x: log_ndtr(x.permute(1, 2, 0)).permute(2, 0, 1).view(-1)
+    assert_close(vmap(fn)(xs), looped(fn)(xs))
+    assert in_python == []
+
+
+@pytest.mark.parametrize("fn", [lambda x: x.clone().cumprod_(0), lambda x: x.quantile(0.3)])
+def test_plain_autograd_differentiates_a_small_call(fn):
+    xs = rand(3, 4).requires_grad_()
+    gradient = lambda vmap: torch.autograd.grad(vmap(fn)(xs).sum(), xs)
+    assert_close(gradient(vmap), gradient(looped))
+
+
+def test_a_backward_op_that_has_no_derivative_is_differentiable_in_a_small_call():
+    table, bags = rand(5, 2).requires_grad_(), own(5, 2, 2)
+    loss = lambda table, bags: F.embedding_bag(bags, table, mode="sum").square().sum()
+    reference = lambda table, bags: table[bags].sum(1).square().sum()
+    penalty = lambda loss: vmap(grad(loss), (None, 0))(table, bags).square().sum()
+    assert_close(*(torch.autograd.grad(penalty(each), table) for each in (loss, reference)))
+
+
+def test_an_error_in_the_loop_is_the_rules_and_names_the_example():
+    with pytest.raises(IndexError, match="of example 1 is 7"):
+        vmap(torch.take)(rand(2, 3), torch.tensor([[0], [7]]))
+
+
+def test_a_bad_index_in_a_later_example_changes_nothing():
+    xs = torch.zeros(2, 3)
+    with pytest.raises(IndexError, match="of example 1 is 7"):
+        vmap(lambda x, i: x.put_(i, torch.ones(1)))(xs, torch.tensor([[0], [7]]))
+    assert not xs.any()
+
+
+def test_bad_offsets_never_reach_torchs_kernel():
+    offsets = torch.tensor([[0, 1, 2], [0, 3, 1]])
+    with pytest.raises(RuntimeError, match="offsets"):
+        vmap(lambda o: F.embedding_bag(torch.arange(4), rand(4, 2), o))(offsets)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_examples_cannot_write_to_a_tensor_that_they_share(nested):
+    shared = torch.zeros(2, 3)
+    write = lambda x, y: x.addcmul_(y, y)
+    with pytest.raises(RuntimeError, match="in-place"):
+        vmap(vmap(write) if nested else write, (None, 0))(shared, torch.ones(2, 2, 3))
+    assert not shared.any()
+
+
+def test_results_of_different_lengths_split_the_batch():
+    xs = torch.tensor([[0, 1], [0, 3], [1, 1], [3, 3]])
+    fn = lambda x: x.bincount().square().sum()
+    with batchrules.audit(strict=True):
+        assert_close(batchrules.vmap(fn)(xs), looped(fn)(xs))
+
+
+def test_an_intercept_skips_a_call_that_no_transform_touches(in_python):
+    shared = rand(4)
+    assert_close(vmap(lambda x: x + torch.vander(shared))(torch.zeros(2))[1], torch.vander(shared))
+    assert in_python == []
+
+
+def test_a_random_op_draws_for_each_example_though_they_share_its_arguments():
+    shared = -torch.ones(8)
+    draws = vmap(lambda _: torch.rrelu(shared, training=True), randomness="different")(rand(2))
+    assert not draws[0].equal(draws[1])
+
+
+def test_a_table_that_names_an_unknown_test_is_refused():
+    rule = plumbing.only_if(lambda *args: NotImplemented, stock_fails="misspelt")
+    (link,) = chains.python_links(aten.sin.default, rule, "test", __file__)
+    slot = registry.native.Slot("aten::sin", chains.IN_VMAP)
+    with pytest.raises(RuntimeError, match="no test named misspelt"):
+        slot.install_filter(link.filter)
+    slot.close()
