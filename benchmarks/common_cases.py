@@ -15,7 +15,7 @@ def calls(names: str, *args: object, **kwargs: object) -> Cases:
 
 
 def cases(batch: int, scale: int) -> Cases:
-    families = (arithmetic, shapes, matrices, losses, images, sequences)
+    families = (arithmetic, shapes, matrices, losses, images, sequences, parts)
     return merged(*(family(batch, 32 * scale) for family in families))
 
 
@@ -167,6 +167,82 @@ def images(batch: int, n: int) -> Cases:
             "batch_norm, no training": updated(aten._native_batch_norm_legit_no_training),
             "_batch_norm_no_update": updated(aten._batch_norm_no_update),
             "_batch_norm_with_update": updated(aten._batch_norm_with_update),
+        },
+    )
+
+
+def parts(batch: int, n: int) -> Cases:
+    """Ops that torch's own code calls, on routes that the cases above do not take."""
+    x, gain, classes = torch.randn(batch, n, 2, 16), torch.ones(2), torch.randn(8, 16)
+    rows, picks = x[:, :, 0].clone(), torch.randint(n, (batch, n))
+    norms, stats = rows.norm(dim=2, keepdim=True), x[..., :1, 0].abs()
+    labels, frames, counts = torch.tensor([[1, 2], [2, 3]]), [n, n], [2, 2]
+    bags, sizes = torch.arange(n) // 2, torch.full((n // 2,), 2)
+    kernel = torch.randn(3, 16, 16)
+
+    def ctc(x: torch.Tensor, *lengths: object) -> torch.Tensor:
+        loss, alpha = aten._ctc_loss(x, labels, *lengths)
+        return aten._ctc_loss_backward(loss, x, labels, *lengths, loss, alpha, 0)
+
+    def lstm_jacobian(x: torch.Tensor) -> torch.Tensor:
+        return torch.autograd.grad(states, steps, x, retain_graph=True)[0]
+
+    steps = x[0].clone().requires_grad_()
+    states = nn.LSTM(16, 16)(steps)[0]
+    chunked = {}
+    if hasattr(nn, "LinearCrossEntropyOptions"):
+        for how in ("mean", "none"):
+            loss = partial(
+                F.linear_cross_entropy, reduction=how, options=nn.LinearCrossEntropyOptions()
+            )
+            chunked[f"linear_cross_entropy, {how}"] = (
+                lambda x, t, loss=loss: loss(x, classes, t),
+                rows,
+                picks % 8,
+            )
+    return merged(
+        call("norm_except_dim", rows),
+        call("embedding_renorm", rows, picks, 1.0, 2.0),
+        call("_weight_norm_interface_backward", rows, rows, norms, norms, 0),
+        chunked,
+        {
+            "_ctc_loss": (lambda x: ctc(x, frames, counts), x.log_softmax(3)),
+            "_ctc_loss.Tensor": (
+                lambda x: ctc(x, *map(torch.tensor, (frames, counts))),
+                x.log_softmax(3),
+            ),
+            "mkldnn_rnn_layer_backward": (lstm_jacobian, x),
+            "_index_put_impl_": (
+                lambda x, i: aten._index_put_impl_(x.clone(), [i], x, True),
+                rows,
+                picks,
+            ),
+            "_nested_tensor_from_mask": (
+                lambda x: aten._nested_tensor_from_mask(x, x[..., 0] < 9).to_padded_tensor(0),
+                x,
+            ),
+            "_pack_padded_sequence_backward": (
+                lambda x: aten._pack_padded_sequence_backward(x, [n // 2, 2, 16], sizes, False),
+                rows,
+            ),
+            "conv_tbc_backward": (
+                lambda x: aten.conv_tbc_backward(x, x, kernel, kernel[0, 0], 1),
+                x,
+            ),
+            "native_group_norm_backward": (
+                lambda x, s: aten.native_group_norm_backward(
+                    x, x, s, s, gain, n, 2, 16, 1, [True] * 3
+                ),
+                x,
+                stats,
+            ),
+            "_embedding_bag_dense_backward": (
+                lambda x, i: aten._embedding_bag_dense_backward(
+                    x[: n // 2], i, bags, sizes, sizes, n, False, 0, None
+                ),
+                rows,
+                picks,
+            ),
         },
     )
 

@@ -64,8 +64,8 @@ def embeddings(batch: int, scale: int) -> dict[str, Case]:
     cases = with_gradients(forward) | {
         "embedding, per-sample": per_sample(F.embedding, (1000, 16), indices),
         "embedding, batched tables": (lambda table, i: F.embedding(i, table), tables, indices),
-        "embedding_bag, padded": (
-            lambda i, o: F.embedding_bag(i, table, o, padding_idx=0),
+        "embedding_bag, shared table": (
+            lambda i, o: torch.embedding_bag(tables[0], i, o)[0],
             indices,
             offsets,
         ),

@@ -74,12 +74,18 @@ class Row(NamedTuple):
         return self.ours / self.theirs
 
 
-def load_cases(form: Form, only: str) -> Iterator[tuple[str, Run]]:
+def load_cases(form: Form, only: str) -> Iterator[tuple[str, Callable[[], Run]]]:
+    """Each case, as a function that prepares a run on tensors of its own, which it may edit."""
     for path in sorted(Path(__file__).parent.glob("*_cases.py")):
         cases = importlib.import_module(path.stem).cases(form.batch, form.scale)
         for name, (fn, *tensors) in cases.items():
             if re.search(only, name):
-                yield f"{path.stem.removesuffix('_cases')}: {name}", form.prepare(fn, tensors)
+                title = f"{path.stem.removesuffix('_cases')}: {name}"
+                yield title, functools.partial(_on_copies, form, fn, tensors)
+
+
+def _on_copies(form: Form, fn: Callable[..., Any], tensors: Sequence[Tensor]) -> Run:
+    return form.prepare(fn, [x.clone() for x in tensors])
 
 
 def digest(run: Run) -> list[Tensor] | None:
@@ -100,15 +106,15 @@ def agree(ours: Tensor, theirs: Tensor) -> bool:
     return ours.allclose(theirs, rtol=0, atol=1e-2 * size + 1e-4, equal_nan=True)
 
 
-def classify(runs: dict[str, Run], reached: set[str]) -> dict[str, str]:
+def classify(cases: dict[str, Callable[[], Run]], reached: set[str]) -> dict[str, str]:
     """What stock does with each case. Adds the ops that they dispatch to `reached`."""
     with registry.at_any_size(), watch.ops(reached.add):
-        ours = {name: digest(run) for name, run in runs.items()}
+        ours = {name: digest(case()) for name, case in cases.items()}
     kinds = {}
     with batchrules.disabled():
-        for name, run in runs.items():
+        for name, case in cases.items():
             with batchrules.audit() as report:
-                theirs = digest(run)
+                theirs = digest(case())
             if theirs is None:
                 kinds[name] = "raises"
             elif (results := ours[name]) is None:
@@ -120,8 +126,8 @@ def classify(runs: dict[str, Run], reached: set[str]) -> dict[str, str]:
     return kinds
 
 
-def measure(runs: dict[str, Run], kinds: dict[str, str]) -> list[Row]:
-    close = {name: run for name, run in runs.items() if kinds[name] in ("loops", "has a rule")}
+def measure(cases: dict[str, Callable[[], Run]], kinds: dict[str, str]) -> list[Row]:
+    close = {name: case() for name, case in cases.items() if kinds[name] in ("loops", "has a rule")}
     ours, theirs = dict.fromkeys(close, float("inf")), dict.fromkeys(close, float("inf"))
     for rounds in ROUNDS:
         # Switching takes longer than most cases, so each side's turn is the whole table.
@@ -134,7 +140,7 @@ def measure(runs: dict[str, Run], kinds: dict[str, str]) -> list[Row]:
                     best[name] = min(best[name], seconds)
         limit = 1.1 if rounds == 1 else MAX_SLOWDOWN - 0.1
         close = {name: run for name, run in close.items() if ours[name] > limit * theirs[name]}
-    return [Row(name, kinds[name], theirs.get(name, 0), ours.get(name, 0)) for name in runs]
+    return [Row(name, kinds[name], theirs.get(name, 0), ours.get(name, 0)) for name in cases]
 
 
 def overridden_ops() -> set[str]:
@@ -180,8 +186,8 @@ def main() -> int:
     reached: set[str] = set()
     for form in args.forms:
         torch.manual_seed(0)
-        runs = dict(load_cases(FORMS[form], args.only))
-        results[form] = measure(runs, classify(runs, reached))
+        cases = dict(load_cases(FORMS[form], args.only))
+        results[form] = measure(cases, classify(cases, reached))
     rows = [(form, row) for form, each in results.items() for row in each]
     timed = [(form, row) for form, row in rows if row.ours]
     print_rows([(form, row) for form, row in timed if row.ratio > args.above])

@@ -163,9 +163,9 @@ def test_a_bad_index_in_a_later_example_changes_nothing():
 
 
 def test_bad_offsets_never_reach_torchs_kernel():
-    offsets = torch.tensor([[0, 1, 2], [0, 3, 1]])
+    offsets, table = torch.tensor([[0, 1, 2], [0, 3, 1]]), rand(4, 2)
     with pytest.raises(RuntimeError, match="offsets"):
-        vmap(lambda o: F.embedding_bag(torch.arange(4), rand(4, 2), o))(offsets)
+        vmap(lambda o: F.embedding_bag(torch.arange(4), table, o))(offsets)
 
 
 @pytest.mark.parametrize("nested", [False, True])
