@@ -80,9 +80,16 @@ bool bad_index(const OpCall& call) {
 // Torch's kernels trust the offsets, and count frequencies wrongly.
 bool bad_bags(const OpCall& call) {
   if (is_true(call["scale_grad_by_freq"]) || is_true(call["sparse"])) return true;
+  // A backward op is not told of include_last_offset, and its forward op may have met the rule,
+  // which gives the indices after the last offset a bag of their own.
+  const bool backward = is_given(call["grad"]);
+  if (backward && call["grad"].toTensor().dim() != 2) return true;
+  const int64_t bags = backward ? call["grad"].toTensor().size(0) : 0;
+  if (backward && !all_below(call["offset2bag"], bags)) return true;
   if (!is_given(call["offsets"])) return false;
   const int64_t length = call["indices"].toTensor().numel();
-  const bool ends = is_true(call["include_last_offset"]);
+  const bool ends =
+      backward ? call["offsets"].toTensor().numel() > bags : is_true(call["include_last_offset"]);
   return !each_example(call["offsets"], [&](at::IntArrayRef own) {
     return own.size() > size_t(ends) && own[0] == 0 && std::ranges::is_sorted(own) &&
            (ends ? own.back() == length : own.back() <= length);

@@ -1,12 +1,13 @@
 """Which calls reach a Python rule: csrc/core/filter.cpp, small_calls.cpp and rules/call_tests.cpp."""
 
+import contextlib
 import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
 from loop_checks import looped
-from torch.func import functionalize, grad, jvp, vmap
+from torch.func import functionalize, grad, jvp, vjp, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
@@ -166,6 +167,24 @@ def test_bad_offsets_never_reach_torchs_kernel():
     offsets, table = torch.tensor([[0, 1, 2], [0, 3, 1]]), rand(4, 2)
     with pytest.raises(RuntimeError, match="offsets"):
         vmap(lambda o: F.embedding_bag(torch.arange(4), table, o))(offsets)
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+@pytest.mark.parametrize("ends", [False, True])
+@pytest.mark.parametrize("rule_goes_first", [False, True])
+def test_the_loop_and_the_rule_read_what_the_other_saved_of_bags(mode, ends, rule_goes_first):
+    table, indices, offsets = rand(5, 2), own(5, 6), torch.tensor([0, 2, 2, 6])
+    bag = lambda table, i: F.embedding_bag(
+        i, table, offsets, mode=mode, include_last_offset=ends, padding_idx=1
+    )
+
+    def gradient(indices):
+        with registry.at_any_size() if rule_goes_first else contextlib.nullcontext():
+            bags, pull = vjp(lambda table: bag(table, indices), table)
+        with contextlib.nullcontext() if rule_goes_first else registry.at_any_size():
+            return pull(bags)[0]
+
+    assert_close(vmap(gradient)(indices), looped(gradient)(indices))
 
 
 @pytest.mark.parametrize("nested", [False, True])
