@@ -30,6 +30,13 @@ def highest_order() -> int:
     return 1 + sum(kind in ("Grad", "Jvp") for kind in transforms.kinds())
 
 
+def has_lone_tangent(x: Tensor) -> bool:
+    """Whether one `jvp` is the only derivative taken. A rule may then give the tangent by hand,
+    which is several times quicker than to have `jvp` differentiate a formula.
+    """
+    return not (x.requires_grad or highest_order() > 2 or transforms.is_recorded(x))
+
+
 def holds_everywhere(test: Callable[[Tensor], Tensor], x: Tensor) -> bool:
     """Of the values of all examples, whose dims come first. False if they cannot be read."""
     plain, _ = transforms.unwrap(x)

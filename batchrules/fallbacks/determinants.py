@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from batchrules._core import transforms
 from batchrules._core.plumbing import Taken, differentiate_as
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._derivatives import (
     BEYOND_GRADIENT,
     SECOND_ORDER,
     constant,
+    has_lone_tangent,
     highest_order,
     holds_everywhere,
     variation,
@@ -75,16 +75,17 @@ def _polynomial_change(a: Tensor) -> Tensor:
 
 
 def det(a: Tensor) -> Any:
-    value, lu, pivots = constant(aten._linalg_det.default, a)
-    if a.numel() == 0:
+    if a.dim() < 2 or a.numel() == 0:
         return NotImplemented
+    lone = has_lone_tangent(a)
+    primal, tangent = forward_ad.unpack_dual(a) if lone else (a.detach(), None)
+    # The op's factors are those of the transpose if the matrix is contiguous.
+    value, lu, pivots = aten._linalg_det.default(primal.mT.contiguous().mT if lone else primal)
     if not holds_everywhere(_pivots_are_safe, lu):
         return value + _polynomial_change(a), lu, pivots
-    if a.requires_grad or highest_order() > 2 or transforms.is_recorded(a):
+    if tangent is None:
         return value * _log_change(a).exp(), lu, pivots
-    # A lone tangent needs no derivative of the factors. The op's own may be the transpose's.
-    primal, tangent = forward_ad.unpack_dual(a)
-    solved = torch.linalg.lu_solve(*torch.linalg.lu_factor_ex(primal)[:2], tangent)
+    solved = torch.linalg.lu_solve(lu, pivots, tangent)
     return forward_ad.make_dual(value, value * solved.diagonal(0, -2, -1).sum(-1)), lu, pivots
 
 

@@ -13,7 +13,13 @@ from torch.autograd import forward_ad
 from batchrules._core.plumbing import Batched, Taken, decompose, differentiate_as
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._composites import composites, under_vmap
-from batchrules.fallbacks._derivatives import SECOND_ORDER, formulas, in_place
+from batchrules.fallbacks._derivatives import (
+    SECOND_ORDER,
+    formula,
+    highest_order,
+    holds_everywhere,
+    in_place,
+)
 from batchrules.fallbacks._generic import leading_dims, pointwise
 from batchrules.fallbacks._in_place import through_copy
 
@@ -74,6 +80,19 @@ def logaddexp_formula(log_of_base: float, x: Tensor, y: Tensor) -> Tensor:
     total = torch.logaddexp(x.detach(), y.detach())
     shares = [(each - total).where(total.isfinite(), 0).exp() for each in (x, y)]
     return (shares[0] + shares[1]).log() / log_of_base
+
+
+def logaddexp(op: OpOverload, log_of_base: float) -> differentiate_as:
+    replaced = formula(op, partial(logaddexp_formula, log_of_base), SECOND_ORDER)
+
+    def unless_all_are_close(x: Tensor, y: Tensor) -> Any:
+        if x.is_cpu and x.is_floating_point() and y.is_floating_point():
+            reach = math.log(min(torch.finfo(z.dtype).max for z in (x, y))) / 2 ** highest_order()
+            if holds_everywhere(lambda gap: gap.abs() < reach, x.detach() - y.detach()):
+                return NotImplemented
+        return replaced.fn(x, y)
+
+    return differentiate_as(unless_all_are_close, SECOND_ORDER)
 
 
 def logit(self: Tensor, eps: float | None) -> Tensor:
@@ -182,9 +201,7 @@ DERIVATIVES = {
     aten.silu_backward.default: differentiate_as(silu_gradient, Taken.FORWARD),
     aten.mish.default: _MISH,
     aten.mish_.default: in_place(_MISH),
-    **formulas(
-        (aten.glu.default, glu_formula, Taken.OVER_FORWARD),
-        (aten.logaddexp.default, partial(logaddexp_formula, 1), SECOND_ORDER),
-        (aten.logaddexp2.default, partial(logaddexp_formula, math.log(2)), SECOND_ORDER),
-    ),
+    aten.glu.default: formula(aten.glu.default, glu_formula, Taken.OVER_FORWARD),
+    aten.logaddexp.default: logaddexp(aten.logaddexp.default, 1),
+    aten.logaddexp2.default: logaddexp(aten.logaddexp2.default, math.log(2)),
 }

@@ -13,7 +13,6 @@ from batchrules._core.plumbing import (
     differentiate_as,
     intercept,
     looped_if_small,
-    never_looped,
     only_if,
 )
 from batchrules._core.transforms import batch_levels, is_constant
@@ -55,7 +54,7 @@ def _look_up(table: Batched, indices: Tensor, padding: int, by_freq: bool, spars
         rows = aten.embedding.default(rows, in_order.flatten(), NO_PADDING, False, sparse)
         places = torch.searchsorted(in_order, places) + _starts(table, places.shape[1])
     found = aten.embedding.default(rows, places, NO_PADDING, by_freq, sparse and not by_freq)
-    if not 0 <= padding < table.shape[0]:
+    if not 0 <= padding < table.shape[0] or is_constant(table.value):
         return found
     # Each example's padding row passes tangents but takes no gradient, as in a table of its own.
     padding_rows = table.aligned()[:, padding].unsqueeze(1)
@@ -325,8 +324,8 @@ RULES = {
     aten.embedding.default: only_if(embedding, stock_fails="embedding"),
     aten.embedding_backward.default: only_if(intercept(embedding_backward), any_of=("sparse",)),
     aten.embedding_dense_backward.default: dense_backward,
-    aten.embedding_renorm_.default: never_looped(renorm_),
-    aten.embedding_renorm.default: never_looped(decompose(renorm)),
+    aten.embedding_renorm_.default: looped_if_small(renorm_, unless="bad_index"),
+    aten.embedding_renorm.default: looped_if_small(decompose(renorm), unless="bad_index"),
 }
 
 DERIVATIVES = {

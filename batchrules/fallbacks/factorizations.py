@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from batchrules._core.plumbing import Taken, differentiate_as
+from batchrules._core.plumbing import Taken, declining_own_calls, differentiate_as
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._derivatives import (
     BEYOND_GRADIENT,
@@ -14,6 +14,7 @@ from batchrules.fallbacks._derivatives import (
     constant,
     formulas,
     highest_order,
+    holds_everywhere,
     variation,
 )
 
@@ -46,11 +47,12 @@ def cholesky(a: Tensor, upper: bool) -> Tensor:
     return torch.linalg.cholesky(a, upper=upper)
 
 
-def cholesky_inverse(factor: Tensor, upper: bool) -> Tensor:
+@declining_own_calls
+def cholesky_inverse(factor: Tensor, upper: bool) -> Any:
     """Torch's tangent reads the triangle that the op ignores."""
-    identity = torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
-    inverse = torch.linalg.solve_triangular(factor, identity, upper=upper)
-    return inverse @ inverse.mH if upper else inverse.mH @ inverse
+    if factor.dim() < 2:
+        return NotImplemented
+    return torch.cholesky_inverse(factor.triu() if upper else factor.tril(), upper)
 
 
 def eigh(a: Tensor, triangle: str, compute_v: bool) -> Any:
@@ -109,10 +111,22 @@ def _nuclear_norm(a: Tensor) -> Tensor:
     return (s + x.diagonal(0, -2, -1).real).sum(-1)
 
 
+def _has_distinct_singular_values(a: Tensor) -> Tensor:
+    """Torch's derivatives divide by the gaps between them, and by the least one."""
+    values = torch.constant_pad_nd(torch.linalg.svdvals(a.nan_to_num(0, 0, 0)), (0, 1))
+    return -values.diff() > values[..., :1] * torch.finfo(a.dtype).eps ** (1 / 4)
+
+
 def matrix_norm(a: Tensor, order: str, dim: list[int], keepdim: bool, *, dtype: Any) -> Any:
     if order != "nuc" or len(dim) != 2:
         return NotImplemented
     matrices = a.to(dtype or a.dtype).movedim(tuple(dim), (-2, -1))
+    if (
+        a.is_cpu
+        and highest_order() <= 3
+        and holds_everywhere(_has_distinct_singular_values, matrices)
+    ):
+        return NotImplemented
     op = aten.linalg_matrix_norm.str_ord
     value = constant(op, a, order, dim, keepdim, dtype=dtype)
     return value + variation(_nuclear_norm(matrices)).reshape(value.shape)
@@ -123,10 +137,10 @@ DERIVATIVES = {
     aten._linalg_eigh.default: differentiate_as(eigh, Taken.OVER_FORWARD),
     aten.linalg_matrix_norm.str_ord: differentiate_as(matrix_norm, SECOND_ORDER),
     aten.cholesky_solve.default: differentiate_as(cholesky_solve, Taken.FORWARD),
+    aten.cholesky_inverse.default: differentiate_as(cholesky_inverse, Taken.FORWARD),
     aten.triangular_solve.default: differentiate_as(triangular_solve, Taken.FORWARD),
     **formulas(
         (aten.cholesky.default, cholesky, Taken.FORWARD),
-        (aten.cholesky_inverse.default, cholesky_inverse, Taken.FORWARD),
         (aten.linalg_householder_product.default, householder_product, SECOND_ORDER),
         (aten.ormqr.default, ormqr, BEYOND_GRADIENT),
     ),

@@ -1,6 +1,7 @@
 """Pooling and unpooling."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from batchrules._core.plumbing import Batched, intercept, looped_if_small, only_if
-from batchrules._core.transforms import is_constant
+from batchrules._core.transforms import is_constant, is_readable
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require_range
 
@@ -92,8 +93,14 @@ def unpool(x: Tensor, indices: Tensor, size: list[int], *window: list[int]) -> A
         and all(each > 0 for each in (*x.shape[1:], *size, *(window[0] if window else ())))
     ):
         return NotImplemented
-    require_range(indices, 0, math.prod(size), "max_unpool: indices")
-    return _scatter_planes(x, indices, tuple(size), accumulate=False)
+    check = partial(require_range, indices, 0, math.prod(size), "max_unpool: indices")
+    if not is_readable(indices):
+        check()
+    try:
+        return _scatter_planes(x, indices, tuple(size), accumulate=False)
+    except RuntimeError:
+        check()  # for its clearer message
+        raise
 
 
 RULES = {

@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from batchrules._core.plumbing import differentiate_as
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._derivatives import (
     BEYOND_GRADIENT,
     SECOND_ORDER,
-    constant,
+    has_lone_tangent,
     highest_order,
     holds_everywhere,
     in_place,
@@ -51,11 +52,18 @@ def logcumsumexp(self: Tensor, dim: int) -> Any:
     if self.numel() <= 1:
         return self.clone()
     x = widened(self)
-    totals = constant(aten.logcumsumexp.default, x, dim)
-    last = totals.narrow(dim, -1, 1)
+    primal, tangent = forward_ad.unpack_dual(x) if has_lone_tangent(x) else (x.detach(), None)
+    totals = primal.logcumsumexp(dim)
+    dim = dim % x.dim() - x.dim()  # from the end, which holds for all examples together too
     reach = math.log(torch.finfo(x.dtype).max) / (highest_order() + 1)
-    if not x.is_complex() and holds_everywhere(lambda gap: gap < reach, last - totals):
-        logs = (x - last).exp().cumsum(dim).log()  # one scale serves every sum
+    is_narrow = lambda totals: totals.select(dim, -1) - totals.select(dim, 0) < reach
+    if not x.is_complex() and holds_everywhere(is_narrow, totals):
+        last = totals.narrow(dim, -1, 1)  # one scale serves every sum
+        if tangent is not None:
+            shares = (primal - last).exp()
+            slopes = (shares * tangent).cumsum(dim) / shares.cumsum(dim)
+            return forward_ad.make_dual(totals, slopes).to(self.dtype)
+        logs = (x - last).exp().cumsum(dim).log()
         return (totals + (logs - logs.detach())).to(self.dtype)
     x, totals = x.movedim(dim, 0), totals.movedim(dim, 0)
     sums = _share(x.detach(), totals) * variation(x).exp()  # each relative to its own total

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import Batched, decompose, looped_if_small, only_if
+from batchrules._core.plumbing import Batched, decompose, intercept, looped_if_small, only_if
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._composites import composites, under_vmap
 from batchrules.fallbacks._dims import shifted
@@ -44,8 +44,12 @@ def fill_diagonal_(self: Tensor, value: float, wrap: bool) -> Any:
     if self.dim() < 2 or (self.dim() > 2 and any(size != self.shape[0] for size in self.shape)):
         return NotImplemented
     if wrap and self.dim() == 2:
-        rows, columns = (torch.arange(size, device=self.device) for size in self.shape)
-        return self.masked_fill_(rows[:, None] % (self.shape[1] + 1) == columns, value)
+        # The diagonal starts again after each empty row.
+        period = self.shape[1] + 1
+        blocks = self.shape[0] // period
+        self[: blocks * period].unflatten(0, (blocks, period)).diagonal(0, 1, 2).fill_(value)
+        self[blocks * period :].diagonal().fill_(value)
+        return self
     diagonal = self
     while diagonal.dim() > 1:
         diagonal = diagonal.diagonal()
@@ -113,7 +117,9 @@ RULES = {
     aten.block_diag.default: looped_if_small(block_diag),
     aten._chunk_cat.default: chunk_cat,
     aten.pad_sequence.default: under_vmap(pad_sequence),
-    aten.fill_diagonal_.default: under_vmap(fill_diagonal_),
+    aten.fill_diagonal_.default: only_if(
+        looped_if_small(intercept(fill_diagonal_), unless="strided"), vmapped=True
+    ),
     **composites(
         aten.column_stack.default,
         aten.diagflat.default,

@@ -44,6 +44,7 @@ bool is_small(const OpCall& call) {
   const Tensor* indexed = call["index"].isTensor() ? &call.args[0].toTensor() : nullptr;
   return !call.any_tensor([&](const Tensor& x) {
     const Unwrapped inner(x);
+    if (x.is_sparse() && x.is_cpu() && !inner.levels) return inner.plain->is_python_dispatch();
     return !is_dense_cpu(*inner.plain) || has_escaped(inner) ||
            (&x != indexed && inner.plain->numel() > kMostElements);
   });
@@ -117,6 +118,7 @@ std::optional<Stack> run_each(const OpCall& call, int64_t level, int64_t count) 
       if (count > kFewExamples && plain.numel() * count > kMostElements) return std::nullopt;
     }
   }
+  const c10::impl::ExcludeDispatchKeyGuard no_casts(c10::autocast_dispatch_keyset);
   Stack results;
   for (auto& parts : columns)
     results.emplace_back(parts[0].defined() ? stack_alike(parts) : Tensor());

@@ -72,6 +72,8 @@ bool all_below(const IValue& indices, int64_t limit) {
 // The rule checks every example's index before it writes anything.
 bool bad_index(const OpCall& call) {
   const Tensor& self = call["self"].toTensor();
+  if (is_given(call["indices"]))
+    return self.dim() == 0 || !all_below(call["indices"], self.size(0));
   if (!call["dim"].isInt()) return !all_below(call["index"], self.numel());
   const int64_t dim = call["dim"].toInt();
   return dim < -self.dim() || dim >= self.dim() || !all_below(call["index"], self.size(dim));
@@ -110,7 +112,8 @@ bool bad_groups(const OpCall& call) {
 bool embedding(const OpCall& call) {
   const Tensor& table = call["weight"].toTensor();
   return beyond_one_vmap(call) || table.dim() != 2 || !bdim(call["weight"]) ||
-         differentiated(call) || !all_below(call["indices"], table.size(0));
+         differentiated(call) || call["indices"].toTensor().numel() == 0 || table.numel() == 0 ||
+         !all_below(call["indices"], table.size(0));
 }
 
 bool one_hot(const OpCall& call) {
@@ -179,6 +182,8 @@ bool stack_of_factors(const OpCall& call) {
 
 bool batch_of_one(const OpCall& call) { return beyond_one_vmap(call) || OpCall::examples() == 1; }
 
+bool strided(const OpCall& call) { return !call["self"].toTensor().is_contiguous(); }
+
 bool always(const OpCall&) { return true; }
 
 }  // namespace
@@ -199,6 +204,7 @@ CallTest find_call_test(std::string_view name) {
       {"shared_distances", shared_distances},
       {"smoothing", smoothing},
       {"stack_of_factors", stack_of_factors},
+      {"strided", strided},
       {"unlike_batch_dims", unlike_batch_dims},
       {"unlike_ranks", unlike_ranks},
       {"unusual_norm", unusual_norm},

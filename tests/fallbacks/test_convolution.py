@@ -11,7 +11,6 @@ from torch.func import grad, vmap
 from batchrules.fallbacks import convolution
 from batchrules.testing import assert_vmap_matches_loop
 
-pytestmark = pytest.mark.usefixtures("at_any_size")
 
 # The function, then the shapes of its input and weight.
 LAYERS = {

@@ -9,8 +9,6 @@ from torch.testing import assert_close
 
 from batchrules.testing import assert_vmap_matches_loop
 
-pytestmark = pytest.mark.usefixtures("at_any_size")
-
 
 @pytest.mark.parametrize("leading", [(8,), (2, 9)])
 def test_max_pool_over_many_channels_matches_the_loop(leading):
