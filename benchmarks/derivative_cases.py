@@ -49,7 +49,7 @@ def cases(batch: int, scale: int) -> Cases:
         "cholesky": torch.cholesky,
         "cholesky_inverse": lambda a: a.tril().cholesky_inverse(),
         "cholesky_solve": lambda a: other.cholesky_solve(a.tril()),
-        "triangular_solve": lambda a: other.triangular_solve(a)[0],
+        "triangular_solve": lambda a: other.triangular_solve(a.triu())[0],
         "householder_product": lambda a: torch.linalg.householder_product(a[:, :4], other[0, :4]),
     }
     result: Cases = {

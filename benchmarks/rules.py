@@ -56,7 +56,7 @@ class Form(NamedTuple):
 FORMS = {
     "plain": Form(64),
     "small": Form(2),
-    "medium": Form(16),  # the least batch that is never run as a loop
+    "medium": Form(16),  # the least batch that most rules take
     "large": Form(4, scale=8),
     "strided": Form(32, prepare=strided),
     "unbatched": Form(2, prepare=unbatched),
@@ -89,13 +89,15 @@ def _on_copies(form: Form, fn: Callable[..., Any], tensors: Sequence[Tensor]) ->
 
 
 def digest(run: Run) -> list[Tensor] | None:
-    """Some elements of each result, or None if it raises."""
+    """The shape and some elements of each result, or None if it raises."""
     torch.manual_seed(0)
     try:
         results = tree_leaves(run())
     except (RuntimeError, IndexError, ValueError):
         return None
-    return [x.flatten()[:: 1 + x.numel() // 512].to(torch.complex128, copy=True) for x in results]
+    samples = [x.flatten()[:: 1 + x.numel() // 512] for x in results]
+    shapes = [torch.tensor(x.shape) for x in results]
+    return [x.to(torch.complex128, copy=True) for x in samples + shapes]
 
 
 def agree(ours: Tensor, theirs: Tensor) -> bool:

@@ -126,16 +126,18 @@ def python_links(
 
 
 def _filter(op: OpOverload, when: only_if, intercepts: bool) -> native.Filter:
-    asked = when.rule if isinstance(when.rule, looped_if_small) else None
-    loops = asked is not None or (not intercepts and schemas.is_looped(op.name()))
+    if isinstance(loop := when.rule, looped_if_small):
+        loops = True
+    else:
+        loop, loops = looped_if_small(loop), not intercepts and schemas.is_looped(op.name())
     return native.Filter(
         any_of=sum(1 << schemas.argument_position(op, name) for name in when.any_of),
         min_elements=when.min_elements,
         vmapped=when.vmapped,
         # An op that returns a bool may steer code that does have batched tensors.
         skips_plain_calls=intercepts and schemas.result_types(op) != ["bool"],
-        loops=loops and schemas.can_loop(op),
+        loops_up_to=loop.up_to if loops and schemas.can_loop(op) else 0,
         before_transforms=intercepts,
         stock_fails=when.stock_fails.encode(),
-        loop_fails=asked.unless.encode() if asked else b"",
+        loop_fails=loop.unless.encode(),
     )

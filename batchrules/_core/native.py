@@ -17,9 +17,9 @@ class Filter(ctypes.Structure):
     _fields_ = (
         ("any_of", ctypes.c_uint64),
         ("min_elements", ctypes.c_int64),
+        ("loops_up_to", ctypes.c_int64),
         ("vmapped", ctypes.c_bool),
         ("skips_plain_calls", ctypes.c_bool),
-        ("loops", ctypes.c_bool),
         ("before_transforms", ctypes.c_bool),
         ("stock_fails", ctypes.c_char_p),
         ("loop_fails", ctypes.c_char_p),

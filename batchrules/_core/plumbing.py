@@ -140,11 +140,17 @@ class looped_if_small:
 
     rule: Entry
     unless: str = ""  # names a test in csrc/rules/call_tests.cpp
+    up_to: int = 15  # examples; timed by the forms "small" and "medium" of benchmarks/rules.py
+
+
+def slow_to_start(rule: Entry, unless: str = "") -> looped_if_small:
+    """For a rule that calls a dozen ops or more, as one does that checks indices."""
+    return looped_if_small(rule, unless, up_to=47)
 
 
 def never_looped(rule: Entry) -> looped_if_small:
     """For a rule that checks or corrects what the op's own kernel does not."""
-    return looped_if_small(rule, unless="always")
+    return looped_if_small(rule, up_to=0)
 
 
 def install(

@@ -32,7 +32,7 @@ _MIN_TALL_KERNEL = 11
 # "conv2d, one tall filter" in benchmarks/overhead_cases.py, which has the next case too.
 _MIN_TALL_FILTERS = 16
 # If no tensor has this many elements in the batch, stock's is quicker: "conv2d, small".
-_MIN_ELEMENTS = 16384
+_MIN_ELEMENTS = 1 << 16
 
 _CHANNEL_BLOCK = 16  # oneDNN's grouped kernel needs a multiple of this many channels
 

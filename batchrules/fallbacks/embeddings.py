@@ -12,8 +12,8 @@ from batchrules._core.plumbing import (
     decompose,
     differentiate_as,
     intercept,
-    looped_if_small,
     only_if,
+    slow_to_start,
 )
 from batchrules._core.transforms import batch_levels, is_constant
 from batchrules.fallbacks._aten import aten
@@ -320,12 +320,12 @@ _BAGS = {
 }
 
 RULES = {
-    **{op: looped_if_small(rule, unless="bad_bags") for op, rule in _BAGS.items()},
+    **{op: slow_to_start(rule, unless="bad_bags") for op, rule in _BAGS.items()},
     aten.embedding.default: only_if(embedding, stock_fails="embedding"),
     aten.embedding_backward.default: only_if(intercept(embedding_backward), any_of=("sparse",)),
     aten.embedding_dense_backward.default: dense_backward,
-    aten.embedding_renorm_.default: looped_if_small(renorm_, unless="bad_index"),
-    aten.embedding_renorm.default: looped_if_small(decompose(renorm), unless="bad_index"),
+    aten.embedding_renorm_.default: slow_to_start(renorm_, unless="bad_index"),
+    aten.embedding_renorm.default: slow_to_start(decompose(renorm), unless="bad_index"),
 }
 
 DERIVATIVES = {

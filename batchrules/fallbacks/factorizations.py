@@ -40,7 +40,7 @@ def triangular_solve(b: Tensor, a: Tensor, upper: bool, transpose: bool, unit: b
     _, copy = constant(aten.triangular_solve.default, b, a, upper, transpose, unit)
     matrix, upper = (a.mT, not upper) if transpose else (a, upper)
     x = torch.linalg.solve_triangular(matrix, b, upper=upper, unitriangular=unit)
-    return x, copy + variation(a)
+    return x, a.expand_as(copy).mT.clone(memory_format=torch.contiguous_format).mT
 
 
 def cholesky(a: Tensor, upper: bool) -> Tensor:
@@ -114,7 +114,7 @@ def _nuclear_norm(a: Tensor) -> Tensor:
 def _has_distinct_singular_values(a: Tensor) -> Tensor:
     """Torch's derivatives divide by the gaps between them, and by the least one."""
     values = torch.constant_pad_nd(torch.linalg.svdvals(a.nan_to_num(0, 0, 0)), (0, 1))
-    return -values.diff() > values[..., :1] * torch.finfo(a.dtype).eps ** (1 / 4)
+    return -values.diff() > values[..., :1] * torch.finfo(a.dtype).eps ** (1 / 3)
 
 
 def matrix_norm(a: Tensor, order: str, dim: list[int], keepdim: bool, *, dtype: Any) -> Any:

@@ -118,7 +118,7 @@ _INTERCEPTS = {
     aten.index_reduce_.default: _in_place(aten.index_reduce.default),
 }
 
-RULES = {op: only_if(rule, stock_fails="product_under_grad") for op, rule in _INTERCEPTS.items()}
+RULES = {op: only_if(rule, stock_fails="product_of_zeros") for op, rule in _INTERCEPTS.items()}
 
 _SCATTER = differentiate_as(scatter_reduce_tangent, Taken.FORWARD)
 _INDEX = differentiate_as(index_reduce_tangent, Taken.FORWARD)

@@ -16,6 +16,7 @@ from batchrules._core.plumbing import (
     looped_if_small,
     never_looped,
     only_if,
+    slow_to_start,
 )
 from batchrules._core.transforms import may_need_gradient
 from batchrules.fallbacks._aten import aten
@@ -37,7 +38,7 @@ _MIN_SPARSITY = 8
 
 def _checked_first(rule: Entry) -> looped_if_small:
     """A loop would write to the first examples before it met a bad index in a later one."""
-    return looped_if_small(rule, unless="bad_index")
+    return slow_to_start(rule, unless="bad_index")
 
 
 def _flat_places(index: Batched, size: int) -> Tensor:
@@ -236,7 +237,7 @@ def index_fill_by_tensor(in_place: bool) -> only_if:
         filled = self.permute(order).masked_fill(mask.permute(order), value)
         return filled.movedim(tuple(range(self.dim())), tuple(order))
 
-    return only_if(_checked_first(intercept(fn)), any_of=("index", "value"))
+    return only_if(intercept(fn), any_of=("index", "value"), stock_fails="unusual_fill")
 
 
 def _can_scatter(self: Tensor, index: Tensor, value: Tensor) -> bool:
@@ -247,7 +248,7 @@ def _can_scatter(self: Tensor, index: Tensor, value: Tensor) -> bool:
 
 
 RULES = {
-    aten.take.default: take,
+    aten.take.default: slow_to_start(take),
     aten.put_.default: _checked_first(put_),
     aten.index_add.default: index_add(Tensor.scatter_add),
     aten.index_add_.default: index_add(Tensor.scatter_add_),
@@ -256,7 +257,7 @@ RULES = {
     aten.index_fill_.int_Scalar: _checked_first(index_fill(aten.scatter_.value)),
     aten.index_fill.int_Tensor: index_fill_by_tensor(in_place=False),
     aten.index_fill_.int_Tensor: index_fill_by_tensor(in_place=True),
-    aten.index_reduce.default: by_slices(aten.scatter_reduce.two),
+    aten.index_reduce.default: slow_to_start(by_slices(aten.scatter_reduce.two)),
     aten.index_reduce_.default: _checked_first(by_slices(aten.scatter_reduce_.two)),
     aten.scatter_.reduce: along_dim,
     aten.scatter_.src: along_dim,
@@ -267,6 +268,6 @@ RULES = {
     aten.isin.Tensor_Scalar: isin,
     aten.isin.Tensor_Tensor: isin,
     aten.searchsorted.Scalar: decompose(searchsorted),
-    aten.nonzero_static.default: nonzero_static,
+    aten.nonzero_static.default: slow_to_start(nonzero_static),
     **composites(aten.cummaxmin_backward.default),
 }

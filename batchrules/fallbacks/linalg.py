@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import Batched, decompose, never_looped, only_if
+from batchrules._core.plumbing import Batched, decompose, never_looped, only_if, slow_to_start
 from batchrules._core.schemas import composite_kernel
 from batchrules._core.transforms import is_constant
 from batchrules.fallbacks._aten import aten
@@ -211,14 +211,14 @@ RULES = {
     aten.vander.default: under_vmap(vander),
     aten._euclidean_dist.default: only_if(euclidean_dist, stock_fails="unlike_ranks"),
     aten._cdist_backward.default: only_if(cdist_backward, stock_fails="shared_distances"),
-    aten._pdist_forward.default: pdist,
-    aten._pdist_backward.default: pdist_backward,
+    aten._pdist_forward.default: slow_to_start(pdist),
+    aten._pdist_backward.default: slow_to_start(pdist_backward),
     **composites(
         aten._sparse_mm.default,
         aten.chain_matmul.default,
         aten.linalg_cond.p_str,
         aten.linalg_pinv.rcond_tensor,
         aten.lu_solve.default,
-        aten.pdist.default,
     ),
+    aten.pdist.default: slow_to_start(decompose(composite_kernel(aten.pdist.default))),
 }

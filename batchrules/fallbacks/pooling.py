@@ -17,7 +17,7 @@ from batchrules.fallbacks._bounds import require_range
 # in benchmarks/layer_cases.py.
 _MIN_CHANNELS = 8
 # And from this size of the batch: "max_pool2d, small" in benchmarks/overhead_cases.py.
-_MIN_ELEMENTS = 1 << 15
+_MIN_ELEMENTS = 1 << 17
 
 
 def max_pool(op: OpOverload, x: Batched, *options: Any) -> Any:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from batchrules._control_flow.agreement import agreed_int, agreed_value
-from batchrules._core.plumbing import Batched, intercept, looped_if_small, only_if
+from batchrules._core.plumbing import Batched, intercept, looped_if_small, only_if, slow_to_start
 from batchrules._core.schemas import composite_kernel
 from batchrules._core.transforms import batch_levels, is_traced, outside_transforms
 from batchrules.fallbacks._aten import aten
@@ -240,9 +240,9 @@ RULES = {
     aten.equal.default: equal,
     aten.allclose.default: allclose,
     aten.nonzero.default: nonzero,
-    aten.argwhere.default: _unless_traced(nonzero),
+    aten.argwhere.default: slow_to_start(_unless_traced(nonzero)),
     aten.masked_select.default: looped_if_small(masked_select),
-    aten._unique.default: _unless_traced(unique),
+    aten._unique.default: slow_to_start(_unless_traced(unique)),
     aten._unique2.default: unique,
     aten.unique_dim.default: unique_dim,
     aten.unique_consecutive.default: unique_consecutive,

@@ -51,11 +51,8 @@ bool OpCall::is_recorded() const {
 }
 
 bool OpCall::has_tangent() const {
-  return any_tensor([](const Tensor& x) {
-    const Tensor plain(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(
-        Unwrapped(x).plain));
-    return plain._fw_grad(/*level=*/0).defined();
-  });
+  return any_tensor(
+      [](const Tensor& x) { return plain_tensor(x)._fw_grad(/*level=*/0).defined(); });
 }
 
 bool OpCall::draws() const {
@@ -69,9 +66,9 @@ bool OpCall::draws() const {
 Condition::Condition(const Filter& filter)
     : any_of_(filter.any_of),
       min_elements_(filter.min_elements),
+      loops_up_to_(filter.loops_up_to),
       vmapped_(filter.vmapped),
       skips_plain_calls_(filter.skips_plain_calls),
-      loops_(filter.loops),
       before_transforms_(filter.before_transforms),
       stock_fails_(test_named(filter.stock_fails)),
       loop_fails_(test_named(filter.loop_fails)) {}

@@ -11,6 +11,12 @@
 
 namespace batchrules {
 
+// The tensor inside the wrappers of vmap, grad and jvp.
+inline Tensor plain_tensor(const Tensor& x) {
+  using Pointer = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+  return Tensor(Pointer::reclaim_copy(Unwrapped(x).plain));
+}
+
 // A call of an op that is about to meet a Python rule.
 struct OpCall {
   OpCall(const c10::OperatorHandle& op, const Stack& stack)
@@ -48,9 +54,9 @@ CallTest find_call_test(std::string_view name);
 struct Filter {
   uint64_t any_of;  // a bit for each argument
   int64_t min_elements;
+  int64_t loops_up_to;  // examples
   bool vmapped;
   bool skips_plain_calls;  // for an intercept: those that no transform would change
-  bool loops;
   bool before_transforms;
   const char *stock_fails, *loop_fails;  // names of tests, or empty
 };
@@ -71,8 +77,8 @@ class Condition {
 
  private:
   const uint64_t any_of_;
-  const int64_t min_elements_;
-  const bool vmapped_, skips_plain_calls_, loops_, before_transforms_;
+  const int64_t min_elements_, loops_up_to_;
+  const bool vmapped_, skips_plain_calls_, before_transforms_;
   const CallTest stock_fails_, loop_fails_;
 };
 

@@ -20,8 +20,8 @@ namespace {
 using c10::DispatchKey;
 using c10::IValue;
 
-// The limits of a small call, timed by the forms "2" to "16" of benchmarks/rules.py.
-constexpr int64_t kMostExamples = 15, kMostElements = 1 << 18;
+// The largest tensor of a small call. Past this, stacking the results costs as much as Python.
+constexpr int64_t kMostElements = 1 << 18;
 // With more examples than this, dropping the first one's result costs less than copying them all.
 constexpr int64_t kFewExamples = 4;
 
@@ -32,16 +32,20 @@ bool is_observed() {
              {DispatchKey::PreDispatch, DispatchKey::Tracer, DispatchKey::Functionalize}));
 }
 
+// It would cast the results as they are stacked.
+bool is_autocast_on() { return !c10::impl::tls_is_dispatch_key_excluded(DispatchKey::AutocastCPU); }
+
 bool is_dense_cpu(const c10::TensorImpl& x) {
   return x.is_cpu() && x.layout() == at::kStrided && !x.is_nested() && !x.is_quantized() &&
          !x.is_python_dispatch() && !x.key_set().has(DispatchKey::Functionalize);
 }
 
-bool is_small(const OpCall& call) {
+bool is_small(const OpCall& call, int64_t most_examples) {
   if (!OpCall::has_only_vmaps() || OpCall::examples().value_or(0) == 0) return false;
-  if (OpCall::examples() > kMostExamples) return false;
+  if (OpCall::examples() > most_examples) return false;
   // An op with an index may touch little of the tensor that it indexes.
-  const Tensor* indexed = call["index"].isTensor() ? &call.args[0].toTensor() : nullptr;
+  const bool indexes = call["index"].isTensor() || call["indices"].isTensor();
+  const Tensor* indexed = indexes ? &call.args[0].toTensor() : nullptr;
   return !call.any_tensor([&](const Tensor& x) {
     const Unwrapped inner(x);
     if (x.is_sparse() && x.is_cpu() && !inner.levels) return inner.plain->is_python_dispatch();
@@ -118,7 +122,6 @@ std::optional<Stack> run_each(const OpCall& call, int64_t level, int64_t count) 
       if (count > kFewExamples && plain.numel() * count > kMostElements) return std::nullopt;
     }
   }
-  const c10::impl::ExcludeDispatchKeyGuard no_casts(c10::autocast_dispatch_keyset);
   Stack results;
   for (auto& parts : columns)
     results.emplace_back(parts[0].defined() ? stack_alike(parts) : Tensor());
@@ -130,7 +133,8 @@ std::optional<Stack> run_each(const OpCall& call, int64_t level, int64_t count) 
 bool Condition::ran_as_loop(const c10::OperatorHandle& op, Stack& stack) const {
   const OpCall call(op, stack);
   const auto* layer = detail::innermost_layer();
-  if (!loops_ || any_size || !layer || is_observed() || !is_small(call)) return false;
+  if (any_size || !layer || !is_small(call, loops_up_to_) || is_observed() || is_autocast_on())
+    return false;
   const int64_t level = layer->layerId(), count = layer->batchSize().expect_int();
   const bool in_place = op.schema().is_mutable();
   if (!call.any_tensor([&](const Tensor& x) { return Unwrapped(x).batched_at(level); }) ||

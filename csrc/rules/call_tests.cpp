@@ -123,12 +123,23 @@ bool one_hot(const OpCall& call) {
          labels.dtype() != at::kLong || !all_below(labels, call["num_classes"].toInt());
 }
 
-// With no mask and a rank other than 4, stock takes its math kernel, on every device. That adds the
-// mask in place, and its tangent has no derivative in a row that is masked throughout.
+// Stock takes its math kernel unless the rank is 4 and the features are adjacent. That kernel adds
+// the mask in place, and its tangent has no derivative in a row that is masked throughout.
 bool attention(const OpCall& call) {
-  if (call["query"].toTensor().dim() == 4) return true;
+  const Tensor& query = call["query"].toTensor();
+  const bool unusual = beyond_one_vmap(call);
+  if (query.dim() == 4 &&
+      (unusual || !query.is_cpu() || query.stride(3) == 1 || query.size(3) == 1))
+    return true;
   const IValue& mask = call["attn_mask"];
-  return is_given(mask) && (beyond_one_vmap(call) || is_batched(mask.toTensor()));
+  return is_given(mask) && (unusual || is_batched(mask.toTensor()));
+}
+
+// csrc/rules/shared_operands.cpp has a quick path for the others.
+bool unusual_fill(const OpCall& call) {
+  const Tensor& self = call["self"].toTensor();
+  return beyond_one_vmap(call) || differentiated(call) || !is_batched(self) ||
+         call["value"].toTensor().dtype() != self.dtype() || bad_index(call);
 }
 
 bool smoothing(const OpCall& call) {
@@ -144,15 +155,30 @@ bool may_be_channels_last(const OpCall& call) {
   return is_irregular(x) || (x.dim() > 2 && x.stride(1) <= x.stride(-1));
 }
 
-bool product_under_grad(const OpCall& call) {
+bool may_have_zero(const Tensor& x) {
+  const Tensor all = plain_tensor(x);
+  if (!is_readable(all) || !all.is_non_overlapping_and_dense()) return true;
+  const auto has_zero = [&](const auto* data) {
+    return std::count(data, data + all.numel(), 0) > 0;
+  };
+  if (all.dtype() == at::kFloat) return has_zero(all.const_data_ptr<float>());
+  return all.dtype() != at::kDouble || has_zero(all.const_data_ptr<double>());
+}
+
+bool product_of_zeros(const OpCall& call) {
   const auto is_grad = [](const auto& x) { return x.key() == at::functorch::TransformType::Grad; };
   return call["reduce"].toStringRef() == "prod" && detail::layers().size() > 1 &&
-         std::ranges::any_of(detail::layers(), is_grad);
+         std::ranges::any_of(detail::layers(), is_grad) &&
+         (may_have_zero(call.args[0].toTensor()) || may_have_zero(call.args[3].toTensor()));
 }
 
 // Stock's rules for norms are right up to a first derivative, in one dtype of full precision.
+// They may miss the update of running statistics that are batched.
 bool unusual_norm(const OpCall& call) {
   const Tensor& x = call["input"].toTensor();
+  for (const char* name : {"running_mean", "running_var"}) {
+    if (is_given(call[name]) && is_batched(call[name].toTensor())) return true;
+  }
   const bool second_order = call.op.schema().name().ends_with("backward") && call.is_recorded();
   return beyond_one_vmap(call) || second_order || call.has_tangent() || !x.is_cpu() ||
          x.numel() == 0 || x.element_size() < 4 ||
@@ -184,13 +210,10 @@ bool batch_of_one(const OpCall& call) { return beyond_one_vmap(call) || OpCall::
 
 bool strided(const OpCall& call) { return !call["self"].toTensor().is_contiguous(); }
 
-bool always(const OpCall&) { return true; }
-
 }  // namespace
 
 CallTest find_call_test(std::string_view name) {
   static const std::map<std::string_view, CallTest> tests{
-      {"always", always},
       {"attention", attention},
       {"bad_bags", bad_bags},
       {"bad_groups", bad_groups},
@@ -200,13 +223,14 @@ CallTest find_call_test(std::string_view name) {
       {"may_be_channels_last", may_be_channels_last},
       {"one_hot", one_hot},
       {"partly_unpacked", partly_unpacked},
-      {"product_under_grad", product_under_grad},
+      {"product_of_zeros", product_of_zeros},
       {"shared_distances", shared_distances},
       {"smoothing", smoothing},
       {"stack_of_factors", stack_of_factors},
       {"strided", strided},
       {"unlike_batch_dims", unlike_batch_dims},
       {"unlike_ranks", unlike_ranks},
+      {"unusual_fill", unusual_fill},
       {"unusual_norm", unusual_norm},
   };
   const auto found = tests.find(name);

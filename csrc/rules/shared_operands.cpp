@@ -1,5 +1,5 @@
-// Quick paths for calls whose table or index all examples share. Each takes a few microseconds, so
-// it comes before the op's general rule, which is in batchrules/fallbacks.
+// Quick paths for calls whose table or index all examples share, or can be read. Each takes a few
+// microseconds, so it comes before the op's general rule, which is in batchrules/fallbacks.
 #include <ATen/ops/embedding.h>
 
 #include "core/plumbing.h"
@@ -23,17 +23,47 @@ std::optional<Batched> embedding_rule(Batched table, Batched indices, SymInt pad
   }
 }
 
-// Value is Scalar, or Batched for a tensor.
+// index_fill as a scatter, where each example has its own index or value. Value is Scalar, or
+// Batched for a tensor.
+template <bool in_place, class Value>
+std::optional<Batched> fill_each(const Batched& self, int64_t dim, const Batched& index,
+                                 const Value& value) {
+  const int64_t place = shifted(dim, self.rank());
+  if (index.rank() > 1 || index.value.dtype() != at::kLong || !is_plain(index.value) ||
+      !is_readable(self.value) || detail::layers().size() > 1) {
+    return std::nullopt;
+  }
+  if constexpr (std::is_same_v<Value, Batched>) {
+    // A scatter would give the value a gradient for each repeat of an index.
+    if (value.rank() > 0 || value.value.dtype() != self.value.dtype() || !is_plain(value.value))
+      return std::nullopt;
+  }
+  const Tensor front = self.front(), rows = index.aligned(1).contiguous();
+  const int64_t* first = rows.const_data_ptr<int64_t>();
+  const auto is_outside = [size = front.size(place)](int64_t i) { return i < 0 || i >= size; };
+  if (std::any_of(first, first + rows.numel(), is_outside)) return std::nullopt;
+  at::DimVector spread(front.dim(), 1), sizes(front.sizes());
+  spread[0] = rows.size(0);
+  spread[place] = sizes[place] = rows.size(1);
+  const Tensor places = rows.view(spread).expand(sizes), target = in_place ? front : front.clone();
+  if constexpr (std::is_same_v<Value, Batched>) {
+    return at_front(target.scatter_(place, places, value.aligned(self.rank()).expand(sizes)));
+  } else {
+    return at_front(target.scatter_(place, places, value));
+  }
+}
+
 template <bool in_place, class Value>
 std::optional<Batched> index_fill_rule(Batched self, int64_t dim, Batched index, Value value) {
-  if (!self.bdim || index.bdim || self.rank() == 0) return std::nullopt;
+  if (!self.bdim || self.rank() == 0) return std::nullopt;
+  if (index.bdim) return fill_each<in_place>(self, dim, index, value);
   const auto fill = [&](const auto& with) {
     const int64_t own = c10::maybe_wrap_dim(dim, self.rank()), place = own + (own >= *self.bdim);
     return in_place ? Tensor(self.value.index_fill_(place, index.value, with))
                     : self.value.index_fill(place, index.value, with);
   };
   if constexpr (std::is_same_v<Value, Batched>) {
-    if (value.bdim) return std::nullopt;
+    if (value.bdim) return fill_each<in_place>(self, dim, index, value);
     return Batched{fill(value.value), self.bdim};
   } else {
     return Batched{fill(value), self.bdim};
