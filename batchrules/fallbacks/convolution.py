@@ -24,6 +24,9 @@ _MIN_TAPS_TO_COPY_ALONG = 8
 # copied columns: "conv2d, wide" takes columns and "conv2d, large" does not.
 _GROUPED_WEIGHT_COST = 4
 _GROUPED_DATA_COST_PERCENT = 80
+# Copying rows as short as this costs several times more for each element: "conv2d, wide", large.
+_MAX_SHORT_ROW = 4
+_SHORT_ROW_COST = 3
 # How many times more columns float64 may take: "conv2d, float64".
 _FLOAT64_ALLOWANCE = 10
 # From this height, the rows of a kernel on one channel are best made channels: "conv2d, tall".
@@ -119,6 +122,8 @@ def _columns_pay(grad: Batched, x: Batched, weight: Batched, groups: int) -> boo
     if math.prod(weight.shape[2:]) == 1:
         return True
     columns = math.prod(grad.shape) // (weight.shape[0] // groups) * math.prod(weight.shape[1:])
+    if grad.shape[-1] <= _MAX_SHORT_ROW and weight.shape[-1] < _MIN_TAPS_TO_COPY_ALONG:
+        columns *= _SHORT_ROW_COST
     data = math.prod(grad.shape) + math.prod(x.shape)
     allowance = 1 if x.value.dtype == torch.float32 else _FLOAT64_ALLOWANCE
     cost = _GROUPED_WEIGHT_COST * math.prod(weight.shape) + _GROUPED_DATA_COST_PERCENT * data // 100

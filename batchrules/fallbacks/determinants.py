@@ -79,13 +79,13 @@ def det(a: Tensor) -> Any:
         return NotImplemented
     lone = has_lone_tangent(a)
     primal, tangent = forward_ad.unpack_dual(a) if lone else (a.detach(), None)
-    # The op's factors are those of the transpose if the matrix is contiguous.
-    value, lu, pivots = aten._linalg_det.default(primal.mT.contiguous().mT if lone else primal)
+    # The op factors the transpose of a contiguous matrix. Given the transpose, it always does.
+    value, lu, pivots = aten._linalg_det.default(primal.contiguous().mT if lone else primal)
     if not holds_everywhere(_pivots_are_safe, lu):
         return value + _polynomial_change(a), lu, pivots
     if tangent is None:
         return value * _log_change(a).exp(), lu, pivots
-    solved = torch.linalg.lu_solve(lu, pivots, tangent)
+    solved = torch.linalg.lu_solve(lu, pivots, tangent.mT)
     return forward_ad.make_dual(value, value * solved.diagonal(0, -2, -1).sum(-1)), lu, pivots
 
 

@@ -1,7 +1,8 @@
-"""Which calls reach a Python rule: csrc/core/filter.cpp, small_calls.cpp and rules/call_tests.cpp."""
+"""Which calls reach a Python rule, as csrc/core/filter.h decides."""
 
 import contextlib
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -51,6 +52,7 @@ SPARED = {
     "under grad": lambda: (grad(F.multi_margin_loss), rand(3, 2, 5), own(5, 2)),
     "fused attention": lambda: (attend, rand(3, 1, 2, 4, 4)),
     "unfused attention": lambda: (lambda x: attend(x, torch.eye(4) > 0), rand(3, 4, 4)),
+    "own value": lambda: (lambda x, i, v: x.index_fill(1, i, v), rand(3, 2, 5), own(5, 2), rand(3)),
     "own tables": lambda: (F.embedding, own(5, 2), rand(3, 5, 4)),
     "one_hot": lambda: (lambda labels: F.one_hot(labels, 5), own(5, 2)),
     "smoothing": lambda: (
@@ -58,6 +60,7 @@ SPARED = {
         rand(3, 2, 5),
         own(5, 2),
     ),
+    "sparse matrix": lambda: (partial(torch.sparse.mm, rand(4, 4).to_sparse()), rand(3, 4, 2)),
     "global pooling": lambda: (lambda x: F.adaptive_avg_pool2d(x, 1), rand(3, 1, 2, 4, 4)),
     "norm": lambda: (grad(lambda x: F.layer_norm(x, (4,)).sin().sum()), rand(3, 2, 4)),
 }
@@ -154,6 +157,21 @@ def test_a_backward_op_that_has_no_derivative_is_differentiable_in_a_small_call(
 def test_an_error_in_the_loop_is_the_rules_and_names_the_example():
     with pytest.raises(IndexError, match="of example 1 is 7"):
         vmap(torch.take)(rand(2, 3), torch.tensor([[0], [7]]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_autocast_does_not_cast_the_results_of_a_small_call(dtype):
+    xs, value = torch.rand(2, 3).to(dtype), torch.ones((), dtype=dtype)
+    fn = lambda x: x.masked_fill(x > 0.5, value)
+    with torch.autocast("cpu"):
+        actual = vmap(fn)(xs)
+    assert_close(actual, fn(xs))
+
+
+def test_a_small_batch_norm_updates_statistics_whose_batch_dim_is_last():
+    xs, means, variances = rand(3, 4, 2), torch.zeros(2, 3).double(), torch.ones(2, 3).double()
+    vmap(lambda *args: F.batch_norm(*args, training=True), (0, 1, 1))(xs, means, variances)
+    assert_close(means, 0.1 * xs.mean(1).T)
 
 
 def test_a_bad_index_in_a_later_example_changes_nothing():
