@@ -47,7 +47,7 @@ def cases(batch: int, scale: int) -> Cases:
         "eigh": lambda a: torch.linalg.eigh(a)[0],
         "nuclear norm": lambda a: torch.linalg.matrix_norm(a, "nuc"),
         "cholesky": torch.cholesky,
-        "cholesky_inverse": lambda a: a.tril().cholesky_inverse(),
+        "cholesky_inverse": lambda a: (a + other / 2).tril().cholesky_inverse(),
         "cholesky_solve": lambda a: other.cholesky_solve(a.tril()),
         "triangular_solve": lambda a: other.triangular_solve(a.triu())[0],
         "householder_product": lambda a: torch.linalg.householder_product(a[:, :4], other[0, :4]),

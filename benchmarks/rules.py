@@ -105,7 +105,7 @@ def agree(ours: Tensor, theirs: Tensor) -> bool:
     if ours.shape != theirs.shape:
         return False
     size = float(ours.abs().nan_to_num(0, 0).max()) if ours.numel() else 0
-    return ours.allclose(theirs, rtol=0, atol=1e-2 * size + 1e-4, equal_nan=True)
+    return ours.allclose(theirs, rtol=0, atol=2e-3 * size + 1e-5, equal_nan=True)
 
 
 def classify(cases: dict[str, Callable[[], Run]], reached: set[str]) -> dict[str, str]:

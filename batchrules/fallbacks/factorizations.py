@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from batchrules._core.plumbing import Taken, declining_own_calls, differentiate_as
+from batchrules._core.plumbing import Taken, differentiate_as
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._derivatives import (
     BEYOND_GRADIENT,
@@ -47,12 +47,11 @@ def cholesky(a: Tensor, upper: bool) -> Tensor:
     return torch.linalg.cholesky(a, upper=upper)
 
 
-@declining_own_calls
-def cholesky_inverse(factor: Tensor, upper: bool) -> Any:
+def cholesky_inverse(factor: Tensor, upper: bool) -> Tensor:
     """Torch's tangent reads the triangle that the op ignores."""
-    if factor.dim() < 2:
-        return NotImplemented
-    return torch.cholesky_inverse(factor.triu() if upper else factor.tril(), upper)
+    identity = torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
+    inverse = torch.linalg.solve_triangular(factor, identity, upper=upper)
+    return inverse @ inverse.mH if upper else inverse.mH @ inverse
 
 
 def eigh(a: Tensor, triangle: str, compute_v: bool) -> Any:
@@ -137,10 +136,10 @@ DERIVATIVES = {
     aten._linalg_eigh.default: differentiate_as(eigh, Taken.OVER_FORWARD),
     aten.linalg_matrix_norm.str_ord: differentiate_as(matrix_norm, SECOND_ORDER),
     aten.cholesky_solve.default: differentiate_as(cholesky_solve, Taken.FORWARD),
-    aten.cholesky_inverse.default: differentiate_as(cholesky_inverse, Taken.FORWARD),
     aten.triangular_solve.default: differentiate_as(triangular_solve, Taken.FORWARD),
     **formulas(
         (aten.cholesky.default, cholesky, Taken.FORWARD),
+        (aten.cholesky_inverse.default, cholesky_inverse, Taken.FORWARD),
         (aten.linalg_householder_product.default, householder_product, SECOND_ORDER),
         (aten.ormqr.default, ormqr, BEYOND_GRADIENT),
     ),
