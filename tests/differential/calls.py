@@ -77,7 +77,9 @@ class Call:
 def draw_call(name: str, rng: random.Random) -> Call:
     """Raises if torch refuses the sample, or there is none. The rules must be off."""
     entry = ENTRIES.get(name)
-    dtypes = [x for x in DTYPES if (entry.supports_dtype(x, "cpu") if entry else x.is_floating_point)]
+    dtypes = [
+        x for x in DTYPES if (entry.supports_dtype(x, "cpu") if entry else x.is_floating_point)
+    ]
     (dtype,) = rng.choices(dtypes, [DTYPES[x] for x in dtypes])
     calls = _samples(name, dtype)
     call = max(rng.choices(calls, k=2), key=lambda call: min(_size(call), 8))  # few tiny ones

@@ -90,7 +90,10 @@ def _losses(ys: Sequence[Tensor], layer: Derivative) -> list[Tensor]:
     """Two numbers for `jacrev`, else one."""
 
     def loss(seed: int) -> Tensor:
-        terms = [_vector(y, seed + i) * (y * (1 + y / 4) if layer.follows else y) for i, y in enumerate(ys)]
+        terms = [
+            _vector(y, seed + i) * (y * (1 + y / 4) if layer.follows else y)
+            for i, y in enumerate(ys)
+        ]
         first, *others = [torch.real(term).sum() for term in terms]
         return sum(others, first)
 

@@ -157,7 +157,9 @@ def _layers(one: Example, rng: random.Random) -> list[Layer]:
     smooth = continuous and any(map(is_continuous, one.results))
     # With 8 bits of precision, rounding decides a second derivative.
     most = 1 if any(rows[0].dtype == torch.bfloat16 for rows in one.rows) else 2
-    kinds = rng.choices(DERIVATIVES, k=min(rng.choice([0, 0, 1, 1, 1, 2, 2]), most) if smooth else 0)
+    kinds = rng.choices(
+        DERIVATIVES, k=min(rng.choice([0, 0, 1, 1, 1, 2, 2]), most) if smooth else 0
+    )
     kinds += ["vmap"] * rng.choice([0, 1, 1, 1, 2] if kinds else [1, 1, 2])
     rng.shuffle(kinds)
     if kinds[0] == "grad" and len(kinds) > 1 and rng.random() < 0.5:
@@ -181,7 +183,9 @@ def _layers(one: Example, rng: random.Random) -> list[Layer]:
     return layers
 
 
-def _tensors(one: Example, layers: list[Layer], rng: random.Random) -> tuple[list[Tensor], list[str]]:
+def _tensors(
+    one: Example, layers: list[Layer], rng: random.Random
+) -> tuple[list[Tensor], list[str]]:
     levels = tuple(layer for layer in layers if isinstance(layer, Level))
     special, strided = rng.random() < 0.3, rng.random() < 0.6
     batches, notes = [], []
