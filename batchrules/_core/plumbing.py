@@ -246,19 +246,31 @@ def run_packed(
     A rule's result may have the batch dim between an example's dims, where `view` refuses it.
     """
     result = run_batched(op, rule, *args, **kwargs)
-    return tuple(map(_packed, result)) if isinstance(result, tuple | list) else _packed(result)
+    if isinstance(result, tuple | list):
+        return tuple(_packed(each, args) for each in result)
+    return _packed(result, args)
 
 
-def _packed(x: Any) -> Any:
-    """A copy with the same order of dims, if there are gaps between a batched tensor's elements."""
+def _packed(x: Any, args: tuple[Any, ...]) -> Any:
+    """A copy, if there are gaps between a batched tensor's elements."""
     if not (isinstance(x, Tensor) and _functorch.is_batchedtensor(x)) or x.is_contiguous():
         return x
     strides = x.stride()
     if sum((size - 1) * step for size, step in zip(x.shape, strides, strict=True)) < x.numel():
         return x
+    # The batch dim may have upset the order of the others, which only an argument can ask for.
+    if not any(map(_is_permuted, args)):
+        return x.clone(memory_format=torch.contiguous_format)
     order = sorted(range(x.dim()), key=lambda dim: -strides[dim])
     packed = x.permute(order).clone(memory_format=torch.contiguous_format)
     return packed.movedim(tuple(range(x.dim())), tuple(order))
+
+
+def _is_permuted(x: Any) -> bool:
+    if not isinstance(x, Tensor) or x.layout != torch.strided:
+        return False
+    steps = [step for size, step in zip(x.shape, x.stride(), strict=True) if size > 1 and step]
+    return steps != sorted(steps, reverse=True)
 
 
 def run_batched_early(

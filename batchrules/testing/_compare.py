@@ -72,10 +72,11 @@ class Trial:
         return result, ops
 
     def check_views(self) -> Result:
-        """After `run`, whether each `view` of the loop's results works on vmap's. Rules must be off.
+        """After `run`, whether each `view` of the loop's results works on vmap's.
 
         Torch's own rules mostly leave a batch dim where it lay in memory, between an example's
-        dims. So if one is not first, only the views that stock's vmap allows are required.
+        dims. So if one is not first, only the views that stock's vmap allows are required. The
+        rules must be off.
         """
         if self._merges is None:
             return Result("n/a")
@@ -104,9 +105,8 @@ class Trial:
             return Result("wrong", "vmap wrote to an argument that the loop leaves alone")
         if detail := difference(actual, self.expected):
             return Result("wrong", detail)
-        self._merges = _views.merges(actual, len(self.layout))
-        if not all(level.size for level in self.layout):
-            self._merges = None
+        if all(level.size for level in self.layout):
+            self._merges = _views.merges(actual, len(self.layout))
         if looped:
             return Result("fallback", f"vmap looped over {', '.join(sorted(set(looped)))}")
         return Result("ok")
@@ -121,9 +121,7 @@ class Trial:
         ops: list[str] = []
         with watch.ops(ops.append):
             trials = plan(self.problem.afresh(), [self.layout])
-        links = (link for op in set(ops) for link in registry.chain(op))
-        replaced = any(x.taken & Taken.FORWARD or x.family == "chunked_losses" for x in links)
-        return trials[0] if trials and replaced else None
+        return trials[0] if trials and replaces_derivative(ops, Taken.FORWARD) else None
 
     def _arguments(self, layout: Layout) -> list[Tensor]:
         return [_layouts.argument(rows, i, layout) for i, rows in enumerate(self.problem.rows)]
@@ -164,6 +162,12 @@ class Trial:
                 return bool(difference(self.problem.build()(*example), expected))
             except Exception:
                 return True
+
+
+def replaces_derivative(ops: Iterable[str], taken: Taken) -> bool:
+    """Whether we replace torch's formula for any of these derivatives of any of these ops."""
+    links = (link for op in set(ops) for link in registry.chain(op))
+    return any(link.taken & taken or link.family == "chunked_losses" for link in links)
 
 
 def plan(problem: Problem, layouts: Iterable[Layout]) -> list[Trial]:

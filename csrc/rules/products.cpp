@@ -117,9 +117,20 @@ Result addmm_rule(Batched bias, Batched x, Batched weight, const at::Scalar& bet
   return at_front(result.unflatten(0, {rows.size(0), rows.size(1)}));
 }
 
+// With integer tensors the kernels truncate beta and alpha. Stock's rules would return floats.
+bool truncate_factors(const c10::OperatorHandle& op, Stack& stack) {
+  c10::IValue* args = arguments(op, stack);  // bias, two factors, beta, alpha
+  if (!c10::isIntegralType(args[0].toTensor().scalar_type(), /*includeBool=*/false)) return false;
+  for (c10::IValue* factor : {args + 3, args + 4}) {
+    if (factor->isDouble()) *factor = factor->toScalar().toLong();
+  }
+  return false;
+}
+
 // With beta=0, addmm ignores its first argument. Stock multiplies it by 0, which keeps NaN. Zeros
 // take its place, and its gradient stays zero.
 bool ignore_bias(const c10::OperatorHandle& op, Stack& stack) {
+  truncate_factors(op, stack);
   c10::IValue* args = arguments(op, stack);  // bias, two factors, beta, alpha
   const c10::Scalar beta = args[3].toScalar();
   if (beta.isSymbolic() || beta.toComplexDouble() != 0.0) return false;
@@ -133,6 +144,7 @@ bool ignore_bias(const c10::OperatorHandle& op, Stack& stack) {
 
 const Family family("products", {
                                     decompose<ignore_bias>("addmm"),
+                                    decompose<truncate_factors>("addbmm addmv baddbmm"),
                                     batch_rule<addmm_rule>("addmm"),
                                     batch_rule<bmm_rule>("bmm"),
                                     batch_rule<mm_rule>("mm"),

@@ -22,8 +22,8 @@ from differential.more_ops import MORE_OPS
 ENTRIES = {
     entry.full_name: entry
     for entry in op_db
-    # These return memory that nothing has written.
-    if not (entry.has_nondeterministic_output or entry.name.startswith("resize_"))
+    # These return memory that nothing has written, or address the memory of the whole batch.
+    if not (entry.has_nondeterministic_output or entry.name.startswith(("resize_", "as_strided")))
 }
 DTYPES = {
     torch.float64: 12,
@@ -91,11 +91,12 @@ def draw_call(name: str, rng: random.Random) -> Call:
             other = respell(call, rng)
             if not difference(other.results(), results):
                 call = other
-    if rng.random() < 0.2:
-        with contextlib.suppress(Exception):
-            other = _change_one(call, rng, _other_dtype)
-            other.results()
-            call = other
+    for change in (_other_dtype, _zero_factor):
+        if rng.random() < 0.25:
+            with contextlib.suppress(Exception):
+                other = _change_one(call, rng, change)
+                other.results()
+                call = other
     return call
 
 
@@ -221,6 +222,11 @@ def _other_dtype(name: str, value: Any, rng: random.Random) -> Any:
         return narrow if narrow.long().equal(value) else None
     if isinstance(value, Tensor) and value.is_floating_point():
         return value.to(torch.float32 if value.dtype == torch.float64 else torch.float64)
+
+
+def _zero_factor(name: str, value: Any, rng: random.Random) -> Any:
+    """Some ops then ignore a tensor, even if it holds NaN."""
+    return 0 if name == "beta" else None
 
 
 SPELLINGS = [_int_or_tuple, _dim_from_the_other_end, _number_or_tensor, _by_keyword, _by_position]

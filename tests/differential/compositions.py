@@ -37,9 +37,10 @@ class Derivative:
 Layer = Level | Derivative
 
 
-def compose(fn: Function, layers: Sequence[Layer], way: Way, step: float = 0.0) -> Function:
-    """`layers` are outermost first."""
-    depth = 0
+def compose(
+    fn: Function, layers: Sequence[Layer], way: Way, step: float = 0.0, depth: int = 0
+) -> Function:
+    """`layers` are outermost first. `depth` counts the derivatives that `fn` is taken to have."""
     for layer in reversed(layers):
         if isinstance(layer, Level):
             fn = vmap(fn, layer.in_dims) if way == "transforms" else _looped(fn, layer)
@@ -134,7 +135,8 @@ def _reverse(fn: Function, layer: Derivative, depth: int, batched: bool) -> Func
         argnums = tuple(range(len(primals)))
         if layer.kind == "backward":
             leaves = [x.detach().requires_grad_() for x in primals]
-            grads = torch.autograd.grad(losses(*leaves), leaves, materialize_grads=True)
+            loss = losses(*leaves)[0] + torch.zeros((), requires_grad=True)  # it may be constant
+            grads = torch.autograd.grad(loss, leaves, materialize_grads=True)
         elif layer.kind == "grad":
             grads = grad(lambda *moved: losses(*moved)[0], argnums)(*primals)
         elif batched:

@@ -12,7 +12,7 @@ from torch import Tensor
 from batchrules._core import registry, watch
 from batchrules._core.plumbing import Taken
 from batchrules.testing import _layouts, _views
-from batchrules.testing._compare import difference
+from batchrules.testing._compare import difference, replaces_derivative
 from batchrules.testing._example import Example, is_continuous
 from batchrules.testing._layouts import Level
 from batchrules.testing._outcomes import Result
@@ -39,6 +39,10 @@ class Draw:
         return [layer for layer in self.layers if isinstance(layer, Derivative)]
 
     @property
+    def levels(self) -> list[Level]:
+        return [layer for layer in self.layers if isinstance(layer, Level)]
+
+    @property
     def beyond_gradient(self) -> bool:
         return len(self.derivatives) > 1 or any(each.is_forward for each in self.derivatives)
 
@@ -59,7 +63,9 @@ class Draw:
             actual = self.run("transforms")
         except Exception as error:
             message = f"{type(error).__name__}: {error}".partition("\n")[0]
-            writes = self.example.calls_in_place and IN_PLACE.search(message)
+            writes = (self.example.calls_in_place or self.example.mutated) and IN_PLACE.search(
+                message
+            )
             if self.expected is None or writes or REFUSED_BY_DESIGN.search(message):
                 return Result("n/a")
             return Result("error", message)
@@ -73,18 +79,22 @@ class Draw:
 
     def _difference(self, actual: Sequence[Tensor]) -> str:
         detail = self._compare(actual, self.expected) if self.expected else ""
+        if detail:  # some of stock's kernels misread a strided tensor
+            with registry.disabled(), contextlib.suppress(Exception):
+                packed = lambda *xs: self.example(*(x.contiguous() for x in xs))
+                if not self._compare(actual, compose(packed, self.layers, "loops")(*self.tensors)):
+                    return ""
         if not self.beyond_gradient or (self.expected and not detail):
             return detail
         # Stock's derivative may be at fault.
         with registry.disabled():
             estimate = self._by_differences()
-        if estimate:
-            detail = difference(actual, estimate, 1e-3)
-            return detail and detail.replace("the loop", "finite differences")
+        if estimate and [x.shape for x in estimate] == [x.shape for x in actual]:
+            return difference(actual, estimate, 1e-3).replace("the loop", "finite differences")
         ops: list[str] = []
         with contextlib.suppress(Exception), watch.ops(ops.append):
             ours = self.run("loops")
-            if any(link.taken & ~Taken(0) for op in set(ops) for link in registry.chain(op)):
+            if replaces_derivative(ops, ~Taken(0)):
                 return self._compare(actual, ours).replace("the loop", "the loop of our formula")
         return detail
 
@@ -100,10 +110,18 @@ class Draw:
         return difference(actual, expected, min(precision**0.5 * 4 ** len(self.derivatives), 0.1))
 
     def _by_differences(self) -> Sequence[Tensor] | None:
-        """None unless they are precise enough, and agree for two steps."""
+        """None unless they agree for two steps, and stock's plain gradient agrees with them."""
         if any(is_continuous(x) and x.dtype.to_real() != torch.float64 for x in self.tensors):
             return None
         with contextlib.suppress(Exception):
+            wrt = tuple(sorted({i for each in self.derivatives for i in each.wrt}))
+            layers = [Derivative("grad", wrt, False), *self.levels]
+            exact, slope = (
+                compose(self.example, layers, way, STEPS[1], depth=1)(*self.tensors)
+                for way in ("loops", "differences")
+            )
+            if difference(exact, slope, 1e-5):
+                return None
             rough, fine = (self.run("differences", step) for step in STEPS)
             if all(x.isfinite().all() for x in fine) and not difference(rough, fine, 1e-4):
                 return fine
@@ -111,9 +129,9 @@ class Draw:
 
     def _lost_views(self, actual: Sequence[Tensor]) -> _views.Merges:
         """Where the batch is not one plain block of examples, only those that stock allows."""
-        depth = sum(isinstance(layer, Level) for layer in self.layers)
+        depth = len(self.levels)
         lost = self.views - _views.merges(actual, depth) if self.views else set()
-        if lost and (self.notes or any(any(x.in_dims) for x in self.layers[:depth])):
+        if lost and (self.notes or any(any(x.in_dims) for x in self.levels)):
             with registry.disabled():
                 try:
                     return lost & _views.merges(self.run("transforms"), depth)
@@ -139,7 +157,7 @@ def draw(name: str, seed: int) -> Draw | None:
         drawn.expected = drawn.run("loops")
     except Exception:
         return drawn if drawn.beyond_gradient else None
-    levels = [layer for layer in layers if isinstance(layer, Level)]
+    levels = drawn.levels
     if levels and layers[: len(levels)] == levels and len(drawn.derivatives) < 2:
         first = drawn.tensors
         for level in levels:
@@ -157,8 +175,10 @@ def _layers(one: Example, rng: random.Random) -> list[Layer]:
     smooth = continuous and any(map(is_continuous, one.results))
     # With 8 bits of precision, rounding decides a second derivative.
     most = 1 if any(rows[0].dtype == torch.bfloat16 for rows in one.rows) else 2
+    is_real = not any(x.is_complex() for x in (*one.results, *(rows[0] for rows in one.rows)))
     kinds = rng.choices(
-        DERIVATIVES, k=min(rng.choice([0, 0, 1, 1, 1, 2, 2]), most) if smooth else 0
+        DERIVATIVES if is_real else ("grad", "jvp"),
+        k=min(rng.choice([0, 0, 1, 1, 1, 2, 2]), most) if smooth else 0,
     )
     kinds += ["vmap"] * rng.choice([0, 1, 1, 1, 2] if kinds else [1, 1, 2])
     rng.shuffle(kinds)
@@ -202,6 +222,19 @@ def _tensors(
             notes.append(f"tensor {i} is {kind}, with strides {batch.stride()}")
         batches.append(batch)
     return batches, notes
+
+
+def describe(key: tuple[str, int]) -> str:
+    with registry.disabled():
+        return str(draw(*key))
+
+
+def choose(seeds: Sequence[int], name: str = "") -> list[tuple[str, int]]:
+    """An op for each seed, unless one is named. Three in four are among those that we override."""
+    if name and name not in calls.names():
+        raise ValueError(f"BATCHRULES_DRAWS: {name!r} is in neither OpInfo nor more_ops.py")
+    pools = [calls.overridden()] * 3 + [calls.names()]
+    return [(name or random.Random(seed).choice(pools[seed % 4]), seed) for seed in seeds]
 
 
 def check(keys: Sequence[tuple[str, int]]) -> list[tuple[Result, str]]:
