@@ -49,6 +49,17 @@ def test_a_rule_is_rejected_if_it(rule, message):
         assert_vmap_matches_loop(centre_with(rule), X)
 
 
+def test_layouts_are_compared_only_on_request():
+    op = centre_with(lambda x: right(x).mT.contiguous().mT)
+    assert_vmap_matches_loop(op, X)
+    with pytest.raises(AssertionError, match="view can merge dims 0 and 1 of result 0 in the loop"):
+        assert_vmap_matches_loop(op, X, views=True)
+
+
+def test_a_batch_dim_may_stay_inside_the_example_where_it_does_on_stock():
+    assert_vmap_matches_loop(torch.sin, X, views=True)
+
+
 def test_a_rule_that_assumes_the_batch_dim_is_first_is_rejected():
     op = define(centre, vmap=lambda _, dims, x: (right(x), 0))
     with pytest.raises(AssertionError, match=r"in_dims=\(2,\) over args\[0\]"):

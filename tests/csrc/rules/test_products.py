@@ -103,3 +103,17 @@ def test_a_constant_sparse_matrix_times_a_batch_equals_the_dense_product(product
     dense, xs = rnd(3, 3).relu(), rnd(3, 3, 3)
     actual = transform(partial(product, dense.to_sparse()), xs)
     torch.testing.assert_close(actual, transform(partial(product, dense), xs))
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes"),
+    [
+        (torch.addmm, [(3, 2), (3, 4), (4, 2)]),
+        (torch.addmv, [(3,), (3, 4), (4,)]),
+        (torch.addbmm, [(3, 2), (2, 3, 4), (2, 4, 2)]),
+        (torch.baddbmm, [(2, 3, 2), (2, 3, 4), (2, 4, 2)]),
+    ],
+)
+def test_a_product_of_integers_stays_integer_with_float_factors(op, shapes):
+    operands = [torch.randint(9, shape) for shape in shapes]
+    assert_vmap_matches_loop(partial(op, beta=2.0, alpha=3.5), *operands)
