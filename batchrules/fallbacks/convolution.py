@@ -206,7 +206,7 @@ def conv_tbc(x: Tensor, weight: Tensor, bias: Tensor, pad: int) -> Any:
     if (x.dim(), weight.dim(), bias.dim()) != (3, 3, 1):
         return NotImplemented
     x, weight = (each.flatten().view_as(each) for each in (x, weight))  # for contiguous gradients
-    y = F.conv1d(x.permute(1, 2, 0), weight.permute(2, 1, 0), bias, padding=pad)
+    y = F.conv1d(x.permute(1, 2, 0), weight.permute(2, 1, 0), bias.to(x.dtype), padding=pad)
     return y.permute(2, 0, 1).contiguous()
 
 

@@ -64,6 +64,30 @@ bool unpack_masks(const c10::OperatorHandle& op, Stack& stack) {
   return true;
 }
 
+// In x[i, :, j] the indices' dims come first, and stock's rule may put the batch dim after them,
+// where view refuses it. With the indexed dims side by side, the batch dim stays outermost.
+bool join_indexed_dims(const c10::OperatorHandle& op, Stack& stack) {
+  if (unpack_masks(op, stack)) return true;
+  c10::IValue* args = arguments(op, stack);
+  const Indices indices = args[1].toOptionalTensorList();
+  if (indices.size() < 3 || std::ssize(indices) > args[0].toTensor().dim()) return false;
+  Indices given;
+  c10::DimVector dims, front;
+  for (size_t i = 0; i < indices.size(); ++i) {
+    const Tensor index = index_at(indices, i);
+    if (!index.defined()) continue;
+    if (is_mask(index) && index.dim() != 1) return false;
+    front.push_back(given.size());
+    given.push_back(index);
+    dims.push_back(i);
+  }
+  if (dims.empty() || dims.back() - dims[0] < std::ssize(dims)) return false;
+  args[0] = args[0].toTensor().movedim(dims, front);
+  args[1] = given;
+  op.callBoxed(stack);
+  return true;
+}
+
 // After a slice, as in x[:, i] = v, stock's in-place rules do not reorder v's dims to match.
 bool indexed_dims_first(const c10::OperatorHandle& op, Stack& stack) {
   if (unpack_masks(op, stack)) return true;
@@ -183,7 +207,8 @@ std::optional<Tensor> index_select(const Tensor& self, int64_t dim, const Tensor
 }
 
 const Family family("indexing", {
-                                    decompose<unpack_masks>("index.Tensor index_put"),
+                                    decompose<join_indexed_dims>("index.Tensor"),
+                                    decompose<unpack_masks>("index_put"),
                                     decompose<indexed_dims_first>("index_put_ _index_put_impl_"),
                                     decompose<index_select>("index_select"),
                                     intercept<index_put>("index_put"),

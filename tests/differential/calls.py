@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy
 import torch
+from differential.more_ops import MORE_OPS
 from torch import Tensor
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import batchrules
 from batchrules.testing._compare import difference
-from differential.more_ops import MORE_OPS
 
 ENTRIES = {
     entry.full_name: entry

@@ -3,10 +3,12 @@
 import contextlib
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
+from differential import calls, tensors
+from differential.compositions import DERIVATIVES, Derivative, Layer, Way, compose, example
 from torch import Tensor
 
 from batchrules._core import registry, watch
@@ -16,8 +18,6 @@ from batchrules.testing._compare import difference, replaces_derivative
 from batchrules.testing._example import Example, is_continuous
 from batchrules.testing._layouts import Level
 from batchrules.testing._outcomes import Result
-from differential import calls, tensors
-from differential.compositions import DERIVATIVES, Derivative, Layer, Way, compose, example
 
 REFUSED_BY_DESIGN = re.compile(r"randomness|random operation|examples disagree")
 IN_PLACE = re.compile(r"in.?place|out-of-place", re.IGNORECASE)
@@ -79,11 +79,8 @@ class Draw:
 
     def _difference(self, actual: Sequence[Tensor]) -> str:
         detail = self._compare(actual, self.expected) if self.expected else ""
-        if detail:  # some of stock's kernels misread a strided tensor
-            with registry.disabled(), contextlib.suppress(Exception):
-                packed = lambda *xs: self.example(*(x.contiguous() for x in xs))
-                if not self._compare(actual, compose(packed, self.layers, "loops")(*self.tensors)):
-                    return ""
+        if detail and self._loop_is_unreliable(actual):
+            return ""
         if not self.beyond_gradient or (self.expected and not detail):
             return detail
         # Stock's derivative may be at fault.
@@ -98,7 +95,23 @@ class Draw:
                 return self._compare(actual, ours).replace("the loop", "the loop of our formula")
         return detail
 
+    def _loop_is_unreliable(self, actual: Sequence[Tensor]) -> bool:
+        """Whether stock's kernel misreads a strided tensor, or rounding decides the result."""
+
+        def loop(change: Callable[[Tensor], Tensor]) -> Sequence[Tensor]:
+            changed = lambda *xs: self.example(*map(change, xs))
+            return compose(changed, self.layers, "loops")(*self.tensors)
+
+        def nudged(x: Tensor) -> Tensor:
+            return x * (1 + 3 * torch.finfo(x.dtype).eps) if is_continuous(x) else x
+
+        with registry.disabled(), contextlib.suppress(Exception):
+            packed = loop(Tensor.contiguous)
+            return not self._compare(actual, packed) or bool(self._compare(loop(nudged), packed))
+        return False
+
     def _compare(self, actual: Sequence[Tensor], expected: Sequence[Tensor]) -> str:
+        actual, expected = ([_as_real(x) for x in each] for each in (actual, expected))
         if self.derivatives and [x.shape for x in actual] == [x.shape for x in expected]:
             # Whether 0 * inf spoils a derivative depends on which zeros torch happens to skip.
             pairs = zip(actual, expected, strict=True)
@@ -138,6 +151,11 @@ class Draw:
                 except Exception:
                     return set()
         return lost
+
+
+def _as_real(x: Tensor) -> Tensor:
+    """A complex number with one infinite part is close to no other."""
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
 
 
 def draw(name: str, seed: int) -> Draw | None:

@@ -1,9 +1,9 @@
 """Wrong rules for `flip`, which the differential test must find."""
 
 import torch
+from differential import runs
 
 from batchrules import fallbacks
-from differential import runs
 
 
 def _flip(x, dims):

@@ -17,6 +17,8 @@ KNOWN = {
     r"embedding_bag.*(scale_grad_by_freq=True|, True, ).*differs in": "the loop is wrong",
     r"Cannot access storage of": "torch.ops reads a tensor that stands for a float, out of reach",
     r"grid_sample.* has (nan|-?inf).*differs in": "the loop's gradient reads out of bounds",
+    r"(grad|jvp).* of (gru|lstm|rnn).*strides.*view can": "a weight's gradient is contiguous",
+    r"has -?inf.*failed to converge": "with inf, LAPACK may return NaN or give up",
     r"signal\.windows.*differs in": "the loop drops the derivative of linspace's ends",
 }
 

@@ -106,3 +106,13 @@ def test_conv_tbc_backward_is_batched_after_a_plain_forward(no_fallback):
 
 def test_unfold_and_fold_match_the_loop():
     assert_vmap_matches_loop(lambda x: F.fold(F.unfold(x, 2).sin(), 4, 2), randn(2, 2, 4, 4))
+
+
+def test_conv_tbc_takes_a_bias_of_another_dtype():
+    x, weight, bias = (
+        torch.randn(2, 5, 2, 3).double(),
+        torch.randn(2, 3, 4).double(),
+        torch.randn(4),
+    )
+    conv = lambda x: torch.conv_tbc(x, weight, bias, 1)
+    torch.testing.assert_close(torch.vmap(conv)(x), torch.stack([conv(each) for each in x]))

@@ -35,7 +35,7 @@ def lstm_cell(input: Tensor, hx: State, *weights: Any) -> tuple[Tensor, Tensor]:
 def gru_cell(input: Tensor, h: Tensor, *weights: Any) -> Tensor:
     (r_i, z_i, n_i), (r_h, z_h, n_h) = (x.chunk(3, 1) for x in _gate_terms(input, [h], *weights))
     n = (n_i + (r_i + r_h).sigmoid() * n_h).tanh()
-    return (h - n) * (z_i + z_h).sigmoid() + n
+    return n + (h - n) * (z_i + z_h).sigmoid()  # the first operand decides the layout
 
 
 def rnn_cell(activation: Any, input: Tensor, h: Tensor, *weights: Any) -> Tensor:

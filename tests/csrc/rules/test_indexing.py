@@ -227,3 +227,10 @@ def test_index_select_with_a_0d_index_takes_one_slice(shape, dim):
     assert_vmap_matches_loop(select, x, indices[0])
     for fn in (select, torch.func.grad(lambda x, index: select(x, index).sin().sum())):
         assert_close(vmap(fn, (None, 0))(x, indices), torch.stack([fn(x, i) for i in indices]))
+
+
+@pytest.mark.parametrize(
+    "read", [lambda x, i, j: x[:, i, :, j], lambda x, i, j: x[i, :, j[:, None]]]
+)
+def test_indices_with_a_slice_between_them_give_a_result_that_can_be_viewed(read):
+    assert_vmap_matches_loop(read, randn(2, 3, 4, 3), T([1, 0]), T([2, 1]), views=True)

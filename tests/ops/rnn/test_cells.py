@@ -55,3 +55,10 @@ def test_a_cell_refuses_a_state_that_would_only_broadcast(kind):
     state = cell(torch.randn(1, 2))
     with pytest.raises(RuntimeError, match=r"hx has shapes \[\(1, 3\)"):
         vmap(lambda x: cell(x, state))(torch.randn(2, 4, 2))
+
+
+def test_a_gru_cells_result_can_be_viewed_though_the_states_batch_dim_is_not_first():
+    cell, x, h = torch.nn.GRUCell(4, 3), torch.randn(2, 5, 4), torch.randn(2, 5, 3)
+    step = lambda x, h: cell(x, h).view(-1)
+    expected = torch.stack([step(x[:, i], h[:, i]) for i in range(5)])
+    torch.testing.assert_close(torch.vmap(step, 1)(x, h), expected)
