@@ -27,8 +27,9 @@ _GROUPED_DATA_COST_PERCENT = 80
 # Copying rows as short as this costs several times more for each element: "conv2d, wide", large.
 _MAX_SHORT_ROW = 4
 _SHORT_ROW_COST = 3
-# How many times more columns float64 may take: "conv2d, float64".
+# How many times more columns float64 may take, while the batch has few: "conv2d, float64".
 _FLOAT64_ALLOWANCE = 10
+_FEW_FLOAT64_COLUMNS = 1 << 20
 # From this height, the rows of a kernel on one channel are best made channels: "conv2d, tall".
 _MIN_TALL_KERNEL = 11
 # That copies the input for each row, which takes this many filters to repay. See
@@ -125,7 +126,8 @@ def _columns_pay(grad: Batched, x: Batched, weight: Batched, groups: int) -> boo
     if grad.shape[-1] <= _MAX_SHORT_ROW and weight.shape[-1] < _MIN_TAPS_TO_COPY_ALONG:
         columns *= _SHORT_ROW_COST
     data = math.prod(grad.shape) + math.prod(x.shape)
-    allowance = 1 if x.value.dtype == torch.float32 else _FLOAT64_ALLOWANCE
+    is_allowed = x.value.dtype == torch.float64 and columns * x.batch_size <= _FEW_FLOAT64_COLUMNS
+    allowance = _FLOAT64_ALLOWANCE if is_allowed else 1
     cost = _GROUPED_WEIGHT_COST * math.prod(weight.shape) + _GROUPED_DATA_COST_PERCENT * data // 100
     return columns <= allowance * cost
 
@@ -211,7 +213,7 @@ def conv_tbc(x: Tensor, weight: Tensor, bias: Tensor, pad: int) -> Any:
     if (x.dim(), weight.dim(), bias.dim()) != (3, 3, 1):
         return NotImplemented
     x, weight = (each.flatten().view_as(each) for each in (x, weight))  # for contiguous gradients
-    y = F.conv1d(x.permute(1, 2, 0), weight.permute(2, 1, 0), bias, padding=pad)
+    y = F.conv1d(x.permute(1, 2, 0), weight.permute(2, 1, 0), bias.to(x.dtype), padding=pad)
     return y.permute(2, 0, 1).contiguous()
 
 

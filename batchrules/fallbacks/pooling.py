@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch._prims_common import suggest_memory_format
 
 from batchrules._core.plumbing import Batched, intercept, looped_if_small, only_if
 from batchrules._core.transforms import is_constant, is_readable
@@ -97,7 +98,11 @@ def unpool(x: Tensor, indices: Tensor, size: list[int], *window: list[int]) -> A
     if not is_readable(indices):
         check()
     try:
-        return _scatter_planes(x, indices, tuple(size), accumulate=False)
+        if window or x.is_contiguous() or suggest_memory_format(x) != torch.channels_last:
+            return _scatter_planes(x, indices, tuple(size), accumulate=False)
+        values, places = (each.movedim(1, -1).flatten(1, 2) for each in (x, indices))
+        zeros = x.new_zeros(()).expand(x.shape[0], math.prod(size), x.shape[1])
+        return zeros.scatter(1, places, values).unflatten(1, size).movedim(-1, 1)
     except RuntimeError:
         check()  # for its clearer message
         raise
