@@ -120,15 +120,37 @@ Entry = Callable[..., Any] | decompose | intercept
 class only_if:
     """A rule for some calls. C++ takes the others past it, which spares them Python's fixed cost.
 
-    A call must meet every condition that is given.
+    A call must meet every condition that is given, except that of the last two either is enough.
+    """
+
+    rule: "Entry | looped_if_small"
+    any_of: tuple[str, ...] = ()  # one of these arguments is a batched tensor, or not 0.0 or False
+    vmapped: bool = False  # a vmap is active, even with other transforms inside it
+    min_elements: int = 0  # some tensor is this large, counted once for each example
+    stock_fails: str = ""  # the test of this name in csrc/rules/call_tests.cpp holds
+
+
+@dataclass(frozen=True)
+class looped_if_small:
+    """C++ runs a few small examples one by one, which takes less time than to start the rule.
+
+    A table's batch rule or `decompose` is so by default, if stock has no rule for the op. The rule
+    still gets a call that is traced, is not on the CPU, or raises in the loop.
     """
 
     rule: Entry
-    any_of: tuple[str, ...] = ()  # one of these arguments is a batched tensor, or not 0.0 or False
-    # Some tensor is this large in one example. The batch size has no say, since the harness takes
-    # ops that only a larger batch dispatches for a loop.
-    min_elements: int = 0
-    vmapped: bool = False  # a vmap is active, even with other transforms inside it
+    unless: str = ""  # names a test in csrc/rules/call_tests.cpp
+    up_to: int = 15  # examples; timed by the forms "small" and "medium" of benchmarks/rules.py
+
+
+def slow_to_start(rule: Entry, unless: str = "") -> looped_if_small:
+    """For a rule that calls a dozen ops or more, as one does that checks indices."""
+    return looped_if_small(rule, unless, up_to=47)
+
+
+def never_looped(rule: Entry) -> looped_if_small:
+    """For a rule that checks or corrects what the op's own kernel does not."""
+    return looped_if_small(rule, up_to=0)
 
 
 def install(
@@ -236,6 +258,41 @@ def run_batched(
     if result is not NotImplemented and is_in_place(op):
         return args[0]
     return _wrap(result, level)
+
+
+def run_packed(
+    op: OpOverload, rule: Callable[..., Any] | decompose, /, *args: Any, **kwargs: Any
+) -> Any:
+    """As `run_batched`, in place of stock's loop, which gives each example unbroken memory.
+
+    A rule's result may have the batch dim between an example's dims, where `view` refuses it.
+    """
+    result = run_batched(op, rule, *args, **kwargs)
+    if isinstance(result, tuple | list):
+        return tuple(_packed(each, args) for each in result)
+    return _packed(result, args)
+
+
+def _packed(x: Any, args: tuple[Any, ...]) -> Any:
+    """A copy, if there are gaps between a batched tensor's elements."""
+    if not (isinstance(x, Tensor) and _functorch.is_batchedtensor(x)) or x.is_contiguous():
+        return x
+    strides = x.stride()
+    if sum((size - 1) * step for size, step in zip(x.shape, strides, strict=True)) < x.numel():
+        return x
+    # The batch dim may have upset the order of the others, which only an argument can ask for.
+    if not any(map(_is_permuted, args)):
+        return x.clone(memory_format=torch.contiguous_format)
+    order = sorted(range(x.dim()), key=lambda dim: -strides[dim])
+    packed = x.permute(order).clone(memory_format=torch.contiguous_format)
+    return packed.movedim(tuple(range(x.dim())), tuple(order))
+
+
+def _is_permuted(x: Any) -> bool:
+    if not isinstance(x, Tensor) or x.layout != torch.strided:
+        return False
+    steps = [step for size, step in zip(x.shape, x.stride(), strict=True) if size > 1 and step]
+    return steps != sorted(steps, reverse=True)
 
 
 def run_batched_early(

@@ -41,7 +41,7 @@ class _Installed:
 
     def _install(self, op: torch._ops.OpOverload, link: Link) -> None:
         for key, kernel in link.kernels.items():
-            gated = link.condition or link.stage in (Stage.FORWARD_MODE, Stage.DERIVATIVE)
+            gated = link.filter or link.stage in (Stage.FORWARD_MODE, Stage.DERIVATIVE)
             gate = self._slot(link.op, key) if gated else None
             if isinstance(kernel, int):
                 self._slot(link.op, key).install_link(kernel)
@@ -49,9 +49,8 @@ class _Installed:
                 if op.namespace not in self._libraries:
                     self._libraries[op.namespace] = torch.library.Library(op.namespace, "IMPL")
                 plumbing.install(self._libraries[op.namespace], op, key, kernel)
-            if gate and (when := link.condition):
-                any_of = [schemas.argument_position(op, name) for name in when.any_of]
-                gate.install_filter(any_of, when.min_elements, when.vmapped)
+            if gate and link.filter:
+                gate.install_filter(link.filter)
             elif gate and link.taken:
                 gate.install_derivative_gate(link.taken)
             elif gate:
@@ -125,6 +124,16 @@ def disabled() -> Iterator[None]:
     finally:
         with _lock:
             _switch(*_suspended.pop())
+
+
+@contextlib.contextmanager
+def at_any_size() -> Iterator[None]:
+    """For tests: in this block, in every thread, a small call reaches the rule as a large one."""
+    before = native.set_any_size(True)
+    try:
+        yield
+    finally:
+        native.set_any_size(before)
 
 
 def rules() -> list[Rule]:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import Batched, decompose, intercept, only_if
+from batchrules._core.plumbing import Batched, decompose, intercept, looped_if_small, only_if
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._dims import fold, unfold
 
@@ -24,15 +24,19 @@ _MIN_TAPS_TO_COPY_ALONG = 8
 # copied columns: "conv2d, wide" takes columns and "conv2d, large" does not.
 _GROUPED_WEIGHT_COST = 4
 _GROUPED_DATA_COST_PERCENT = 80
-# How many times more columns float64 may take: "conv2d, float64".
+# Copying rows as short as this costs several times more for each element: "conv2d, wide", large.
+_MAX_SHORT_ROW = 4
+_SHORT_ROW_COST = 3
+# How many times more columns float64 may take, while the batch has few: "conv2d, float64".
 _FLOAT64_ALLOWANCE = 10
+_FEW_FLOAT64_COLUMNS = 1 << 20
 # From this height, the rows of a kernel on one channel are best made channels: "conv2d, tall".
 _MIN_TALL_KERNEL = 11
 # That copies the input for each row, which takes this many filters to repay. See
 # "conv2d, one tall filter" in benchmarks/overhead_cases.py, which has the next case too.
 _MIN_TALL_FILTERS = 16
-# If no tensor of an example has this many elements, stock's is quicker: "conv2d, small".
-_MIN_ELEMENTS = 1024
+# If no tensor has this many elements in the batch, stock's is quicker: "conv2d, small".
+_MIN_ELEMENTS = 1 << 16
 
 _CHANNEL_BLOCK = 16  # oneDNN's grouped kernel needs a multiple of this many channels
 
@@ -119,8 +123,11 @@ def _columns_pay(grad: Batched, x: Batched, weight: Batched, groups: int) -> boo
     if math.prod(weight.shape[2:]) == 1:
         return True
     columns = math.prod(grad.shape) // (weight.shape[0] // groups) * math.prod(weight.shape[1:])
+    if grad.shape[-1] <= _MAX_SHORT_ROW and weight.shape[-1] < _MIN_TAPS_TO_COPY_ALONG:
+        columns *= _SHORT_ROW_COST
     data = math.prod(grad.shape) + math.prod(x.shape)
-    allowance = 1 if x.value.dtype == torch.float32 else _FLOAT64_ALLOWANCE
+    is_allowed = x.value.dtype == torch.float64 and columns * x.batch_size <= _FEW_FLOAT64_COLUMNS
+    allowance = _FLOAT64_ALLOWANCE if is_allowed else 1
     cost = _GROUPED_WEIGHT_COST * math.prod(weight.shape) + _GROUPED_DATA_COST_PERCENT * data // 100
     return columns <= allowance * cost
 
@@ -202,11 +209,11 @@ def convolution_backward(
 
 
 def conv_tbc(x: Tensor, weight: Tensor, bias: Tensor, pad: int) -> Any:
-    """`x` is (time, N, in) and `weight` (kernel, in, out)."""
+    """`x` is (time, N, in) and `weight` (kernel, in, out). The op's backward adds in place."""
     if (x.dim(), weight.dim(), bias.dim()) != (3, 3, 1):
         return NotImplemented
     x, weight = (each.flatten().view_as(each) for each in (x, weight))  # for contiguous gradients
-    y = F.conv1d(x.permute(1, 2, 0), weight.permute(2, 1, 0), bias, padding=pad)
+    y = F.conv1d(x.permute(1, 2, 0), weight.permute(2, 1, 0), bias.to(x.dtype), padding=pad)
     return y.permute(2, 0, 1).contiguous()
 
 
@@ -223,6 +230,6 @@ def conv_tbc_backward(
 RULES = {
     aten.convolution.default: only_if(convolution, min_elements=_MIN_ELEMENTS),
     aten.convolution_backward.default: only_if(convolution_backward, min_elements=_MIN_ELEMENTS),
-    aten.conv_tbc.default: intercept(conv_tbc),  # its own backward accumulates in place
+    aten.conv_tbc.default: looped_if_small(intercept(conv_tbc)),
     aten.conv_tbc_backward.default: decompose(conv_tbc_backward),
 }

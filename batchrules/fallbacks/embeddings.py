@@ -7,7 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import Batched, decompose, differentiate_as, intercept
+from batchrules._core.plumbing import (
+    Batched,
+    decompose,
+    differentiate_as,
+    intercept,
+    only_if,
+    slow_to_start,
+)
 from batchrules._core.transforms import batch_levels, is_constant
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require, require_range
@@ -47,7 +54,7 @@ def _look_up(table: Batched, indices: Tensor, padding: int, by_freq: bool, spars
         rows = aten.embedding.default(rows, in_order.flatten(), NO_PADDING, False, sparse)
         places = torch.searchsorted(in_order, places) + _starts(table, places.shape[1])
     found = aten.embedding.default(rows, places, NO_PADDING, by_freq, sparse and not by_freq)
-    if not 0 <= padding < table.shape[0]:
+    if not 0 <= padding < table.shape[0] or is_constant(table.value):
         return found
     # Each example's padding row passes tangents but takes no gradient, as in a table of its own.
     padding_rows = table.aligned()[:, padding].unsqueeze(1)
@@ -303,18 +310,22 @@ def _differentiable_bag(op: OpOverload) -> differentiate_as:
     return differentiate_as(fn, BEYOND_GRADIENT)
 
 
-RULES = {
+_BAGS = {
     **composites(aten.embedding_bag.default, aten.embedding_bag.padding_idx),
-    aten.embedding.default: embedding,
-    aten.embedding_backward.default: intercept(embedding_backward),
-    aten.embedding_dense_backward.default: dense_backward,
-    aten.embedding_renorm_.default: renorm_,
-    aten.embedding_renorm.default: decompose(renorm),
     aten._embedding_bag.default: bag,
     aten._embedding_bag_forward_only.default: bag,
     aten._embedding_bag_backward.default: decompose(bag_backward),
     aten._embedding_bag_dense_backward.default: decompose(bag_dense_backward),
     aten._embedding_bag_per_sample_weights_backward.default: decompose(bag_weights_backward),
+}
+
+RULES = {
+    **{op: slow_to_start(rule, unless="bad_bags") for op, rule in _BAGS.items()},
+    aten.embedding.default: only_if(embedding, stock_fails="embedding"),
+    aten.embedding_backward.default: only_if(intercept(embedding_backward), any_of=("sparse",)),
+    aten.embedding_dense_backward.default: dense_backward,
+    aten.embedding_renorm_.default: slow_to_start(renorm_, unless="bad_index"),
+    aten.embedding_renorm.default: slow_to_start(decompose(renorm), unless="bad_index"),
 }
 
 DERIVATIVES = {

@@ -13,6 +13,7 @@ from batchrules.fallbacks._derivatives import (
     constant,
     formulas,
     highest_order,
+    holds_everywhere,
     variation,
 )
 
@@ -38,7 +39,7 @@ def triangular_solve(b: Tensor, a: Tensor, upper: bool, transpose: bool, unit: b
     _, copy = constant(aten.triangular_solve.default, b, a, upper, transpose, unit)
     matrix, upper = (a.mT, not upper) if transpose else (a, upper)
     x = torch.linalg.solve_triangular(matrix, b, upper=upper, unitriangular=unit)
-    return x, copy + variation(a)
+    return x, a.expand_as(copy).mT.clone(memory_format=torch.contiguous_format).mT
 
 
 def cholesky(a: Tensor, upper: bool) -> Tensor:
@@ -93,10 +94,22 @@ def _nuclear_norm(a: Tensor) -> Tensor:
     return (s + x.diagonal(0, -2, -1).real).sum(-1)
 
 
+def _has_distinct_singular_values(a: Tensor) -> Tensor:
+    """Torch's derivatives divide by the gaps between them, and by the least one."""
+    values = torch.constant_pad_nd(torch.linalg.svdvals(a.nan_to_num(0, 0, 0)), (0, 1))
+    return -values.diff() > values[..., :1] * torch.finfo(a.dtype).eps ** (1 / 3)
+
+
 def matrix_norm(a: Tensor, order: str, dim: list[int], keepdim: bool, *, dtype: Any) -> Any:
     if order != "nuc" or len(dim) != 2:
         return NotImplemented
     matrices = a.to(dtype or a.dtype).movedim(tuple(dim), (-2, -1))
+    if (
+        a.is_cpu
+        and highest_order() <= 3
+        and holds_everywhere(_has_distinct_singular_values, matrices)
+    ):
+        return NotImplemented
     op = aten.linalg_matrix_norm.str_ord
     value = constant(op, a, order, dim, keepdim, dtype=dtype)
     return value + variation(_nuclear_norm(matrices)).reshape(value.shape)

@@ -1,23 +1,24 @@
 """Pooling and unpooling."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch._prims_common import suggest_memory_format
 
-from batchrules._core.plumbing import Batched, intercept, only_if
-from batchrules._core.transforms import is_constant
+from batchrules._core.plumbing import Batched, intercept, looped_if_small, only_if
+from batchrules._core.transforms import is_constant, is_readable
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require_range
-from batchrules.fallbacks._composites import under_vmap
 
 # From this many channels, pooling in channels-last order pays for its two copies. See "max_pool2d"
 # in benchmarks/layer_cases.py.
 _MIN_CHANNELS = 8
-# And from this size of an example: "max_pool2d, small" in benchmarks/overhead_cases.py.
-_MIN_ELEMENTS = 1024
+# And from this size of the batch: "max_pool2d, small" in benchmarks/overhead_cases.py.
+_MIN_ELEMENTS = 1 << 17
 
 
 def max_pool(op: OpOverload, x: Batched, *options: Any) -> Any:
@@ -46,7 +47,7 @@ def adaptive_mean(dims: int) -> only_if:
             return NotImplemented
         return x.mean(list(range(2, x.dim())), keepdim=True)
 
-    return under_vmap(fn)
+    return only_if(intercept(fn), vmapped=True, stock_fails="may_be_channels_last")
 
 
 def _images(arg: Batched, dims: int) -> Tensor:
@@ -93,8 +94,18 @@ def unpool(x: Tensor, indices: Tensor, size: list[int], *window: list[int]) -> A
         and all(each > 0 for each in (*x.shape[1:], *size, *(window[0] if window else ())))
     ):
         return NotImplemented
-    require_range(indices, 0, math.prod(size), "max_unpool: indices")
-    return _scatter_planes(x, indices, tuple(size), accumulate=False)
+    check = partial(require_range, indices, 0, math.prod(size), "max_unpool: indices")
+    if not is_readable(indices):
+        check()
+    try:
+        if window or x.is_contiguous() or suggest_memory_format(x) != torch.channels_last:
+            return _scatter_planes(x, indices, tuple(size), accumulate=False)
+        values, places = (each.movedim(1, -1).flatten(1, 2) for each in (x, indices))
+        zeros = x.new_zeros(()).expand(x.shape[0], math.prod(size), x.shape[1])
+        return zeros.scatter(1, places, values).unflatten(1, size).movedim(-1, 1)
+    except RuntimeError:
+        check()  # for its clearer message
+        raise
 
 
 RULES = {
@@ -107,6 +118,6 @@ RULES = {
     aten.fractional_max_pool3d.default: fractional,
     aten.fractional_max_pool2d_backward.default: fractional_backward,
     aten.fractional_max_pool3d_backward.default: fractional_backward,
-    aten.max_unpool2d.default: intercept(unpool),
-    aten.max_unpool3d.default: intercept(unpool),
+    aten.max_unpool2d.default: looped_if_small(intercept(unpool)),
+    aten.max_unpool3d.default: looped_if_small(intercept(unpool)),
 }
