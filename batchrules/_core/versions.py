@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+from batchrules._core.schemas import has_kernel
+
 _C: Any = torch._C  # its stubs lack some of the names used here
 
 TESTED = ("2.11", "2.13", "2.14", "2.16")
@@ -16,6 +18,12 @@ TESTED = ("2.11", "2.13", "2.14", "2.16")
 def minor() -> str:
     """Such as "2.13"."""
     return ".".join(torch.__version__.split(".")[:2])
+
+
+_VERSION = tuple(map(int, minor().split(".")))
+
+# Whether stock's LSTM treats packed sequences of one length as a padded batch, and so uses oneDNN.
+UNPACKS_EQUAL_LENGTHS = _VERSION >= (2, 12)
 
 
 @functools.cache
@@ -29,6 +37,11 @@ def is_in_place(op: OpOverload) -> bool:
     first = next(iter(op._schema.arguments), None)
     writes = first is not None and first.alias_info is not None and first.alias_info.is_write
     return writes and op.namespace == "aten" and op._schema.name.endswith("_")
+
+
+def unless_in_stock(rules: dict[OpOverload, Any]) -> dict[OpOverload, Any]:
+    """For a table: batch rules that newer versions have of their own."""
+    return {op: rule for op, rule in rules.items() if not has_kernel(op.name(), "FuncTorchBatched")}
 
 
 def stash(key: str, value: list[Any]) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from batchrules._core.plumbing import Batched, Taken, decompose
+from batchrules._core.versions import unless_in_stock
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require, require_range
 from batchrules.fallbacks._composites import composites
@@ -90,6 +91,10 @@ def safe_softmax_formula(self: Tensor, dim: int, dtype: torch.dtype | None) -> T
     return self.masked_fill(masked, 0).softmax(dim, dtype).masked_fill(masked, 0)
 
 
+def count_nonzero(self: Tensor, dim: int | None) -> Tensor:
+    return torch.count_nonzero(self, () if dim is None else (dim,))
+
+
 RULES = {
     aten.cumprod_.default: along_dim,
     aten.cumsum_.default: along_dim,
@@ -105,6 +110,7 @@ RULES = {
     aten.renorm_.default: renorm_,
     aten.segment_reduce.default: segments,
     aten._segment_reduce_backward.default: segments,
+    **unless_in_stock({aten.count_nonzero.default: decompose(count_nonzero)}),
     **composites(
         aten.nanquantile.default,
         aten.nanquantile.scalar,

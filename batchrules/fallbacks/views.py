@@ -8,6 +8,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from batchrules._core.plumbing import Batched, decompose
+from batchrules._core.versions import unless_in_stock
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._composites import composites, under_vmap
 from batchrules.fallbacks._dims import shifted
@@ -24,6 +25,16 @@ def copy_of(view: Callable[..., Any]) -> decompose:
 
 def _fresh(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def view_dtype(op: OpOverload, self: Batched, dtype: torch.dtype) -> Any:
+    if dtype.itemsize == self.value.itemsize:
+        return Batched(op(self.value, dtype), self.bdim)
+    if not self.rank:  # the last dim, which changes its length, would be the batch
+        raise RuntimeError(
+            f"self.dim() cannot be 0 to view {self.value.dtype} as {dtype}, of another size"
+        )
+    return op(self.front(), dtype)
 
 
 def squeeze_(self: Tensor) -> Tensor:
@@ -114,6 +125,7 @@ RULES = {
     aten._chunk_cat.default: chunk_cat,
     aten.pad_sequence.default: under_vmap(pad_sequence),
     aten.fill_diagonal_.default: under_vmap(fill_diagonal_),
+    **unless_in_stock({aten.unbind_copy.int: copy_of(torch.unbind), aten.view.dtype: view_dtype}),
     **composites(
         aten.column_stack.default,
         aten.diagflat.default,

@@ -16,6 +16,9 @@ def rand(*shape):
     ("fn", "shapes"),
     [
         (lambda x: x.cumsum_(-1), [(2, 3)]),
+        (lambda x: x.round().count_nonzero(), [(2, 3)]),
+        (lambda x: x.round().count_nonzero(), [()]),
+        (lambda x: x.round().count_nonzero(-1), [(2, 3)]),
         (lambda x: x.cumprod_(0), [()]),
         (torch.nn.functional.glu, [(2, 4)]),
         (torch.hash_tensor, [(2, 3)]),

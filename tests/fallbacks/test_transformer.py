@@ -73,16 +73,15 @@ def test_encoder_and_its_gradients_match_the_loop(training, masks, options):
 
     def gradient(differentiate, *example):
         grads = differentiate(lambda p: f(p, *example).sin().sum())
-        return torch.cat([g.flatten() for g in grads.values()])
+        return torch.cat([g.flatten() for g in grads])
 
+    backward = lambda loss: torch.autograd.grad(loss(params), list(params.values()))
     batch = inputs()
     with torch.no_grad():
         assert_close(vmap(f, (None, 0, 0))(params, *batch), loop(lambda *x: f(params, *x), *batch))
     assert_close(
-        vmap(lambda *x: gradient(lambda loss: grad(loss)(params), *x))(*batch),
-        loop(
-            lambda *x: gradient(lambda loss: torch.autograd.grad(loss(params), params), *x), *batch
-        ),
+        vmap(lambda *x: gradient(lambda loss: grad(loss)(params).values(), *x))(*batch),
+        loop(lambda *x: gradient(backward, *x), *batch),
     )
 
 

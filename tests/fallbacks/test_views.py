@@ -67,6 +67,11 @@ def test_functionalization_can_read_and_write_through_any_view(name, in_dim, no_
         (lambda x: torch.permute_copy(x, (1, 0)), [(2, 3)]),
         (lambda x: x.clone().squeeze_(), [(1, 3, 1, 2)]),
         (lambda x: x.clone().squeeze_(), [()]),
+        (lambda x: torch.unbind_copy(x, -1), [(2, 3)]),
+        (lambda x: x.view(torch.int64), [(2, 3)]),
+        (lambda x: x.view(torch.int64), [()]),
+        (lambda x: x.contiguous().view(torch.int16), [(2, 3)]),
+        (lambda x: x.clone(memory_format=torch.contiguous_format).view(torch.complex128), [(3, 4)]),
         (torch.squeeze_copy, [(1, 3, 1)]),
         (torch.view_as_complex_copy, [(3, 2)]),
         (lambda x: aten._reshape_copy(x, [3, 2]), [(2, 3)]),
@@ -88,6 +93,11 @@ def test_functionalization_can_read_and_write_through_any_view(name, in_dim, no_
 )
 def test_a_view_or_a_join_matches_the_loop(fn, shapes):
     assert_vmap_matches_loop(fn, *(rand(*shape) for shape in shapes))
+
+
+def test_a_scalar_viewed_as_a_dtype_of_another_size_raises_as_in_the_loop():
+    with pytest.raises(RuntimeError, match="cannot be 0"):
+        vmap(lambda x: x.view(torch.int32))(rand(4))
 
 
 def test_a_copy_shares_no_memory_with_its_input():

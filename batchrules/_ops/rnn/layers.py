@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._core import transforms
+from batchrules._core import transforms, versions
 from batchrules._ops.rnn import autocast, checks
 from batchrules._ops.rnn.checks import State
 from batchrules._ops.rnn.fused import Direction
@@ -35,7 +35,7 @@ def _layers(
 
     dtypes = None
     if low := autocast.compute_dtype(input):
-        ragged = runs is not None and len(runs) > 1
+        ragged = runs is not None and (len(runs) > 1 or not versions.UNPACKS_EQUAL_LENGTHS)
         dtypes = autocast.result_dtypes(cell, hx, low, projected, ragged)
         input, hx, params = input.to(low), [s.to(low) for s in hx], [p.to(low) for p in params]
 
