@@ -10,6 +10,7 @@ from torch._functorch.eager_transforms import _vjp_with_argnums
 from torch.autograd.graph import Node
 
 from batchrules._build import loader
+from batchrules._core import versions
 
 _C: Any = torch._C  # its stubs lack some of the names used here
 
@@ -52,8 +53,9 @@ def value_and_grad(loss_fn: Callable[..., Any], params: Any, *example: Any) -> t
     `torch.func.grad` always records a graph of its backward pass, and `vjp` takes no argnums.
     """
     vjp: Any = _vjp_with_argnums
-    loss, pullback, aux = vjp(loss_fn, params, *example, argnums=0, has_aux=True)
-    grads = pullback(torch.ones_like(loss), retain_graph=torch.is_grad_enabled())
+    with versions.differentiating():
+        loss, pullback, aux = vjp(loss_fn, params, *example, argnums=0, has_aux=True)
+        grads = pullback(torch.ones_like(loss), retain_graph=torch.is_grad_enabled())
     return loss, grads, aux
 
 
@@ -106,7 +108,8 @@ def recorded(loss_fn: Callable[..., Any], params: Any, *example: Any) -> tuple[A
         return loss, aux
 
     vjp: Any = _vjp_with_argnums
-    aux = vjp(keeping, params, *example, argnums=0, has_aux=True)[2]
+    with versions.differentiating():
+        aux = vjp(keeping, params, *example, argnums=0, has_aux=True)[2]
     return graph[0], graph[1], aux
 
 

@@ -1,8 +1,10 @@
 """What differs between the versions of torch, for the Python. csrc/core/versions.h is its twin."""
 
+import contextlib
 import ctypes
 import functools
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch._ops import OpOverload
 from batchrules._core.schemas import has_kernel
 
 _C: Any = torch._C  # its stubs lack some of the names used here
+_UNCHANGED = contextlib.nullcontext()
 
 TESTED = ("2.11", "2.13", "2.14", "2.16")
 
@@ -42,6 +45,18 @@ def is_in_place(op: OpOverload) -> bool:
 def unless_in_stock(rules: dict[OpOverload, Any]) -> dict[OpOverload, Any]:
     """For a table: batch rules that newer versions have of their own."""
     return {op: rule for op, rule in rules.items() if not has_kernel(op.name(), "FuncTorchBatched")}
+
+
+def differentiating() -> contextlib.AbstractContextManager[Any]:
+    """A block for `vjp` and its backward pass, which on 2.11 give zeros in inference mode."""
+    return _out_of_inference_mode() if torch.is_inference_mode_enabled() else _UNCHANGED
+
+
+@contextlib.contextmanager
+def _out_of_inference_mode() -> Iterator[None]:
+    recording = torch.is_grad_enabled()  # which leaving inference mode would turn on
+    with torch.inference_mode(False), torch.set_grad_enabled(recording):
+        yield
 
 
 def stash(key: str, value: list[Any]) -> None:
