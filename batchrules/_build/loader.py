@@ -2,8 +2,7 @@
 
 import ctypes
 
-from batchrules._build import cache
-from batchrules._build import toolchain
+from batchrules._build import cache, toolchain
 
 toolchain.warn_if_untested()
 PATH = cache.library()

@@ -43,7 +43,8 @@ def is_kernel(source: Path) -> bool:
 
 def compile_flags(source: Path) -> list[str]:
     if is_kernel(source):
-        speed = ["-O3", "-fopenmp-simd", *_VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), [])]
+        vectors = _VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), [])
+        speed = ["-O3", "-fopenmp-simd", *vectors]  # the pragma alone: no OpenMP runtime
     else:
         speed = ["-O1"]
     common = ["-std=c++20", "-fPIC", "-fvisibility=hidden", "-DNDEBUG", "-Wall", "-Wextra"]

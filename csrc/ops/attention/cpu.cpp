@@ -29,14 +29,16 @@ Mask kernel_mask(const Mask& mask, const Tensor& query) {
 Outputs forward_kernel(const Tensor& query, const Tensor& key, const Tensor& value,
                        const Mask& mask, bool is_causal, Scale scale) {
   check_operands(query, key, value, mask);
+  const auto wide = query.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
   if (query.sym_numel() == 0 || key.sym_numel() == 0) {
-    const auto wide = query.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
     return {query.new_zeros_symint(query.sym_sizes()),
             query.new_zeros_symint(query.sym_sizes().slice(0, 3), wide)};
   }
-  return at::_scaled_dot_product_flash_attention_for_cpu(dense_rows(query), dense_rows(key),
-                                                         dense_rows(value), 0, is_causal,
-                                                         kernel_mask(mask, query), scale);
+  const auto [out, logsumexp] = at::_scaled_dot_product_flash_attention_for_cpu(
+      dense_rows(query), dense_rows(key), dense_rows(value), 0, is_causal, kernel_mask(mask, query),
+      scale);
+  // Older versions of torch give a fake logsumexp in float32 even where the real one is float64.
+  return {out, logsumexp.scalar_type() == wide ? logsumexp : logsumexp.to(wide)};
 }
 
 Gradients backward_kernel(const Tensor& query, const Tensor& key, const Tensor& value,
