@@ -15,7 +15,7 @@ from batchrules._core.schemas import has_kernel
 _C: Any = torch._C  # its stubs lack some of the names used here
 _UNCHANGED = contextlib.nullcontext()
 
-TESTED = ("2.11", "2.13", "2.14", "2.16")
+TESTED = ("2.11", "2.12", "2.13", "2.14", "2.15", "2.16")
 
 
 def minor() -> str:
@@ -27,6 +27,9 @@ _VERSION = tuple(map(int, minor().split(".")))
 
 # Whether stock's LSTM treats packed sequences of one length as a padded batch, and so uses oneDNN.
 UNPACKS_EQUAL_LENGTHS = _VERSION >= (2, 12)
+# Whether stock's rule for `fill_` reads the storage of a batched value, and so raises if another
+# transform wraps that.
+FILL_READS_STORAGE = _VERSION >= (2, 14)
 
 
 @functools.cache

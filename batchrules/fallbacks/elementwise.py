@@ -11,11 +11,12 @@ from torch._ops import OpOverload
 from torch.autograd import forward_ad
 
 from batchrules._core.plumbing import Batched, Taken, decompose, differentiate_as
+from batchrules._core.versions import FILL_READS_STORAGE
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._composites import composites, under_vmap
 from batchrules.fallbacks._derivatives import SECOND_ORDER, formulas, in_place
 from batchrules.fallbacks._generic import leading_dims, pointwise
-from batchrules.fallbacks._in_place import through_copy
+from batchrules.fallbacks._in_place import check_writable, through_copy
 
 
 def copy(op: OpOverload, self: Batched, src: Batched | complex, non_blocking: bool) -> Any:
@@ -31,6 +32,13 @@ def fill(op: OpOverload, self: Batched, value: Batched) -> Any:
         return NotImplemented
     filled = value.front(self.rank).expand(-1, *self.shape)
     return filled.to(self.value, memory_format=torch.contiguous_format, copy=True)
+
+
+def fill_(op: OpOverload, self: Batched, value: Batched) -> Any:
+    if value.rank or value.bdim is None:
+        return NotImplemented
+    check_writable(op, [self, value])
+    return self.front().copy_(value.front(self.rank).clone())  # the value may be a part of self
 
 
 def masked_fill(self: Tensor, mask: Tensor, value: Tensor) -> Any:
@@ -154,6 +162,7 @@ RULES = {
     aten.rrelu_with_noise_backward.default: leading_dims,
     aten.copy.default: copy,
     aten.fill.Tensor: fill,
+    **({aten.fill_.Tensor: fill_} if FILL_READS_STORAGE else {}),
     aten.masked_fill.Tensor: decompose(masked_fill),
     aten.masked_fill_.Tensor: through_copy(torch.masked_fill),
     aten.rrelu.default: under_vmap(rrelu),

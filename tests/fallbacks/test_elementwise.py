@@ -90,3 +90,9 @@ def test_a_number_may_be_copied_under_functionalize():
 
     xs = rand(2, 3)
     assert torch.equal(vmap(torch.func.functionalize(f))(xs), torch.stack([f(x) for x in xs]))
+
+
+@pytest.mark.parametrize("shape", [(), (2, 3)], ids=str)
+def test_filling_with_a_tensor_matches_the_loop(shape):
+    x, value = torch.randn(shape, dtype=torch.float64), torch.randn((), dtype=torch.float64)
+    assert_vmap_matches_loop(lambda x, value: (x * value).fill_(value), x, value)
