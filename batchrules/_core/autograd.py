@@ -16,6 +16,7 @@ from torch._functorch.vmap import doesnt_support_saved_tensors_hooks
 from torch.autograd.graph import Node
 
 from batchrules._build import loader
+from batchrules._core import versions
 
 _C: Any = torch._C  # its stubs lack some of the names used here
 
@@ -58,8 +59,9 @@ def value_and_grad(loss_fn: Callable[..., Any], params: Any, *example: Any) -> t
     `torch.func.grad` always records a graph of its backward pass, and `vjp` takes no argnums.
     """
     vjp: Any = _vjp_with_argnums
-    loss, pullback, aux = vjp(loss_fn, params, *example, argnums=0, has_aux=True)
-    grads = pullback(torch.ones_like(loss), retain_graph=torch.is_grad_enabled())
+    with versions.differentiating():
+        loss, pullback, aux = vjp(loss_fn, params, *example, argnums=0, has_aux=True)
+        grads = pullback(torch.ones_like(loss), retain_graph=torch.is_grad_enabled())
     return loss, grads, aux
 
 
@@ -109,7 +111,7 @@ def recorded(
     saved, through `plain`.
     """
     wrap = _C._functorch._wrap_for_grad
-    with grad_increment_nesting() as level, torch.enable_grad():
+    with versions.differentiating(), grad_increment_nesting() as level, torch.enable_grad():
         with enable_inplace_requires_grad(True):
             leaves = [wrap(param, level).requires_grad_() for param in params]
         wrapped = [

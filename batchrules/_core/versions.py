@@ -1,21 +1,35 @@
 """What differs between the versions of torch, for the Python. csrc/core/versions.h is its twin."""
 
+import contextlib
 import ctypes
 import functools
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
-_C: Any = torch._C  # its stubs lack some of the names used here
+from batchrules._core.schemas import has_kernel
 
-TESTED = ("2.11", "2.13", "2.14", "2.16")
+_C: Any = torch._C  # its stubs lack some of the names used here
+_UNCHANGED = contextlib.nullcontext()
+
+TESTED = ("2.11", "2.12", "2.13", "2.14", "2.15", "2.16")
 
 
 def minor() -> str:
     """Such as "2.13"."""
     return ".".join(torch.__version__.split(".")[:2])
+
+
+_VERSION = tuple(map(int, minor().split(".")))
+
+# Whether stock's LSTM treats packed sequences of one length as a padded batch, and so uses oneDNN.
+UNPACKS_EQUAL_LENGTHS = _VERSION >= (2, 12)
+# Whether stock's rule for `fill_` reads the storage of a batched value, and so raises if another
+# transform wraps that.
+FILL_READS_STORAGE = _VERSION >= (2, 14)
 
 
 @functools.cache
@@ -29,6 +43,23 @@ def is_in_place(op: OpOverload) -> bool:
     first = next(iter(op._schema.arguments), None)
     writes = first is not None and first.alias_info is not None and first.alias_info.is_write
     return writes and op.namespace == "aten" and op._schema.name.endswith("_")
+
+
+def unless_in_stock(rules: dict[OpOverload, Any]) -> dict[OpOverload, Any]:
+    """For a table: batch rules that newer versions have of their own."""
+    return {op: rule for op, rule in rules.items() if not has_kernel(op.name(), "FuncTorchBatched")}
+
+
+def differentiating() -> contextlib.AbstractContextManager[Any]:
+    """A block for `vjp` and its backward pass, which on 2.11 give zeros in inference mode."""
+    return _out_of_inference_mode() if torch.is_inference_mode_enabled() else _UNCHANGED
+
+
+@contextlib.contextmanager
+def _out_of_inference_mode() -> Iterator[None]:
+    recording = torch.is_grad_enabled()  # which leaving inference mode would turn on
+    with torch.inference_mode(False), torch.set_grad_enabled(recording):
+        yield
 
 
 def stash(key: str, value: list[Any]) -> None:
