@@ -7,6 +7,7 @@ from batchrules.fallbacks._aten import aten
 
 RULES = {
     aten.scaled_dot_product_attention.default: intercept(scaled_dot_product_attention),
+    aten._scaled_dot_product_flash_attention.default: fold_fused,
     aten._scaled_dot_product_flash_attention_backward.default: fold_fused,
     aten._scaled_dot_product_efficient_attention.default: fold_fused,
     aten._scaled_dot_product_efficient_attention_backward.default: fold_fused,

@@ -1,5 +1,10 @@
-"""The backend of other devices: torch's own fused kernels, with the batch folded into N."""
+"""The backend of other devices: torch's own fused kernels, with the batch folded into N.
 
+Their backward passes trust `out` and `logsumexp` to be laid out as the forward pass left them, and
+read the wrong memory otherwise. Folding a tensor that the examples share does not keep its layout.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,11 +14,17 @@ from torch._ops import OpOverload
 from batchrules._core import schemas, transforms
 from batchrules._core.plumbing import Batched
 
-_MASK_ALIGNMENT = 16  # of the rows of a mask, in elements; CUDA's efficient kernel checks it
+_ALIGNMENT = 16  # of each stride but the last, in bytes
+_MASK_ALIGNMENT = 8  # the same for a mask, in elements
+_MOST_ITEMS = 65535  # N is one dim of a CUDA grid
+_HEADS_INSIDE = 0, 2, 1, 3  # (N, L, H, D): how the flash and efficient kernels store `out`
 
 
-def can_run(dropout_p: float) -> bool:
+def can_run(mask: Tensor | None, dropout_p: float) -> bool:
     """The kernels have no forward mode or second order, and their dropout ignores `randomness`."""
+    # Stock would pick cuDNN, which has no gradient for a mask, as vmap hides that one is needed.
+    if mask is not None and not mask.requires_grad and transforms.may_need_gradient(mask):
+        return False
     kinds = transforms.kinds()
     mapped_dropout = dropout_p > 0 and "Vmap" in kinds
     return not ("Jvp" in kinds or kinds.count("Grad") > 1 or mapped_dropout)
@@ -30,30 +41,107 @@ def fold_fused(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     if "compute_log_sumexp" in given:  # a batched tensor hides from stock that it requires grad
         given["compute_log_sumexp"] |= torch.is_grad_enabled()
 
+    def unfold(result: Any) -> Any:
+        if not _has_items(result):
+            return Batched(result, None) if isinstance(result, Tensor) else result
+        return result.unflatten(0, (query.batch_size, query.shape[0]))
+
+    folded = _fold(given, is_cudnn="cudnn" in op.name())
+    count = query.batch_size * query.shape[0]
+    # A symbolic count must not be compared, which would fix it.
+    if isinstance(count, int) and count > _MOST_ITEMS and given["dropout_p"] == 0:
+        return tuple(map(unfold, _in_pieces(op, folded, kwargs, count)))
+    return tuple(map(unfold, op(*folded, **kwargs)))
+
+
+def _has_items(value: Any) -> bool:
+    """False for seeds, and for placeholders of what was not asked for."""
+    return isinstance(value, Tensor) and value.dim() >= 3
+
+
+def _in_pieces(op: OpOverload, args: list[Any], kwargs: dict[str, Any], count: int) -> list[Any]:
+    pieces = [
+        op(*(x[start : start + _MOST_ITEMS] if _has_items(x) else x for x in args), **kwargs)
+        for start in range(0, count, _MOST_ITEMS)
+    ]
+
+    def join(parts: Sequence[Any]) -> Any:
+        if not _has_items(parts[0]):
+            return parts[0]
+        order = _memory_order(parts[0])
+        return _permute_back(torch.cat([part.permute(order) for part in parts]), order)
+
+    return [join(parts) for parts in zip(*pieces, strict=True)]
+
+
+def _fold(given: dict[str, Any], is_cudnn: bool) -> list[Any]:
+    """The op's arguments, laid out as its kernel needs them."""
+    # cuDNN plans once for the strides of query, key and value, and lays the rest out like them.
+    query = _fold_input(given["query"], may_repeat=not is_cudnn)
+    order = _memory_order(query) if is_cudnn else _HEADS_INSIDE
+
     def fold(name: str, arg: Any) -> Any:
         if not isinstance(arg, Batched):
             return arg
-        if name.startswith(("philox", "cum_seq")):  # one for the whole call
-            return arg.value
-        return _fold_bias(arg, query.shape[0]) if name == "attn_bias" else arg.front().flatten(0, 1)
+        if name in ("query", "key", "value"):
+            return query if name == "query" else _fold_input(arg, may_repeat=not is_cudnn)
+        if name == "attn_bias":
+            return _fold_bias(arg, given["query"].shape[0])
+        if name in ("out", "grad_out", "grad_out_"):
+            return _fold_dense(arg, order)
+        if name == "logsumexp":
+            return _fold_dense(arg, range(arg.rank))
+        return arg.value  # seeds, of which the whole call has one
 
-    def unfold(result: Any) -> Any:
-        if not isinstance(result, Tensor):
-            return result
-        if result.dim() < 3:  # seeds, and placeholders for what was not asked for
-            return Batched(result, None)
-        return result.unflatten(0, (query.batch_size, query.shape[0]))
+    return [fold(*item) for item in given.items()]
 
-    return tuple(map(unfold, op(*(fold(*item) for item in given.items()), **kwargs)))
+
+def _memory_order(tensor: Tensor) -> list[int]:
+    """Its dims from the outermost in memory, but with the last one last."""
+    last = tensor.dim() - 1
+    return [*sorted(range(last), key=lambda dim: -tensor.stride(dim)), last]
+
+
+def _permute_back(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    return tensor.permute([order.index(dim) for dim in range(len(order))])
+
+
+def _fold_dense(arg: Batched, order: Sequence[int]) -> Tensor:
+    """With no gap or repeat, and its dims in this order in memory. It copies at most once."""
+    at = order.index(0)
+    dims = [dim + 1 for dim in order]
+    stored = arg.front().permute(*dims[:at], 0, *dims[at:]).flatten(at, at + 1).contiguous()
+    return _permute_back(stored, order)
+
+
+def _is_aligned(tensor: Tensor, multiple: int) -> bool:
+    *outer, last = tensor.stride()
+    return last == 1 and all(stride % multiple == 0 for stride in outer)
+
+
+def _fold_input(arg: Batched, may_repeat: bool) -> Tensor:
+    """Stock has checked one example's strides, but has not seen that of the batch."""
+    folded = arg.front().flatten(0, 1)
+    repeats = any(stride == 0 for stride in folded.stride())
+    if _is_aligned(folded, _ALIGNMENT // folded.element_size()) and (may_repeat or not repeats):
+        return folded
+    return folded.clone(memory_format=torch.contiguous_format)
 
 
 def _fold_bias(bias: Batched, items: int) -> Tensor:
-    """A copy with aligned rows, still broadcast over heads and queries if it was."""
-    full = bias.front(4).expand(-1, items, -1, -1, -1)
-    compact = full
-    for dim in (2, 3):
-        if full.stride(dim) == 0 and not full.requires_grad:
+    """With aligned rows, and still broadcast over whatever it was."""
+    compact = bias.aligned(4)
+    shape = bias.batch_size * items, *compact.shape[2:]
+    for dim in range(4):
+        if compact.stride(dim) == 0 and not compact.requires_grad:
             compact = compact.narrow(dim, 0, 1)
-    width = full.shape[-1]
+    if compact.shape[:2] != (1, 1):
+        compact = compact.expand(bias.batch_size, items, -1, -1, -1)
+    # Where this is no view, the copy is the one below.
+    if 1 in compact.shape[:2] or compact.stride(0) == items * compact.stride(1):
+        folded = compact.flatten(0, 1).expand(shape)
+        if _is_aligned(folded, _MASK_ALIGNMENT):
+            return folded
+    width = shape[-1]
     padded = torch.constant_pad_nd(compact, (0, -width % _MASK_ALIGNMENT)).contiguous()
-    return padded.flatten(0, 1)[..., :width].expand(-1, *full.shape[2:])
+    return padded.flatten(0, 1)[..., :width].expand(shape)

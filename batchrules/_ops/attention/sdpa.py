@@ -23,7 +23,7 @@ def scaled_dot_product_attention(
     if not checks.is_well_typed(query, key, value, mask):
         return NotImplemented  # stock has the error messages, and the nested kernels
     if not query.is_cpu:
-        if cuda.can_run(dropout_p):
+        if cuda.can_run(mask, dropout_p):
             return NotImplemented  # stock picks a kernel, which `cuda.fold_fused` then batches
     elif dropout_p == 0 and cpu.can_run(query, key, value, mask, enable_gqa):
         return cpu.run(query, key, value, mask, is_causal, scale)

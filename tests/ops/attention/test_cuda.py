@@ -1,41 +1,116 @@
 import itertools
+from functools import partial
 
+import fused_attention
 import pytest
 import torch
 from attention_reference import gradients, plain, qkv, rnd, sdpa
-from torch.func import hessian, vjp, vmap
+from fused_attention import CALLS
+from simulated_device import KERNELS, SIMULATED, recorded, to_cpu, to_simulated
+from torch.func import grad, hessian, jacrev, vjp, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
-from batchrules._ops.attention.cuda import _fold_bias
-from batchrules.fallbacks import Batched
+from batchrules._ops.attention import cuda
 
 pytestmark = pytest.mark.usefixtures("no_fallback")
 aten = torch.ops.aten
 
-DEVICE_OPS = {
-    "flash": lambda q, k, v, bias: aten._scaled_dot_product_flash_attention(q, k, v),
-    "efficient": lambda *xs: aten._scaled_dot_product_efficient_attention(*xs, True),
-    "cudnn": lambda *xs: aten._scaled_dot_product_cudnn_attention(*xs, True),
+# The orders in memory of one example's (N, H, L, D).
+LAYOUTS = {
+    "heads outside": lambda x: x,
+    "heads inside": lambda x: x.transpose(-3, -2).contiguous().transpose(-3, -2),
+    "steps outermost": lambda x: x.movedim(-2, 0).contiguous().movedim(0, -2),
 }
 
 
-@pytest.mark.parametrize("kernel", DEVICE_OPS)
-@pytest.mark.parametrize("bias_kind", ["batched", "shared", "none"])
-def test_device_kernels_fold_to_the_right_shapes_on_meta_tensors(kernel, bias_kind):
-    q, k, v = (torch.empty(3, 2, 4, n, 8, device="meta") for n in (6, 10, 10))
-    bias = torch.empty(3, 2, 1, 6, 10, device="meta").expand(3, 2, 4, 6, 10)
-    f = gradients(lambda *xs: DEVICE_OPS[kernel](*xs)[0])
-    bias, dim = {"batched": (bias, 0), "shared": (bias[0], None), "none": (None, None)}[bias_kind]
-    results = vmap(f, (0, None, 0, dim))(q, k[0], v, bias)
-    assert [x.shape for x in results] == [q.shape, k.shape, v.shape]
+@pytest.fixture
+def calls(monkeypatch):
+    """Gives the simulated device the fused kernels, and lists the arguments of each call."""
+    seen = []
+    for op, kernel in fused_attention.kernels(seen).items():
+        monkeypatch.setitem(KERNELS, op, kernel)
+    return seen
 
 
-def test_a_folded_bias_keeps_its_values_and_has_aligned_rows():
-    bias = rnd(3, 1, 1, 1, 5).expand(3, 1, 4, 6, 5)
-    folded = _fold_bias(Batched(bias, 0, 3), items=2)
-    assert_close(folded, bias.repeat_interleave(2, 0).squeeze(1))
-    assert folded.stride() == (16, 0, 0, 1)
+def check(transform, kernel, *args):
+    got = transform(CALLS[kernel])(*to_simulated(args))
+    assert_close(to_cpu(got), transform(plain)(*args))
+
+
+def bias_for(kernel, *shape):
+    """Five keys, in rows that are aligned as stock aligns them."""
+    return None if kernel == "flash" else rnd(*shape, 8).to(SIMULATED)[..., :5]
+
+
+@pytest.mark.parametrize("kernel", CALLS)
+@pytest.mark.parametrize("items", [1, 2])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_jacobian_is_one_backward_call_with_the_strides_that_it_assumes(
+    calls, kernel, items, layout
+):
+    args = [LAYOUTS[layout](x) for x in qkv(items, 2)]
+    check(partial(jacrev, argnums=(0, 1, 2)), kernel, *args, None)
+    assert [len(call["query"]) for call in calls] == [items, items * args[0].numel()]
+
+
+@pytest.mark.parametrize("kernel", CALLS)
+@pytest.mark.parametrize("items", [1, 2])
+@pytest.mark.parametrize("in_dims", [(0, 0, 0, 0), (0, None, 4, None), (None, 1, None, 0)])
+@pytest.mark.parametrize("grad_inside", [True, False])
+def test_any_mix_of_batched_arguments_folds(calls, kernel, items, in_dims, grad_inside):
+    args = [*qkv(3, items, 2), None if kernel == "flash" else rnd(3, items, 1, 3, 5)]
+    in_dims = *in_dims[:3], None if kernel == "flash" else in_dims[3]
+    args = [
+        x if x is None else x[0] if d is None else x.movedim(0, d).contiguous()
+        for x, d in zip(args, in_dims, strict=True)
+    ]
+    differentiated = partial(gradients, count=4 if kernel == "efficient" else 3)
+    if grad_inside:
+        check(lambda f: vmap(differentiated(f), in_dims), kernel, *args)
+    else:
+        check(lambda f: differentiated(vmap(f, in_dims)), kernel, *args)
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("kernel", CALLS)
+def test_jacobians_for_each_example_fold_twice(calls, kernel):
+    check(lambda f: vmap(jacrev(f), (0, 0, 0, None)), kernel, *qkv(3, 1, 2), None)
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("kernel", ["efficient", "cudnn"])
+@pytest.mark.parametrize("items", [1, 2])
+@pytest.mark.parametrize("width", [5, 8])
+def test_a_shared_mask_is_not_copied_for_each_example(calls, kernel, items, width):
+    q, k, mask = rnd(6, items, 2, 3, 4), rnd(6, items, 2, width, 4), rnd(3, width)
+    check(lambda f: vmap(gradients(f), (0, 0, 0, None)), kernel, q, k, k, mask)
+    assert [call["attn_bias"].untyped_storage().nbytes() for call in calls] == [3 * 8 * 8] * 2
+
+
+@pytest.mark.parametrize("kernel", CALLS)
+def test_aligned_arguments_are_folded_without_a_copy(calls, kernel):
+    args = to_simulated([*qkv(6, 1, 2), None])
+    args[3] = bias_for(kernel, 6, 1, 1, 3)
+    with recorded() as work:
+        vmap(CALLS[kernel], (0, 0, 0, None if kernel == "flash" else 0))(*args)
+    assert (len(work.launches), work.to_host) == (1, [])
+
+
+@pytest.mark.parametrize("kernel", CALLS)
+def test_more_items_than_a_grid_holds_run_in_pieces(calls, kernel, monkeypatch):
+    monkeypatch.setattr(cuda, "_MOST_ITEMS", 4)
+    mask = None if kernel == "flash" else rnd(3, 5)
+    check(lambda f: vmap(gradients(f), (0, 0, 0, None)), kernel, *qkv(3, 2, 2), mask)
+    assert [len(call["query"]) for call in calls] == [4, 2] * 2
+
+
+def test_a_mask_whose_gradient_vmap_hides_takes_the_math_kernel():
+    verdicts = []
+    f = lambda mask: verdicts.append(cuda.can_run(mask, 0.0)) or mask.sum()
+    for transformed in grad(lambda x: vmap(f)(x).sum()), vmap(grad(f)), vmap(f):
+        transformed(rnd(2, 3))
+    assert verdicts == [False, True, True]
 
 
 def test_backward_with_dropout_is_not_folded_unless_forward_was():
@@ -45,33 +120,51 @@ def test_backward_with_dropout_is_not_folded_unless_forward_was():
         vmap(vjp(f, q)[1], randomness="same")(q.expand(3, *q.shape))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize(
-    ("backend", "mask_dim"),
-    [
-        (SDPBackend.FLASH_ATTENTION, "no mask"),
-        *itertools.product(
-            [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION], ["no mask", 0, None]
-        ),
-    ],
-)
-def test_cuda_kernels_match_the_definition(backend, mask_dim):
-    args = list(torch.randn(3, 3, 2, 4, 70, 64, device="cuda", dtype=torch.float16))
-    masks = torch.rand(3, 2, 1, 70, 70, device="cuda") < 0.8
+BACKENDS = [
+    (SDPBackend.FLASH_ATTENTION, "no mask"),
+    *itertools.product(
+        [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION], ["no mask", 0, None]
+    ),
+]
+
+
+def skip_if_missing(*args):
+    try:
+        sdpa(*args)
+    except RuntimeError:
+        pytest.skip("this device lacks the kernel")
+
+
+@pytest.mark.parametrize(("backend", "mask_dim"), BACKENDS)
+def test_a_gpus_kernels_match_the_definition(device, backend, mask_dim):
+    args = list(torch.randn(3, 3, 2, 4, 70, 64, device=device, dtype=torch.float16))
+    masks = torch.rand(3, 2, 1, 70, 70, device=device) < 0.8
     mask = {"no mask": None, 0: masks, None: masks[0]}[mask_dim]
     in_dims = 0, 0, 0, 0 if mask_dim == 0 else None
     with sdpa_kernel(backend):
-        try:
-            sdpa(*(x[0] for x in args), None if mask is None else masks[0])
-        except RuntimeError:
-            pytest.skip("this GPU lacks the kernel")
+        skip_if_missing(*(x[0] for x in args), None if mask is None else masks[0])
         inner = vmap(gradients(sdpa), in_dims)(*args, mask)
         outer = gradients(vmap(sdpa, in_dims))(*args, mask)
     expected = gradients(plain)(*(x.double() for x in args), mask)
     assert_close([inner, outer], [expected] * 2, atol=0.02, rtol=0.02, check_dtype=False)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_has_forward_mode_and_second_order():
-    args = [x.cuda() for x in qkv(1, 2, dtype=torch.float32)]
-    assert_close(*(hessian(lambda *xs, f=f: f(*xs).sin().sum())(*args) for f in (sdpa, plain)))
+@pytest.mark.parametrize(("backend", "mask_dim"), [x for x in BACKENDS if x[1] != 0])
+@pytest.mark.parametrize(("items", "layout"), [(1, "heads inside"), (2, "heads outside")])
+def test_a_gpus_jacobians_match_the_definition(device, backend, mask_dim, items, layout):
+    args = torch.randn(3, items, 4, 24, 64, device=device, dtype=torch.float16)
+    args = [LAYOUTS[layout](x) for x in args]
+    mask = None if mask_dim else torch.ones(24, 24, dtype=torch.bool, device=device).tril(3)
+    jacobian = lambda f: jacrev(lambda *xs: f(*xs, mask)[..., ::5, ::32], (0, 1, 2))
+    with sdpa_kernel(backend):
+        skip_if_missing(*args, mask)
+        got = jacobian(sdpa)(*args)
+    expected = jacobian(plain)(*(x.double() for x in args))
+    assert_close(got, expected, atol=3e-3, rtol=0.02, check_dtype=False)
+
+
+def test_a_gpu_has_forward_mode_and_second_order(device):
+    args = [x.to(device) for x in qkv(1, 2, dtype=torch.float32)]
+    second = lambda f: hessian(lambda *xs: f(*xs).sin().sum())
+    expected = second(plain)(*(x.double() for x in args))
+    assert_close(second(sdpa)(*args), expected, atol=1e-4, rtol=1e-4, check_dtype=False)
