@@ -122,6 +122,16 @@ def batch_norm_backward_with_reserve(*args: Any) -> tuple[Tensor, ...]:
     return aten.native_batch_norm_backward.default(*args[:-1])
 
 
+def cudnn_batch_norm_backward(
+    x: Tensor, grad: Tensor, weight: Tensor, *args: Any
+) -> tuple[Tensor, ...]:
+    """cuDNN's `save_var` is the inverse of the standard deviation, as the native kernel's is."""
+    *statistics, eps, _reserve = args
+    return aten.native_batch_norm_backward.default(
+        grad, x, weight, *statistics, True, eps, [True] * 3
+    )
+
+
 def group_norm(
     op: OpOverload,
     x: Batched,
@@ -222,6 +232,22 @@ def layer_norm_backward(
     if mask[2] and bias is not None:
         grad_bias = grads.sum(1, dtype=bias.value.dtype).expand(batch, width).unflatten(1, shape)
     return grad_x, grad_weight, grad_bias
+
+
+def rms_norm_backward(
+    grad: Tensor, x: Tensor, shape: list[int], rstd: Tensor, weight: Tensor | None, mask: list[bool]
+) -> tuple[Tensor | None, Tensor | None]:
+    """Only CUDA has this kernel. Its weight gradient would be summed over the examples."""
+    rows = math.prod(x.shape[: -len(shape)]), math.prod(shape)
+    grad, rstd = widened(grad).reshape(rows), rstd.reshape(rows[0], 1)
+    y = x.reshape(rows) * rstd
+    grad_x = grad_weight = None
+    if mask[0]:
+        g = grad if weight is None else grad * weight.flatten()
+        grad_x = (rstd * (g - y * (g * y).mean(1, keepdim=True))).to(x.dtype).reshape(x.shape)
+    if mask[1] and weight is not None:
+        grad_weight = (grad * y).sum(0).to(weight.dtype).reshape(shape)
+    return grad_x, grad_weight
 
 
 def _other_dims(v: Tensor, dim: int) -> list[int]:
@@ -331,6 +357,9 @@ RULES = {
     aten._native_batch_norm_legit_no_training.default: decompose(batch_norm_no_training),
     aten._native_batch_norm_legit_functional.default: decompose(batch_norm_functional),
     aten.batch_norm_backward.default: decompose(batch_norm_backward_with_reserve),
+    aten.cudnn_batch_norm.default: decompose(_with_reserve),
+    aten.cudnn_batch_norm_backward.default: decompose(cudnn_batch_norm_backward),
+    aten._fused_rms_norm_backward.default: decompose(rms_norm_backward),
     aten.native_group_norm.default: group_norm,
     aten.native_group_norm_backward.default: group_norm_backward,
     aten.native_layer_norm_backward.default: layer_norm_backward,

@@ -18,9 +18,11 @@ using c10::DispatchKey;
 // The key of the autocast that applies to a call, if that is on.
 std::optional<DispatchKey> autocast_key(const c10::OperatorHandle& op, const Stack& stack) {
   const auto args = torch::jit::last(stack, op.schema().arguments().size());
-  const auto tensor = std::ranges::find_if(args, &c10::IValue::isTensor);
-  if (tensor == args.end()) return std::nullopt;
-  const Tensor& first = tensor->toTensor();
+  const auto given = std::ranges::find_if(args, [](const c10::IValue& arg) {
+    return arg.isTensor() || (arg.isTensorList() && !arg.toListRef().empty());
+  });
+  if (given == args.end()) return std::nullopt;
+  const Tensor& first = (given->isTensor() ? *given : given->toListRef()[0]).toTensor();
   if (!first.defined() || !(first.is_cpu() || first.is_cuda())) return std::nullopt;
   const DispatchKey key = first.is_cpu() ? DispatchKey::AutocastCPU : DispatchKey::AutocastCUDA;
   return c10::impl::tls_is_dispatch_key_excluded(key) ? std::nullopt : std::optional(key);
@@ -65,6 +67,14 @@ constexpr const char* kAutocastOps =
     "linalg_matrix_rank.atol_rtol_tensor linalg_solve linalg_svd linalg_svdvals linalg_tensorinv "
     "linalg_tensorsolve lu_solve _lu_with_info pinverse svd trace "
     "adaptive_avg_pool3d nanquantile nanquantile.scalar quantile quantile.scalar "
+    // Ops that only CUDA's autocast casts. The rules of `sum`, and of pointwise ops of one tensor,
+    // just call them again, which is soon enough.
+    "addcdiv addcmul addr atan2 bilinear chain_matmul convolution _convolution cross einsum "
+    "grid_sampler linalg_multi_dot scatter_add tensordot "
+    "cosine_similarity dist frobenius_norm.dim group_norm layer_norm linalg_matrix_norm "
+    "linalg_matrix_norm.str_ord linalg_vector_norm native_layer_norm norm.Scalar "
+    "norm.ScalarOpt_dim nuclear_norm nuclear_norm.dim pdist renorm rms_norm "
+    "cumprod cumsum log_softmax.int logsumexp pow.Tensor_Tensor prod prod.dim_int softmax.int "
     // Ops that we intercept.
     "_native_multi_head_attention conv_tbc ctc_loss.IntList ctc_loss.Tensor gru_cell index_put "
     "lstm_cell max_unpool2d max_unpool3d rnn_relu_cell rnn_tanh_cell scaled_dot_product_attention";

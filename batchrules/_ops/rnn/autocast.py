@@ -14,9 +14,21 @@ def compute_dtype(input: Tensor) -> torch.dtype | None:
     """The dtype that autocast narrows a layer to, or None if it leaves this input alone."""
     device = input.device.type
     enabled = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    if enabled and input.is_floating_point() and input.dtype != torch.float64:
-        return torch.get_autocast_dtype(device)
-    return None
+    if not enabled or not input.is_floating_point() or input.dtype == torch.float64:
+        return None
+    # cuDNN's layers have an autocast kernel of their own, which ignores the dtype that was set.
+    return torch.float16 if _stock_uses_cudnn(input) else torch.get_autocast_dtype(device)
+
+
+def _stock_uses_cudnn(input: Tensor) -> bool:
+    cudnn = torch.backends.cudnn
+    if not (input.is_cuda and cudnn.is_available() and cudnn.enabled and input.numel()):
+        return False
+    if input.dtype != torch.bfloat16:
+        return True
+    return (cudnn.version() or 0) >= 91300 and torch.cuda.get_device_capability(input.device)[
+        0
+    ] >= 8
 
 
 def result_dtypes(

@@ -30,8 +30,7 @@ Dual times(const Dual& x, const Dual& matrix) {
   return product(multiply, x, matrix);
 }
 
-Dual linear(const Dual& x, const Dual& weight, const Dual& bias = {}) {
-  const Dual y = times(x, weight.map([](const Tensor& w) { return w.transpose(-1, -2); }));
+Dual plus_bias(const Dual& y, const Dual& bias) {
   if (!bias) return y;
   return y + bias.map([&](Tensor b) {
     while (b.dim() < y.value.dim()) b = b.unsqueeze(-2);
@@ -39,43 +38,98 @@ Dual linear(const Dual& x, const Dual& weight, const Dual& bias = {}) {
   });
 }
 
+Dual linear(const Dual& x, const Dual& weight, const Dual& bias = {}) {
+  return plus_bias(times(x, weight.map([](const Tensor& w) { return w.transpose(-1, -2); })), bias);
+}
+
 struct Forward {
   Dual output, c, reserve;
 };
 
-// `forward` and `backward` mirror kernels/rnn/kernel.cpp.
+// From what `forward` saves at each step. Joining whole tensors, once, takes few launches.
+Dual reserve_of(const Layout& layout, const std::vector<std::vector<Dual>>& saved) {
+  std::vector<Dual> fields;
+  for (size_t i = 0; i < saved[0].size(); ++i) {
+    std::vector<Dual> steps;
+    for (const auto& step : saved) steps.push_back(step[i]);
+    fields.push_back(stack(steps, kTime));
+  }
+  const int64_t H = layout.hidden;
+  if (layout.cell == Cell::kLstm) {
+    fields.insert(fields.begin() + 2, fields[0].columns(3 * H, H));
+    fields[0] = fields[0].columns(0, 2 * H);
+  } else if (layout.cell == Cell::kGru) {
+    fields[2] = fields[2].columns(2 * H, H);
+  }
+  return cat(fields, -1);
+}
+
+// `forward` and `backward` mirror kernels/rnn/kernel.cpp. On a GPU each op in their loops is a
+// launch, so whatever can be is computed outside them, for all steps at once.
 Forward forward(const Layer& layer, const Duals& args, bool keep_reserve = true) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const int64_t H = layer.layout.hidden;
-  const auto inputs = linear(args[kInput], args[kWih], args[kBih]).unbind(kTime);
-  std::vector<Dual> outputs(inputs.size()), reserve(inputs.size());
+  const bool gru = layer.layout.cell == Cell::kGru;  // whose r scales a part of b_hh
+  const Dual projected = linear(args[kInput], args[kWih], args[kBih]);
+  const auto inputs = plus_bias(projected, gru ? Dual() : args[kBhh]).unbind(kTime);
+  std::vector<Dual> outputs(inputs.size());
+  std::vector<std::vector<Dual>> reserve(inputs.size());
   Dual h = args[kH0], c = args[kC0];
   for (size_t step = 0; step < inputs.size(); ++step) {
     const size_t t = layer.reverse ? inputs.size() - 1 - step : step;
-    const Dual &input_side = inputs[t], hidden_side = linear(h, args[kWhh], args[kBhh]);
-    const Dual sum = input_side + hidden_side;
+    const Dual &input_side = inputs[t],
+               hidden_side = linear(h, args[kWhh], gru ? args[kBhh] : Dual());
     std::vector<Dual> saved;
     if (layer.layout.cell == Cell::kLstm) {
-      const Dual i = sigmoid(sum.columns(0, H)), f = sigmoid(sum.columns(H, H));
-      const Dual g = tanh(sum.columns(2 * H, H)), o = sigmoid(sum.columns(3 * H, H));
-      saved = {i, f, g, o, c, h};
-      c = f * c + i * g;
-      h = o * tanh(c);
+      const Dual sum = input_side + hidden_side;
+      const Dual gates = sigmoid(sum), g = tanh(sum.columns(2 * H, H));
+      saved = {gates, g, c, h};
+      c = gates.columns(H, H) * c + gates.columns(0, H) * g;
+      h = gates.columns(3 * H, H) * tanh(c);
       if (args[kWhr]) h = linear(saved.emplace_back(h), args[kWhr]);
-    } else if (layer.layout.cell == Cell::kGru) {
-      const Dual r = sigmoid(sum.columns(0, H)), z = sigmoid(sum.columns(H, H));
-      const Dual hidden_n = hidden_side.columns(2 * H, H);
-      const Dual n = tanh(input_side.columns(2 * H, H) + r * hidden_n);
-      saved = {r, z, n, hidden_n, h};
+    } else if (gru) {
+      const Dual gates = sigmoid(input_side.columns(0, 2 * H) + hidden_side.columns(0, 2 * H));
+      const Dual r = gates.columns(0, H), z = gates.columns(H, H);
+      const Dual n = tanh(input_side.columns(2 * H, H) + r * hidden_side.columns(2 * H, H));
+      saved = {gates, n, hidden_side, h};
       h = (h - n) * z + n;
     } else {
+      const Dual sum = input_side + hidden_side;
       saved = {layer.layout.cell == Cell::kTanh ? tanh(sum) : where_positive(sum, sum.value), h};
       h = saved[0];
     }
     outputs[t] = h;
-    if (keep_reserve) reserve[t] = cat(saved, -1);
+    if (keep_reserve) reserve[t] = std::move(saved);
   }
-  return {stack(outputs, kTime), c, keep_reserve ? stack(reserve, kTime) : Dual()};
+  return {stack(outputs, kTime), c, keep_reserve ? reserve_of(layer.layout, reserve) : Dual()};
+}
+
+// For each step, the factors by which the gradient of its state reaches other values.
+struct Slopes {
+  std::vector<Dual> gates;   // in the order of the deltas; a ReLU has its output here
+  std::vector<Dual> carry;   // to the state before: c for an LSTM, h for a GRU
+  std::vector<Dual> h_to_c;  // of an LSTM
+};
+
+Slopes slopes_of(const Layout& layout, const Dual& reserve) {
+  const auto saved = [&](int64_t i) { return reserve.columns(i * layout.hidden, layout.hidden); };
+  if (layout.cell == Cell::kLstm) {
+    const Dual i = saved(0), f = saved(1), g = saved(2), o = saved(3), before = saved(4);
+    const Dual squashed = tanh(f * before + i * g);
+    const Dual gates = cat({g * i * one_minus(i), before * f * one_minus(f), i * one_minus(g * g),
+                            squashed * o * one_minus(o)},
+                           -1);
+    return {gates.unbind(kTime), f.unbind(kTime),
+            (o * one_minus(squashed * squashed)).unbind(kTime)};
+  }
+  if (layout.cell == Cell::kGru) {
+    const Dual r = saved(0), z = saved(1), n = saved(2);
+    const Dual dn = one_minus(z) * one_minus(n * n);
+    const Dual dr = dn * saved(3) * r * one_minus(r), dz = (saved(4) - n) * z * one_minus(z);
+    return {cat({dr, dz, dn, dr, dz, dn * r}, -1).unbind(kTime), z.unbind(kTime), {}};
+  }
+  const Dual y = saved(0);
+  return {(layout.cell == Cell::kTanh ? one_minus(y * y) : y).unbind(kTime), {}, {}};
 }
 
 std::array<Dual, kDeltas + 1> backward(const Layer& layer, Duals args, int64_t split_dims,
@@ -86,38 +140,29 @@ std::array<Dual, kDeltas + 1> backward(const Layer& layer, Duals args, int64_t s
   for (const size_t i : {kInput, kWih, kWhh, kWhr, kReserve}) {
     if (args[i]) args[i] = args[i].map([](const Tensor& t) { return t.conj(); });
   }
-  const auto reserve = args[kReserve].unbind(kTime);
+  const Slopes slopes = slopes_of(layout, args[kReserve]);
   const auto grad_outputs =
       args[kGradOutput] ? args[kGradOutput].unbind(kTime) : std::vector<Dual>();
-  std::vector<Dual> steps(reserve.size());
-  Dual dh{at::zeros_like(layer[kH0])}, dc = args[kGradC];
+  std::vector<Dual> steps(slopes.gates.size());
+  Dual dh{at::zeros_like(args[kH0].value)}, dc = args[kGradC];
   for (size_t step = 0; step < steps.size(); ++step) {
     const size_t t = layer.reverse ? step : steps.size() - 1 - step;
-    const auto saved = [&](int64_t i) { return reserve[t].columns(i * H, H); };
     if (args[kGradOutput]) dh = dh + grad_outputs[t];
-    std::vector<Dual> deltas;
+    const Dual& gates = slopes.gates[t];
     Dual kept;
     if (layout.cell == Cell::kLstm) {
-      const Dual i = saved(0), f = saved(1), g = saved(2), o = saved(3), before = saved(4);
-      const Dual squashed = tanh(f * before + i * g);
       const Dual dm = args[kWhr] ? times(dh, args[kWhr]) : dh;
-      const Dual through_h = dm * o * one_minus(squashed * squashed);
+      const Dual through_h = dm * slopes.h_to_c[t];
       dc = dc ? dc + through_h : through_h;
-      deltas = {dc * g * i * one_minus(i), dc * before * f * one_minus(f),
-                dc * i * one_minus(g * g), dm * squashed * o * one_minus(o)};
-      if (args[kWhr]) deltas.push_back(dh);
-      dc = dc * f;
+      steps[t] = cat({dc, dc, dc, dm}, -1) * gates;
+      if (args[kWhr]) steps[t] = cat({steps[t], dh}, -1);
+      dc = dc * slopes.carry[t];
     } else if (layout.cell == Cell::kGru) {
-      const Dual r = saved(0), z = saved(1), n = saved(2);
-      const Dual dn = dh * one_minus(z) * one_minus(n * n);
-      const Dual dr = dn * saved(3) * r * one_minus(r), dz = dh * (saved(4) - n) * z * one_minus(z);
-      deltas = {dr, dz, dn, dr, dz, dn * r};
-      kept = dh * z;
+      steps[t] = cat(std::vector<Dual>(6, dh), -1) * gates;
+      kept = dh * slopes.carry[t];
     } else {
-      const Dual y = saved(0);
-      deltas = {layout.cell == Cell::kTanh ? dh * one_minus(y * y) : where_positive(dh, y.value)};
+      steps[t] = layout.cell == Cell::kTanh ? dh * gates : where_positive(dh, gates.value);
     }
-    steps[t] = cat(deltas, -1);
     dh = times(steps[t].columns(layout.hidden_deltas_at(), G), args[kWhh]);
     if (kept) dh = dh + kept;
   }
@@ -149,10 +194,20 @@ std::array<Dual, kDeltas + 1> backward(const Layer& layer, Duals args, int64_t s
   return grads;
 }
 
+// A state that is rounded to half precision at every step drifts, so those run in float32.
+Tensor widened(const Tensor& tensor) {
+  const bool half = tensor.defined() && c10::isReducedFloatingType(tensor.scalar_type());
+  return half ? tensor.to(at::kFloat) : tensor;
+}
+
+Tensor narrowed(const Tensor& tensor, const Layer& layer) {
+  return tensor.defined() ? tensor.to(layer[kInput].scalar_type()) : tensor;
+}
+
 Duals with_tangents(const Layer& layer, at::TensorList tangents) {
   Duals args;
   for (size_t i = 0; i < args.size(); ++i) {
-    args[i] = {layer[i], i < tangents.size() ? tangents[i] : Tensor()};
+    args[i] = {widened(layer[i]), i < tangents.size() ? widened(tangents[i]) : Tensor()};
   }
   return args;
 }
@@ -163,9 +218,10 @@ Mask operands_among(const std::vector<bool>& needed) {
   return mask;
 }
 
-std::vector<Tensor> tangents_of(c10::ArrayRef<Dual> duals) {
+std::vector<Tensor> tangents_of(c10::ArrayRef<Dual> duals, const Layer& layer) {
   std::vector<Tensor> result;
-  for (const Dual& dual : duals.slice(0, kOperands)) result.push_back(dual.tangent);
+  for (const Dual& dual : duals.slice(0, kOperands))
+    result.push_back(narrowed(dual.tangent, layer));
   return result;
 }
 
@@ -212,7 +268,7 @@ std::vector<Tensor> forward_vjp(const Call& call, at::TensorList grads,
 std::vector<Tensor> forward_jvp(const Call& call, at::TensorList tangents) {
   const Layer layer(call.args);
   const Forward result = forward(layer, with_tangents(layer, tangents), /*keep_reserve=*/false);
-  return {result.output.tangent, result.c.tangent};
+  return {narrowed(result.output.tangent, layer), narrowed(result.c.tangent, layer)};
 }
 
 // The reserve is a cache without derivatives, so the next two compute it again from the operands.
@@ -221,7 +277,7 @@ std::vector<Tensor> backward_jvp(const Call& call, at::TensorList tangents) {
   const Layer layer(call.args);
   Duals args = with_tangents(layer, tangents);
   args[kReserve] = forward(layer, args).reserve;
-  return tangents_of(backward(layer, args, layer.split_dims, layer.mask));
+  return tangents_of(backward(layer, args, layer.split_dims, layer.mask), layer);
 }
 
 // Backward is the gradient of <grad_output, output> + <grad_c, c>, whose Hessian is symmetric. So
@@ -231,16 +287,16 @@ std::vector<Tensor> backward_vjp(const Call& call, at::TensorList grads,
   const Layer layer(call.args);
   Duals args = with_tangents(layer, {});
   for (size_t i = 0; i < kOperands; ++i) {
-    if (layer.mask[i]) args[i].tangent = grads[i];
+    if (layer.mask[i]) args[i].tangent = widened(grads[i]);
   }
   const Forward moved = forward(layer, args);
   args[kReserve] = moved.reserve;
   const Mask mask = operands_among(needed);
   auto result =
-      mask == Mask{} ? std::vector<Tensor>() : tangents_of(backward(layer, args, 0, mask));
+      mask == Mask{} ? std::vector<Tensor>() : tangents_of(backward(layer, args, 0, mask), layer);
   result.resize(kBackwardArguments);
-  if (needed[kGradOutput]) result[kGradOutput] = moved.output.tangent;
-  if (needed[kGradC]) result[kGradC] = moved.c.tangent;
+  if (needed[kGradOutput]) result[kGradOutput] = narrowed(moved.output.tangent, layer);
+  if (needed[kGradC]) result[kGradC] = narrowed(moved.c.tangent, layer);
   return result;
 }
 
@@ -257,16 +313,18 @@ TORCH_LIBRARY_IMPL(batchrules, Autograd, m) {
 
 std::vector<Tensor> on_any_device(const Layer& layer) {
   const Duals args = with_tangents(layer, {});
+  const auto result = [&](const Dual& dual) { return narrowed(dual.value, layer).contiguous(); };
   if (!layer.is_backward()) {
     const auto [output, c, reserve] = forward(layer, args);
-    return {output.value.contiguous(),
-            c ? c.value.contiguous() : output.value.new_empty_symint(layer.state_shape(0)),
-            reserve.value.contiguous()};
+    return {result(output), c ? result(c) : layer[kInput].new_empty_symint(layer.state_shape(0)),
+            result(reserve)};
   }
+  const auto duals = backward(layer, args, layer.split_dims, layer.mask);
   std::vector<Tensor> grads;
-  for (const Dual& grad : backward(layer, args, layer.split_dims, layer.mask)) {
-    grads.push_back(grad ? grad.value.contiguous() : layer[kInput].new_empty({0}));
+  for (size_t i = 0; i < kOperands; ++i) {
+    grads.push_back(duals[i] ? result(duals[i]) : layer[kInput].new_empty({0}));
   }
+  grads.push_back(duals[kDeltas].value.contiguous());
   return grads;
 }
 

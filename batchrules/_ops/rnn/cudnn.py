@@ -1,0 +1,178 @@
+"""The `rnn_layer` ops on CUDA, where the examples share their weights: all steps in one call.
+
+Torch's own layer, which calls cuDNN, runs the examples as one batch. It would sum their weight
+gradients. So backward gives it the input side of the gates as its input, and the identity as
+`w_ih`: the gradient of that input is then the deltas, from which each example's gradients follow.
+
+csrc/ops/rnn/layer.h defines the ops, and csrc/kernels/rnn/kernel.h the reserve and the deltas. Of
+the reserve, only `h before` is filled in, so both ops must take this route or neither.
+"""
+
+import functools
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils import _pytree as pytree
+
+from batchrules._build import loader  # noqa: F401 (defines the ops)
+from batchrules._core import plumbing, transforms
+
+_FEWEST_STEPS = 4  # plain ops take fewer launches for less
+_MOST_GATES = 4096  # the identity has the square of this many elements
+
+
+class _Layer(NamedTuple):
+    """The arguments that both ops start with."""
+
+    input: Tensor
+    h0: Tensor
+    c0: Tensor | None
+    w_ih: Tensor
+    w_hh: Tensor
+    b_ih: Tensor | None
+    b_hh: Tensor | None
+    w_hr: Tensor | None
+    cell: str
+    reverse: bool
+
+    def is_served(self) -> bool:
+        """Neither ensembles, whose weights have more dims, nor projections have deltas here."""
+        if self.w_hh.dim() != 2 or self.w_hr is not None or len(self.w_hh) > _MOST_GATES:
+            return False
+        x = self.input
+        return x.is_floating_point() and x.numel() > 0 and x.shape[-3] >= _FEWEST_STEPS
+
+    def h_before_at(self) -> int:
+        gates, hidden = self.w_hh.shape
+        return gates + hidden * (gates > hidden)
+
+    def fold(self, sequence: Tensor) -> Tensor:
+        """From (*examples, steps, batch, *) to (steps, all sequences, *), in the order run."""
+        folded = sequence.movedim(-3, 0).flatten(1, -2)
+        return folded.flip(0) if self.reverse else folded
+
+    def unfold(self, folded: Tensor) -> Tensor:
+        folded = folded.flip(0) if self.reverse else folded
+        return folded.unflatten(1, self.h0.shape[:-1]).movedim(0, -3)
+
+    def states(self) -> list[Tensor]:
+        """As torch's layer takes them: (1, all sequences, hidden)."""
+        return [x.flatten(0, -2)[None].contiguous() for x in (self.h0, self.c0) if x is not None]
+
+    def run(
+        self, x: Tensor, states: list[Tensor], w_ih: Tensor, b_ih: Tensor | None
+    ) -> Sequence[Tensor]:
+        """Torch's layer, which returns the output and then the last states."""
+        zeros = x.new_zeros(len(self.w_hh))
+        weights = w_ih, self.w_hh, *(zeros if b is None else b for b in (b_ih, self.b_hh))
+        # cuDNN warns unless they lie end to end in memory.
+        pieces = torch.cat([w.detach().flatten() for w in weights]).split(
+            [w.numel() for w in weights]
+        )
+        flat = [piece.view_as(w) for piece, w in zip(pieces, weights, strict=True)]
+        hx = states if self.cell == "lstm" else states[0]
+        # With biases, one layer, no dropout, one direction, steps first.
+        return getattr(torch, self.cell)(x, hx, flat, True, 1, 0.0, x.requires_grad, False, False)
+
+
+def _forward(layer: _Layer) -> list[Tensor]:
+    states = layer.states()
+    output, _, *c = layer.run(layer.fold(layer.input), states, layer.w_ih, layer.b_ih)
+    h_before = layer.unfold(torch.cat([states[0], output[:-1]]))
+    last_c = c[0].view_as(layer.h0) if c else layer.h0.new_empty(*layer.h0.shape[:-1], 0)
+    return [layer.unfold(output), last_c, F.pad(h_before, (layer.h_before_at(), 0))]
+
+
+def _deltas(
+    layer: _Layer, gates: Tensor, grad_output: Tensor, grad_c: Tensor | None
+) -> list[Tensor]:
+    """The gradients of the gates' input side, of h0, and of c0 if there is one."""
+    # A kernel runs below autograd. Leaving inference mode brings it back, for new tensors.
+    with torch.inference_mode(False), torch.enable_grad():
+        x, *states = (t.clone().requires_grad_() for t in (layer.fold(gates), *layer.states()))
+        identity = torch.eye(len(layer.w_hh), dtype=x.dtype, device=x.device)
+        output, _, *c = layer.run(x, states, identity, None)
+        outputs, grads = [output], [layer.fold(grad_output)]
+        if c and grad_c is not None:
+            outputs, grads = [*outputs, *c], [*grads, grad_c.reshape_as(c[0])]
+        deltas, *rest = torch.autograd.grad(outputs, [x, *states], grads)
+    return [layer.unfold(deltas).contiguous(), *(t.reshape_as(layer.h0) for t in rest)]
+
+
+def _backward(
+    layer: _Layer,
+    grad_output: Tensor | None,
+    grad_c: Tensor | None,
+    reserve: Tensor,
+    split_dims: int,
+    mask: list[bool],
+) -> list[Tensor]:
+    h_before, hidden = reserve[..., layer.h_before_at() :], layer.w_hh.shape[1]
+    gates = F.linear(layer.input, layer.w_ih, layer.b_ih)
+    grad_output = torch.zeros_like(h_before) if grad_output is None else grad_output
+    deltas, *grad_states = _deltas(layer, gates, grad_output, grad_c)
+    input_side = hidden_side = deltas
+    if layer.cell == "gru":  # r scales the hidden side of n
+        bias = None if layer.b_hh is None else layer.b_hh[:hidden]
+        r = (gates[..., :hidden] + F.linear(h_before, layer.w_hh[:hidden], bias)).sigmoid()
+        hidden_side = torch.cat([deltas[..., :-hidden], deltas[..., -hidden:] * r], -1)
+        deltas = torch.cat([input_side, hidden_side], -1)
+
+    def rows(x: Tensor) -> Tensor:
+        return x.reshape(*x.shape[:split_dims], math.prod(x.shape[split_dims:-1]), x.shape[-1])
+
+    formulas = (
+        lambda: input_side @ layer.w_ih,
+        lambda: grad_states[0],
+        lambda: grad_states[1],
+        lambda: rows(input_side).mT @ rows(layer.input),
+        lambda: rows(hidden_side).mT @ rows(h_before),
+        lambda: rows(input_side).sum(-2),
+        lambda: rows(hidden_side).sum(-2),
+        None,
+    )
+    grads = [
+        formula() if formula and wanted and operand is not None else deltas.new_empty(0)
+        for formula, wanted, operand in zip(formulas, mask, layer, strict=False)
+    ]
+    return [*grads, deltas]
+
+
+def _kernel(op: OpOverload, *args: Any) -> Any:
+    count = len(_Layer._fields)
+    if any(isinstance(x, Tensor) and x.device != args[0].device for x in args):
+        return NotImplemented  # the op's own kernel has the error
+    # The meta kernel checks the arguments.
+    shapes = op(*pytree.tree_map_only(Tensor, lambda x: x.to("meta"), args))
+    if not _Layer(*args[:count]).is_served():
+        return NotImplemented
+    dtype = args[0].dtype
+    wide = torch.promote_types(dtype, torch.float32)
+    args = pytree.tree_map_only(Tensor, lambda x: x.detach().to(wide), args)
+    with transforms.without_autocast():
+        results = (_backward if args[count:] else _forward)(_Layer(*args[:count]), *args[count:])
+    narrowed = [x.to(dtype).contiguous() for x in results[:8]]  # the deltas stay wide
+    return (*narrowed, *results[8:])[: len(shapes)]
+
+
+def register(key: str) -> list[torch.library.Library]:
+    """Use this route for a dispatch key, for as long as the returned libraries live."""
+    public, private = (torch.library.Library(x, "IMPL") for x in ("batchrules", "_batchrules"))
+    ops = (
+        (public, torch.ops.batchrules.rnn_layer.default),
+        (public, torch.ops.batchrules.rnn_layer_backward.default),
+        (private, torch.ops._batchrules.rnn_layer_backward_with_deltas.default),
+    )
+    with warnings.catch_warnings(action="ignore"):  # torch warns when a CPU kernel is replaced
+        for library, op in ops:
+            plumbing.install(library, op, key, functools.partial(_kernel, op))
+    return [public, private]
+
+
+_libraries = register("CUDA")

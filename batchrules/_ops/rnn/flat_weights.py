@@ -1,0 +1,29 @@
+"""Keeps `flatten_parameters` of recurrent modules away from the wrappers of transforms.
+
+On a GPU a module calls it whenever its weights change, as they do in `functional_call`. It reads
+each weight's `data_ptr()`, which raises for a wrapper and dispatches no op that a rule could take.
+"""
+
+import functools
+
+from torch import Tensor
+from torch.nn import RNNBase
+
+from batchrules._core import registry, transforms
+
+_stock = RNNBase.flatten_parameters
+
+
+@functools.wraps(_stock)
+def _flatten_plain_parameters(self: RNNBase) -> None:
+    if not any(isinstance(x, Tensor) and transforms.is_wrapped(x) for x in self._flat_weights):
+        _stock(self)
+
+
+def _switch(on: bool) -> None:
+    """Leaves the method alone if someone else has replaced it."""
+    if RNNBase.flatten_parameters in (_stock, _flatten_plain_parameters):
+        RNNBase.flatten_parameters = _flatten_plain_parameters if on else _stock  # type: ignore[method-assign]
+
+
+registry.followers.append(_switch)
