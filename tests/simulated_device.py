@@ -16,6 +16,7 @@ a new backend would make that the accelerator of the whole process.
 """
 
 import contextlib
+import re
 import types
 from dataclasses import dataclass, field
 
@@ -45,7 +46,7 @@ _CHECK_INDICES_ON_DEVICE = _INDEXING | _names(
     "gather scatter scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_ index_select "
     "index_add index_add_ index_copy index_copy_ index_fill index_fill_ index_reduce take put put_ "
     "embedding embedding_dense_backward _embedding_bag _embedding_bag_forward_only "
-    "nll_loss_forward nll_loss_backward nll_loss2d_forward multi_margin_loss _assert_async"
+    "nll_loss_forward nll_loss_backward nll_loss2d_forward multi_margin_loss"
 )
 _NOT_DETERMINISTIC = _names("_ctc_loss_backward put_ histc nll_loss2d_forward")
 _LAUNCH_NOTHING = _names(
@@ -153,8 +154,8 @@ def _run(op, /, *args, **kwargs):
         with _drawing_on_the_device(op):
             result = KERNELS.get(op, op)(*host_args, **host_kwargs)
     except (IndexError, RuntimeError) as error:
-        words = "out of bounds", "out of range", "valid range", "ssert"
-        if name in _CHECK_INDICES_ON_DEVICE and any(word in str(error) for word in words):
+        is_bad_index = re.search("out of (bounds|range)|valid range", str(error))
+        if name == "aten::_assert_async" or (name in _CHECK_INDICES_ON_DEVICE and is_bad_index):
             raise DeviceAssert(f"{name}: {error}") from error
         raise
     if target.type != SIMULATED.type:

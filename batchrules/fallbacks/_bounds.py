@@ -4,7 +4,13 @@ import torch
 from torch import Tensor
 
 from batchrules._core.plumbing import Batched
-from batchrules._core.transforms import is_readable, is_wrapped, outside_transforms, unwrap
+from batchrules._core.transforms import (
+    is_readable,
+    is_traced,
+    is_wrapped,
+    outside_transforms,
+    unwrap,
+)
 
 
 def require_range(values: Batched | Tensor, low: int, high: int, name: str) -> None:
@@ -19,12 +25,26 @@ def require_range(values: Batched | Tensor, low: int, high: int, name: str) -> N
     require((tensor >= low) & (tensor < high), values, name, f"it must be {bounds}", IndexError)
 
 
+def can_wait_for(tensor: Tensor) -> bool:
+    """Whether its values can be read, if need be by waiting for its device."""
+    return is_readable(tensor) or not (tensor.is_cpu or tensor.is_meta or is_traced())
+
+
 def require(
-    ok: Tensor, values: Batched | Tensor, name: str, demand: str, error: type[Exception]
+    ok: Tensor,
+    values: Batched | Tensor,
+    name: str,
+    demand: str,
+    error: type[Exception],
+    wait: bool = False,
 ) -> None:
-    """Raise unless `ok`, which is laid out as `values`, holds everywhere in every example."""
+    """Raise unless `ok`, which is laid out as `values`, holds everywhere in every example.
+
+    On a GPU it asserts on the device, which waits for nothing but ends the CUDA context if it
+    fails. Pass `wait` where stock's kernel raises on the host.
+    """
     all_ok = torch._is_all_true(ok)  # vmap reduces this op over the batch too
-    if not is_readable(ok):
+    if not (can_wait_for(ok) if wait else is_readable(ok)):
         torch._assert_async(all_ok, f"{name} has a bad value: {demand}")
     elif not all_ok:
         values = values if isinstance(values, Batched) else Batched(values, None)

@@ -12,7 +12,7 @@ from batchrules._control_flow.agreement import agreed_int
 from batchrules._core.plumbing import Batched
 from batchrules._core.transforms import is_traced
 from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._bounds import require
+from batchrules.fallbacks._bounds import can_wait_for, require
 from batchrules.fallbacks._composites import composites
 
 _DTYPES = (torch.float32, torch.float64)  # in others, the kernel's rounding cannot be matched
@@ -28,7 +28,11 @@ def _limits(op: OpOverload, values: Tensor, margin: float) -> tuple[Tensor, Tens
     """The range of each row, widened if it is one point."""
     low, high = values.amin(1, keepdim=True), values.amax(1, keepdim=True)
     finite = low.isfinite() & high.isfinite()
-    torch._assert_async(finite.all(), f"{op.name()}: the range of an example is not finite")
+    message = f"{op.name()}: the range of an example is not finite"
+    if not can_wait_for(finite):
+        torch._assert_async(finite.all(), message)
+    elif not torch._is_all_true(finite):
+        raise RuntimeError(message)
     point = low == high
     return torch.where(point, low - margin, low), torch.where(point, high + margin, high)
 
@@ -177,7 +181,8 @@ def bincount(op: OpOverload, self: Batched, weights: Batched | None, minlength: 
     if not self.shape[0]:
         return places.new_zeros(self.batch_size, minlength)
     least = Batched(places.amin(1), 0)
-    require(least.value >= 0, least, "bincount: least input", "none may be negative", RuntimeError)
+    name = "bincount: least input"
+    require(least.value >= 0, least, name, "none may be negative", RuntimeError, wait=True)
     lengths = Batched((places.amax(1) + 1).clamp(min=minlength), 0)
     bins = agreed_int(lengths, "the length of bincount's result", if_empty=minlength)
     starts = torch.arange(self.batch_size, device=places.device)[:, None] * bins

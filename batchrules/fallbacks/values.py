@@ -196,7 +196,8 @@ def repeat_interleave(op: OpOverload, repeats: Batched, *, output_size: int | No
     counts = repeats.front()
     totals = Batched(counts.sum(1), 0)
     name = "repeat_interleave: repeats"
-    require(repeats.value >= 0, repeats, name, "it cannot be negative", RuntimeError)
+    demand, wait = "it cannot be negative", output_size is None
+    require(repeats.value >= 0, repeats, name, demand, RuntimeError, wait)
     if (size := output_size) is None:
         size = agreed_int(totals, "the sum of repeat_interleave's repeats")
     else:

@@ -9,6 +9,7 @@
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/functorch/DynamicLayer.h>
+#include <ATen/ops/_is_all_true.h>
 #include <c10/core/AutogradState.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/library.h>
@@ -386,6 +387,28 @@ bool select_ragged(const Call& call, torch::jit::Stack& stack) {
   return true;
 }
 
+// In a loop torch reads the label of x[label] on the host, and raises if it is bad. A batch of
+// labels goes to a kernel, and on a GPU a bad one would then end the CUDA context.
+void check_labels(const Call& call) {
+  if (call.op != ops().index && call.op != ops().index_put) return;
+  const Tensor& self = call.args[0].toTensor();
+  if (self.is_cpu() || self.is_meta() ||
+      c10::impl::tls_is_dispatch_key_included(DispatchKey::Python)) {
+    return;
+  }
+  int64_t dim = 0;
+  for (const IValue& item : call.args[1].toListRef()) {
+    const Tensor index = item.isTensor() ? item.toTensor() : Tensor();
+    const bool is_mask = index.defined() && index.element_size() == 1;
+    if (index.defined() && !is_mask && index.dim() == 0 && Unwrapped(index).levels) {
+      const int64_t size = self.size(dim);
+      TORCH_CHECK_INDEX(at::_is_all_true(index.ge(-size).logical_and(index.lt(size))).item<bool>(),
+                        "an index is out of bounds for dimension ", dim, " with size ", size);
+    }
+    dim += is_mask ? index.dim() : 1;
+  }
+}
+
 void run_watched(const OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack& stack) {
   const Call call(op, torch::jit::last(stack, op.schema().arguments().size()));
   // torch.tensor is lift_fresh, perhaps `to`, and a detach_ that changes nothing and has no rule.
@@ -411,6 +434,7 @@ void run_watched(const OperatorHandle& op, c10::DispatchKeySet keys, torch::jit:
                              c10::isIntegralType(call.args[0].toTensor().scalar_type(), false);
   }
   if (select_ragged(call, stack)) return;
+  check_labels(call);
   if (gathers && op == ops().index_put) {  // x[3] = y converts y
     IValue& value = torch::jit::peek(stack, 2, 4);
     value = value.toTensor().to(call.args[0].toTensor().scalar_type());

@@ -1,4 +1,5 @@
-// Group norm on strided input. The other rules for norms are in batchrules/fallbacks/norms.py.
+// Group and batch norm on strided input. The other rules for norms are in
+// batchrules/fallbacks/norms.py.
 #include "core/plumbing.h"
 
 namespace batchrules {
@@ -15,7 +16,15 @@ bool contiguous_input(const c10::OperatorHandle& op, Stack& stack) {
   return true;
 }
 
-const Family family("norms", {decompose<contiguous_input>("group_norm")});
+// Batch norm asks it only on its way to cuDNN.
+bool contiguous_input_off_the_cpu(const c10::OperatorHandle& op, Stack& stack) {
+  return !arguments(op, stack)[0].toTensor().is_cpu() && contiguous_input(op, stack);
+}
+
+const Family family("norms", {
+                                 decompose<contiguous_input>("group_norm"),
+                                 decompose<contiguous_input_off_the_cpu>("batch_norm"),
+                             });
 
 }  // namespace
 }  // namespace batchrules

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from loop_checks import Counted, assert_same, check, check_gradients, looped
+from simulated_device import to_simulated
 from torch.func import grad, jacfwd
 
 import batchrules
@@ -185,3 +186,20 @@ def test_a_label_out_of_range_raises(transform):
 def test_a_python_list_indexed_by_a_label_splits():
     f = lambda x, i: [torch.sin, torch.exp][i](x)
     check_gradients(f, cubes(), torch.arange(6) % 2, splits=1)
+
+
+def zeroed(x, i):
+    x = x.clone()
+    x[:, i] = 0
+    return x.sum()
+
+
+@pytest.mark.parametrize("func", [lambda x, i: x[..., i].sum(), zeroed])
+@pytest.mark.parametrize("transform", [lambda f: f, grad])
+def test_a_bad_label_on_a_device_raises_as_in_the_loop_and_is_no_assert(func, transform):
+    xs, mapped = torch.randn(3, 2, 4), batchrules.vmap(transform(func))
+    good, bad = torch.tensor([0, -4, 3]), torch.tensor([0, 4, 1])
+    with batchrules.audit(strict=True):
+        assert_same(mapped(*to_simulated((xs, good))).cpu(), looped(transform(func))(xs, good))
+    with pytest.raises(IndexError, match="out of"):
+        mapped(*to_simulated((xs, bad)))

@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from simulated_device import SIMULATED, DeviceAssert, recorded
 from torch.func import functionalize, grad, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -33,3 +34,25 @@ def test_a_traced_graph_keeps_the_check_and_a_symbolic_batch():
     indices[0, 0, 0] = 5
     with pytest.raises(RuntimeError, match="embedding_bag: input has a bad value"):
         graph(tables, indices)
+
+
+@pytest.mark.parametrize(
+    ("fn", "bad"),
+    [
+        (torch.bincount, -1),
+        (torch.repeat_interleave, -1),
+        (lambda x: torch.histc(x, 3), torch.inf),
+    ],
+)
+def test_what_stock_raises_on_the_host_is_no_assert_on_a_device(fn, bad):
+    with pytest.raises(RuntimeError, match="example"):
+        vmap(fn)(torch.tensor([[1, 2], [bad, 2]], device=SIMULATED))
+
+
+def test_what_stock_asserts_on_a_device_waits_for_nothing():
+    tables, indices = torch.ones(2, 5, 3, device=SIMULATED), torch.tensor([[1], [4]]).to(SIMULATED)
+    with recorded() as work:
+        vmap(grad(total))(tables, indices)
+    assert work.to_host == []
+    with pytest.raises(DeviceAssert):  # and does not read the next example's table
+        vmap(total)(tables, indices.flip(0) + 1)

@@ -137,3 +137,62 @@ def test_weight_norm_has_its_formulas_second_derivative(outer):
 def test_group_norm_with_batched_weights_can_be_viewed():
     flat = lambda *args: NORMS["group"](*args).view(-1)
     assert_matches_stock(itself, flat, (0, 0, 0), randn(3, 2, 4, 5), randn(3, 4), randn(3, 4))
+
+
+@pytest.mark.parametrize("in_dims", [(0, None, None), (0, 0, 0), (None, 0, None)])
+@pytest.mark.parametrize("training", [True, False])
+def test_cudnns_batch_norm_is_batched_as_the_native_one(no_fallback, in_dims, training):
+    """The CPU has no such kernel, so the rules must serve every call."""
+    shapes = (2, 4, 3), (4,), (4,)
+    args = [randn(*s) if d is None else randn(3, *s) for s, d in zip(shapes, in_dims, strict=True)]
+    options = *([None] * 2 if training else [randn(4), rand(4)]), training, 0.1, 1e-5
+
+    def over(mapping, op):
+        return mapping(grad(lambda *xs: op(*xs, *options)[0].sin().sum(), (0, 1, 2)), in_dims)
+
+    assert_close(
+        over(vmap, aten.cudnn_batch_norm)(*args), over(loop, aten.native_batch_norm)(*args)
+    )
+
+
+@pytest.mark.parametrize("in_dims", [(0, 0, None), (0, None, None), (0, 0, 0)])
+@pytest.mark.parametrize("shape", [(4,), (3, 4), (2, 3, 4)])
+def test_cudas_rms_norm_backward_matches_autograd(no_fallback, in_dims, shape):
+    shapes = (2, 3, 4), (2, 3, 4), shape
+    args = [randn(*s) if d is None else randn(5, *s) for s, d in zip(shapes, in_dims, strict=True)]
+
+    def fused(grad_y, x, weight):
+        rstd = aten._fused_rms_norm(x, shape, weight, 1e-5)[1]
+        return aten._fused_rms_norm_backward(grad_y, x, shape, rstd, weight, [True, True])
+
+    def by_autograd(grad_y, x, weight):
+        return torch.func.vjp(lambda x, w: F.rms_norm(x, shape, w, 1e-5), x, weight)[1](grad_y)
+
+    assert_close(vmap(fused, in_dims)(*args), loop(by_autograd, in_dims)(*args))
+
+
+GPU_NORMS = {
+    "rms": lambda x, w: F.rms_norm(x, (4,), w, 1e-5),
+    "layer": lambda x, w: F.layer_norm(x, (4,), w, w),
+    "group": lambda x, w: F.group_norm(x, 2, w, w),
+    "instance": lambda x, w: F.instance_norm(x, weight=w, bias=w),
+    "batch": lambda x, w: F.batch_norm(x, None, None, w, w, training=True),
+    "frozen batch": lambda x, w: F.batch_norm(x, w.detach(), w.detach().exp(), w, w),
+}
+
+
+@pytest.mark.parametrize("name", GPU_NORMS)
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_a_gpus_norms_match_the_loop(device, name, channels_last):
+    norm, xs, weight = GPU_NORMS[name], randn(3, 2, 4, 4, 4), randn(4)
+    xs = xs.movedim(-1, 2) if channels_last else xs
+    loss = lambda weight, x: norm(x, weight).sin().sum()
+    with batchrules.disabled():
+        expected = loop(norm, (0, None))(xs, weight), loop(grad(loss), (None, 0))(weight, xs)
+    xs, weight = xs.to(device, torch.float32), weight.to(device, torch.float32)
+    with batchrules.audit(strict=True):
+        got = vmap(norm, (0, None))(xs, weight), vmap(grad(loss), (None, 0))(weight, xs)
+        with torch.no_grad():  # which selects the fused backward kernels
+            got += (batchrules.per_sample_grad(loss)(weight, xs.contiguous()),)
+    tolerance = {"atol": 1e-3, "rtol": 1e-3, "check_dtype": False, "check_device": False}
+    assert_close(got, (*expected, expected[1]), **tolerance)

@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 from rnnt_reference import close, losses, ragged_batch, randn
+from simulated_device import recorded, to_simulated
 from torch.func import grad, grad_and_value, jvp, vmap
 
 from batchrules import rnnt_loss
@@ -19,6 +20,16 @@ def test_a_batch_takes_one_step_for_each_diagonal_and_one_value_from_the_device(
     names = [event.name for event in profile.events()]
     assert names.count("aten::logaddexp") == 20 + 6
     assert names.count("aten::_local_scalar_dense") == 1
+
+
+def test_a_gradient_takes_five_launches_for_each_diagonal_and_waits_for_the_device_once():
+    batch = ragged_batch(7, 20, 6, 9)
+    moved = to_simulated(batch)
+    with recorded() as work:
+        got = vmap(grad(rnnt_loss))(*moved)
+    assert len(work.launches) <= 5 * (20 + 6) + 160
+    assert (len(work.to_host), work.to_device) == (1, [])
+    close(got.cpu(), vmap(grad(rnnt_loss))(*batch))
 
 
 def test_an_environment_variable_selects_it_on_the_cpu():
