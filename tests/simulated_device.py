@@ -23,6 +23,8 @@ from dataclasses import dataclass, field
 import torch
 from torch.utils import _pytree as pytree
 
+from batchrules._core import schemas
+
 SIMULATED = torch.device("lazy", 0)
 KERNELS = {}  # from an op to a function of CPU tensors, which runs in place of the CPU's kernel
 GENERATOR = torch.Generator()  # the device's default generator; torch.manual_seed leaves it alone
@@ -125,7 +127,7 @@ class _Simulated(torch.Tensor):
     def __torch_dispatch__(cls, op, _, args=(), kwargs=None):
         if op.namespace != "aten":  # ours, which are made of other ops on this device
             return op.redispatch(torch.DispatchKeySet(_Key.Lazy), *args, **kwargs or {})
-        if op not in KERNELS and op.has_kernel_for_dispatch_key(_Key.CompositeImplicitAutograd):
+        if op not in KERNELS and schemas.is_composite(op.name()):
             return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs or {})
         return _run(op, *args, **kwargs or {})
 

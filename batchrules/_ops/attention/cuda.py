@@ -99,7 +99,7 @@ def _fold(given: dict[str, Any], is_cudnn: bool) -> list[Any]:
 def _memory_order(tensor: Tensor) -> list[int]:
     """Its dims from the outermost in memory, but with the last one last."""
     last = tensor.dim() - 1
-    return [*sorted(range(last), key=lambda dim: -tensor.stride(dim)), last]
+    return [*sorted(range(last), key=tensor.stride().__getitem__, reverse=True), last]
 
 
 def _permute_back(tensor: Tensor, order: Sequence[int]) -> Tensor:
