@@ -198,7 +198,7 @@ def _reads_values(op, args, kwargs):
 
 # The ops through which torch makes a tensor on a device from none that is there already.
 _library = torch.library.Library("aten", "IMPL", "Lazy")
-for _op in aten.empty.memory_format, aten.empty_strided.default:
+for _op in aten.empty.memory_format, aten.empty_strided.default, aten.triu_indices.default:
     _library.impl(_op, lambda *args, _op=_op, **kwargs: _run(_op, *args, **kwargs))
 _library.impl("_copy_from", lambda source, to, *_: _run(aten.copy_.default, to, source))
 

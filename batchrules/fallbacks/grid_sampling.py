@@ -67,7 +67,13 @@ def grid_sample(
     return sum(terms[1:], terms[0])
 
 
+def cudnn_grid_sample(image: Tensor, grid: Tensor) -> Tensor:
+    """On CUDA, torch hands this one combination of options to cuDNN."""
+    return grid_sample(image, grid, BILINEAR, ZEROS, align_corners=True)
+
+
 DERIVATIVES = formulas(
+    (aten.cudnn_grid_sampler.default, cudnn_grid_sample, BEYOND_GRADIENT),
     (aten.grid_sampler_2d.default, grid_sample, BEYOND_GRADIENT),
     (aten.grid_sampler_3d.default, grid_sample, BEYOND_GRADIENT),
 )
