@@ -8,13 +8,15 @@ from torch import Tensor
 from torch._C import _functorch
 from torch.autograd import forward_ad
 
+from batchrules._core import versions
+
 _C: Any = torch._C  # its stubs lack some of the names used here
 _Kind = _functorch.TransformType
 _KIND_NAMES = {kind: name for name, kind in _Kind.__members__.items()}  # `.name` is slow
 _Mode = _C._TorchDispatchModeKey
 
 # A block in which ops on plain tensors give plain tensors, whatever transforms are active.
-outside_transforms = _C._DisableFuncTorch
+outside_transforms = versions.outside_transforms
 # Whether a tensor is the wrapper of any transform.
 is_wrapped = _functorch.is_functorch_wrapped_tensor
 

@@ -1,8 +1,10 @@
 """What differs between the versions of torch, for the Python. csrc/core/versions.h is its twin."""
 
+import contextlib
 import ctypes
 import functools
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -37,3 +39,16 @@ def stash(key: str, value: list[Any]) -> None:
     _C._stash_obj_in_tls(key, value)
     if sys.getrefcount(value) == before:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+@contextlib.contextmanager
+def _outside_transforms_with_snapshot() -> Iterator[None]:
+    """A rule runs with this key off. On 2.11 a tensor subclass or a dispatch mode then raises."""
+    with _C._DisableFuncTorch(), _C._SetExcludeDispatchKeyGuard(_SNAPSHOT, False):
+        yield
+
+
+_SNAPSHOT = _C.DispatchKey.PythonTLSSnapshot
+outside_transforms = (
+    _C._DisableFuncTorch if minor() >= "2.13" else _outside_transforms_with_snapshot
+)
