@@ -16,11 +16,14 @@ a new backend would make that the accelerator of the whole process.
 """
 
 import contextlib
+import re
 import types
 from dataclasses import dataclass, field
 
 import torch
 from torch.utils import _pytree as pytree
+
+from batchrules._core import schemas
 
 SIMULATED = torch.device("lazy", 0)
 KERNELS = {}  # from an op to a function of CPU tensors, which runs in place of the CPU's kernel
@@ -45,7 +48,7 @@ _CHECK_INDICES_ON_DEVICE = _INDEXING | _names(
     "gather scatter scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_ index_select "
     "index_add index_add_ index_copy index_copy_ index_fill index_fill_ index_reduce take put put_ "
     "embedding embedding_dense_backward _embedding_bag _embedding_bag_forward_only "
-    "nll_loss_forward nll_loss_backward nll_loss2d_forward multi_margin_loss _assert_async"
+    "nll_loss_forward nll_loss_backward nll_loss2d_forward multi_margin_loss"
 )
 _NOT_DETERMINISTIC = _names("_ctc_loss_backward put_ histc nll_loss2d_forward")
 _LAUNCH_NOTHING = _names(
@@ -124,7 +127,7 @@ class _Simulated(torch.Tensor):
     def __torch_dispatch__(cls, op, _, args=(), kwargs=None):
         if op.namespace != "aten":  # ours, which are made of other ops on this device
             return op.redispatch(torch.DispatchKeySet(_Key.Lazy), *args, **kwargs or {})
-        if op not in KERNELS and op.has_kernel_for_dispatch_key(_Key.CompositeImplicitAutograd):
+        if op not in KERNELS and schemas.is_composite(op.name()):
             return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs or {})
         return _run(op, *args, **kwargs or {})
 
@@ -153,8 +156,8 @@ def _run(op, /, *args, **kwargs):
         with _drawing_on_the_device(op):
             result = KERNELS.get(op, op)(*host_args, **host_kwargs)
     except (IndexError, RuntimeError) as error:
-        words = "out of bounds", "out of range", "valid range", "ssert"
-        if name in _CHECK_INDICES_ON_DEVICE and any(word in str(error) for word in words):
+        is_bad_index = re.search("out of (bounds|range)|valid range", str(error))
+        if name == "aten::_assert_async" or (name in _CHECK_INDICES_ON_DEVICE and is_bad_index):
             raise DeviceAssert(f"{name}: {error}") from error
         raise
     if target.type != SIMULATED.type:
@@ -195,7 +198,7 @@ def _reads_values(op, args, kwargs):
 
 # The ops through which torch makes a tensor on a device from none that is there already.
 _library = torch.library.Library("aten", "IMPL", "Lazy")
-for _op in aten.empty.memory_format, aten.empty_strided.default:
+for _op in aten.empty.memory_format, aten.empty_strided.default, aten.triu_indices.default:
     _library.impl(_op, lambda *args, _op=_op, **kwargs: _run(_op, *args, **kwargs))
 _library.impl("_copy_from", lambda source, to, *_: _run(aten.copy_.default, to, source))
 

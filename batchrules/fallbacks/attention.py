@@ -9,6 +9,7 @@ RULES = {
     aten.scaled_dot_product_attention.default: only_if(
         looped_if_small(intercept(scaled_dot_product_attention)), stock_fails="attention"
     ),
+    aten._scaled_dot_product_flash_attention.default: fold_fused,
     aten._scaled_dot_product_flash_attention_backward.default: fold_fused,
     aten._scaled_dot_product_efficient_attention.default: fold_fused,
     aten._scaled_dot_product_efficient_attention_backward.default: fold_fused,
