@@ -1,0 +1,169 @@
+"""Each batchrules::ctc_* op as a few launches. csrc/ops/ctc/ops.h says what the ops return."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batchrules._ops.ctc import checks
+from batchrules._ops.ctc.call import ARGUMENT_COUNT, Call
+from batchrules._ops.ctc.triton_ops import recursion, results
+from batchrules._ops.ctc.triton_ops.batch import Batch, Sizes
+
+# The numbers of threads that a program of the recursion may have. Each is compiled on first use.
+BLOCKS = {torch.float32: (32, 128, 256), torch.float64: (128,)}
+
+
+def _tiles(size: int, tile: Any) -> int:
+    return -(-size // tile.value)
+
+
+def _block(sizes: Sizes, dtype: torch.dtype) -> int:
+    """The fewest threads that hold a whole target. Any number gives the same results."""
+    longest = sizes.width
+    if sizes.concatenated:  # its lengths are on the device, so this is a guess
+        longest = min(2 * sizes.width // sizes.n, longest)
+    fitting = (block for block in BLOCKS[dtype] if block > min(longest, sizes.frames))
+    return next(fitting, BLOCKS[dtype][-1])
+
+
+def _recurse(
+    batch: Batch, losses: tuple[Tensor, int, int], planes: int, direction: Tensor | None = None
+) -> Tensor:
+    """Writes `losses` (a tensor, a stride and an offset), and returns the table of masses."""
+    sizes = batch.sizes
+    if sizes.concatenated:
+        columns = sizes.utterances // sizes.n * (sizes.width + sizes.n)
+    else:
+        columns = sizes.utterances * (min(sizes.width, sizes.frames) + 1)
+    table = batch.empty(columns * (sizes.frames + 1) * planes)
+    middles = batch.empty(columns * 16, torch.float64)
+    edges = batch.empty(sizes.utterances * (sizes.frames // 2 + 1) * 16, torch.float64)
+    work = table, middles, edges, int(planes > 0)
+    scores = batch.scores(batch.log_probs)
+    along = scores if direction is None else batch.scores(direction)
+
+    block, grid = _block(sizes, table.dtype), (2 * sizes.utterances,)
+    options = {"BLOCK": block, "DUAL": direction is not None, "num_warps": block // 32}
+    recursion.advance[grid](
+        *work, *scores, *along, *batch.utterances, batch.blank, sizes.inners, **options
+    )
+    recursion.retreat[grid](*work, *losses, *batch.utterances, **options)
+    return table
+
+
+def _reduce(batch: Batch, values: tuple[Any, ...], offset: int, zero_infinity: int) -> Tensor:
+    """`values` is a tensor and its outer, inner and utterance stride."""
+    sizes = batch.sizes
+    out = batch.empty(sizes.loss)
+    if count := out.numel():
+        results.reduce[(count,)](
+            *(out, sizes.n if batch.reduced else 1, *values, offset, batch.target_lengths),
+            *(sizes.n, sizes.inners, batch.mean, zero_infinity),
+        )
+    return out
+
+
+def _differentiate(
+    batch: Batch,
+    op: str,
+    out: Tensor,
+    sharing: int,
+    grad: Tensor | None,
+    direction: Tensor | None,
+    occupancy: Tensor,
+) -> None:
+    sizes = batch.sizes
+    if programs := sizes.utterances // sharing * _tiles_per_utterance(sizes):
+        scores = batch.scores(batch.log_probs)
+        results.differentiate[(programs,)](
+            *(out, sharing),
+            *((out, 0, 0, 0) if grad is None else batch.entries(grad)),
+            *batch.occupancy(occupancy),
+            *scores,
+            *(scores if direction is None else batch.scores(direction)),
+            *(*batch.utterances, batch.blank, sizes.inners),
+            *(batch.mean, batch.zero_infinity, batch.stock_gradient),
+            OP=op,
+            num_warps=8,
+        )
+
+
+def _tiles_per_utterance(sizes: Sizes) -> int:
+    return _tiles(sizes.frames, results.FRAMES) * _tiles(sizes.classes, results.CLASSES)
+
+
+def _loss(batch: Batch) -> Tensor:
+    losses = batch.empty((*batch.sizes.vmap, batch.sizes.n))
+    if batch.sizes.utterances:
+        _recurse(batch, (losses, 1, 0), planes=0)
+    return _reduce(batch, batch.entries(losses), 0, batch.zero_infinity)
+
+
+def _occupancy(batch: Batch, direction: Tensor | None = None) -> Tensor:
+    """Or, in all but the last row, its derivative along a direction."""
+    sizes = batch.sizes
+    occupancy = batch.empty(sizes.occupancy)
+    if sizes.utterances:
+        planes = 2 if direction is None else 4
+        losses = occupancy, (sizes.frames + 1) * sizes.slots, sizes.frames * sizes.slots
+        table = _recurse(batch, losses, planes, direction)
+        tiles = _tiles(sizes.frames + 1, results.FRAMES) * _tiles(sizes.slots, results.SLOTS)
+        results.collect[(sizes.utterances * tiles,)](
+            occupancy, table, planes, *batch.utterances, batch.blank
+        )
+    return occupancy
+
+
+def _forward(batch: Batch, occupancy: Tensor) -> Tensor:
+    frames, slots = batch.sizes.frames, batch.sizes.slots
+    losses = *batch.occupancy(occupancy), (frames + 1) * slots
+    return _reduce(batch, losses, frames * slots, batch.zero_infinity)
+
+
+def _backward(
+    batch: Batch, grad: Tensor, occupancy: Tensor, direction: Tensor | None = None
+) -> Tensor:
+    sizes, shape = batch.sizes, batch.log_probs.shape
+    if not sizes.utterances:
+        return batch.log_probs.new_zeros(shape)
+    # The kernel sums over the inner vmap dim if log_probs is shared there, and torch over the rest.
+    outer_dims = max(len(sizes.vmap) - 1, 0)
+    sharing = sizes.inners if sizes.vmap and shape[outer_dims] == 1 else 1
+    out = batch.empty((*sizes.vmap[:outer_dims], *shape[outer_dims:]))
+    op = "backward" if direction is None else "hvp"
+    _differentiate(batch, op, out, sharing, grad, direction, occupancy)
+    return out if out.shape == shape else out.sum_to_size(shape)
+
+
+def _jvp(batch: Batch, direction: Tensor, occupancy: Tensor) -> Tensor:
+    sums = batch.empty((*batch.sizes.vmap, batch.sizes.n, _tiles_per_utterance(batch.sizes)))
+    _differentiate(batch, "jvp", sums, 1, None, direction, occupancy)
+    return _reduce(batch, batch.entries(sums.sum(-1)), 0, zero_infinity=0)
+
+
+def _hvp(batch: Batch, grad: Tensor, direction: Tensor, occupancy: Tensor) -> Tensor:
+    return _backward(batch, grad, _occupancy(batch, direction), direction)
+
+
+def _run(name: str, op: Callable[..., Tensor], *args: Any) -> Tensor:
+    batch, operands = Batch(name, args), args[:-ARGUMENT_COUNT]
+    # An op with operands follows one without, which had the same labels and lengths.
+    if not operands and os.environ.get("BATCHRULES_CTC_CHECK") == "1":
+        checks.check_values(Call(*args, operands=()))
+    with torch.cuda.device(batch.log_probs.get_device()):  # Triton launches on the current one
+        return op(batch, *operands)
+
+
+_OPS: dict[str, Callable[..., Tensor]] = {
+    "ctc_loss": _loss,
+    "ctc_loss_occupancy": _occupancy,
+    "ctc_loss_forward": _forward,
+    "ctc_loss_backward": _backward,
+    "ctc_loss_jvp": _jvp,
+    "ctc_loss_hvp": _hvp,
+}
+KERNELS = {name: functools.partial(_run, name, op) for name, op in _OPS.items()}

@@ -1,0 +1,76 @@
+"""How a kernel is declared, and how it finds and checks its utterance."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """`triton.jit`, without a new compilation for each size that is 1 or a multiple of 16.
+
+    Sizes, strides and flags are declared tl.int64, so that every offset has 64 bits.
+    """
+    parameters = inspect.signature(function).parameters.values()
+    names = [p.name for p in parameters if p.annotation is not tl.constexpr]
+    return triton.jit(function, do_not_specialize=names, do_not_specialize_on_alignment=names)
+
+
+class Utterance(NamedTuple):
+    """Its lengths are in range. If the given ones are not, it is bad: all T frames and no label."""
+
+    bad: tl.tensor
+    frames: tl.tensor
+    length: tl.tensor
+    labels: tl.tensor  # a pointer; the labels themselves may be anything
+    column: tl.tensor  # its first, in a table that gives each utterance a column for each position
+
+
+@triton.jit
+def find_utterance(
+    u: tl.tensor,
+    targets: tl.tensor,
+    input_lengths: tl.tensor,
+    target_lengths: tl.tensor,
+    N: tl.tensor,
+    T: tl.tensor,
+    S: tl.tensor,
+    concatenated: tl.tensor,
+) -> Utterance:
+    """Utterance u is number u % N of vmap's call number u // N. S is the last size of targets."""
+    frames, length = tl.load(input_lengths + u), tl.load(target_lengths + u)
+    bad = (frames < 0) | (frames > T) | (length < 0) | (length > S)
+    start, column = u * S, u * (tl.minimum(S, T) + 1)
+    if concatenated != 0:
+        call = u // N
+        before, total = tl.full([128], 0, tl.int64), tl.full([128], 0, tl.int64)
+        first = call * N
+        while first < (call + 1) * N:
+            other = first + tl.arange(0, 128)
+            lengths = tl.load(target_lengths + other, other < (call + 1) * N, 0)
+            lengths = tl.where((lengths < 0) | (lengths > S), S + 1, lengths)
+            before += tl.where(other < u, lengths, 0)
+            total += lengths
+            first += 128
+        # If the lengths do not add up, no utterance of the call knows where its labels are.
+        adds_up = tl.sum(total) == S
+        bad |= ~adds_up
+        start = call * S + tl.where(adds_up, tl.sum(before), 0)
+        column = start + u
+    return Utterance(
+        bad, tl.where(bad, T, frames), tl.where(bad, 0, length), targets + start, column
+    )
+
+
+@triton.jit
+def has_bad_label(utterance: Utterance, C: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    found = tl.full([BLOCK], 0, tl.int32)
+    first = tl.full([], 0, tl.int64)
+    while first < utterance.length:
+        position = first + tl.arange(0, BLOCK)
+        label = tl.load(utterance.labels + position, position < utterance.length, 0)
+        found |= ((label < 0) | (label >= C)).to(tl.int32)
+        first += BLOCK
+    return tl.max(found) != 0
