@@ -6,6 +6,7 @@ check. A line at the end of this file installs it.
 """
 
 import functools
+import importlib.util
 import os
 import warnings
 from collections.abc import Callable, Mapping
@@ -24,15 +25,33 @@ def _checked(name: str, kernel: Callable[..., Any], *args: Any) -> Any:
     return kernel(call, *operands)
 
 
-def register(key: str, kernels: Mapping[str, Callable[..., Any]]) -> torch.library.Library:
-    """Use a backend for a dispatch key, for as long as the returned library lives."""
+def _install(key: str, kernels: Mapping[str, Callable[..., Any]]) -> torch.library.Library:
     library = torch.library.Library("batchrules", "IMPL", key)
     with warnings.catch_warnings(action="ignore"):  # torch warns when a CPU kernel is replaced
         for name, kernel in kernels.items():
-            library.impl(name, functools.partial(_checked, name, kernel))
+            library.impl(name, kernel)
     return library
+
+
+def register(key: str, kernels: Mapping[str, Callable[..., Any]]) -> torch.library.Library:
+    """Use a backend for a dispatch key, for as long as the returned library lives."""
+    return _install(key, {n: functools.partial(_checked, n, k) for n, k in kernels.items()})
+
+
+def register_triton(key: str) -> torch.library.Library:
+    """Likewise for `triton_ops`. It takes the ops' own arguments, as a `Call` is slow to make."""
+    if torch.version.hip or importlib.util.find_spec("triton") is None:
+        raise ImportError(
+            "BATCHRULES_CTC_TRITON=1 needs Triton for NVIDIA GPUs, which torch's CUDA builds for "
+            "Linux bring.\nInstall one of those, or unset the variable."
+        )
+    from batchrules._ops.ctc import triton_ops
+
+    return _install(key, triton_ops.KERNELS)
 
 
 _libraries = [register("CompositeExplicitAutograd", torch_ops.KERNELS)]
 if os.environ.get("BATCHRULES_CTC_NATIVE") == "1":
     _libraries.append(register("CPU", torch_ops.KERNELS))
+if os.environ.get("BATCHRULES_CTC_TRITON") == "1":
+    _libraries.append(register_triton("CUDA"))

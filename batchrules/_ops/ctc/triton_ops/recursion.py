@@ -203,6 +203,7 @@ def advance(
             )  # fmt: skip
             for k in tl.static_range(ADVANCE_GROUP):
                 blank_score, blank_slope, label_score, label_slope, edge = group[k]
+                edge = Weight(*edge)  # Triton drops the names of a tuple in a tuple
                 store_weight(edge_out + 4 * step, label, hands_on & (step >= 0), DUAL)
                 below = Weight(
                     tl.gather(label.huge, lane_below, 0),
@@ -297,7 +298,8 @@ def send_back(
                 step - len(group), half, column, edge_in, block < last_block, DUAL
             )
             for k in tl.static_range(len(group)):
-                blank_share, label_share, edge = group[k]
+                blank_share, label_share = Dual(*group[k][0]), Dual(*group[k][1])
+                edge = Dual(*group[k][2])
                 cells = half.rows + step * half.row_stride + column
                 mask = (position <= half.length) & (step >= 0)
                 tl.store(cells, blank.slope if DUAL else blank.value, mask)

@@ -144,7 +144,7 @@ def differentiate(
         utterance = find_utterance(u, targets, input_lengths, target_lengths, N, T, S, concatenated)
         own = occupancy + outer * occupancy_outer + inner * occupancy_inner + n * (T + 1) * slots
         loss = tl.load(own + T * slots)
-        valid = (frame < utterance.frames) & ((loss != INF) | (zero_infinity == 0))
+        valid = (frame < utterance.frames) & ((zero_infinity == 0) | (loss != INF))
         inside = valid & (c < C)
 
         score = tl.load(scores + frame * scores_frame + c, inside & (stock_gradient != 0), -INF)
