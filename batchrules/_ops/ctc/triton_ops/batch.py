@@ -18,6 +18,7 @@ from batchrules._ops.ctc.call import ARGUMENT_COUNT, Call
 
 _NONE, _MEAN = 0, 1
 _OPTION_COUNT = 5  # the arguments that are not tensors
+_LARGEST_SIZE = 2**26  # so that small multiples of a frame's or a position's number fit in 32 bits
 
 
 class Sizes(NamedTuple):
@@ -27,6 +28,7 @@ class Sizes(NamedTuple):
     n: int
     frames: int
     width: int  # the last size of targets
+    longest: int  # a guess at the longest target that can be aligned, which only affects speed
     classes: int
     slots: int
     batched: bool
@@ -43,19 +45,26 @@ def _checked_sizes(
     args: tuple[Any, ...] = (*stand_ins, *options)
     checks.check_shapes(name, args)
     call = Call(*args[-ARGUMENT_COUNT:], operands=args[:-ARGUMENT_COUNT])
-    vmap = tuple(call.vmap_shape)
+    vmap, width = tuple(call.vmap_shape), call.targets.shape[-1]
+    if max(call.frames, width, call.classes) > _LARGEST_SIZE:
+        raise RuntimeError(
+            f"ctc_loss: T ({call.frames}), S ({width}) or C ({call.classes}) is past the limit of "
+            f"{_LARGEST_SIZE} of the Triton kernels"
+        )
+    # The 1-D target of (T, C) scores may be padded.
+    concatenated = call.batched and call.targets.dim() == call.vmap_dims + 1
     return Sizes(
         vmap=vmap,
         inners=vmap[-1] if vmap else 1,
         utterances=math.prod(vmap) * call.n,
         n=call.n,
         frames=call.frames,
-        width=call.targets.shape[-1],
+        width=width,
+        longest=min(width, call.frames, 2 * width // max(call.n, 1) if concatenated else width),
         classes=call.classes,
         slots=call.slots,
         batched=call.batched,
-        # The 1-D target of (T, C) scores may be padded.
-        concatenated=call.batched and call.targets.dim() == call.vmap_dims + 1,
+        concatenated=concatenated,
         loss=(*vmap, call.n) if call.batched and call.reduction == _NONE else vmap,
         occupancy=call.occupancy_shape,
     )

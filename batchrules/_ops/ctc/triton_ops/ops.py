@@ -17,17 +17,18 @@ from batchrules._ops.ctc.triton_ops.batch import Batch, Sizes
 BLOCKS = {torch.float32: (32, 128, 256), torch.float64: (128,)}
 
 
-def _tiles(size: int, tile: Any) -> int:
-    return -(-size // tile.value)
+def _tiles(size: int, tile: int) -> int:
+    return -(-size // tile)
 
 
 def _block(sizes: Sizes, dtype: torch.dtype) -> int:
-    """The fewest threads that hold a whole target. Any number gives the same results."""
-    longest = sizes.width
-    if sizes.concatenated:  # its lengths are on the device, so this is a guess
-        longest = min(2 * sizes.width // sizes.n, longest)
-    fitting = (block for block in BLOCKS[dtype] if block > min(longest, sizes.frames))
-    return next(fitting, BLOCKS[dtype][-1])
+    """The fewest threads that hold a whole target."""
+    return next((block for block in BLOCKS[dtype] if block > sizes.longest), BLOCKS[dtype][-1])
+
+
+def _span(sizes: Sizes) -> int:
+    """The frames in a tile of `differentiate`: enough to repay its search through the target."""
+    return 32 if sizes.slots == sizes.classes else min(sizes.longest // 32 + 1, 8) * 32
 
 
 def _recurse(
@@ -80,7 +81,7 @@ def _differentiate(
     if programs := sizes.utterances // sharing * _tiles_per_utterance(sizes):
         scores = batch.scores(batch.log_probs)
         results.differentiate[(programs,)](
-            *(out, sharing),
+            *(out, sharing, _span(sizes)),
             *((out, 0, 0, 0) if grad is None else batch.entries(grad)),
             *batch.occupancy(occupancy),
             *scores,
@@ -88,12 +89,12 @@ def _differentiate(
             *(*batch.utterances, batch.blank, sizes.inners),
             *(batch.mean, batch.zero_infinity, batch.stock_gradient),
             OP=op,
-            num_warps=8,
+            num_warps=results.CLASSES.value // 32,
         )
 
 
 def _tiles_per_utterance(sizes: Sizes) -> int:
-    return _tiles(sizes.frames, results.FRAMES) * _tiles(sizes.classes, results.CLASSES)
+    return _tiles(sizes.frames, _span(sizes)) * _tiles(sizes.classes, results.CLASSES.value)
 
 
 def _loss(batch: Batch) -> Tensor:
@@ -111,7 +112,8 @@ def _occupancy(batch: Batch, direction: Tensor | None = None) -> Tensor:
         planes = 2 if direction is None else 4
         losses = occupancy, (sizes.frames + 1) * sizes.slots, sizes.frames * sizes.slots
         table = _recurse(batch, losses, planes, direction)
-        tiles = _tiles(sizes.frames + 1, results.FRAMES) * _tiles(sizes.slots, results.SLOTS)
+        tiles = _tiles(sizes.frames + 1, results.FRAMES.value)
+        tiles *= _tiles(sizes.slots, results.SLOTS.value)
         results.collect[(sizes.utterances * tiles,)](
             occupancy, table, planes, *batch.utterances, batch.blank
         )

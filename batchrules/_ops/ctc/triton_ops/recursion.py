@@ -30,6 +30,7 @@ from batchrules._ops.ctc.triton_ops.utterances import (
     find_utterance,
     has_bad_label,
     kernel,
+    read_label,
 )
 from batchrules._ops.ctc.triton_ops.weights import (
     INF,
@@ -51,9 +52,8 @@ from batchrules._ops.ctc.triton_ops.weights import (
 )
 
 # A loop does this many steps while the loads for as many more are on their way, so that a step
-# need not wait for memory.
-ADVANCE_GROUP = tl.constexpr(4)
-RETREAT_GROUP = tl.constexpr(8)
+# need not wait for memory. With slopes, only half as many fit in the registers.
+GROUP = tl.constexpr(4)
 
 
 class Half(NamedTuple):
@@ -80,11 +80,10 @@ def find_half(
     DUAL: tl.constexpr,
 ) -> Half:
     PLANES: tl.constexpr = 4 if DUAL else 2
-    program = tl.program_id(0).to(tl.int64)
-    side = program % 2
+    side = tl.program_id(0) % 2
     idle = utterance.bad | (utterance.length > utterance.frames)
     frames, length = tl.where(idle, 0, utterance.frames), tl.where(idle, 0, utterance.length)
-    row_size, buffer_size = PLANES * (length + 1), 4 * (T // 2 + 1)
+    row_size, buffer_size = PLANES * (length + 1).to(tl.int64), 4 * (T // 2 + 1)
     return Half(
         side,
         frames,
@@ -93,18 +92,18 @@ def find_half(
         table + utterance.column * (T + 1) * PLANES + side * frames * row_size,
         (1 - 2 * side) * row_size,
         middles + utterance.column * 16,
-        edges + program * 2 * buffer_size,
+        edges + 2 * buffer_size * tl.program_id(0),
         buffer_size,
     )
 
 
 @triton.jit
-def read_labels(labels: tl.tensor, half: Half, position: tl.tensor) -> tl.tuple:
+def read_labels(utterance: Utterance, half: Half, position: tl.tensor, C: tl.tensor) -> tl.tuple:
     """Each position's column in the table, its label, and whether that repeats the one before."""
     labelled = position < half.length
     column = tl.where(labelled & (half.side == 1), half.length - 1 - position, position)
-    label = tl.load(labels + column, labelled, -1)
-    before = tl.load(labels + column + (2 * half.side - 1), labelled & (position > 0), -1)
+    label = read_label(utterance, column, labelled, C)
+    before = read_label(utterance, column + (2 * half.side - 1), labelled & (position > 0), C)
     return column, label, label == before
 
 
@@ -124,7 +123,7 @@ def fetch_frames(
     A step before 0 emits the blank for certain, which leaves the starting weights as they are.
     """
     group: tl.tuple = ()
-    for k in tl.static_range(ADVANCE_GROUP):
+    for k in tl.static_range(GROUP // 2 if DUAL else GROUP):
         step = first_step + k
         emits = (step >= 0) & (step < half.steps - 1 + half.side)
         frame = tl.where(half.side == 0, step, half.frames - 1 - step)
@@ -169,6 +168,7 @@ def advance(
     # fmt: on
     """Takes one side's weights to the middle frame. With `record`, the table gets their shares."""
     dtype: tl.constexpr = scores.dtype.element_ty
+    STEPS: tl.constexpr = GROUP // 2 if DUAL else GROUP
     u = tl.program_id(0).to(tl.int64) // 2
     utterance = find_utterance(u, targets, input_lengths, target_lengths, N, T, S, concatenated)
     half = find_half(utterance, table, middles, edges, T, DUAL)
@@ -178,12 +178,12 @@ def advance(
     lane = tl.arange(0, BLOCK)
     lane_below = tl.maximum(lane - 1, 0)
 
-    block = tl.full([], 0, tl.int64)
+    block = 0
     while block * BLOCK <= half.length:
         position = block * BLOCK + lane
         exists = position <= half.length
-        column, label_class, repeats = read_labels(utterance.labels, half, position)
-        readable = (label_class >= 0) & (label_class < C)
+        column, label_class, repeats = read_labels(utterance, half, position, C)
+        readable = label_class >= 0
         my_scores = scores + blank_class, scores + label_class, scores_frame
         my_direction = direction + blank_class, direction + label_class, direction_frame
         edge_in = half.edges + (block + 1) % 2 * half.buffer_size
@@ -192,16 +192,16 @@ def advance(
         recorded = exists & (record != 0)
 
         blank, label = one_or_zero(position == 0), one_or_zero(position < 0)
-        step = half.steps - tl.cdiv(half.steps, ADVANCE_GROUP) * ADVANCE_GROUP
+        step = half.steps - tl.cdiv(half.steps, STEPS) * STEPS
         group = fetch_frames(
             step, half, my_scores, my_direction, readable, edge_in, block > 0, DUAL
         )
         while step < half.steps:
             coming = fetch_frames(
-                step + ADVANCE_GROUP,
+                step + STEPS,
                 half, my_scores, my_direction, readable, edge_in, block > 0, DUAL,
             )  # fmt: skip
-            for k in tl.static_range(ADVANCE_GROUP):
+            for k in tl.static_range(STEPS):
                 blank_score, blank_slope, label_score, label_slope, edge = group[k]
                 edge = Weight(*edge)  # Triton drops the names of a tuple in a tuple
                 store_weight(edge_out + 4 * step, label, hands_on & (step >= 0), DUAL)
@@ -253,7 +253,7 @@ def fetch_shares(
     """What a group of steps reads, from `first_step` down."""
     plane = half.length + 1
     group: tl.tuple = ()
-    for k in tl.static_range(RETREAT_GROUP // 2 if DUAL else RETREAT_GROUP):
+    for k in tl.static_range(GROUP // 2 if DUAL else GROUP):
         step = first_step - k
         cells = half.rows + step * half.row_stride + column
         mask, edge_mask = (column < plane) & (step >= 0), has_edge & (step >= 0)
@@ -275,7 +275,7 @@ def plus_where(added: tl.tensor, a: Dual, b: Dual) -> Dual:
 
 @triton.jit
 def send_back(
-    labels: tl.tensor, half: Half, total: Weight, BLOCK: tl.constexpr, DUAL: tl.constexpr
+    utterance: Utterance, half: Half, total: Weight, C: tl.tensor, BLOCK: tl.constexpr, DUAL: tl.constexpr
 ) -> None:
     """Overwrites the first two planes of one side's rows with the masses, or with their slopes."""
     lane = tl.arange(0, BLOCK)
@@ -284,7 +284,7 @@ def send_back(
     block = last_block
     while block >= 0:
         position = block * BLOCK + lane
-        column, _label, repeats = read_labels(labels, half, position)
+        column, _label, repeats = read_labels(utterance, half, position, C)
         edge_in = half.edges + (block + 1) % 2 * half.buffer_size
         edge_out = half.edges + block % 2 * half.buffer_size + 0 * lane
         hands_on = (lane == 0) & (block > 0)
@@ -340,7 +340,7 @@ def retreat(
     lane = tl.arange(0, BLOCK)
 
     lanes = one_or_zero(lane < 0)
-    first = tl.full([], 0, tl.int64)
+    first = 0
     while first <= half.length:
         blank, label = meet(half, first + lane, DUAL)
         both = merge(blank, label, tl.float64, DUAL)[0]
@@ -352,4 +352,4 @@ def retreat(
     loss = tl.where(utterance.bad | has_bad_label(utterance, C, BLOCK), nan_like(loss), loss)
     tl.store(losses + u * loss_stride + loss_offset, loss, half.side == 0)
     if (record != 0) & (tl.abs(loss) < INF):
-        send_back(utterance.labels, half, total, BLOCK, DUAL)
+        send_back(utterance, half, total, C, BLOCK, DUAL)

@@ -3,14 +3,19 @@
 import triton
 import triton.language as tl
 
-from batchrules._ops.ctc.triton_ops.utterances import Utterance, find_utterance, kernel
+from batchrules._ops.ctc.triton_ops.utterances import Utterance, find_utterance, kernel, read_label
 from batchrules._ops.ctc.triton_ops.weights import INF, nan_like
 
-# The sizes of a program's tile, and how many labels it looks at together.
+# A tile of `collect`, and how many positions it adds at once.
 FRAMES = tl.constexpr(32)
 SLOTS = tl.constexpr(32)
-CLASSES = tl.constexpr(64)
 POSITIONS = tl.constexpr(32)
+
+# The threads of `differentiate`, and how many frames they take at once.
+CLASSES = tl.constexpr(128)
+GROUP = tl.constexpr(8)
+
+NOWHERE = tl.constexpr(2**31 - 1)
 
 
 # fmt: off
@@ -25,12 +30,14 @@ def collect(
     """Fills a tile of the occupancy (csrc/kernels/ctc/kernel.h) from the masses. Its loss is set.
 
     Where slots stand for positions, the first position of each class gets all of that class's mass.
+    A label that equals the blank counts as the blank.
     """
     dtype: tl.constexpr = table.dtype.element_ty
     slots = tl.minimum(S + 1, C)
-    frame_tiles, slot_tiles = tl.cdiv(T + 1, FRAMES), tl.cdiv(slots, SLOTS)
-    program = tl.program_id(0).to(tl.int64)
-    u = program // slot_tiles // frame_tiles
+    frame_tiles = tl.cdiv(T + 1, FRAMES).to(tl.int32)
+    slot_tiles = tl.cdiv(slots, SLOTS).to(tl.int32)
+    program = tl.program_id(0)
+    u = (program // slot_tiles // frame_tiles).to(tl.int64)
     first_frame = program // slot_tiles % frame_tiles * FRAMES
     frame = first_frame + tl.arange(0, FRAMES)[:, None]
     slot = program % slot_tiles * SLOTS + tl.arange(0, SLOTS)
@@ -44,66 +51,51 @@ def collect(
         row = frame + (frame >= utterance.frames // 2).to(tl.int64)  # the middle frame has two
         rows = table + (utterance.column * (T + 1) + row * (length + 1)) * planes
         by_class = slots == C
-        label_of_slot = tl.load(utterance.labels + slot, ~by_class & (slot < length), -1)
-        slot_class = tl.where(by_class, slot, label_of_slot)
-        blank_slot = tl.where(by_class, blank, slots - 1)
+        blank_slot = tl.where(by_class, blank, S).to(tl.int32)
+        slot_class = tl.where(by_class, slot, read_label(utterance, slot, ~by_class, C))
+        slot_class = tl.where(slot_class == blank, -1, slot_class)
+        slot_class = tl.where(slot == blank_slot, blank.to(tl.int32), slot_class)
         has_blank = blank_slot // SLOTS == program % slot_tiles
 
         blanks = tl.full([FRAMES, POSITIONS], 0, dtype)
         repeated = tl.full([POSITIONS, SLOTS], 0, tl.int32)
-        first = tl.full([], 0, tl.int64)
+        first = 0
         while first <= length:
             position = first + tl.arange(0, POSITIONS)
             cells = rows + position[None, :]
             blanks += tl.load(cells, has_blank & valid & (position <= length)[None, :], 0)
-            label = tl.load(utterance.labels + position, position < length, -2)
+            label = tl.load(utterance.labels + position, position < length, -2).to(tl.int32)
             match = (label[:, None] == slot_class[None, :]).to(tl.int32)
             if tl.max(match) != 0:
                 masses = tl.load(cells + length + 1, valid & (position < length)[None, :], 0)
                 result += tl.dot(masses, match.to(dtype), input_precision="ieee", out_dtype=dtype)
                 repeated |= tl.where(position[:, None] < slot[None, :], match, 0)
             first += POSITIONS
-        result = tl.where((by_class | (tl.max(repeated, 0) == 0))[None, :], result, 0)
+        kept = by_class | (slot == blank_slot) | (tl.max(repeated, 0) == 0)
+        result = tl.where(kept[None, :], result, 0)
         result += tl.where((slot == blank_slot)[None, :], tl.sum(blanks, 1)[:, None], 0)
     beside_loss = (frame < T) | ((frame == T) & (slot > 0)[None, :])
     tl.store(occupancy + frame * slots + slot[None, :], result, beside_loss & (slot < slots)[None, :])
 
 
 @triton.jit
-def read_by_class(
-    rows: tl.tensor,
-    valid: tl.tensor,
-    first_class: tl.tensor,
-    utterance: Utterance,
-    slots: tl.tensor,
-    C: tl.tensor,
-    blank: tl.tensor,
-) -> tl.tensor:
-    """A tile of the occupancy by class. Labels are only compared, so a bad one does no harm."""
-    c = first_class + tl.arange(0, CLASSES)
-    if slots == C:
-        result = tl.load(rows + c[None, :], valid & (c < C)[None, :], 0)
-    else:
-        NONE: tl.constexpr = 2**31 - 1
-        earliest = tl.full([POSITIONS, CLASSES], NONE, tl.int32)
-        first = 0
-        while first < utterance.length:
-            position = first + tl.arange(0, POSITIONS)
-            label = tl.load(utterance.labels + position, position < utterance.length, -1)
-            match = (label - first_class).to(tl.int32)[:, None] == tl.arange(0, CLASSES)[None, :]
-            earliest = tl.minimum(earliest, tl.where(match, position[:, None], NONE))
-            first += POSITIONS
-        slot = tl.min(earliest, 0)[None, :]
-        result = tl.load(rows + slot, valid & (slot != NONE), 0)
-        if (blank >= first_class) & (blank < first_class + CLASSES):
-            result += tl.where((c == blank)[None, :], tl.load(rows + slots - 1, valid, 0), 0)
-    return result
+def first_positions(utterance: Utterance, c: tl.tensor) -> tl.tensor:
+    """Where each class first occurs in the target, or NOWHERE."""
+    found = tl.full(c.shape, NOWHERE, tl.int32)
+    first = 0
+    while first < utterance.length:
+        position = first + tl.arange(0, 8)[:, None]
+        # The labels are only compared, so a bad one does no harm.
+        label = tl.load(utterance.labels + position, position < utterance.length, -1).to(tl.int32)
+        found = tl.minimum(found, tl.min(tl.where(label == c[None, :], position, NOWHERE), 0))
+        first += 8
+    return found
 
 
 # fmt: off
 @kernel
 def differentiate(
-    out: tl.tensor, sharing: tl.int64,
+    out: tl.tensor, sharing: tl.int64, span: tl.int64,
     grad: tl.tensor, grad_outer: tl.int64, grad_inner: tl.int64, grad_utterance: tl.int64,
     occupancy: tl.tensor, occupancy_outer: tl.int64, occupancy_inner: tl.int64,
     scores: tl.tensor, scores_outer: tl.int64, scores_inner: tl.int64,
@@ -117,7 +109,7 @@ def differentiate(
     OP: tl.constexpr,
 ) -> None:
     # fmt: on
-    """A tile of frames and classes of one derivative.
+    """A tile of one derivative: `span` frames, and a class for each thread.
 
     "backward": `out` is (outer, inner, T, N, C), and gets grad times the gradient. If `sharing`
         utterances along the inner dim have the same scores, it gets their sum.
@@ -125,50 +117,65 @@ def differentiate(
     "jvp": `out` is (utterances, tiles), and gets the tile's sum of gradient times direction.
     """
     dtype: tl.constexpr = scores.dtype.element_ty
-    frame_tiles, class_tiles = tl.cdiv(T, FRAMES), tl.cdiv(C, CLASSES)
-    program = tl.program_id(0).to(tl.int64)
-    index = program // class_tiles // frame_tiles
+    frame_tiles, class_tiles = tl.cdiv(T, span).to(tl.int32), tl.cdiv(C, CLASSES).to(tl.int32)
+    program = tl.program_id(0)
+    index = (program // class_tiles // frame_tiles).to(tl.int64)
     call, n = index // N * sharing, index % N
-    outer, inner = call // inners, call % inners
-    frame = program // class_tiles % frame_tiles * FRAMES + tl.arange(0, FRAMES)[:, None]
-    first_class = program % class_tiles * CLASSES
-    c = first_class + tl.arange(0, CLASSES)[None, :]
-    slots = tl.minimum(S + 1, C)
-    scores += outer * scores_outer + inner * scores_inner + n * scores_utterance
-    direction += outer * direction_outer + inner * direction_inner + n * direction_utterance
+    outer, first_inner = call // inners, call % inners
+    first_frame = program // class_tiles % frame_tiles * span.to(tl.int32)
+    end_frame = tl.minimum(first_frame + span, T).to(tl.int32)
+    classes = program % class_tiles * CLASSES + tl.arange(0, CLASSES)
+    c = classes[:, None]
+    is_class, slots = c < C, tl.minimum(S + 1, C)
+    scores += outer * scores_outer + first_inner * scores_inner + n * scores_utterance
+    direction += outer * direction_outer + first_inner * direction_inner + n * direction_utterance
+    rows_out = out + (index // N * T * N + n) * C
 
-    result = tl.full([FRAMES, CLASSES], 0, dtype)
-    end = inner + sharing
-    while inner < end:
+    sums = tl.full([CLASSES], 0, tl.float64)
+    inner = first_inner
+    while inner < first_inner + sharing:
         u = (outer * inners + inner) * N + n
         utterance = find_utterance(u, targets, input_lengths, target_lengths, N, T, S, concatenated)
-        own = occupancy + outer * occupancy_outer + inner * occupancy_inner + n * (T + 1) * slots
-        loss = tl.load(own + T * slots)
-        valid = (frame < utterance.frames) & ((zero_infinity == 0) | (loss != INF))
-        inside = valid & (c < C)
-
-        score = tl.load(scores + frame * scores_frame + c, inside & (stock_gradient != 0), -INF)
-        rows = own + frame * slots
-        occupied = read_by_class(rows, valid, first_class, utterance, slots, C, blank)
-        term = tl.exp(score)
-        along = direction + frame * direction_frame + c
-        if OP == "hvp":
-            term *= tl.load(along, inside & (stock_gradient != 0), 0)
-        term -= occupied
+        rows = occupancy + outer * occupancy_outer + inner * occupancy_inner + n * (T + 1) * slots
+        loss = tl.load(rows + T * slots)
+        counted = tl.minimum(utterance.frames, end_frame)
+        counted = tl.where((zero_infinity != 0) & (loss == INF), 0, counted)
+        found = classes
+        if (slots != C) & (first_frame < counted):
+            found = tl.where(classes == blank, S.to(tl.int32), first_positions(utterance, classes))
+        slot = found[:, None]
         if OP == "jvp":
-            term *= tl.load(along, inside & (term != 0), 0)
+            weight = tl.full([], 1, dtype)
         else:
             weight = tl.load(grad + outer * grad_outer + inner * grad_inner + n * grad_utterance)
-            divisor = tl.where(mean != 0, N * tl.maximum(utterance.length, 1), 1)
-            term *= (weight.to(tl.float64) / divisor.to(tl.float64)).to(dtype)
-        term = tl.where(~utterance.bad & (tl.abs(loss) < INF), term, nan_like(loss))
-        result += tl.where(inside, term, 0)
-        inner += 1
+            weight /= tl.where(mean != 0, N * tl.maximum(utterance.length, 1), 1).to(dtype)
+        weight = tl.where(~utterance.bad & (tl.abs(loss) < INF), weight, nan_like(weight))
 
+        # Tiles are (classes, frames): only so does Triton lay the lookup out as it does the rest.
+        frame = first_frame
+        while frame < (counted if OP == "jvp" else end_frame):
+            t = frame + tl.arange(0, GROUP)[None, :]
+            valid = is_class & (t < counted)
+            has_softmax = valid & (stock_gradient != 0)
+            term = tl.exp(tl.load(scores + t * scores_frame + c, has_softmax, -INF))
+            along = direction + t * direction_frame + c
+            if OP == "hvp":
+                term *= tl.load(along, has_softmax, 0)
+            term -= tl.load(rows + t * slots + slot, valid & (slot != NOWHERE), 0)
+            if OP == "jvp":
+                term = tl.where(term == 0, 0, term * tl.load(along, valid, 0))
+            term = tl.where(valid, term * weight, 0)
+            if OP == "jvp":
+                sums += tl.sum(term, 1)
+            else:
+                cells, inside = rows_out + t * (N * C) + c, is_class & (t < end_frame)
+                if inner > first_inner:
+                    term += tl.load(cells, inside, 0)
+                tl.store(cells, term, inside)
+            frame += GROUP
+        inner += 1
     if OP == "jvp":
-        tl.store(out + program, tl.sum(result.to(tl.float64)))
-    else:
-        tl.store(out + ((index // N * T + frame) * N + n) * C + c, result, (frame < T) & (c < C))
+        tl.store(out + program, tl.sum(sums))
 
 
 # fmt: off

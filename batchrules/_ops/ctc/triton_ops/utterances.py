@@ -11,7 +11,8 @@ import triton.language as tl
 def kernel(function: Callable[..., None]) -> Any:
     """`triton.jit`, without a new compilation for each size that is 1 or a multiple of 16.
 
-    Sizes, strides and flags are declared tl.int64, so that every offset has 64 bits.
+    Sizes, strides and flags are declared tl.int64, so that every offset has 64 bits. Only the
+    number of a frame, a position or a class may have 32.
     """
     parameters = inspect.signature(function).parameters.values()
     names = [p.name for p in parameters if p.annotation is not tl.constexpr]
@@ -59,18 +60,26 @@ def find_utterance(
         bad |= ~adds_up
         start = call * S + tl.where(adds_up, tl.sum(before), 0)
         column = start + u
-    return Utterance(
-        bad, tl.where(bad, T, frames), tl.where(bad, 0, length), targets + start, column
-    )
+    frames, length = tl.where(bad, T, frames), tl.where(bad, 0, length)
+    return Utterance(bad, frames.to(tl.int32), length.to(tl.int32), targets + start, column)
+
+
+@triton.jit
+def read_label(
+    utterance: Utterance, position: tl.tensor, mask: tl.tensor, C: tl.tensor
+) -> tl.tensor:
+    """The label as int32, or -1 if it is masked, past the end or not in [0, C)."""
+    label = tl.load(utterance.labels + position, mask & (position < utterance.length), -1)
+    return tl.where((label >= 0) & (label < C), label, -1).to(tl.int32)
 
 
 @triton.jit
 def has_bad_label(utterance: Utterance, C: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     found = tl.full([BLOCK], 0, tl.int32)
-    first = tl.full([], 0, tl.int64)
+    first = 0
     while first < utterance.length:
         position = first + tl.arange(0, BLOCK)
-        label = tl.load(utterance.labels + position, position < utterance.length, 0)
-        found |= ((label < 0) | (label >= C)).to(tl.int32)
+        counted = position < utterance.length
+        found |= (counted & (read_label(utterance, position, counted, C) < 0)).to(tl.int32)
         first += BLOCK
     return tl.max(found) != 0
