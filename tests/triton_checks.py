@@ -19,6 +19,14 @@ from triton.runtime import interpreter, jit
 
 SEVERAL = -1
 
+# These two halve the interpreter's time. Its overflow checks only assert in debug mode.
+_QUICK = interpreter.InterpreterOptions(sanitize_overflow=False)
+_number_dtype = functools.cache(interpreter._get_np_dtype)
+
+
+def _numpy_dtype(triton_type):
+    return np.dtype(np.uint64) if triton_type.scalar.is_ptr() else _number_dtype(triton_type.scalar)
+
 
 class Accesses:
     """Who has last written, or has read, each element of a buffer."""
@@ -133,8 +141,18 @@ def interpreted():
 
     with (
         mock.patch.multiple(jit.JITFunction, run=run, __call__=call),
-        mock.patch.object(interpreter, "_implicit_cvt", _as_declared),
+        mock.patch.multiple(interpreter, _implicit_cvt=_as_declared, _get_np_dtype=_numpy_dtype),
+        mock.patch.object(interpreter.interpreter_builder, "options", _QUICK),
     ):
+        yield launched
+
+
+@contextlib.contextmanager
+def skipped():
+    """Runs no kernel. Yields the names of those launched."""
+    launched = []
+    run = lambda kernel, *_, **__: launched.append(kernel.__name__)
+    with mock.patch.object(jit.JITFunction, "run", run):
         yield launched
 
 

@@ -156,7 +156,7 @@ def _run(name: str, op: Callable[..., Tensor], *args: Any) -> Tensor:
     # An op with operands follows one without, which had the same labels and lengths.
     if not operands and os.environ.get("BATCHRULES_CTC_CHECK") == "1":
         checks.check_values(Call(*args, operands=()))
-    with torch.cuda.device(batch.log_probs.get_device()):  # Triton launches on the current one
+    with torch.cuda.device_of(batch.log_probs):  # Triton launches on the current one
         return op(batch, *operands)
 
 
