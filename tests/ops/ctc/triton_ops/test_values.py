@@ -73,7 +73,7 @@ def test_the_loss_alone_matches(agree, reduction):
 def test_a_target_of_three_blocks_matches(agree, blocks_of_32):
     x, v, targets = randn(72, 34), randn(72, 34), torch.arange(65) % 33 + 1
     targets[32], targets[1] = targets[31], targets[0]  # repeats across each side's edges
-    agree(derivatives, x, v, targets, 71, 65)
+    agree(derivatives, x, v, targets, [71], [65])
 
 
 def test_a_target_that_just_fills_a_block_matches(agree, blocks_of_32):
@@ -124,7 +124,7 @@ def test_tensors_without_elements_work(agree, reduction):
 def test_padding_is_never_read(agree):
     x, v = randn(6, 5), randn(6, 5)
     x[4:] = v[4:] = math.nan
-    (gradient, _), (product, _) = agree(derivatives, x, v, torch.tensor([1, 2, -100, 10**9]), 4, 2)
+    (gradient, _), (product, _) = agree(derivatives, x, v, torch.tensor([1, 2, -100, 10**9]), [4], [2])
     assert not gradient[4:].any() and not product[4:].any()
 
 
@@ -219,7 +219,7 @@ def test_a_bad_label_or_length_makes_that_example_nan(on_triton):
 
 @pytest.mark.parametrize("lengths", [[1, 1], [2, 2], [4, -1], [2**63 - 1, 2**63 - 1]])
 def test_concatenated_lengths_that_do_not_add_up_make_the_whole_call_nan(on_triton, lengths):
-    got = on_triton(ours, randn(3, 2, 5), torch.tensor([1, 2, 3]), [3, 3], torch.tensor(lengths))
+    got = on_triton(ours, randn(3, 2, 5), torch.tensor([1, 2, 3]), [3, 3], lengths)
     assert all(tensor.isnan().all() for tensor in got)
 
 
