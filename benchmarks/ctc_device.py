@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 from collections.abc import Callable, Iterator, Mapping
 
 import torch
@@ -29,6 +30,8 @@ def routes_of(device: torch.device) -> dict[str, Route]:
     routes: dict[str, Route] = {"torch ops": lambda: backends.register(key, torch_ops.KERNELS)}
     if device.type == "cpu":
         routes["CPU kernel"] = lambda: None
+    elif device.type == "cuda" and importlib.util.find_spec("triton"):
+        routes["Triton"] = lambda: backends.register_triton(key)
     return routes
 
 

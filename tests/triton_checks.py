@@ -53,8 +53,8 @@ class MemoryWatch:
     """Fails on an access outside a launch's tensors, and on two that would race on a GPU.
 
     The interpreter runs programs one after another and a program's threads in step, so a race
-    changes no result there. Each element of a Triton tensor counts as a thread of its own, and every
-    thread loads a scalar.
+    changes no result there. Each element of a Triton tensor counts as a thread of its own, and
+    every thread loads a scalar.
     """
 
     def __init__(self, args):

@@ -57,9 +57,9 @@ def ctc_loss(
     device = log_probs.device
     return torch.ops.batchrules.ctc_loss(
         log_probs,
-        targets.to(device),
-        input_lengths.to(device),
-        target_lengths.to(device),
+        _moved(targets, device),
+        _moved(input_lengths, device),
+        _moved(target_lengths, device),
         blank,
         reductions.index(reduction),
         zero_infinity,
@@ -74,15 +74,22 @@ def _check_tensors(**arguments: object) -> None:
             raise TypeError(f"ctc_loss: {name} must be a tensor, not {type(value).__name__}")
 
 
+def _moved(tensor: Tensor, device: torch.device) -> Tensor:
+    if tensor.is_cpu and device.type == "cuda":
+        # Does not wait for the GPU. A clone is not pinned, so CUDA has read it on return.
+        return tensor.clone().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
 def _as_tensor(lengths: Lengths, device: torch.device) -> Tensor:
     if isinstance(lengths, Tensor):
-        return lengths.to(device)
+        return lengths
     if isinstance(lengths, list | tuple):
         if not lengths:
             return torch.zeros(0, dtype=torch.long, device=device)
         if any(isinstance(length, Tensor) for length in lengths):  # vmap may be batching them
-            return torch.stack([_as_tensor(length, device).reshape(()) for length in lengths])
-    return torch.tensor(lengths, device=device)
+            return torch.stack([_moved(_as_tensor(n, device), device).reshape(()) for n in lengths])
+    return torch.tensor(lengths, device="cpu")
 
 
 class CTCLoss(nn.CTCLoss):

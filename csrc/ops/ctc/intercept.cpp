@@ -25,7 +25,10 @@ Problem problem(const Tensor& log_probs, const Tensor& targets, const Tensor& in
                 const Tensor& target_lengths, int64_t blank, int64_t reduction,
                 bool zero_infinity) {
   const auto on_same_device = [&](const Tensor& tensor) {
-    return tensor.device() == log_probs.device() ? tensor : tensor.to(log_probs.device());
+    if (tensor.device() == log_probs.device()) return tensor;
+    if (!tensor.is_cpu() || !log_probs.is_cuda()) return tensor.to(log_probs.device());
+    // Does not wait for the GPU. A clone is not pinned, so CUDA has read it when the call returns.
+    return tensor.clone().to(log_probs.device(), tensor.scalar_type(), /*non_blocking=*/true);
   };
   const bool half = c10::isReducedFloatingType(log_probs.scalar_type());
   return {half ? log_probs.to(at::kFloat) : log_probs,

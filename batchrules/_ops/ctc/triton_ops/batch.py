@@ -83,7 +83,7 @@ class Batch:
                 checks.check_shapes(name, args)  # raises
             if tensor.device != self.device:
                 raise RuntimeError(
-                    f"ctc_loss: an argument is on {tensor.device}, but log_probs is on {self.device}"
+                    f"ctc_loss: a tensor is on {tensor.device}, but log_probs is on {self.device}"
                 )
         self.sizes = _checked_sizes(name, tuple([(t.shape, t.dtype) for t in tensors]), options)
         self.reduced, self.mean = reduction != _NONE, int(reduction == _MEAN)
@@ -107,7 +107,7 @@ class Batch:
         )
 
     def scores(self, tensor: Tensor) -> tuple[Any, ...]:
-        """For the shape of log_probs: a tensor, and its outer, inner, frame and utterance stride."""
+        """For the shape of log_probs: a tensor and its outer, inner, frame and utterance stride."""
         tensor, outer, inner, rest = self._strided(self._dense(tensor, 1))
         return tensor, outer, inner, rest[0], rest[1] if self.sizes.batched else 0
 

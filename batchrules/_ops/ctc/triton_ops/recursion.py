@@ -152,7 +152,6 @@ def store_cells(
         tl.store(cells + 3 * plane, label.slope, mask)
 
 
-# fmt: off
 @kernel
 def advance(
     table: tl.tensor, middles: tl.tensor, edges: tl.tensor, record: tl.int64,
@@ -164,8 +163,7 @@ def advance(
     N: tl.int64, T: tl.int64, S: tl.int64, concatenated: tl.int64,
     C: tl.int64, blank_class: tl.int64, inners: tl.int64,
     BLOCK: tl.constexpr, DUAL: tl.constexpr,
-) -> None:
-    # fmt: on
+) -> None:  # fmt: skip
     """Takes one side's weights to the middle frame. With `record`, the table gets their shares."""
     dtype: tl.constexpr = scores.dtype.element_ty
     STEPS: tl.constexpr = GROUP // 2 if DUAL else GROUP
@@ -275,7 +273,12 @@ def plus_where(added: tl.tensor, a: Dual, b: Dual) -> Dual:
 
 @triton.jit
 def send_back(
-    utterance: Utterance, half: Half, total: Weight, C: tl.tensor, BLOCK: tl.constexpr, DUAL: tl.constexpr
+    utterance: Utterance,
+    half: Half,
+    total: Weight,
+    C: tl.tensor,
+    BLOCK: tl.constexpr,
+    DUAL: tl.constexpr,
 ) -> None:
     """Overwrites the first two planes of one side's rows with the masses, or with their slopes."""
     lane = tl.arange(0, BLOCK)
@@ -323,7 +326,6 @@ def send_back(
         block -= 1
 
 
-# fmt: off
 @kernel
 def retreat(
     table: tl.tensor, middles: tl.tensor, edges: tl.tensor, record: tl.int64,
@@ -331,8 +333,7 @@ def retreat(
     targets: tl.tensor, input_lengths: tl.tensor, target_lengths: tl.tensor,
     N: tl.int64, T: tl.int64, S: tl.int64, concatenated: tl.int64, C: tl.int64,
     BLOCK: tl.constexpr, DUAL: tl.constexpr,
-) -> None:
-    # fmt: on
+) -> None:  # fmt: skip
     """Writes the loss. With `record`, it then turns one side's shares into masses."""
     u = tl.program_id(0).to(tl.int64) // 2
     utterance = find_utterance(u, targets, input_lengths, target_lengths, N, T, S, concatenated)

@@ -18,15 +18,13 @@ GROUP = tl.constexpr(8)
 NOWHERE = tl.constexpr(2**31 - 1)
 
 
-# fmt: off
 @kernel
 def collect(
     occupancy: tl.tensor, table: tl.tensor, planes: tl.int64,
     targets: tl.tensor, input_lengths: tl.tensor, target_lengths: tl.tensor,
     N: tl.int64, T: tl.int64, S: tl.int64, concatenated: tl.int64,
     C: tl.int64, blank: tl.int64,
-) -> None:
-    # fmt: on
+) -> None:  # fmt: skip
     """Fills a tile of the occupancy (csrc/kernels/ctc/kernel.h) from the masses. Its loss is set.
 
     Where slots stand for positions, the first position of each class gets all of that class's mass.
@@ -75,7 +73,9 @@ def collect(
         result = tl.where(kept[None, :], result, 0)
         result += tl.where((slot == blank_slot)[None, :], tl.sum(blanks, 1)[:, None], 0)
     beside_loss = (frame < T) | ((frame == T) & (slot > 0)[None, :])
-    tl.store(occupancy + frame * slots + slot[None, :], result, beside_loss & (slot < slots)[None, :])
+    tl.store(
+        occupancy + frame * slots + slot[None, :], result, beside_loss & (slot < slots)[None, :]
+    )
 
 
 @triton.jit
@@ -92,7 +92,6 @@ def first_positions(utterance: Utterance, c: tl.tensor) -> tl.tensor:
     return found
 
 
-# fmt: off
 @kernel
 def differentiate(
     out: tl.tensor, sharing: tl.int64, span: tl.int64,
@@ -107,8 +106,7 @@ def differentiate(
     C: tl.int64, blank: tl.int64, inners: tl.int64,
     mean: tl.int64, zero_infinity: tl.int64, stock_gradient: tl.int64,
     OP: tl.constexpr,
-) -> None:
-    # fmt: on
+) -> None:  # fmt: skip
     """A tile of one derivative: `span` frames, and a class for each thread.
 
     "backward": `out` is (outer, inner, T, N, C), and gets grad times the gradient. If `sharing`
@@ -178,15 +176,13 @@ def differentiate(
         tl.store(out + program, tl.sum(sums))
 
 
-# fmt: off
 @kernel
 def reduce(
     out: tl.tensor, terms: tl.int64,
     values: tl.tensor, values_outer: tl.int64, values_inner: tl.int64, values_utterance: tl.int64,
     offset: tl.int64, target_lengths: tl.tensor, N: tl.int64, inners: tl.int64,
     mean: tl.int64, zero_infinity: tl.int64,
-) -> None:
-    # fmt: on
+) -> None:  # fmt: skip
     """One entry of the loss from the values of `terms` utterances, which is 1 or all N."""
     program = tl.program_id(0).to(tl.int64)
     sums = tl.full([128], 0, tl.float64)

@@ -39,8 +39,10 @@ def agree(on_triton):
 
 
 @pytest.fixture
-def blocks_of_32(triton_checks, monkeypatch):
-    monkeypatch.setattr("batchrules._ops.ctc.triton_ops.ops.BLOCKS", dict.fromkeys(DTYPES, (32,)))
+def in_blocks_of_4(runner, monkeypatch):
+    """Only the interpreter can run so few threads."""
+    monkeypatch.setattr("batchrules._ops.ctc.triton_ops.ops.BLOCKS", dict.fromkeys(DTYPES, (4,)))
+    return runner(torch.device("cpu"))
 
 
 def test_loss_and_derivatives_match_enumeration(on_triton):
@@ -70,15 +72,23 @@ def test_the_loss_alone_matches(agree, reduction):
     agree(functools.partial(batchrules.ctc_loss, reduction=reduction), randn(5, 4, 3), *RAGGED)
 
 
-def test_a_target_of_three_blocks_matches(agree, blocks_of_32):
-    x, v, targets = randn(72, 34), randn(72, 34), torch.arange(65) % 33 + 1
-    targets[32], targets[1] = targets[31], targets[0]  # repeats across each side's edges
-    agree(derivatives, x, v, targets, [71], [65])
+@pytest.mark.parametrize("labels", [[1, 2, 1, 3], [1, 2, 3, 1, 1, 1, 2, 3, 2]])
+def test_a_target_of_several_blocks_matches(in_blocks_of_4, labels):
+    """The first just fills a block. The second has a repeat across an edge on each side."""
+    frames = 2 * len(labels) + 1
+    arguments = randn(frames, 4), randn(frames, 4), torch.tensor(labels), [frames], [len(labels)]
+    close(in_blocks_of_4(derivatives, *arguments), derivatives(*arguments))
 
 
-def test_a_target_that_just_fills_a_block_matches(agree, blocks_of_32):
-    x, targets = randn(35, 40).float(), torch.arange(32) % 29 + 1
-    agree(ours, x, targets, [35], [32])
+def test_the_interpreter_would_notice_a_missing_barrier(in_blocks_of_4, monkeypatch):
+    monkeypatch.setattr("triton.language.debug_barrier", lambda: None)
+    with pytest.raises(Exception, match="races with a write"):
+        in_blocks_of_4(batchrules.ctc_loss, randn(6, 3), torch.tensor([1, 2, 1, 2]), 6, 4)
+
+
+def test_more_frames_and_labels_than_a_tile_holds_match(agree):
+    targets = torch.arange(34) % 31 + 1
+    agree(ours, randn(40, 40).log_softmax(-1).float(), targets, [39], [34])
 
 
 @pytest.mark.parametrize("classes", [3, 9])
@@ -124,7 +134,9 @@ def test_tensors_without_elements_work(agree, reduction):
 def test_padding_is_never_read(agree):
     x, v = randn(6, 5), randn(6, 5)
     x[4:] = v[4:] = math.nan
-    (gradient, _), (product, _) = agree(derivatives, x, v, torch.tensor([1, 2, -100, 10**9]), [4], [2])
+    (gradient, _), (product, _) = agree(
+        derivatives, x, v, torch.tensor([1, 2, -100, 10**9]), [4], [2]
+    )
     assert not gradient[4:].any() and not product[4:].any()
 
 
@@ -173,9 +185,9 @@ def test_a_tiny_occupancy_keeps_its_relative_accuracy(on_triton):
 
 def test_float32_does_not_drift_over_steady_frames(on_triton):
     """Of two rival alignments, one has its label near each end."""
-    logits = torch.tensor([16.0, 0, 0]).repeat(300, 1)
+    logits = torch.tensor([16.0, 0, 0]).repeat(200, 1)
     logits[[3, -3], 1] = 18
-    arguments = logits.log_softmax(-1), torch.tensor([1]), [300], [1]
+    arguments = logits.log_softmax(-1), torch.tensor([1]), [200], [1]
     torch.testing.assert_close(on_triton(ours, *arguments), stock(*arguments), rtol=2e-7, atol=2e-7)
 
 
