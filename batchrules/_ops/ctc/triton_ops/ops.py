@@ -49,6 +49,7 @@ def _recurse(
 
     block, grid = _block(sizes, table.dtype), (2 * sizes.utterances,)
     options = {"BLOCK": block, "DUAL": direction is not None, "num_warps": block // 32}
+    options["maxnreg"] = 255  # or the assembler spills registers to fit in more programs
     recursion.advance[grid](
         *work, *scores, *along, *batch.utterances, batch.blank, sizes.inners, **options
     )

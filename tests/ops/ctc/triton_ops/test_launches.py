@@ -87,9 +87,9 @@ def test_any_shape_takes_one_of_a_few_variants_and_none_spills(
                     f(x, *rest)
                     f(unaligned, *rest)
     assert len(kernels) == 26
+    usage = [(kernel.name, triton_checks.resources(kernel, tmp_path)) for kernel in kernels]
+    assert [(name, used) for name, used in usage if used["STACK"] or used["LOCAL"]] == []
     for kernel in kernels:
-        used = triton_checks.resources(kernel, tmp_path)
-        assert used["STACK"] == used["LOCAL"] == 0, (kernel.name, used)
         assert not re.search(r"\b(atom|red)\.", kernel.asm["ptx"])
         if kernel.name in ("advance", "retreat"):
             # A cell is read and overwritten by one thread, if each position stays with its thread.
