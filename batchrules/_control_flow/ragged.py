@@ -229,8 +229,8 @@ def _handlers() -> dict[Any, Callable[..., Any]]:
     def each(names: str, *owners: Any) -> list[Any]:
         return [getattr(x, name) for x in owners for name in names.split() if hasattr(x, name)]
 
-    ours = torch.ops.batchrules.ctc_loss
-    ctc = F.ctc_loss, torch.ctc_loss, ours, ours.default
+    ours = torch.ops.batchrules.ctc_loss, torch.ops.batchrules.ctc_logits_loss
+    ctc = F.ctc_loss, torch.ctc_loss, *ours, *(op.default for op in ours)
     return {
         **dict.fromkeys(each(_POINTWISE, Tensor, torch, F), _pointwise),
         **dict.fromkeys(each(_CONVERSIONS, Tensor), _convert),

@@ -120,4 +120,16 @@ BATCHRULES_INLINE void gradient(const T* row, int64_t classes, T peak, T log_sum
   });
 }
 
+// The sum of weights times values. A value with no weight may be anything, even NaN.
+template <class T>
+double weighted_sum(const T* weights, const T* values, int64_t size) {
+  using V = simd::Vec<T>;
+  V total{};
+  for_each_vector<V>(size, [&](int64_t c, int64_t count) __attribute__((always_inline)) {
+    const V weight = simd::load<V>(weights + c, count);
+    total += weight == 0 ? V{} : weight * simd::load<V>(values + c, count);
+  });
+  return simd::sum(total);
+}
+
 }  // namespace batchrules::softmax

@@ -2,7 +2,7 @@
 
 import sys
 
-from batchrules._ops.ctc import backends  # noqa: F401 (registers their kernels)
+from batchrules._ops.ctc import backends, logits  # noqa: F401 (registers their kernels)
 from batchrules._ops.ctc.loss import CTCLoss, ctc_loss
 
 # Pickled models name the class by this path.

@@ -21,6 +21,7 @@ def ctc_loss(
     blank: int = 0,
     reduction: str = "mean",
     zero_infinity: bool = False,
+    fused_log_softmax: bool = False,
 ) -> Tensor:
     """As `torch.nn.functional.ctc_loss`, but with the true derivative in `log_probs`.
 
@@ -38,6 +39,8 @@ def ctc_loss(
         reduction: `"none"`, `"sum"`, or `"mean"`, which first divides each loss by the length of
             its target.
         zero_infinity: Give 0, not inf, as the loss of a target that no alignment fits.
+        fused_log_softmax: Take `log_probs` as logits. The result is that of a `log_softmax` over
+            C before the call, in less time and memory.
 
     Returns:
         The loss, `()`, or `(N,)` with `reduction="none"` and `(T, N, C)` input. It is float64 if
@@ -52,10 +55,12 @@ def ctc_loss(
         target_lengths = _as_tensor(target_lengths, log_probs.device)
     assert isinstance(input_lengths, Tensor)
     assert isinstance(target_lengths, Tensor)
-    if log_probs.is_floating_point() and log_probs.dtype != torch.float64:
+    is_half = log_probs.dtype == torch.float16 or log_probs.dtype == torch.bfloat16
+    as_given = log_probs.dtype == torch.float64 or (fused_log_softmax and is_half)
+    if log_probs.is_floating_point() and not as_given:
         log_probs = log_probs.float()
     device = log_probs.device
-    return torch.ops.batchrules.ctc_loss(
+    arguments = (
         log_probs,
         targets.to(device),
         input_lengths.to(device),
@@ -63,9 +68,10 @@ def ctc_loss(
         blank,
         reductions.index(reduction),
         zero_infinity,
-        stock_gradient=False,
-        vmap_dims=0,
     )
+    if fused_log_softmax:
+        return torch.ops.batchrules.ctc_logits_loss(*arguments, vmap_dims=0)
+    return torch.ops.batchrules.ctc_loss(*arguments, stock_gradient=False, vmap_dims=0)
 
 
 def _check_tensors(**arguments: object) -> None:
@@ -92,6 +98,19 @@ class CTCLoss(nn.CTCLoss):
     their shapes and the meaning of the options.
     """
 
+    __constants__ = [*nn.CTCLoss.__constants__, "fused_log_softmax"]  # noqa: RUF012
+    fused_log_softmax: bool = False  # for a pickle that lacks it
+
+    def __init__(
+        self,
+        blank: int = 0,
+        reduction: str = "mean",
+        zero_infinity: bool = False,
+        fused_log_softmax: bool = False,
+    ) -> None:
+        super().__init__(blank, reduction, zero_infinity)
+        self.fused_log_softmax = fused_log_softmax
+
     def forward(
         self, log_probs: Tensor, targets: Tensor, input_lengths: Lengths, target_lengths: Lengths
     ) -> Tensor:
@@ -103,4 +122,5 @@ class CTCLoss(nn.CTCLoss):
             self.blank,
             self.reduction,
             self.zero_infinity,
+            self.fused_log_softmax,
         )

@@ -3,7 +3,7 @@
 #include "across.h"
 #include "along.h"
 #include "arithmetic.h"
-#include "kernels/simd.h"
+#include "kernels/softmax.h"
 
 namespace batchrules::ctc {
 namespace {
@@ -100,13 +100,7 @@ void run(std::span<Job<T>> jobs, Workspace& workspace) {
   attempt<Logarithmic, dual>(open, workspace);
 }
 
-// Calls f(c, count) for each vector of a row. Only the last call's count is not a constant.
-template <class V, class F>
-BATCHRULES_INLINE void for_each_vector(int64_t classes, F f) {
-  int64_t c = 0;
-  for (; c + simd::kLanes<V> <= classes; c += simd::kLanes<V>) f(c, simd::kLanes<V>);
-  if (c < classes) f(c, classes - c);
-}
+using softmax::for_each_vector;
 
 }  // namespace
 

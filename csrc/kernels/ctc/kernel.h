@@ -30,9 +30,10 @@ struct Utterance {
   int64_t frames;
   int64_t classes;
   int64_t blank;
-  int64_t slots;  // in a row of occupancy
+  int64_t slots;                     // in a row of occupancy
+  bool by_class = slots == classes;  // stays as it is if the classes are renumbered
 
-  bool slot_per_class() const { return slots == classes; }
+  bool slot_per_class() const { return by_class; }
 };
 
 // Uninitialised arrays that one thread uses again for each utterance.

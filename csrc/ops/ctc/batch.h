@@ -86,6 +86,9 @@ class Batch {
     return parts<T>(tensor, /*frame_dim=*/0, /*utterance_dim=*/batched_ ? 1 : -1);
   }
 
+  // The same for any dtype. The strides still count elements.
+  Parts<char> score_bytes(const Tensor& tensor) const { return scores<char>(tensor); }
+
   template <class T>
   Parts<T> occupancy(const Tensor& tensor) const {
     return parts<T>(tensor, /*frame_dim=*/1, /*utterance_dim=*/0);
@@ -125,12 +128,13 @@ class Batch {
     const auto stride = [&](int dim) { return dim < 0 ? 0 : tensor.stride(vmap_.size() + dim); };
     const int64_t frame_stride = stride(frame_dim), utterance_stride = stride(utterance_dim);
     // Only tensors that we have just allocated are written to.
-    T* const data = const_cast<T*>(tensor.const_data_ptr<std::remove_const_t<T>>());
+    T* const data = static_cast<T*>(const_cast<void*>(tensor.const_data_ptr()));
+    const int64_t scale = tensor.element_size() / sizeof(T);
     Parts<T> result;
     result.reserve(size());
     for (const int64_t offset : offsets(tensor)) {
       for (int64_t n = 0; n < per_call_; ++n) {
-        result.push_back({data + offset + n * utterance_stride, frame_stride});
+        result.push_back({data + (offset + n * utterance_stride) * scale, frame_stride});
       }
     }
     return result;

@@ -1,74 +1,52 @@
-// Batch rules for our ops. Each moves the batch dim to the front and counts it in vmap_dims, so
+// The batch rule of our ops. It moves the batch dim to the front and counts it in vmap_dims, so
 // nothing is copied and what the examples share is computed once.
+#include <span>
+
 #include "core/plumbing.h"
 #include "ops.h"
 
 namespace batchrules::ctc {
 namespace {
 
-// The Problem of the whole batch. What the examples share gets a dim of size 1.
-Problem batched_problem(Tensor log_probs, const Batched& targets, const Batched& input_lengths,
-                        const Batched& target_lengths, int64_t blank, int64_t reduction,
-                        bool zero_infinity, bool stock_gradient, int64_t vmap_dims) {
-  return {std::move(log_probs),
-          targets.aligned(),
-          input_lengths.aligned(),
-          target_lengths.aligned(),
-          blank,
-          reduction,
-          zero_infinity,
-          stock_gradient,
-          vmap_dims + 1};
+template <class Level>
+bool batch(const c10::OperatorHandle& op, Stack& stack) {
+  const auto& names = op.schema().arguments();
+  const std::span<c10::IValue> args(arguments(op, stack), names.size());
+  const Level level(op, {args.data(), args.size()});
+  const auto batched = [&](const c10::IValue& arg) {
+    return arg.isTensor() && arg.toTensor().defined() && level.unwrap(arg.toTensor()).bdim;
+  };
+  if (std::ranges::none_of(args, batched)) {
+    op.callBoxed(stack);  // only an outer vmap batches these
+    return true;
+  }
+  // What the examples share gets a dim of size 1. But each example has a derivative of its own, so
+  // there the scores are expanded, and so are the operands that are shaped as a result.
+  const bool derivative = names[0].name() == "grad" || names[0].name() == "direction";
+  const size_t scores = args.size() - Problem::from(stack).fields();
+  for (size_t i = 0; i < args.size(); ++i) {
+    if (!args[i].isTensor() || !args[i].toTensor().defined()) continue;
+    const Batched arg = level.unwrap(args[i].toTensor());
+    const bool expanded = derivative && i <= scores && names[i].name() != "occupancy";
+    args[i] = expanded ? arg.front() : arg.aligned();
+  }
+  args.back() = args.back().toInt() + 1;
+  op.callBoxed(stack);
+  stack.back() = level.wrap(at_front(stack.back().toTensor()));
+  return true;
 }
 
-// The batch rule of each op. `Rest` stands for the fields of a Problem after log_probs.
-template <class... Rest>
-struct BatchRules {
-  static Batched loss(Batched log_probs, Rest... rest) {
-    return at_front(ctc::loss(batched_problem(log_probs.aligned(), rest...)));
-  }
+constexpr std::string_view kOps =
+    "batchrules::ctc_loss batchrules::ctc_loss_occupancy batchrules::ctc_loss_forward "
+    "batchrules::ctc_loss_backward batchrules::ctc_loss_jvp batchrules::ctc_loss_hvp "
+    "batchrules::ctc_logits_loss batchrules::ctc_logits_loss_occupancy "
+    "batchrules::ctc_logits_loss_forward batchrules::ctc_logits_loss_backward "
+    "batchrules::ctc_logits_loss_jvp batchrules::ctc_logits_loss_hvp";
 
-  static Batched occupancy(Batched log_probs, Rest... rest) {
-    return at_front(ctc::occupancy(batched_problem(log_probs.aligned(), rest...)));
-  }
-
-  static Batched forward(Batched occupancy, Batched log_probs, Rest... rest) {
-    return at_front(
-        ctc::forward(occupancy.aligned(), batched_problem(log_probs.aligned(), rest...)));
-  }
-
-  // Below, log_probs is expanded: each example has a derivative of its own.
-
-  static Batched backward(Batched grad, Batched occupancy, Batched log_probs, Rest... rest) {
-    return at_front(ctc::backward(grad.front(), occupancy.aligned(),
-                                  batched_problem(log_probs.front(), rest...)));
-  }
-
-  static Batched jvp(Batched direction, Batched occupancy, Batched log_probs, Rest... rest) {
-    return at_front(ctc::jvp(direction.front(), occupancy.aligned(),
-                             batched_problem(log_probs.front(), rest...)));
-  }
-
-  static Batched hvp(Batched grad, Batched direction, Batched occupancy, Batched log_probs,
-                     Rest... rest) {
-    return at_front(ctc::hvp(grad.front(), direction.front(), occupancy.aligned(),
-                             batched_problem(log_probs.front(), rest...)));
-  }
-};
-
-using Rules = BatchRules<Batched, Batched, Batched, int64_t, int64_t, bool, bool, int64_t>;
-
-constexpr auto kBothVmaps = {Stage::kBatch, Stage::kOlderVmap};
-
-const Family family("ctc",
-                    {
-                        batch_rule<Rules::loss>("batchrules::ctc_loss", kBothVmaps),
-                        batch_rule<Rules::occupancy>("batchrules::ctc_loss_occupancy", kBothVmaps),
-                        batch_rule<Rules::forward>("batchrules::ctc_loss_forward", kBothVmaps),
-                        batch_rule<Rules::backward>("batchrules::ctc_loss_backward", kBothVmaps),
-                        batch_rule<Rules::jvp>("batchrules::ctc_loss_jvp", kBothVmaps),
-                        batch_rule<Rules::hvp>("batchrules::ctc_loss_hvp", kBothVmaps),
-                    });
+const Family family("ctc", {Links{
+                               {kOps, Stage::kBatch, batch<Vmap>},
+                               {kOps, Stage::kOlderVmap, batch<OlderVmap>},
+                           }});
 
 }  // namespace
 }  // namespace batchrules::ctc

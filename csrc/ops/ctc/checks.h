@@ -2,10 +2,10 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
 #include "kernels/ctc/kernel.h"
 #include "ops.h"
+#include "ops/sequence_losses.h"
 
 namespace batchrules::ctc {
 
@@ -46,22 +46,12 @@ class ValueChecks {
   }
 
  private:
-  // " of example 2", or " of example (1, 2)" with the outermost vmap first and N last.
-  std::string name(int64_t call, std::vector<int64_t> indices) const {
-    for (int64_t d = std::ssize(vmap_) - 1; d >= 0; --d) {
-      indices.insert(indices.begin(), call % vmap_[d]);
-      call /= vmap_[d];
-    }
-    if (indices.empty()) return "";
-    const std::string list = c10::Join(", ", indices);
-    return " of example " + (indices.size() == 1 ? list : "(" + list + ")");
-  }
-
-  std::string of_call(int64_t call) const { return name(call, {}); }
+  std::string of_call(int64_t call) const { return batchrules::of_example(call, vmap_); }
 
   std::string of_example(int64_t i) const {
-    const bool counts = per_call_ > 1 || vmap_.empty();
-    return counts ? name(i / per_call_, {i % per_call_}) : of_call(i);
+    c10::DimVector sizes = vmap_;
+    sizes.push_back(per_call_);
+    return of_utterance(i, sizes);
   }
 
   const c10::DimVector vmap_;

@@ -5,43 +5,25 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
-#include <atomic>
 #include <cmath>
 #include <numeric>
 #include <utility>
 
 #include "batch.h"
-#include "core/interrupt.h"
 #include "core/tensor_memory.h"
-#include "kernels/interrupt.h"
+#include "logits.h"
+#include "ops/sequence_losses.h"
 
 namespace batchrules::ctc {
 namespace {
 
 // Less work than this, in cells or in scores, does not repay waking another thread. Timed by
-// `benchmarks/ctc.py threads`, as is the next.
+// `benchmarks/ctc.py threads`.
 constexpr double kWorkPerThread = 16384;
-constexpr int64_t kTurnsPerThread = 16;
 
 // Page faults on a fresh workspace can outweigh the arithmetic, so each thread keeps its own
 // between calls, up to this size. Timed by `benchmarks/ctc.py speed`.
 constexpr size_t kKeptBytes = 4 << 20;
-
-// Calls f(i) for i in [0, count). Items differ in cost, so each thread takes a few at a time.
-template <class F>
-void for_each(int64_t count, double work, F f) {
-  const int64_t threads = std::min<double>(
-      {double(at::get_num_threads()), double(count), std::max(work / kWorkPerThread, 1.0)});
-  if (threads == 0) return;
-  const int64_t turn = std::max<int64_t>(count / (threads * kTurnsPerThread), 1);
-  std::atomic<int64_t> next = 0;
-  interruptible_for(0, threads, 1, [&](int64_t /*begin*/, int64_t /*end*/) {
-    for (int64_t begin; (begin = next.fetch_add(turn)) < count;) {
-      for (int64_t i = begin; i < std::min(begin + turn, count); ++i) f(i);
-      check_for_interrupt();
-    }
-  });
-}
 
 template <class T>
 void align(std::span<Job<T>> jobs) {
@@ -75,12 +57,22 @@ class Cpu {
       : p_(p),
         shapes_(shapes),
         batch_(p, shapes),
-        dense_{with_dense_rows(p.log_probs), with_dense_rows(operands.direction),
-               with_dense_rows(operands.occupancy)},
-        log_probs_(batch_.scores<const T>(dense_[0])),
-        direction_(batch_.scores<const T>(dense_[1])),
-        occupancy_(batch_.occupancy<const T>(dense_[2])),
-        grad_(batch_.entries<const T>(operands.grad)) {}
+        dense_occupancy_(with_dense_rows(operands.occupancy)),
+        occupancy_(batch_.occupancy<const T>(dense_occupancy_)),
+        grad_(batch_.entries<const T>(operands.grad)) {
+    // The ops that run the recursion: all but forward, backward and jvp.
+    const bool aligns =
+        !operands.occupancy.defined() || (operands.grad.defined() && operands.direction.defined());
+    if (p.fused_log_softmax) {
+      logits_.emplace(batch_, p.log_probs, operands.direction);
+      if (aligns || operands.direction.defined()) scores_ = logits_->normalise(aligns);
+      return;
+    }
+    dense_[0] = with_dense_rows(p.log_probs);
+    dense_[1] = with_dense_rows(operands.direction);
+    scores_.log_probs = batch_.scores<const T>(dense_[0]);
+    scores_.direction = batch_.scores<const T>(dense_[1]);
+  }
 
   Tensor loss() const {
     std::vector<T> losses(batch_.size());
@@ -107,6 +99,7 @@ class Cpu {
   }
 
   Tensor backward() const {
+    if (logits_) return logits_gradient(occupancy_);
     return gradient_from([&](int64_t i, T weight, Rows<T> out, bool add) {
       Kernels<T>::write_gradient(batch_[i], softmax_term(i), {}, occupancy_[i], weight, out, add);
     });
@@ -114,10 +107,10 @@ class Cpu {
 
   Tensor jvp() const {
     std::vector<double> slopes(batch_.size());
-    for_each(batch_.size(), score_count(), [&](int64_t i) {
+    in_parallel(batch_.size(), score_count() / kWorkPerThread, [&](int64_t i) {
       slopes[i] = std::isfinite(loss_of(i))
-                      ? Kernels<T>::directional_derivative(batch_[i], softmax_term(i),
-                                                           occupancy_[i], direction_[i])
+                      ? Kernels<T>::directional_derivative(utterance(i), softmax_term(i),
+                                                           occupancy_[i], scores_.direction[i])
                   : dropped(loss_of(i)) || batch_[i].frames == 0 ? 0
                                                                  : NAN;
     });
@@ -132,7 +125,7 @@ class Cpu {
       T* centre = centres.data();
       for (Job<T>& job : jobs) {
         job.out = zeroed(rows, index(job));
-        job.direction = direction_[index(job)];
+        job.direction = scores_.direction[index(job)];
         job.centre = centre;
         const Rows<const T> weights = occupancy_[index(job)];
         for (int64_t t = 0; t < job.utterance->frames; ++t) {
@@ -141,8 +134,9 @@ class Cpu {
       }
       align(jobs);
     });
+    if (logits_) return logits_gradient(batch_.occupancy<const T>(tangent));
     return gradient_from([&](int64_t i, T weight, Rows<T> out, bool add) {
-      const Rows<const T> factor = p_.stock_gradient ? direction_[i] : Rows<const T>();
+      const Rows<const T> factor = p_.stock_gradient ? scores_.direction[i] : Rows<const T>();
       Kernels<T>::write_gradient(batch_[i], softmax_term(i), factor, {rows[i].data, rows[i].stride},
                                  weight, out, add);
     });
@@ -162,16 +156,22 @@ class Cpu {
       starts.push_back(starts.back() +
                        Kernels<T>::group_size(std::span(list).subspan(starts.back())));
     }
-    for_each(starts.size() - 1, batch_.cells(), [&](int64_t group) {
+    in_parallel(starts.size() - 1, batch_.cells() / kWorkPerThread, [&](int64_t group) {
       c10::SmallVector<Job<T>, 16> jobs;
       for (size_t k = starts[group]; k < starts[group + 1]; ++k) {
-        jobs.push_back({list[k], log_probs_[list[k] - &batch_[0]], {}});
+        const int64_t i = list[k] - &batch_[0];
+        jobs.push_back({&utterance(i), scores_.log_probs[i], {}});
       }
       f(std::span(jobs.data(), jobs.size()));
     });
   }
 
-  int64_t index(const Job<T>& job) const { return job.utterance - &batch_[0]; }
+  // With the labels that index scores_.
+  const Utterance& utterance(int64_t i) const {
+    return scores_.utterances.empty() ? batch_[i] : scores_.utterances[i];
+  }
+
+  int64_t index(const Job<T>& job) const { return job.utterance - &utterance(0); }
 
   Rows<T> zeroed(const Parts<T>& occupancy, int64_t i) const {
     fill<T>(occupancy[i], 0, batch_.frames() + 1, batch_[i].slots, 0);
@@ -179,7 +179,7 @@ class Cpu {
   }
 
   Rows<const T> softmax_term(int64_t i) const {
-    return p_.stock_gradient ? log_probs_[i] : Rows<const T>();
+    return p_.stock_gradient ? scores_.log_probs[i] : Rows<const T>();
   }
   double score_count() const {
     return double(batch_.size()) * batch_.frames() * shapes_.classes.expect_int();
@@ -188,6 +188,8 @@ class Cpu {
   // Where a loss is not finite, every derivative is NaN, or zero if zero_infinity drops it.
   T loss_of(int64_t i) const { return *occupancy_[i][batch_.frames()]; }
   bool dropped(T loss) const { return p_.zero_infinity && loss == INFINITY; }
+
+  T weight(int64_t i) const { return *grad_[i].data / batch_.divisor(i); }
 
   template <class F>
   Tensor reduce(F value_of) const {
@@ -220,14 +222,14 @@ class Cpu {
       std::ranges::stable_sort(order, {}, [&](int64_t i) { return parts[i].data; });
     }
 
-    for_each(tables, score_count(), [&](int64_t table) {
+    in_parallel(tables, score_count() / kWorkPerThread, [&](int64_t table) {
       const Rows<T> out = parts[order[table * sharing]];
       for (int64_t k = 0; k < sharing; ++k) {
         const int64_t i = order[table * sharing + k];
         const bool finite = std::isfinite(loss_of(i));
         if (k == 0) fill<T>(out, finite ? batch_[i].frames : 0, batch_.frames(), classes, 0);
         if (finite) {
-          write(i, T(*grad_[i].data / batch_.divisor(i)), out, k > 0);
+          write(i, weight(i), out, k > 0);
         } else if (!dropped(loss_of(i))) {
           fill<T>(out, 0, batch_[i].frames, classes, NAN);
         }
@@ -236,11 +238,29 @@ class Cpu {
     return sum;
   }
 
+  // The same for logits, from the occupancy or from its derivative.
+  Tensor logits_gradient(const Parts<const T>& occupancy) const {
+    const Tensor sum = empty_gradient(p_, [&](c10::SymIntArrayRef sizes) {
+      return with_huge_pages(
+          at::detail::empty_cpu(C10_AS_INTARRAYREF_SLOW(sizes), p_.log_probs.scalar_type()));
+    });
+    if (batch_.size() == 0 || sum.numel() == 0) return sum.zero_();
+    static constexpr Utterance kNoFrames{};
+    logits_->write_gradient(sum, [&](int64_t i) -> typename LogitKernels<T>::Term {
+      if (std::isfinite(loss_of(i))) return {&batch_[i], occupancy[i], weight(i)};
+      return {dropped(loss_of(i)) ? &kNoFrames : &batch_[i], {}, 0};
+    });
+    return sum;
+  }
+
   const Problem& p_;
   const Shapes& shapes_;
   const Batch batch_;
-  const Tensor dense_[3];  // owns what the parts point into
-  const Parts<const T> log_probs_, direction_, occupancy_, grad_;
+  const Tensor dense_occupancy_;
+  const Parts<const T> occupancy_, grad_;
+  std::optional<Logits<T>> logits_;
+  Tensor dense_[2];  // without logits_, these own what scores_ points into
+  Scores<T> scores_;
 };
 
 // Method takes a Cpu<T>.
@@ -255,15 +275,17 @@ void kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 }
 
 TORCH_LIBRARY_IMPL(batchrules, CPU, m) {
-  const auto implement = [&]<class Method>(const char* name, Method /*stateless*/) {
-    m.impl(name, torch::CppFunction::makeFromBoxedFunction<kernel<Method>>());
+  const auto implement = [&]<class Method>(const char* part, Method /*stateless*/) {
+    for (const std::string family : kFamilies) {
+      m.impl((family + part).c_str(), torch::CppFunction::makeFromBoxedFunction<kernel<Method>>());
+    }
   };
-  implement("ctc_loss", [](const auto& cpu) { return cpu.loss(); });
-  implement("ctc_loss_occupancy", [](const auto& cpu) { return cpu.occupancy(); });
-  implement("ctc_loss_forward", [](const auto& cpu) { return cpu.forward(); });
-  implement("ctc_loss_backward", [](const auto& cpu) { return cpu.backward(); });
-  implement("ctc_loss_jvp", [](const auto& cpu) { return cpu.jvp(); });
-  implement("ctc_loss_hvp", [](const auto& cpu) { return cpu.hvp(); });
+  implement("", [](const auto& cpu) { return cpu.loss(); });
+  implement("_occupancy", [](const auto& cpu) { return cpu.occupancy(); });
+  implement("_forward", [](const auto& cpu) { return cpu.forward(); });
+  implement("_backward", [](const auto& cpu) { return cpu.backward(); });
+  implement("_jvp", [](const auto& cpu) { return cpu.jvp(); });
+  implement("_hvp", [](const auto& cpu) { return cpu.hvp(); });
 }
 
 }  // namespace

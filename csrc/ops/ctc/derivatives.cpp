@@ -5,6 +5,7 @@
 #include "core/autograd.h"
 #include "core/unwrapped.h"
 #include "ops.h"
+#include "ops/sequence_losses.h"
 
 namespace batchrules::ctc {
 namespace {
@@ -13,20 +14,13 @@ using at::TensorList;
 using Tensors = std::vector<Tensor>;
 using Needed = const std::vector<bool>&;
 
-void refuse_third_derivative(bool asked) {
-  TORCH_CHECK_NOT_IMPLEMENTED(
-      !asked,
-      "ctc_loss: the third derivative is not implemented.\nIf none is wanted, "
-      "detach what requires grad: torch.compile prepares a backward pass for it.");
-}
-
 Tensor plus(const Tensor& a, const Tensor& b) {
   return !a.defined() ? b : !b.defined() ? a : a.add(b);
 }
 
 // A tangent, unlike a gradient, need not have its primal's dtype.
-Tensor cast(const Tensor& tangent, const Problem& p) {
-  return tangent.to(p.log_probs.scalar_type());
+Tensor cast(const Tensor& tangent, const Tensor& primal) {
+  return tangent.to(primal.scalar_type());
 }
 
 // u times the Hessian times v, for each entry of the loss.
@@ -43,7 +37,7 @@ Tensor curvature(const Tensor& u, const Tensor& v, const Tensor& occupancy, Prob
   const Tensor finite = u.where(u.isfinite().logical_or(product.ne(0)), 0);
   std::vector<int64_t> dims{p.vmap_dims, -1};
   if (shapes.batched && shapes.reduced) dims.push_back(-2);
-  return product.mul(finite).sum(dims);
+  return cast(product, occupancy).mul(finite).sum(dims);
 }
 
 // ctc_loss_forward(occupancy, log_probs, ...)
@@ -56,7 +50,7 @@ Tensors forward_vjp(const Call& call, TensorList grads, Needed needed) {
 Tensors forward_jvp(const Call& call, TensorList tangents) {
   const Problem p = Problem::from(call.args);
   if (!tangents[1].defined()) return {};
-  return {jvp(cast(tangents[1], p), call.tensor(0), p)};
+  return {jvp(cast(tangents[1], p.log_probs), call.tensor(0), p)};
 }
 
 // ctc_loss_backward(grad, occupancy, log_probs, ...)
@@ -74,8 +68,9 @@ Tensors backward_jvp(const Call& call, TensorList tangents) {
   const Problem p = Problem::from(call.args);
   const Tensor grad = call.tensor(0), occupancy = call.tensor(1);
   Tensor result;
-  if (tangents[0].defined()) result = backward(cast(tangents[0], p), occupancy, p);
-  if (tangents[2].defined()) result = plus(result, hvp(grad, cast(tangents[2], p), occupancy, p));
+  if (tangents[0].defined()) result = backward(cast(tangents[0], grad), occupancy, p);
+  if (tangents[2].defined())
+    result = plus(result, hvp(grad, cast(tangents[2], p.log_probs), occupancy, p));
   return {result};
 }
 
@@ -94,9 +89,9 @@ Tensors jvp_jvp(const Call& call, TensorList tangents) {
   const Problem p = Problem::from(call.args);
   const Tensor direction = call.tensor(0), occupancy = call.tensor(1);
   Tensor result;
-  if (tangents[0].defined()) result = jvp(cast(tangents[0], p), occupancy, p);
+  if (tangents[0].defined()) result = jvp(cast(tangents[0], p.log_probs), occupancy, p);
   if (tangents[2].defined()) {
-    result = plus(result, curvature(cast(tangents[2], p), direction, occupancy, p));
+    result = plus(result, curvature(cast(tangents[2], p.log_probs), direction, occupancy, p));
   }
   return {result};
 }
@@ -104,7 +99,7 @@ Tensors jvp_jvp(const Call& call, TensorList tangents) {
 // ctc_loss_hvp(grad, direction, occupancy, log_probs, ...)
 
 Tensors hvp_vjp(const Call& call, TensorList grads, Needed needed) {
-  refuse_third_derivative(needed[3]);
+  refuse_third_derivative("ctc_loss", needed[3]);
   const Problem p = Problem::from(call.args);
   const Tensor grad = call.tensor(0), direction = call.tensor(1), occupancy = call.tensor(2);
   Tensors result(2);
@@ -114,12 +109,13 @@ Tensors hvp_vjp(const Call& call, TensorList grads, Needed needed) {
 }
 
 Tensors hvp_jvp(const Call& call, TensorList tangents) {
-  refuse_third_derivative(tangents[3].defined());
+  refuse_third_derivative("ctc_loss", tangents[3].defined());
   const Problem p = Problem::from(call.args);
   const Tensor grad = call.tensor(0), direction = call.tensor(1), occupancy = call.tensor(2);
   Tensor result;
-  if (tangents[0].defined()) result = hvp(cast(tangents[0], p), direction, occupancy, p);
-  if (tangents[1].defined()) result = plus(result, hvp(grad, cast(tangents[1], p), occupancy, p));
+  if (tangents[0].defined()) result = hvp(cast(tangents[0], grad), direction, occupancy, p);
+  if (tangents[1].defined())
+    result = plus(result, hvp(grad, cast(tangents[1], p.log_probs), occupancy, p));
   return {result};
 }
 
@@ -137,7 +133,7 @@ void loss_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   const bool reverse = c10::GradMode::is_enabled() && p.log_probs.requires_grad();
   if (!reverse && !p.log_probs._fw_grad(/*level=*/0).defined())
     return skip_autograd(op, keys, stack);
-  torch::jit::drop(*stack, Problem::kFields);
+  torch::jit::drop(*stack, p.fields());
   // Outside torch.func.grad stock saves copies of these, so we do too. The caller may edit them
   // before the backward pass, or may have made them in inference mode.
   if (reverse && !has_grad_wrapper(p.log_probs)) {
@@ -150,14 +146,18 @@ void loss_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
 }
 
 TORCH_LIBRARY_IMPL(batchrules, Autograd, m) {
-  m.impl("ctc_loss", torch::CppFunction::makeFromBoxedFunction<loss_autograd>());
-  m.impl("ctc_loss_occupancy", torch::CppFunction::makeFromBoxedFunction<skip_autograd>());
-  m.impl("ctc_loss_forward",
-         autograd_kernel({"CtcLossBackward", {0}, {}, forward_vjp, forward_jvp}));
-  m.impl("ctc_loss_backward",
-         autograd_kernel({"CtcLossBackwardBackward", {0}, {}, backward_vjp, backward_jvp}));
-  m.impl("ctc_loss_jvp", autograd_kernel({"CtcLossJvpBackward", {0}, {}, jvp_vjp, jvp_jvp}));
-  m.impl("ctc_loss_hvp", autograd_kernel({"CtcLossHvpBackward", {0}, {}, hvp_vjp, hvp_jvp}));
+  for (const std::string family : kFamilies) {
+    const auto implement = [&](const char* part, torch::CppFunction kernel) {
+      m.impl((family + part).c_str(), std::move(kernel));
+    };
+    implement("", torch::CppFunction::makeFromBoxedFunction<loss_autograd>());
+    implement("_occupancy", torch::CppFunction::makeFromBoxedFunction<skip_autograd>());
+    implement("_forward", autograd_kernel({"CtcLossBackward", {0}, {}, forward_vjp, forward_jvp}));
+    implement("_backward",
+              autograd_kernel({"CtcLossBackwardBackward", {0}, {}, backward_vjp, backward_jvp}));
+    implement("_jvp", autograd_kernel({"CtcLossJvpBackward", {0}, {}, jvp_vjp, jvp_jvp}));
+    implement("_hvp", autograd_kernel({"CtcLossHvpBackward", {0}, {}, hvp_vjp, hvp_jvp}));
+  }
 }
 
 }  // namespace

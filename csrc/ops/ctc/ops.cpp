@@ -14,16 +14,28 @@ using c10::SymInt;
 using c10::SymIntArrayRef;
 using torch::jit::Stack;
 
-c10::OperatorHandle find(const char* name) {
-  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
-}
+// An op and its twin for logits.
+class Twins {
+ public:
+  explicit Twins(const char* part) : ops_{find(kFamilies[0], part), find(kFamilies[1], part)} {}
 
-Tensor call(const c10::OperatorHandle& op, Stack stack, const Problem& p) {
-  torch::jit::push(stack, p.log_probs, p.targets, p.input_lengths, p.target_lengths, p.blank,
-                   p.reduction, p.zero_infinity, p.stock_gradient, p.vmap_dims);
-  op.callBoxed(stack);
-  return stack[0].toTensor();
-}
+  Tensor operator()(Stack stack, const Problem& p) const {
+    torch::jit::push(stack, p.log_probs, p.targets, p.input_lengths, p.target_lengths, p.blank,
+                     p.reduction, p.zero_infinity);
+    if (!p.fused_log_softmax) stack.emplace_back(p.stock_gradient);
+    stack.emplace_back(p.vmap_dims);
+    ops_[p.fused_log_softmax].callBoxed(stack);
+    return stack[0].toTensor();
+  }
+
+ private:
+  static c10::OperatorHandle find(const char* family, const char* part) {
+    const std::string name = std::string("batchrules::") + family + part;
+    return c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "");
+  }
+
+  const c10::OperatorHandle ops_[2];
+};
 
 void check_operand(const char* name, const Tensor& tensor, SymIntArrayRef sizes,
                    c10::ScalarType dtype) {
@@ -50,6 +62,7 @@ Shapes::Shapes(const Problem& p, const Operands& operands) {
   TORCH_CHECK(scores.size() == 2 || scores.size() == 3,
               "ctc_loss: log_probs must have shape (T, N, C) or (T, C), but has shape ", scores);
   dtype = p.log_probs.scalar_type();
+  if (p.fused_log_softmax && (dtype == at::kHalf || dtype == at::kBFloat16)) dtype = at::kFloat;
   TORCH_CHECK_NOT_IMPLEMENTED(dtype == at::kFloat || dtype == at::kDouble,
                               "ctc_loss: log_probs must be float32 or float64, but is ", dtype);
   batched = scores.size() == 3;
@@ -82,7 +95,8 @@ Shapes::Shapes(const Problem& p, const Operands& operands) {
 
   if (operands.direction.defined()) {
     example("direction", operands.direction);
-    check_operand("direction", operands.direction, p.log_probs.sym_sizes(), dtype);
+    check_operand("direction", operands.direction, p.log_probs.sym_sizes(),
+                  p.log_probs.scalar_type());
   }
   if (operands.grad.defined()) example("grad", operands.grad);
   if (operands.occupancy.defined()) {
@@ -107,45 +121,54 @@ SymDimVector Shapes::occupancy() const {
 }
 
 Tensor loss(const Problem& p) {
-  static const auto op = find("batchrules::ctc_loss");
-  return call(op, {}, p);
+  static const Twins op("");
+  return op({}, p);
 }
 
 Tensor occupancy(const Problem& p) {
-  static const auto op = find("batchrules::ctc_loss_occupancy");
-  return call(op, {}, p);
+  static const Twins op("_occupancy");
+  return op({}, p);
 }
 
 Tensor forward(const Tensor& occupancy, const Problem& p) {
-  static const auto op = find("batchrules::ctc_loss_forward");
-  return call(op, {occupancy}, p);
+  static const Twins op("_forward");
+  return op({occupancy}, p);
 }
 
 Tensor backward(const Tensor& grad, const Tensor& occupancy, const Problem& p) {
-  static const auto op = find("batchrules::ctc_loss_backward");
-  return call(op, {grad, occupancy}, p);
+  static const Twins op("_backward");
+  return op({grad, occupancy}, p);
 }
 
 Tensor jvp(const Tensor& direction, const Tensor& occupancy, const Problem& p) {
-  static const auto op = find("batchrules::ctc_loss_jvp");
-  return call(op, {direction, occupancy}, p);
+  static const Twins op("_jvp");
+  return op({direction, occupancy}, p);
 }
 
 Tensor hvp(const Tensor& grad, const Tensor& direction, const Tensor& occupancy, const Problem& p) {
-  static const auto op = find("batchrules::ctc_loss_hvp");
-  return call(op, {grad, direction, occupancy}, p);
+  static const Twins op("_hvp");
+  return op({grad, direction, occupancy}, p);
 }
 
 Operands Operands::from(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> args) {
   Operands operands;
-  for (size_t i = 0; i + Problem::kFields < args.size(); ++i) {
+  for (size_t i = 0;; ++i) {
     const std::string& name = schema.arguments()[i].name();
+    if (name == "log_probs" || name == "logits") return operands;
     TORCH_CHECK(args[i].toTensor().defined(), "ctc_loss: ", name, " must be a tensor");
     (name == "grad"        ? operands.grad
      : name == "direction" ? operands.direction
                            : operands.occupancy) = args[i].toTensor();
   }
-  return operands;
+}
+
+Tensor empty_gradient(const Problem& p, c10::function_ref<Tensor(SymIntArrayRef)> empty) {
+  SymDimVector sizes(p.log_probs.sym_sizes());
+  const bool batch_first = p.fused_log_softmax && p.log_probs.dim() == p.vmap_dims + 3 &&
+                           TORCH_GUARD_OR_FALSE(p.log_probs.sym_stride(-3).sym_eq(sizes.back()));
+  if (!batch_first) return empty(sizes);
+  std::swap(sizes.end()[-3], sizes.end()[-2]);
+  return empty(sizes).transpose(-3, -2);
 }
 
 namespace {
@@ -155,28 +178,35 @@ void meta_kernel(const c10::OperatorHandle& op, Stack* stack) {
   const Problem p = Problem::from(args);
   const Operands operands = Operands::from(op.schema(), args);
   const Shapes shapes(p, operands);
-  const bool table = op.schema().name() == "batchrules::ctc_loss_occupancy";
-  stack->emplace_back(p.log_probs.new_empty_symint(operands.grad.defined() ? p.log_probs.sym_sizes()
-                                                   : table                 ? shapes.occupancy()
-                                                                           : shapes.loss()));
+  if (operands.grad.defined()) {
+    const auto empty = [&](SymIntArrayRef sizes) { return p.log_probs.new_empty_symint(sizes); };
+    return void(stack->emplace_back(empty_gradient(p, empty)));
+  }
+  const bool table = op.schema().name().ends_with("_occupancy");
+  stack->emplace_back(p.log_probs.new_empty_symint(table ? shapes.occupancy() : shapes.loss(),
+                                                   p.log_probs.options().dtype(shapes.dtype)));
 }
 
 TORCH_LIBRARY_FRAGMENT(batchrules, m) {
-  const auto define = [&](const char* name, const std::string& operands) {
-    define_with_out(m, name,
-                    operands +
-                        "Tensor log_probs, Tensor targets, Tensor input_lengths, "
-                        "Tensor target_lengths, int blank, int reduction, bool zero_infinity, "
-                        "bool stock_gradient, int vmap_dims",
-                    /*results=*/1);
-    m.impl(name, c10::DispatchKey::Meta, torch::CppFunction::makeFromBoxedFunction<meta_kernel>());
-  };
-  define("ctc_loss", "");
-  define("ctc_loss_occupancy", "");
-  define("ctc_loss_forward", "Tensor occupancy, ");
-  define("ctc_loss_backward", "Tensor grad, Tensor occupancy, ");
-  define("ctc_loss_jvp", "Tensor direction, Tensor occupancy, ");
-  define("ctc_loss_hvp", "Tensor grad, Tensor direction, Tensor occupancy, ");
+  for (const bool fused : {false, true}) {
+    const std::string problem = c10::str(
+        fused ? "Tensor logits, " : "Tensor log_probs, ",
+        "Tensor targets, Tensor input_lengths, Tensor target_lengths, int blank, int reduction, "
+        "bool zero_infinity, ",
+        fused ? "int vmap_dims" : "bool stock_gradient, int vmap_dims");
+    const auto define = [&](const char* part, const char* operands) {
+      const std::string name = std::string(kFamilies[fused]) + part;
+      define_with_out(m, name, operands + problem, /*results=*/1);
+      m.impl(name.c_str(), c10::DispatchKey::Meta,
+             torch::CppFunction::makeFromBoxedFunction<meta_kernel>());
+    };
+    define("", "");
+    define("_occupancy", "");
+    define("_forward", "Tensor occupancy, ");
+    define("_backward", "Tensor grad, Tensor occupancy, ");
+    define("_jvp", "Tensor direction, Tensor occupancy, ");
+    define("_hvp", "Tensor grad, Tensor direction, Tensor occupancy, ");
+  }
 }
 
 }  // namespace

@@ -10,10 +10,15 @@
 // grad is shaped as the loss, and direction as log_probs. The occupancy has a row for each frame
 // (see kernels/ctc/kernel.h) and then one that starts with the utterance's loss. It only saves
 // work: all derivatives go to log_probs. Shapes depend on the arguments' shapes alone.
+//
+// Each op has a twin, ctc_logits_loss and so on, which takes logits in place of log_probs and has
+// no stock_gradient. Logits may also be in half precision. Their direction and their gradient then
+// are too, and the other tensors are float32.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
+#include <c10/util/FunctionRef.h>
 
 namespace batchrules::ctc {
 
@@ -28,14 +33,19 @@ struct Problem {
   bool zero_infinity;
   bool stock_gradient;  // the true one plus exp(log_probs)
   int64_t vmap_dims;
+  bool fused_log_softmax = false;  // log_probs holds logits
 
-  static constexpr size_t kFields = 9;
+  size_t fields() const { return fused_log_softmax ? 8 : 9; }
 
   // From the end of an op's arguments.
   static Problem from(c10::ArrayRef<c10::IValue> args) {
-    const c10::IValue* a = args.end() - kFields;
-    return {a[0].toTensor(), a[1].toTensor(), a[2].toTensor(), a[3].toTensor(), a[4].toInt(),
-            a[5].toInt(),    a[6].toBool(),   a[7].toBool(),   a[8].toInt()};
+    const bool fused = args.end()[-3].isInt();  // reduction, where the others have zero_infinity
+    const c10::IValue* a = args.end() - (fused ? 8 : 9);
+    return {a[0].toTensor(),     a[1].toTensor(),
+            a[2].toTensor(),     a[3].toTensor(),
+            a[4].toInt(),        a[5].toInt(),
+            a[6].toBool(),       !fused && a[7].toBool(),
+            args.back().toInt(), fused};
   }
 };
 
@@ -52,6 +62,13 @@ Tensor forward(const Tensor& occupancy, const Problem&);
 Tensor backward(const Tensor& grad, const Tensor& occupancy, const Problem&);
 Tensor jvp(const Tensor& direction, const Tensor& occupancy, const Problem&);
 Tensor hvp(const Tensor& grad, const Tensor& direction, const Tensor& occupancy, const Problem&);
+
+// The ops' names are a family and then a part.
+inline constexpr const char* kFamilies[] = {"ctc_loss", "ctc_logits_loss"};
+
+// Makes the uninitialised result of ctc_loss_backward or ctc_loss_hvp, by calling `empty` for a
+// contiguous tensor. Logits that are batch-first in memory get a gradient that is too.
+Tensor empty_gradient(const Problem&, c10::function_ref<Tensor(c10::SymIntArrayRef)> empty);
 
 // The sizes of a call, checked as far as shapes and dtypes allow.
 struct Shapes {

@@ -2,14 +2,12 @@
 // the bits do not depend on how many threads there are.
 #include <torch/library.h>
 
-#include <atomic>
 #include <cmath>
 
-#include "core/interrupt.h"
 #include "core/tensor_memory.h"
-#include "kernels/interrupt.h"
 #include "kernels/rnnt/kernel.h"
 #include "ops.h"
+#include "ops/sequence_losses.h"
 
 namespace batchrules::rnnt {
 namespace {
@@ -33,7 +31,7 @@ class Batch {
                 " in all. Split the recording or the batch.");
     frames_per_task_ =
         std::max<int64_t>(kLogitsPerTask / std::max<int64_t>(positions * classes, 1), 1);
-    work_ = a.logits.numel();
+    threads_ = a.logits.numel() / kLogitsPerTask + 1;
 
     const auto longs = [](const Tensor& tensor) { return tensor.to(at::kLong).contiguous(); };
     targets_ = longs(a.targets);
@@ -74,7 +72,9 @@ class Batch {
     return {part<void>(tensor, i), format, tensor.stride(-3), tensor.stride(-2), tensor.stride(-1)};
   }
 
-  void for_each_utterance(c10::function_ref<void(int64_t)> f) const { in_parallel(size(), f); }
+  void for_each_utterance(c10::function_ref<void(int64_t)> f) const {
+    in_parallel(size(), threads_, f);
+  }
 
   int64_t tasks_per_utterance() const {
     return (frames_ + frames_per_task_ - 1) / frames_per_task_;
@@ -83,39 +83,14 @@ class Batch {
   // Calls f(utterance, frames, task) over all frames, the padded ones too.
   void for_each_task(c10::function_ref<void(int64_t, Frames, int64_t)> f) const {
     const int64_t each = tasks_per_utterance();
-    in_parallel(size() * each, [&](int64_t task) {
+    in_parallel(size() * each, threads_, [&](int64_t task) {
       const int64_t begin = task % each * frames_per_task_;
       f(task / each, {begin, std::min(begin + frames_per_task_, frames_)}, task);
     });
   }
 
  private:
-  // Threads take turns at the list, as lengths differ.
-  void in_parallel(int64_t count, c10::function_ref<void(int64_t)> f) const {
-    const int64_t threads =
-        std::min<int64_t>({at::get_num_threads(), count, work_ / kLogitsPerTask + 1});
-    const int64_t turn = count / (threads * 8 + 1) + 1;
-    std::atomic<int64_t> next = 0;
-    interruptible_for(0, threads, 1, [&](int64_t /*begin*/, int64_t /*end*/) {
-      for (int64_t begin; (begin = next.fetch_add(turn)) < count;) {
-        for (int64_t i = begin; i < std::min(begin + turn, count); ++i) {
-          f(i);
-          check_for_interrupt();
-        }
-      }
-    });
-  }
-
-  // " of example 2", or " of example (1, 2)" with the outermost vmap first and N last. Inside a
-  // vmap, an N of 1 is left out.
-  std::string of_example(int64_t i) const {
-    std::vector<int64_t> indices(sizes_.size());
-    for (int64_t d = std::ssize(sizes_) - 1; d >= 0; i /= sizes_[d--]) indices[d] = i % sizes_[d];
-    if (sizes_.size() > 1 && sizes_.back() == 1) indices.pop_back();
-    if (indices.empty()) return "";
-    const std::string list = c10::Join(", ", indices);
-    return " of example " + (indices.size() == 1 ? list : "(" + list + ")");
-  }
+  std::string of_example(int64_t i) const { return of_utterance(i, sizes_); }
 
   void check(int64_t i, int64_t width) const {
     const Utterance& u = utterances_[i];
@@ -138,7 +113,7 @@ class Batch {
 
   const c10::DimVector sizes_;
   const int64_t frames_;
-  int64_t frames_per_task_, work_;
+  int64_t frames_per_task_, threads_;
   Tensor targets_;
   std::vector<Utterance> utterances_;
 };

@@ -5,6 +5,7 @@
 #include "core/define.h"
 #include "core/plumbing.h"
 #include "kernels/rnnt/kernel.h"
+#include "ops/sequence_losses.h"
 
 namespace batchrules::rnnt {
 
@@ -138,13 +139,6 @@ using at::TensorList;
 using Tensors = std::vector<Tensor>;
 using Needed = const std::vector<bool>&;
 
-void refuse_third_derivative(bool asked) {
-  TORCH_CHECK_NOT_IMPLEMENTED(
-      !asked,
-      "rnnt_loss: the third derivative is not implemented.\nIf none is wanted, "
-      "detach what requires grad: torch.compile prepares a backward pass for it.");
-}
-
 Tensor plus(const Tensor& a, const Tensor& b) { return a.defined() ? a.add(b) : b; }
 
 // rnnt_loss(logits, ...)
@@ -200,7 +194,7 @@ Tensors jvp_jvp(const Call& call, TensorList tangents) {
 // rnnt_loss_hvp(grad, direction, lattice, transposed, logits, ...)
 
 Tensors hvp_vjp(const Call& call, TensorList grads, Needed needed) {
-  refuse_third_derivative(needed[4]);
+  refuse_third_derivative("rnnt_loss", needed[4]);
   const Point at{call.tensor(2), Problem::from(call.args)};
   const Tensor grad = call.tensor(0), direction = call.tensor(1);
   const bool transposed = call.args[3].toBool();
@@ -213,7 +207,7 @@ Tensors hvp_vjp(const Call& call, TensorList grads, Needed needed) {
 }
 
 Tensors hvp_jvp(const Call& call, TensorList tangents) {
-  refuse_third_derivative(tangents[4].defined());
+  refuse_third_derivative("rnnt_loss", tangents[4].defined());
   const Point at{call.tensor(2), Problem::from(call.args)};
   const bool transposed = call.args[3].toBool();
   Tensor result;

@@ -1,0 +1,81 @@
+"""The batchrules::ctc_logits_* ops on devices other than the CPU.
+
+Each takes a `log_softmax` and calls the batchrules::ctc_* op of the same name, whose backend checks
+the arguments. Stock's gradient in the log-probabilities, `exp(log_probs) - occupancy`, is the true
+one in the logits. So no backward pass goes through the `log_softmax`, which would spread a NaN in a
+padded frame, and its result need not be kept.
+"""
+
+import functools
+import os
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batchrules._build import loader  # noqa: F401 (defines the ops)
+
+_PARTS = "", "_occupancy", "_forward", "_backward", "_jvp", "_hvp"
+_ARGUMENT_COUNT = 8
+
+
+def _computing_dtype(logits: Tensor) -> torch.dtype:
+    return torch.float32 if logits.dtype in (torch.float16, torch.bfloat16) else logits.dtype
+
+
+def _log_softmax(logits: Tensor) -> Tensor:
+    """Copies neither a dim that is only expanded, nor logits that are batch-first in memory."""
+    if not logits.is_floating_point() or logits.dim() < 2:
+        return logits  # the op says what is wrong with them
+    distinct = logits[tuple(slice(None if step else 1) for step in logits.stride()[:-1])]
+    if logits.dim() > 2 and distinct.transpose(-3, -2).is_contiguous():
+        return _log_softmax_of_rows(distinct.transpose(-3, -2)).transpose(-3, -2).expand_as(logits)
+    return _log_softmax_of_rows(distinct).expand_as(logits)
+
+
+def _log_softmax_of_rows(logits: Tensor) -> Tensor:
+    return logits.log_softmax(-1, dtype=_computing_dtype(logits))
+
+
+def _tangent(log_probs: Tensor, direction: Tensor) -> Tensor:
+    """The derivative of the log-softmax. A class of probability 0 may have any direction."""
+    probs = log_probs.exp()
+    return direction - (probs * direction).where(probs != 0, 0).sum(-1, keepdim=True)
+
+
+def _laid_out_as(logits: Tensor, gradient: Tensor, vmap_dims: int) -> Tensor:
+    """With the dtype and the strides that `empty_gradient` in csrc/ops/ctc/ops.cpp gives."""
+    gradient = gradient.to(logits.dtype)
+    if logits.dim() == vmap_dims + 3 and logits.stride(-3) == logits.shape[-1]:
+        return gradient.transpose(-3, -2).contiguous().transpose(-3, -2)
+    return gradient
+
+
+def _kernel(part: str, *args: Any) -> Tensor:
+    operands = list(args[:-_ARGUMENT_COUNT])
+    logits, *shared, vmap_dims = args[-_ARGUMENT_COUNT:]
+    if part == "_forward":  # which reads only the occupancy
+        log_probs = logits.new_empty((), dtype=_computing_dtype(logits)).expand_as(logits)
+    else:
+        log_probs = _log_softmax(logits)
+    if part in ("_jvp", "_hvp"):
+        operands[-2] = _tangent(log_probs, operands[-2])
+    is_gradient = part in ("_backward", "_hvp")
+    op = getattr(torch.ops.batchrules, f"ctc_loss{part}").default
+    result: Tensor = op(*operands, log_probs, *shared, is_gradient, vmap_dims)
+    return _laid_out_as(logits, result, vmap_dims) if is_gradient else result
+
+
+def register(key: str) -> torch.library.Library:
+    """Use these kernels for a dispatch key, for as long as the returned library lives."""
+    library = torch.library.Library("batchrules", "IMPL", key)
+    with warnings.catch_warnings(action="ignore"):  # torch warns when a CPU kernel is replaced
+        for part in _PARTS:
+            library.impl(f"ctc_logits_loss{part}", functools.partial(_kernel, part))
+    return library
+
+
+_libraries = [register("CompositeExplicitAutograd")]
+if os.environ.get("BATCHRULES_CTC_NATIVE") == "1":
+    _libraries.append(register("CPU"))

@@ -1,0 +1,184 @@
+// Divides the passes of kernels/ctc/logits.h among threads, for the ops that take logits.
+#pragma once
+
+#include <numeric>
+
+#include "batch.h"
+#include "core/tensor_memory.h"
+#include "kernels/ctc/logits.h"
+#include "ops/sequence_losses.h"
+
+namespace batchrules::ctc {
+
+// What the recursion reads for each utterance.
+template <class T>
+struct Scores {
+  Parts<const T> log_probs, direction;
+  std::vector<Utterance> utterances;  // if the columns are not the call's classes
+  std::vector<int64_t> labels;        // this and the next own what the others point into
+  Tensor tables;
+};
+
+template <class T>
+class Logits {
+  using Kernel = LogitKernels<T>;
+
+ public:
+  // `direction` may be undefined.
+  Logits(const Batch& batch, const Tensor& logits, const Tensor& direction)
+      : batch_(batch),
+        classes_(logits.size(-1)),
+        logits_(tables(logits)),
+        direction_(tables(direction)) {}
+
+  // The log-softmax if it is wanted, and its derivative along the direction if there is one.
+  Scores<T> normalise(bool want_log_probs) const {
+    Scores<T> result;
+    result.log_probs.resize(batch_.size());
+    result.direction.resize(batch_.size());
+    if (batch_.size() == 0 || batch_.frames() == 0) return result;
+    const Groups groups = group(logits_);
+    int64_t longest = 0, labels = 0;
+    for (int64_t i = 0; i < batch_.size(); ++i) {
+      longest = std::max(longest, batch_[i].length);
+      labels += batch_[i].length;
+    }
+    // Either each group has a table of all classes, or each utterance one of its own labels.
+    const bool whole = batch_[0].slot_per_class() ||
+                       groups.size() * classes_ <= kCostOfPicking * (labels + batch_.size());
+    const int64_t count = whole ? groups.size() : batch_.size();
+    const int64_t width = whole ? classes_ : longest + 1, size = batch_.frames() * width;
+    const bool want_tangent = direction_[0].data;
+    result.tables = with_huge_pages(at::detail::empty_cpu(
+        {want_log_probs + want_tangent, count, size}, c10::CppTypeToScalarType<T>::value));
+
+    T* const first = result.tables.template mutable_data_ptr<T>();
+    T* const second = first + want_log_probs * count * size;
+    std::vector<typename Kernel::Reader> readers(count);
+    for (int64_t g = 0; g < groups.size(); ++g) {
+      for (int64_t k = groups.starts[g]; k < groups.starts[g + 1]; ++k) {
+        const int64_t i = groups.order[k], table = whole ? g : k;
+        readers[table] = {whole ? nullptr : &batch_[i],
+                          {want_log_probs ? first + table * size : nullptr, width},
+                          {want_tangent ? second + table * size : nullptr, width}};
+        result.log_probs[i] = {readers[table].log_probs.data, width};
+        result.direction[i] = {readers[table].tangent.data, width};
+      }
+    }
+    if (!whole) relabel(result, labels);
+
+    for_each_stretch(groups, [&](int64_t g, Stretch stretch) {
+      stretch.end = std::min(stretch.end, groups.frames[g]);
+      const std::span<const typename Kernel::Reader> all(readers);
+      Kernel::read(stretch, whole ? all.subspan(g, 1) : groups.part(all, g));
+    });
+    return result;
+  }
+
+  // Fills `out`, which is shaped as the logits. Utterances that share their rows of it add up.
+  void write_gradient(const Tensor& out,
+                      c10::function_ref<typename Kernel::Term(int64_t)> term_of) const {
+    const std::vector<Table> parts = tables(out);
+    const Groups groups = group(parts);
+    std::vector<typename Kernel::Term> terms;
+    terms.reserve(batch_.size());
+    for (const int64_t i : groups.order) terms.push_back(term_of(i));
+    for_each_stretch(groups, [&](int64_t g, Stretch stretch) {
+      Kernel::write_gradient(stretch, groups.part(std::span(std::as_const(terms)), g),
+                             parts[groups.order[groups.starts[g]]]);
+    });
+  }
+
+ private:
+  // Timed by `benchmarks/ctc_logits.py`. Picking one label's logit costs as much as this many
+  // logits side by side.
+  static constexpr int64_t kCostOfPicking = 4;
+  // About this many logits make one task, which repays waking another thread.
+  static constexpr int64_t kLogitsPerTask = 1 << 15, kFewestFramesPerTask = 16;
+
+  // Utterances that share their rows, as hypotheses do.
+  struct Groups {
+    std::vector<int64_t> order;   // of the utterances, so that each group's are side by side
+    std::vector<int64_t> starts;  // of each group in that order, and then the end
+    std::vector<int64_t> frames;  // the most in each group
+
+    int64_t size() const { return frames.size(); }
+
+    template <class Span>
+    Span part(Span all, int64_t g) const {
+      return all.subspan(starts[g], starts[g + 1] - starts[g]);
+    }
+  };
+
+  std::vector<Table> tables(const Tensor& tensor) const {
+    std::vector<Table> result(batch_.size());
+    if (!tensor.defined() || tensor.numel() == 0) return result;
+    const Format format = tensor.scalar_type() == at::kBFloat16 ? Format::kBFloat16
+                          : tensor.scalar_type() == at::kHalf   ? Format::kHalf
+                                                                : Format::kNative;
+    const Parts<char> parts = batch_.score_bytes(tensor);
+    const Table common{nullptr, format, parts.empty() ? 0 : parts[0].stride, tensor.stride(-1)};
+    for (int64_t i = 0; i < batch_.size(); ++i) (result[i] = common).data = parts[i].data;
+    return result;
+  }
+
+  // Those of a group have the same part of `shared`, and of the direction.
+  Groups group(const std::vector<Table>& shared) const {
+    const auto key = [&](int64_t i) {
+      return std::pair(uintptr_t(shared[i].data), uintptr_t(direction_[i].data));
+    };
+    Groups groups;
+    groups.order.resize(batch_.size());
+    std::iota(groups.order.begin(), groups.order.end(), 0);
+    const auto before = [&](int64_t a, int64_t b) { return key(a) < key(b); };
+    if (!std::is_sorted(groups.order.begin(), groups.order.end(), before)) {
+      std::stable_sort(groups.order.begin(), groups.order.end(), before);
+    }
+    for (int64_t k = 0; k < batch_.size(); ++k) {
+      const int64_t i = groups.order[k];
+      if (k == 0 || before(groups.order[k - 1], i)) {
+        groups.starts.push_back(k);
+        groups.frames.push_back(0);
+      }
+      groups.frames.back() = std::max(groups.frames.back(), batch_[i].frames);
+    }
+    groups.starts.push_back(batch_.size());
+    return groups;
+  }
+
+  // Calls f(group, stretch) over all frames, the padded ones too.
+  void for_each_stretch(const Groups& groups, c10::function_ref<void(int64_t, Stretch)> f) const {
+    const int64_t frames = batch_.frames();
+    const int64_t length = std::max(kLogitsPerTask / classes_, kFewestFramesPerTask);
+    const int64_t each = (frames + length - 1) / length;
+    const double work = double(frames) * (groups.size() * classes_ + batch_.size());
+    in_parallel(groups.size() * each, work / kLogitsPerTask, [&](int64_t task) {
+      const int64_t g = task / each, i = groups.order[groups.starts[g]];
+      const int64_t begin = task % each * length;
+      f(g, {logits_[i], direction_[i], classes_, begin, std::min(begin + length, frames)});
+    });
+  }
+
+  // Makes each label the number of its own column. A repeat keeps the label before it, which is how
+  // the recursion knows it.
+  void relabel(Scores<T>& scores, int64_t count) const {
+    scores.utterances.assign(&batch_[0], &batch_[0] + batch_.size());
+    scores.labels.resize(count);
+    int64_t* labels = scores.labels.data();
+    for (Utterance& u : scores.utterances) {
+      for (int64_t s = 0; s < u.length; ++s) {
+        labels[s] = s > 0 && u.labels[s] == u.labels[s - 1] ? labels[s - 1] : s;
+      }
+      u.labels = labels;
+      u.blank = u.length;
+      u.classes = u.length + 1;
+      labels += u.length;
+    }
+  }
+
+  const Batch& batch_;
+  const int64_t classes_;
+  const std::vector<Table> logits_, direction_;
+};
+
+}  // namespace batchrules::ctc
