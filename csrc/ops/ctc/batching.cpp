@@ -12,7 +12,7 @@ template <class Level>
 bool batch(const c10::OperatorHandle& op, Stack& stack) {
   const auto& names = op.schema().arguments();
   const std::span<c10::IValue> args(arguments(op, stack), names.size());
-  const Level level(op, {args.data(), args.size()});
+  const Level level(op, torch::jit::last(stack, args.size()));
   const auto batched = [&](const c10::IValue& arg) {
     return arg.isTensor() && arg.toTensor().defined() && level.unwrap(arg.toTensor()).bdim;
   };

@@ -95,6 +95,9 @@ class Logits {
   static constexpr int64_t kCostOfPicking = 4;
   // About this many logits make one task, which repays waking another thread.
   static constexpr int64_t kLogitsPerTask = 1 << 15, kFewestFramesPerTask = 16;
+  // Where a frame's utterances lie side by side, a task takes few frames, so that the next task
+  // finds its rows in the cache.
+  static constexpr int64_t kLogitsPerInterleavedTask = 512;
 
   // Utterances that share their rows, as hypotheses do.
   struct Groups {
@@ -146,15 +149,18 @@ class Logits {
     return groups;
   }
 
-  // Calls f(group, stretch) over all frames, the padded ones too.
+  // Calls f(group, stretch) over all frames, the padded ones too, in the order of memory.
   void for_each_stretch(const Groups& groups, c10::function_ref<void(int64_t, Stretch)> f) const {
-    const int64_t frames = batch_.frames();
-    const int64_t length = std::max(kLogitsPerTask / classes_, kFewestFramesPerTask);
+    const int64_t frames = batch_.frames(), count = groups.size();
+    const bool interleaved = count > 1 && logits_[0].frame_stride > classes_;
+    const int64_t length = std::max(
+        (interleaved ? kLogitsPerInterleavedTask : kLogitsPerTask) / classes_, kFewestFramesPerTask);
     const int64_t each = (frames + length - 1) / length;
-    const double work = double(frames) * (groups.size() * classes_ + batch_.size());
-    in_parallel(groups.size() * each, work / kLogitsPerTask, [&](int64_t task) {
-      const int64_t g = task / each, i = groups.order[groups.starts[g]];
-      const int64_t begin = task % each * length;
+    const double work = double(frames) * (count * classes_ + batch_.size());
+    in_parallel(count * each, work / kLogitsPerTask, [&](int64_t task) {
+      const int64_t g = interleaved ? task % count : task / each;
+      const int64_t begin = (interleaved ? task / count : task % each) * length;
+      const int64_t i = groups.order[groups.starts[g]];
       f(g, {logits_[i], direction_[i], classes_, begin, std::min(begin + length, frames)});
     });
   }
