@@ -4,6 +4,7 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
 
 #include "kernels/simd.h"
 
@@ -30,12 +31,16 @@ BATCHRULES_INLINE V load_logits(const simd::Lane<V>* from, int64_t count) {
   return lane < simd::Lane<V>(count) ? simd::load<V>(from, count) : nothing;
 }
 
-// The highest lane, in every lane.
-template <class V, int distance = simd::kLanes<V> / 2>
-BATCHRULES_INLINE V highest(V x) {
-  x = simd::max(x, simd::window<distance>(x, x));
-  if constexpr (distance > 1) return highest<V, distance / 2>(x);
-  return x;
+// Lanes start, start + 2, ... of a followed by b.
+template <int start, class V>
+BATCHRULES_INLINE V every_other(V a, V b) {
+  return [&]<int... i>(std::integer_sequence<int, i...>) {
+#if defined(__clang__)
+    return __builtin_shufflevector(a, b, (start + 2 * i)...);
+#else
+    return __builtin_shuffle(a, b, simd::Bits<V>{(start + 2 * i)...});
+#endif
+  }(std::make_integer_sequence<int, simd::kLanes<V>>());
 }
 
 // Of a positive, finite x, or of NaN.
@@ -55,8 +60,9 @@ BATCHRULES_INLINE V log(V x) {
   return simd::multiply_add(power, simd::splat<V>(simd::kLn2), series * z);
 }
 
+// A vector whose highest lane is the row's peak.
 template <class T>
-BATCHRULES_INLINE simd::Vec<T> peak_of(const T* row, int64_t classes) {
+BATCHRULES_INLINE simd::Vec<T> peaks_of(const T* row, int64_t classes) {
   using V = simd::Vec<T>;
   constexpr int lanes = simd::kLanes<V>;
   V peak = load_logits<V>(row, classes);
@@ -68,43 +74,84 @@ BATCHRULES_INLINE simd::Vec<T> peak_of(const T* row, int64_t classes) {
   for (; c < classes; c += lanes) {
     peak = simd::max(peak, simd::load<V>(row + std::min(c, classes - lanes)));
   }
-  return highest(peak);
+  return peak;
 }
 
 }  // namespace detail
 
-// For `rows` rows that lie `stride` apart. A row's log-sum-exp is peak + log_sum, and the two stay
-// apart because their sum would lose the digits of log_sum where logits are large. A log-softmax is
-// (logit - peak) - log_sum. log_sum is NaN if the row holds NaN or +inf, or nothing but -inf.
+// Lane r of the result combines the lanes of vector_of(r), for r < count. For short rows that is
+// several times quicker than reducing each vector alone.
+template <class V, class F, class Combine>
+BATCHRULES_INLINE V reduce_each(int64_t count, F vector_of, Combine combine) {
+  V parts[simd::kLanes<V>];
+  for (int64_t r = 0; r < count; ++r) parts[r] = vector_of(r);
+  for (int width = simd::kLanes<V>; width > 1; width /= 2, count = (count + 1) / 2) {
+    for (int64_t r = 0; r < count; r += 2) {
+      const V a = parts[r], b = parts[std::min(r + 1, count - 1)];
+      parts[r / 2] = combine(detail::every_other<0>(a, b), detail::every_other<1>(a, b));
+    }
+  }
+  return parts[0];
+}
+
+// For `rows` rows that lie `stride` apart, finds each one's peak and its sum of exp(logit - peak).
+// The sum is NaN if the row holds NaN or +inf, or nothing but -inf. keep(row, class, vector) sees
+// each vector of the terms.
+template <class T, class Keep>
+BATCHRULES_INLINE void sum_exp(const T* logits, int64_t stride, int64_t rows, int64_t classes,
+                               T* peak, T* sum, Keep keep) {
+  using V = simd::Vec<T>;
+  // A long row is summed in runs, so that its roundings do not add up.
+  constexpr int64_t run = 64 * simd::kLanes<V>;
+  for (int64_t top = 0; top < rows; top += simd::kLanes<V>) {
+    const int64_t together = std::min<int64_t>(rows - top, simd::kLanes<V>);
+    const auto peaks = [&](int64_t r) __attribute__((always_inline)) {
+      return detail::peaks_of(logits + (top + r) * stride, classes);
+    };
+    // While these rows are summed, the next are fetched for the search for their peaks.
+    const uintptr_t ahead = together * stride * sizeof(T);
+    const auto sums = [&](int64_t r) __attribute__((always_inline)) {
+      const T* const row = logits + (top + r) * stride;
+      const T shift = peak[top + r];
+      V total{};
+      for (int64_t first = 0; first < classes; first += run) {
+        V part{};
+        for_each_vector<V>(
+            std::min(run, classes - first),
+            [&](int64_t c, int64_t count) __attribute__((always_inline)) {
+              const T* const at = row + first + c;
+              __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(at) + ahead));
+              const V term = simd::exp(detail::load_logits<V>(at, count) - shift);
+              keep(top + r, first + c, term);
+              part += term;
+            });
+        total += part;
+      }
+      return total;
+    };
+    const auto higher = [](V a, V b) { return simd::max(a, b); };
+    simd::store(peak + top, reduce_each<V>(together, peaks, higher), together);
+    simd::store(sum + top, reduce_each<V>(together, sums, std::plus()), together);
+  }
+}
+
+// Replaces sums from sum_exp by their logs.
+template <class T>
+BATCHRULES_INLINE void take_logs(T* sums, int64_t rows) {
+  using V = simd::Vec<T>;
+  for (int64_t r = 0; r < rows; r += simd::kLanes<V>) {
+    simd::store(sums + r, detail::log(simd::load<V>(sums + r, rows - r)), rows - r);
+  }
+}
+
+// A row's log-sum-exp is peak + log_sum, and the two stay apart because their sum would lose the
+// digits of log_sum where logits are large. A log-softmax is (logit - peak) - log_sum.
 template <class T>
 void log_sum_exp(const T* logits, int64_t stride, int64_t rows, int64_t classes, T* peak,
                  T* log_sum) {
   using V = simd::Vec<T>;
-  // A long row is summed in runs, so that its roundings do not add up.
-  constexpr int64_t run = 64 * simd::kLanes<V>;
-  // While one row is summed, memory this far ahead is fetched for the search for a later peak.
-  constexpr size_t kBytesAhead = 2048;
-  const uintptr_t ahead = (kBytesAhead / (classes * sizeof(T)) + 1) * stride * sizeof(T);
-  for (int64_t r = 0; r < rows; ++r) {
-    const T* const row = logits + r * stride;
-    const V top = detail::peak_of(row, classes);
-    V total{};
-    for (int64_t first = 0; first < classes; first += run) {
-      V part{};
-      for_each_vector<V>(std::min(run, classes - first),
-                         [&](int64_t c, int64_t count) __attribute__((always_inline)) {
-                           const T* const at = row + first + c;
-                           __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(at) + ahead));
-                           part += simd::exp(detail::load_logits<V>(at, count) - top);
-                         });
-      total += part;
-    }
-    peak[r] = top[0];
-    log_sum[r] = simd::sum(total);
-  }
-  for (int64_t r = 0; r < rows; r += simd::kLanes<V>) {
-    simd::store(log_sum + r, detail::log(simd::load<V>(log_sum + r, rows - r)), rows - r);
-  }
+  sum_exp(logits, stride, rows, classes, peak, log_sum, [](int64_t, int64_t, V) {});
+  take_logs(log_sum, rows);
 }
 
 // Writes weight * softmax(row), the gradient of weight times the row's log-sum-exp. The caller then
@@ -118,18 +165,6 @@ BATCHRULES_INLINE void gradient(const T* row, int64_t classes, T peak, T log_sum
     const V log_prob = (detail::load_logits<V>(row + c, count) - peak) - log_sum;
     simd::store(out + c, simd::exp(log_prob) * weight, count);
   });
-}
-
-// The sum of weights times values. A value with no weight may be anything, even NaN.
-template <class T>
-double weighted_sum(const T* weights, const T* values, int64_t size) {
-  using V = simd::Vec<T>;
-  V total{};
-  for_each_vector<V>(size, [&](int64_t c, int64_t count) __attribute__((always_inline)) {
-    const V weight = simd::load<V>(weights + c, count);
-    total += weight == 0 ? V{} : weight * simd::load<V>(values + c, count);
-  });
-  return simd::sum(total);
 }
 
 }  // namespace batchrules::softmax

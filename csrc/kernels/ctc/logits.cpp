@@ -12,11 +12,13 @@ namespace formats = rnnt::formats;
 template <class T>
 class Pass {
   using V = simd::Vec<T>;
+  static constexpr int64_t W = simd::kLanes<V>;
   using Reader = typename LogitKernels<T>::Reader;
   using Term = typename LogitKernels<T>::Term;
 
  public:
-  Pass(const Stretch& stretch, size_t utterances) : stretch_(stretch), classes_(stretch.classes) {
+  Pass(const Stretch& stretch, size_t utterances)
+      : stretch_(stretch), classes_(stretch.classes), padded_((classes_ + W - 1) / W * W) {
     // These two would use only a part of each cache line if they took one frame at a time.
     const bool scattered = utterances > 1 || stretch.logits.class_stride > 1;
     block_ = std::clamp<int64_t>(kBlockBytes / (classes_ * sizeof(T)),
@@ -25,13 +27,19 @@ class Pass {
 
   void read(std::span<const Reader> readers) {
     for_each_block(stretch_.end, [&] {
+      if (stretch_.direction.data) {
+        exponentiate();
+        softmax::take_logs(sum_, count_);
+      } else {
+        softmax::log_sum_exp(logits_.data, logits_.stride, count_, classes_, peak_, sum_);
+      }
       for (const Reader& reader : readers) {
         const auto fill = [&](Rows<T> out, Rows<const T> from, auto f) {
           if (out.data)
             reader.utterance ? pick(*reader.utterance, from, out, f) : map(from, out, f);
         };
         fill(reader.log_probs, logits_,
-             [&](auto x, int64_t i) { return (x - peak_[i]) - log_sum_[i]; });
+             [&](auto x, int64_t i) { return (x - peak_[i]) - sum_[i]; });
         fill(reader.tangent, direction_, [&](auto v, int64_t i) { return v - mean_[i]; });
       }
     });
@@ -43,12 +51,14 @@ class Pass {
     const bool native = out.format == Format::kNative;
 
     for_each_block(std::min(stretch_.end, frames), [&] {
-      const Rows<T> rows =
-          native ? Rows<T>{static_cast<T*>(out.data) + first_ * out.frame_stride, out.frame_stride}
-                 : buffer(result_);
-      write_softmax(terms, rows);
+      const Rows<T> rows = exponentiate();
+      scale(terms, rows);
       for (const Term& term : terms) {
         if (term.occupancy.data) subtract(term, rows);
+      }
+      if (native) {
+        map({rows.data, rows.stride}, {static_cast<T*>(out.data), out.frame_stride},
+            [](V x, int64_t /*i*/) { return x; });
       }
       for (int64_t i = 0; !native && i < count_; ++i) {
         formats::write(rows[i], classes_, out.data, out.format, (first_ + i) * out.frame_stride);
@@ -66,33 +76,46 @@ class Pass {
   static constexpr int64_t kBlockBytes = 8192, kMostFrames = 64, kFewestScatteredFrames = 16;
   static constexpr int64_t kClassesPerTile = 128;
 
-  using Buffer = std::unique_ptr<T[]>;
+  using Buffer = std::unique_ptr<V[]>;
 
   // Calls f() with the members at the end of this class set for each block before frame `end`.
   template <class F>
   void for_each_block(int64_t end, F f) {
     for (first_ = stretch_.begin; first_ < end; first_ += block_) {
       count_ = std::min(block_, end - first_);
-      load_block();
+      logits_ = rows(stretch_.logits, logits_copy_);
       f();
     }
   }
 
-  [[gnu::noinline]] void load_block() {
-    logits_ = rows(stretch_.logits, logits_copy_);
-    softmax::log_sum_exp(logits_.data, logits_.stride, count_, classes_, peak_, log_sum_);
-    if (!stretch_.direction.data) return;
+  // Returns exp(logit - peak), in rows of whole vectors, and finds the direction's means.
+  [[gnu::noinline]] Rows<T> exponentiate() {
+    const Rows<T> terms = buffer(terms_);
+    softmax::sum_exp(logits_.data, logits_.stride, count_, classes_, peak_, sum_,
+                     [=](int64_t i, int64_t c, V term) { simd::store(terms[i] + c, term); });
+    if (!stretch_.direction.data) return terms;
+
     direction_ = rows(stretch_.direction, direction_copy_);
-    T* const p = buffer(result_).data;
-    for (int64_t i = 0; i < count_; ++i) {
-      softmax::gradient<T>(logits_[i], classes_, peak_[i], log_sum_[i], 1, p);
-      mean_[i] = softmax::weighted_sum(p, direction_[i], classes_);
+    for (int64_t top = 0; top < count_; top += W) {
+      const int64_t together = std::min(W, count_ - top);
+      const auto products = [&](int64_t r) {
+        V total{};
+        softmax::for_each_vector<V>(
+            classes_, [&](int64_t c, int64_t count) __attribute__((always_inline)) {
+              const V term = simd::load<V>(terms[top + r] + c);
+              total += term == 0 ? V{} : term * simd::load<V>(direction_[top + r] + c, count);
+            });
+        return total;
+      };
+      const V totals = softmax::reduce_each<V>(together, products, std::plus());
+      simd::store(mean_ + top, totals / simd::load<V>(sum_ + top, together));
     }
+    return terms;
   }
 
   Rows<T> buffer(Buffer& values) const {
-    if (!values) values.reset(new T[std::min(block_, stretch_.end - stretch_.begin) * classes_]);
-    return {values.get(), classes_};
+    if (!values) values.reset(new V[std::min(block_, stretch_.end - stretch_.begin) * padded_ / W]);
+    return {reinterpret_cast<T*>(values.get()), padded_};
   }
 
   // The block's rows of a table, in place if they are dense rows of T.
@@ -119,10 +142,10 @@ class Pass {
   // Sets each class of frame i of the block to f(its value, i).
   template <class F>
   void map(Rows<const T> from, Rows<T> out, F f) const {
-    for (int64_t i = 0; i < count_; ++i) {
+    for (int64_t i = 0, frames = count_, classes = classes_; i < frames; ++i) {
       const T* const row = from[i];
       T* const to = out[first_ + i];
-      softmax::for_each_vector<V>(classes_,
+      softmax::for_each_vector<V>(classes,
                                   [&](int64_t c, int64_t count) __attribute__((always_inline)) {
                                     simd::store(to + c, f(simd::load<V>(row + c, count), i), count);
                                   });
@@ -140,21 +163,23 @@ class Pass {
     }
   }
 
-  void write_softmax(std::span<const Term> terms, Rows<T> out) const {
+  // Turns the result of exponentiate() into the softmax, or its derivative, times the weights.
+  void scale(std::span<const Term> terms, Rows<T> out) const {
     T weights[kMostFrames] = {};
     for (const Term& term : terms) {
       const T weight = term.occupancy.data ? term.weight : std::numeric_limits<T>::quiet_NaN();
       for (int64_t i = 0; i < count_of(*term.utterance); ++i) weights[i] += weight;
     }
-    for (int64_t i = 0; i < count_; ++i) {
-      softmax::gradient(logits_[i], classes_, peak_[i], log_sum_[i], weights[i], out[i]);
-    }
-    for (int64_t i = 0; direction_.data && i < count_; ++i) {
+    for (int64_t i = 0; i < count_; ++i) weights[i] /= sum_[i];
+    const Rows<const T> direction = direction_;
+    for (int64_t i = 0, frames = count_, classes = classes_; i < frames; ++i) {
+      const T weight = weights[i];
       softmax::for_each_vector<V>(
-          classes_, [&](int64_t c, int64_t count) __attribute__((always_inline)) {
-            const V p = simd::load<V>(out[i] + c, count);
-            const V tangent = simd::load<V>(direction_[i] + c, count) - mean_[i];
-            simd::store(out[i] + c, p == 0 ? V{} : p * tangent, count);
+          classes, [&](int64_t c, int64_t count) __attribute__((always_inline)) {
+            V x = simd::load<V>(out[i] + c) * weight;
+            if (direction.data)
+              x = x == 0 ? V{} : x * (simd::load<V>(direction[i] + c, count) - mean_[i]);
+            simd::store(out[i] + c, x);
           });
     }
   }
@@ -165,34 +190,32 @@ class Pass {
     const int64_t frames = count_of(u);
     if (frames <= 0) return;
     const Rows<const T> occupancy{term.occupancy[first_], term.occupancy.stride};
-    if (u.slot_per_class()) {
-      // Rows that are adjacent in memory are taken as one long row.
-      const int64_t run = out.stride == u.classes && occupancy.stride == u.classes ? frames : 1;
-      for (int64_t i = 0; i < frames; i += run) {
-        softmax::for_each_vector<V>(
-            run * u.classes, [&](int64_t c, int64_t count) __attribute__((always_inline)) {
-              const V part = weight * simd::load<V>(occupancy[i] + c, count);
-              simd::store(out[i] + c, simd::load<V>(out[i] + c, count) - part, count);
-            });
+    for (int64_t i = 0; i < frames; ++i) {
+      T* const row = out[i];
+      const T* const slots = occupancy[i];
+      if (u.slot_per_class()) {
+        softmax::for_each_vector<V>(u.classes, [&](int64_t c,
+                                                   int64_t count) __attribute__((always_inline)) {
+          simd::store(row + c, simd::load<V>(row + c) - weight * simd::load<V>(slots + c, count));
+        });
+      } else {
+        for (int64_t s = 0; s < u.length; ++s) row[u.labels[s]] -= weight * slots[s];
+        row[u.blank] -= weight * slots[u.slots - 1];
       }
-      return;
-    }
-    for (int64_t s = 0; s <= u.length; ++s) {
-      const int64_t c = s < u.length ? u.labels[s] : u.blank, slot = s < u.length ? s : u.slots - 1;
-      for (int64_t i = 0; i < frames; ++i) out[i][c] -= weight * occupancy[i][slot];
     }
   }
 
   [[maybe_unused]] const simd::FlushDenormals flush_{};
   const Stretch stretch_;
-  const int64_t classes_;
+  const int64_t classes_, padded_;
   int64_t block_;
-  Buffer logits_copy_, direction_copy_, result_;
+  Buffer logits_copy_, direction_copy_, terms_;
 
-  // Frames [first_, first_ + count_). `mean_` is the direction's, weighted by the softmax.
+  // Frames [first_, first_ + count_). read() takes the logs of the sums. The means are the
+  // direction's, weighted by the softmax.
   int64_t first_ = 0, count_ = 0;
   Rows<const T> logits_, direction_;
-  T peak_[kMostFrames], log_sum_[kMostFrames], mean_[kMostFrames];
+  T peak_[kMostFrames], sum_[kMostFrames], mean_[kMostFrames];
 };
 
 }  // namespace

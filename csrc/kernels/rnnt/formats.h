@@ -40,6 +40,23 @@ BATCHRULES_INLINE Words narrow(Floats value, Format format) {
   return half | (x >> 16 & 0x8000);
 }
 
+// As simd::load and simd::store, which take part of a vector of 16-bit numbers lane by lane.
+BATCHRULES_INLINE Words load_shorts(const uint16_t* from, int64_t count) {
+#if defined(__AVX512BW__)
+  if (count < 16)
+    return __builtin_convertvector(Shorts(_mm256_maskz_loadu_epi16((1 << count) - 1, from)), Words);
+#endif
+  return simd::load<Words>(from, count);
+}
+
+BATCHRULES_INLINE void store_shorts(uint16_t* to, Words x, int64_t count) {
+  const Shorts shorts = __builtin_convertvector(x, Shorts);
+#if defined(__AVX512BW__)
+  if (count < 16) return _mm256_mask_storeu_epi16(to, (1 << count) - 1, __m256i(shorts));
+#endif
+  simd::store(to, shorts, count);
+}
+
 }  // namespace detail
 
 // Copies data[start + i * stride] to out[i].
@@ -50,13 +67,11 @@ void read(const void* data, Format format, int64_t start, int64_t stride, int64_
     for (int64_t i = 0; i < count; ++i) out[i] = static_cast<const T*>(data)[start + i * stride];
   } else if constexpr (std::is_same_v<T, float>) {
     const uint16_t* const from = static_cast<const uint16_t*>(data) + start;
-    int64_t i = 0;
-    for (; stride == 1 && i + simd::kLanes<Words> <= count; i += simd::kLanes<Words>) {
-      simd::store(out + i, widen(simd::load<Words>(from + i), format));
-    }
-    for (; i < count; i += simd::kLanes<Words>) {
-      Words x{};
-      for (int j = 0; j < simd::kLanes<Words> && i + j < count; ++j) x[j] = from[(i + j) * stride];
+    for (int64_t i = 0; i < count; i += simd::kLanes<Words>) {
+      Words x = stride == 1 ? load_shorts(from + i, count - i) : Words{};
+      for (int j = 0; stride != 1 && j < simd::kLanes<Words> && i + j < count; ++j) {
+        x[j] = from[(i + j) * stride];
+      }
       simd::store(out + i, widen(x, format), count - i);
     }
   }
@@ -71,8 +86,7 @@ void write(const T* values, int64_t count, void* data, Format format, int64_t st
   } else if constexpr (std::is_same_v<T, float>) {
     for (int64_t i = 0; i < count; i += simd::kLanes<Words>) {
       const Words x = narrow(simd::load<Floats>(values + i, count - i), format);
-      simd::store(static_cast<uint16_t*>(data) + start + i, __builtin_convertvector(x, Shorts),
-                  count - i);
+      store_shorts(static_cast<uint16_t*>(data) + start + i, x, count - i);
     }
   }
 }

@@ -35,6 +35,18 @@ class Buffer {
   std::vector<T> values_;
 };
 
+// The sum of weights times values. A value with no weight may be anything, even NaN.
+template <class T>
+double weighted_sum(const T* weights, const T* values, int64_t size) {
+  using V = simd::Vec<T>;
+  V total{};
+  softmax::for_each_vector<V>(size, [&](int64_t c, int64_t count) __attribute__((always_inline)) {
+    const V weight = simd::load<V>(weights + c, count);
+    total += weight == 0 ? V{} : weight * simd::load<V>(values + c, count);
+  });
+  return simd::sum(total);
+}
+
 // One thread's pass over some frames of an utterance.
 template <class T>
 class Pass {
@@ -71,7 +83,7 @@ class Pass {
       clamped_gradient(b, lattice, 1, gradient);
       const Rows<T> along = rows(direction, b, direction_);
       for (int64_t i = 0; i < b.count; ++i) {
-        total += softmax::weighted_sum(gradient + i * u_.classes, along[i], u_.classes);
+        total += weighted_sum(gradient + i * u_.classes, along[i], u_.classes);
       }
     });
     return total;
@@ -89,7 +101,7 @@ class Pass {
       T* const p = result_.of_size(u_.classes);
       for (int64_t i = 0, u = b.first; i < b.count; ++i, ++u) {
         probabilities(logits[i], nodes, u, p);
-        tangent.peak[u] = softmax::weighted_sum(p, along[i], u_.classes);
+        tangent.peak[u] = weighted_sum(p, along[i], u_.classes);
         tangent.blank[u] -= tangent.peak[u];
         tangent.label[u] -= tangent.peak[u];
       }
