@@ -18,6 +18,34 @@ BATCHRULES_INLINE void for_each_vector(int64_t classes, F f) {
   if (c < classes) f(c, classes - c);
 }
 
+// The number of classes in a row, which is known to take this many vectors unless that is 0. Loops
+// over a short row would cost more than its arithmetic.
+template <class V, int vectors>
+struct Width {
+  static constexpr bool kShort = vectors > 0;
+  int64_t classes;
+
+  // As for_each_vector.
+  template <class F>
+  BATCHRULES_INLINE void for_each(F f) const {
+    if constexpr (!kShort) return for_each_vector<V>(classes, f);
+    constexpr int64_t last = (vectors - 1) * simd::kLanes<V>;
+    for (int64_t c = 0; c < last; c += simd::kLanes<V>) f(c, simd::kLanes<V>);
+    f(last, classes - last);
+  }
+};
+
+// Calls f with a Width.
+template <class T, class F>
+BATCHRULES_INLINE void with_width(int64_t classes, F f) {
+  using V = simd::Vec<T>;
+  if constexpr (std::is_same_v<T, float>) {
+    if (classes <= simd::kLanes<V>) return f(Width<V, 1>{classes});
+    if (classes <= 2 * simd::kLanes<V>) return f(Width<V, 2>{classes});
+  }
+  f(Width<V, 0>{classes});
+}
+
 namespace detail {
 
 // As simd::load, with -inf in the lanes past `count`.
@@ -29,18 +57,6 @@ BATCHRULES_INLINE V load_logits(const simd::Lane<V>* from, int64_t count) {
   }(std::make_integer_sequence<int, simd::kLanes<V>>());
   const V nothing = simd::splat<V>(-std::numeric_limits<simd::Lane<V>>::infinity());
   return lane < simd::Lane<V>(count) ? simd::load<V>(from, count) : nothing;
-}
-
-// Lanes start, start + 2, ... of a followed by b.
-template <int start, class V>
-BATCHRULES_INLINE V every_other(V a, V b) {
-  return [&]<int... i>(std::integer_sequence<int, i...>) {
-#if defined(__clang__)
-    return __builtin_shufflevector(a, b, (start + 2 * i)...);
-#else
-    return __builtin_shuffle(a, b, simd::Bits<V>{(start + 2 * i)...});
-#endif
-  }(std::make_integer_sequence<int, simd::kLanes<V>>());
 }
 
 // Of a positive, finite x, or of NaN.
@@ -61,11 +77,14 @@ BATCHRULES_INLINE V log(V x) {
 }
 
 // A vector whose highest lane is the row's peak.
-template <class T>
-BATCHRULES_INLINE simd::Vec<T> peaks_of(const T* row, int64_t classes) {
-  using V = simd::Vec<T>;
+template <class T, class V, int vectors>
+BATCHRULES_INLINE V peaks_of(const T* row, Width<V, vectors> width) {
   constexpr int lanes = simd::kLanes<V>;
+  const int64_t classes = width.classes;
+  if constexpr (vectors == 2)
+    return simd::max(simd::load<V>(row), simd::load<V>(row + classes - lanes));
   V peak = load_logits<V>(row, classes);
+  if constexpr (vectors == 1) return peak;
   int64_t c = lanes;
   for (; c + 2 * lanes <= classes; c += 2 * lanes) {
     peak = simd::max(peak, simd::max(simd::load<V>(row + c), simd::load<V>(row + c + lanes)));
@@ -79,55 +98,71 @@ BATCHRULES_INLINE simd::Vec<T> peaks_of(const T* row, int64_t classes) {
 
 }  // namespace detail
 
+// Lanes start, start + 2, ... of a followed by b.
+template <int start, class V>
+BATCHRULES_INLINE V every_other(V a, V b) {
+  return [&]<int... i>(std::integer_sequence<int, i...>) {
+#if defined(__clang__)
+    return __builtin_shufflevector(a, b, (start + 2 * i)...);
+#else
+    return __builtin_shuffle(a, b, simd::Bits<V>{(start + 2 * i)...});
+#endif
+  }(std::make_integer_sequence<int, simd::kLanes<V>>());
+}
+
+namespace detail {
+
+template <int count, class V, class Combine>
+BATCHRULES_INLINE V fold(const V* parts, Combine combine) {
+  if constexpr (count == 1) {
+    return *parts;
+  } else {
+    const V a = fold<count / 2>(parts, combine), b = fold<count / 2>(parts + count / 2, combine);
+    return combine(every_other<0>(a, b), every_other<1>(a, b));
+  }
+}
+
+}  // namespace detail
+
 // Lane r of the result combines the lanes of vector_of(r), for r < count. For short rows that is
 // several times quicker than reducing each vector alone.
 template <class V, class F, class Combine>
 BATCHRULES_INLINE V reduce_each(int64_t count, F vector_of, Combine combine) {
   V parts[simd::kLanes<V>];
   for (int64_t r = 0; r < count; ++r) parts[r] = vector_of(r);
-  for (int width = simd::kLanes<V>; width > 1; width /= 2, count = (count + 1) / 2) {
-    for (int64_t r = 0; r < count; r += 2) {
-      const V a = parts[r], b = parts[std::min(r + 1, count - 1)];
-      parts[r / 2] = combine(detail::every_other<0>(a, b), detail::every_other<1>(a, b));
-    }
-  }
-  return parts[0];
+  for (int64_t r = count; r < simd::kLanes<V>; ++r) parts[r] = parts[0];
+  return detail::fold<simd::kLanes<V>>(parts, combine);
 }
 
 // For `rows` rows that lie `stride` apart, finds each one's peak and its sum of exp(logit - peak).
 // The sum is NaN if the row holds NaN or +inf, or nothing but -inf. keep(row, class, vector) sees
 // each vector of the terms.
-template <class T, class Keep>
-BATCHRULES_INLINE void sum_exp(const T* logits, int64_t stride, int64_t rows, int64_t classes,
-                               T* peak, T* sum, Keep keep) {
-  using V = simd::Vec<T>;
+template <class T, class V, int vectors, class Keep>
+BATCHRULES_INLINE void sum_exp(const T* logits, int64_t stride, int64_t rows,
+                               Width<V, vectors> width, T* peak, T* sum, Keep keep) {
   // A long row is summed in runs, so that its roundings do not add up.
   constexpr int64_t run = 64 * simd::kLanes<V>;
   for (int64_t top = 0; top < rows; top += simd::kLanes<V>) {
     const int64_t together = std::min<int64_t>(rows - top, simd::kLanes<V>);
     const auto peaks = [&](int64_t r) __attribute__((always_inline)) {
-      return detail::peaks_of(logits + (top + r) * stride, classes);
+      return detail::peaks_of(logits + (top + r) * stride, width);
     };
     // While these rows are summed, the next are fetched for the search for their peaks.
     const uintptr_t ahead = together * stride * sizeof(T);
     const auto sums = [&](int64_t r) __attribute__((always_inline)) {
       const T* const row = logits + (top + r) * stride;
       const T shift = peak[top + r];
-      V total{};
-      for (int64_t first = 0; first < classes; first += run) {
-        V part{};
-        for_each_vector<V>(
-            std::min(run, classes - first),
-            [&](int64_t c, int64_t count) __attribute__((always_inline)) {
-              const T* const at = row + first + c;
-              __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(at) + ahead));
-              const V term = simd::exp(detail::load_logits<V>(at, count) - shift);
-              keep(top + r, first + c, term);
-              part += term;
-            });
-        total += part;
-      }
-      return total;
+      V total{}, part{};
+      width.for_each([&](int64_t c, int64_t count) __attribute__((always_inline)) {
+        __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(row + c) + ahead));
+        const V term = simd::exp(detail::load_logits<V>(row + c, count) - shift);
+        keep(top + r, c, term);
+        if (!width.kShort && c % run == 0) [[unlikely]] {
+          total += std::exchange(part, V{});
+        }
+        part += term;
+      });
+      return width.kShort ? part : total + part;
     };
     const auto higher = [](V a, V b) { return simd::max(a, b); };
     simd::store(peak + top, reduce_each<V>(together, peaks, higher), together);
@@ -150,7 +185,9 @@ template <class T>
 void log_sum_exp(const T* logits, int64_t stride, int64_t rows, int64_t classes, T* peak,
                  T* log_sum) {
   using V = simd::Vec<T>;
-  sum_exp(logits, stride, rows, classes, peak, log_sum, [](int64_t, int64_t, V) {});
+  with_width<T>(classes, [&](auto width) {
+    sum_exp(logits, stride, rows, width, peak, log_sum, [](int64_t, int64_t, V) {});
+  });
   take_logs(log_sum, rows);
 }
 

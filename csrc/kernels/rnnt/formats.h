@@ -59,6 +59,18 @@ BATCHRULES_INLINE void store_shorts(uint16_t* to, Words x, int64_t count) {
 
 }  // namespace detail
 
+// Up to a vector of numbers that lie side by side, in a 16-bit format.
+BATCHRULES_INLINE detail::Floats load(const void* data, Format format, int64_t start,
+                                      int64_t count) {
+  return detail::widen(detail::load_shorts(static_cast<const uint16_t*>(data) + start, count),
+                       format);
+}
+
+BATCHRULES_INLINE void store(void* data, Format format, int64_t start, detail::Floats x,
+                             int64_t count) {
+  detail::store_shorts(static_cast<uint16_t*>(data) + start, detail::narrow(x, format), count);
+}
+
 // Copies data[start + i * stride] to out[i].
 template <class T>
 void read(const void* data, Format format, int64_t start, int64_t stride, int64_t count, T* out) {
@@ -67,11 +79,12 @@ void read(const void* data, Format format, int64_t start, int64_t stride, int64_
     for (int64_t i = 0; i < count; ++i) out[i] = static_cast<const T*>(data)[start + i * stride];
   } else if constexpr (std::is_same_v<T, float>) {
     const uint16_t* const from = static_cast<const uint16_t*>(data) + start;
-    for (int64_t i = 0; i < count; i += simd::kLanes<Words>) {
-      Words x = stride == 1 ? load_shorts(from + i, count - i) : Words{};
-      for (int j = 0; stride != 1 && j < simd::kLanes<Words> && i + j < count; ++j) {
-        x[j] = from[(i + j) * stride];
-      }
+    for (int64_t i = 0; stride == 1 && i < count; i += simd::kLanes<Words>) {
+      simd::store(out + i, load(from, format, i, count - i), count - i);
+    }
+    for (int64_t i = 0; stride != 1 && i < count; i += simd::kLanes<Words>) {
+      Words x{};
+      for (int j = 0; j < simd::kLanes<Words> && i + j < count; ++j) x[j] = from[(i + j) * stride];
       simd::store(out + i, widen(x, format), count - i);
     }
   }
@@ -85,8 +98,7 @@ void write(const T* values, int64_t count, void* data, Format format, int64_t st
     std::copy_n(values, count, static_cast<T*>(data) + start);
   } else if constexpr (std::is_same_v<T, float>) {
     for (int64_t i = 0; i < count; i += simd::kLanes<Words>) {
-      const Words x = narrow(simd::load<Floats>(values + i, count - i), format);
-      store_shorts(static_cast<uint16_t*>(data) + start + i, x, count - i);
+      store(data, format, start + i, simd::load<Floats>(values + i, count - i), count - i);
     }
   }
 }

@@ -83,18 +83,20 @@ class TestOnEitherRoute:
         close(fused(*problem, **options), expected[0])
 
     @pytest.mark.parametrize("modes", [*zip(MODES), *itertools.product(MODES, repeat=2)], ids=named)
-    @pytest.mark.parametrize("classes", [3, 12])
+    @each_layout
     def test_first_and_second_order_in_any_modes(self, modes, classes):
         def derivative(f):
             for mode in modes:
                 f = mode(f)
-            return f(x)
+            return f(torch.zeros(3, dtype=torch.float64))
 
-        x = randn(5, 4, classes)
-        got = derivative(lambda x: fused(x, *RAGGED).sin())
+        origin, axes = randn(5, 4, classes), randn(5, 4, classes, 3)
+        at = lambda point: origin + (axes * point).sum(-1)
+        got = derivative(lambda point: fused(at(point), *RAGGED).sin())
         torch._C._functorch._set_vmap_fallback_enabled(True)  # the reference may loop
         with batchrules.disabled():
-            close(got, derivative(lambda x: enumerated_batch(x.log_softmax(-1)[..., :3]).sin()))
+            reference = lambda point: enumerated_batch(at(point).log_softmax(-1)[..., :3]).sin()
+            close(got, derivative(reference))
 
     @each_layout
     def test_padded_frames_may_hold_anything_at_every_order(self, classes):
@@ -159,8 +161,8 @@ class TestOnEitherRoute:
 
     @pytest.mark.parametrize("modes", list(itertools.product(MODES, repeat=2)), ids=named)
     def test_second_order_in_half_precision_is_near_float64(self, modes):
-        second = modes[0](modes[1](lambda x: fused(x, *RAGGED).sum().sqrt()))
-        x = randn(5, 4, 3).half()
+        second = modes[0](modes[1](lambda x: fused(x, torch.tensor([1, 2]), 4, 2).sqrt()))
+        x = randn(4, 3).half()
         close(second(x).double(), second(x.double()), 2e-3)
 
     @each_layout
