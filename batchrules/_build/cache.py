@@ -13,8 +13,9 @@ from pathlib import Path
 
 import torch
 
-from batchrules._build import toolchain
+from batchrules._build import toolchain, units
 from batchrules._build.toolchain import BuildError
+from batchrules._build.units import Unit
 
 _PACKAGE = Path(__file__).parents[1]
 # Inside the package when installed, beside it in a checkout.
@@ -31,16 +32,15 @@ def library() -> Path:
     # Where there is no compiler, as in a slim image, a library that any compiler built will do.
     identity = toolchain.compiler_identity()
     compiler = _digest([identity.encode()])[:8] if identity else "*"
-    objects = {source: f"{each}-{compiler}.o" for source, each in stems.items()}
     name = f"{stem}-{compiler}.so"
     preferred, spare = _cache_folders()
     if found := _find(preferred, name):
         return found
     if _writable(preferred):
-        return _build(objects, preferred / name, where=str(preferred))
+        return _build(stems, compiler, preferred / name, where=str(preferred))
     if _writable(spare) and _private(spare):
         where = f"{spare}, as {preferred} is not writable (XDG_CACHE_HOME can name another place)"
-        return _find(spare, name) or _build(objects, spare / name, where)
+        return _find(spare, name) or _build(stems, compiler, spare / name, where)
     raise BuildError(
         f"batchrules has to compile, but can use neither {preferred} nor {spare}. "
         "Set XDG_CACHE_HOME to a folder that you can write to."
@@ -108,7 +108,12 @@ def _private(folder: Path) -> bool:
     return status.st_uid == os.getuid() and not status.st_mode & 0o022
 
 
-def _build(objects: dict[Path, str], target: Path, where: str) -> Path:
+def _object_name(stems: list[str], compiler_key: str) -> str:
+    stem = stems[0] if len(stems) == 1 else f"unit-{_digest(each.encode() for each in stems)}"
+    return f"{stem}-{compiler_key}.o"
+
+
+def _build(stems: dict[Path, str], compiler_key: str, target: Path, where: str) -> Path:
     from filelock import FileLock  # here, because an import that finds the library must be quick
 
     compiler = toolchain.find_compiler()
@@ -120,10 +125,13 @@ def _build(objects: dict[Path, str], target: Path, where: str) -> Path:
             return target
         for leftover in folder.glob("scratch-*"):
             shutil.rmtree(leftover, ignore_errors=True)
-        outputs = {source: folder / name for source, name in objects.items()}
+        outputs = {
+            unit: folder / _object_name([stems[source] for source in unit], compiler_key)
+            for unit in units.plan(stems)
+        }
         with tempfile.TemporaryDirectory(prefix="scratch-", dir=folder) as scratch:
             job = _Job(compiler, Path(scratch))
-            job.compile({source: path for source, path in outputs.items() if not _is_intact(path)})
+            job.compile({unit: path for unit, path in outputs.items() if not _is_intact(path)})
             job.produce(target, [*map(str, outputs.values()), *toolchain.link_flags()])
     return target
 
@@ -141,23 +149,34 @@ class _Job:
             os.replace(_checksum_file(partial), _checksum_file(output))
         os.replace(partial, output)
 
-    def compile(self, outputs: dict[Path, Path]) -> None:
+    def compile(self, outputs: dict[Unit, Path]) -> None:
         from concurrent.futures import ThreadPoolExecutor
 
-        glue = [source for source in outputs if not toolchain.is_kernel(source)]
-        kernels = [source for source in outputs if toolchain.is_kernel(source)]
+        # The longest first, so that no core is left to finish alone.
+        ordered = sorted(outputs, key=lambda unit: -sum(file.stat().st_size for file in unit))
+        glue = [unit for unit in ordered if not toolchain.is_kernel(unit[0])]
+        kernels = [unit for unit in ordered if toolchain.is_kernel(unit[0])]
         pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_JOBS))
         try:
             # The kernels need no header of torch's, so they compile while those are parsed.
             precompiled = pool.submit(self._precompile, len(glue))
 
-            def compile_one(source: Path) -> None:
-                header = precompiled.result() if source in glue else []
-                self.produce(outputs[source], [*_flags(source), *header, "-c", str(source)])
+            def compile_one(unit: Unit) -> None:
+                header = precompiled.result() if unit in glue else []
+                source = self._source(unit, outputs[unit].stem)
+                self.produce(outputs[unit], [*_flags(unit[0]), *header, "-c", *source])
 
             list(pool.map(compile_one, kernels + glue))
         finally:
             pool.shutdown(cancel_futures=True)
+
+    def _source(self, unit: Unit, name: str) -> list[str]:
+        """The arguments that give a unit to the compiler."""
+        if len(unit) == 1:
+            return [str(unit[0])]
+        merged = self._scratch / f"{name}.cpp"
+        merged.write_text(units.merged_text(unit), encoding="utf-8", errors="surrogateescape")
+        return ["-iquote", str(unit[0].parent), str(merged)]
 
     def _precompile(self, users: int) -> list[str]:
         """Flags that spare each file the parsing of torch's headers, where that pays."""
