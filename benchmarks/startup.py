@@ -20,5 +20,7 @@ def import_seconds(cache: str) -> float:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as cache:
-        print(f"first import: {import_seconds(cache):.0f} s")
+        seconds, used = import_seconds(cache), os.times()
+        cpu_seconds = used.children_user + used.children_system  # importing torch included
+        print(f"first import: {seconds:.0f} s, and {cpu_seconds:.0f} s of CPU time")
         print(f"later imports: {min(import_seconds(cache) for _ in range(5)):.3f} s")

@@ -39,8 +39,8 @@ struct Width {
 template <class T, class F>
 BATCHRULES_INLINE void with_width(int64_t classes, F f) {
   using V = simd::Vec<T>;
+  if (classes <= simd::kLanes<V>) return f(Width<V, 1>{classes});
   if constexpr (std::is_same_v<T, float>) {
-    if (classes <= simd::kLanes<V>) return f(Width<V, 1>{classes});
     if (classes <= 2 * simd::kLanes<V>) return f(Width<V, 2>{classes});
   }
   f(Width<V, 0>{classes});

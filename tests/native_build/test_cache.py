@@ -69,6 +69,39 @@ def test_a_changed_header_recompiles_just_its_users(sources, compiled):
     assert compiled() == ["a.cpp", "a.cpp", "b.cpp", "c.cpp", "d.cpp", "kernel.cpp"]
 
 
+@pytest.fixture
+def rules(sources):
+    """Eight files that use the same private names, and a ninth that also exports one."""
+    folder = sources / "rules"
+    folder.mkdir()
+    (folder / "total.h").write_text("#pragma once\ninline int total = 0;\n")
+    for i in range(9):
+        export = 'extern "C" [[gnu::visibility("default")]] int sum() { return total + kOwn; }\n'
+        (folder / f"{i}.cpp").write_text(
+            '#include "total.h"\nnamespace ours {\nnamespace {\n'
+            f"constexpr int kOwn = {10**i};\nconst int added = total += kOwn;\n"
+            f"}}  // namespace\n{export if i == 0 else ''}}}  // namespace ours\n"
+        )
+    return folder
+
+
+def test_files_that_compile_together_keep_their_own_names_and_an_edit_rebuilds_one_unit(
+    rules, compiled
+):
+    units = lambda: sum(name.startswith("unit-") for name in compiled())
+    assert ctypes.CDLL(str(cache.library())).sum() == 111_111_112
+    assert units() == 2 and len(compiled()) == 7
+    (rules / "1.cpp").write_text((rules / "1.cpp").read_text().replace("= 10;", "= 20;"))
+    assert ctypes.CDLL(str(cache.library())).sum() == 111_111_122
+    assert units() == 3 and len(compiled()) == 8
+
+
+def test_an_error_in_a_unit_names_its_own_file_and_line(rules):
+    (rules / "5.cpp").write_text((rules / "5.cpp").read_text().replace("+= kOwn", "+= missing"))
+    with pytest.raises(ImportError, match=r"rules/5\.cpp:5:"):
+        cache.library()
+
+
 @pytest.mark.parametrize(
     "change",
     [
