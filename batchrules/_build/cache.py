@@ -153,7 +153,7 @@ class _Job:
         from concurrent.futures import ThreadPoolExecutor
 
         # The longest first, so that no core is left to finish alone.
-        ordered = sorted(outputs, key=lambda unit: -sum(file.stat().st_size for file in unit))
+        ordered = sorted(outputs, key=units.cost, reverse=True)
         glue = [unit for unit in ordered if not toolchain.is_kernel(unit[0])]
         kernels = [unit for unit in ordered if toolchain.is_kernel(unit[0])]
         pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_JOBS))

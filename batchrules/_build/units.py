@@ -14,6 +14,7 @@ from batchrules._build import toolchain
 Unit = tuple[Path, ...]
 
 _MOST_FILES = 6  # an edit compiles its whole unit again
+_AUTOGRAD_HEADER, _AUTOGRAD_COST = "#include <torch/csrc/autograd/", 30_000
 _OPENING, _CLOSING = "\nnamespace {\n", "\n}  // namespace\n"
 _ENDS_WITH_CLOSING = re.compile(re.escape(_CLOSING) + r"\}  // namespace [\w:]+\n\Z")
 
@@ -35,6 +36,12 @@ def plan(sources: Iterable[Path]) -> list[Unit]:
         units += [tuple(merged[i::count]) for i in range(count)]
         units += [(source,) for source in others[1:]]
     return units
+
+
+def cost(unit: Unit) -> int:
+    """A guess at the time to compile it, in characters of source."""
+    texts = list(map(_text, unit))
+    return sum(map(len, texts)) + _AUTOGRAD_COST * any(_AUTOGRAD_HEADER in text for text in texts)
 
 
 def merged_text(unit: Unit) -> str:

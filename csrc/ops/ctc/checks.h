@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "kernels/ctc/kernel.h"
 #include "ops.h"
@@ -49,7 +50,7 @@ class ValueChecks {
   std::string of_call(int64_t call) const { return batchrules::of_example(call, vmap_); }
 
   std::string of_example(int64_t i) const {
-    c10::DimVector sizes = vmap_;
+    std::vector<int64_t> sizes(vmap_.begin(), vmap_.end());
     sizes.push_back(per_call_);
     return of_utterance(i, sizes);
   }
