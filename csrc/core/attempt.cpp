@@ -5,6 +5,10 @@
 // dispatcher mode above all transforms sees each op that the user's code calls, stops the attempt
 // before such a write, and keeps the verdict where no `except` can reach it. The mode is C++
 // because a Python mode would double the time of small ops.
+
+// Or autograd's headers would declare every op of torch, which takes seconds.
+#define AT_PER_OPERATOR_HEADERS
+
 #include <ATen/EmptyTensor.h>
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/core/dispatch/Dispatcher.h>

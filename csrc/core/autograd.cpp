@@ -1,3 +1,6 @@
+// Or autograd's headers would declare every op of torch, which takes seconds.
+#define AT_PER_OPERATOR_HEADERS
+
 #include "autograd.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>

@@ -153,8 +153,9 @@ class Logits {
   void for_each_stretch(const Groups& groups, c10::function_ref<void(int64_t, Stretch)> f) const {
     const int64_t frames = batch_.frames(), count = groups.size();
     const bool interleaved = count > 1 && logits_[0].frame_stride > classes_;
-    const int64_t length = std::max(
-        (interleaved ? kLogitsPerInterleavedTask : kLogitsPerTask) / classes_, kFewestFramesPerTask);
+    const int64_t length =
+        std::max((interleaved ? kLogitsPerInterleavedTask : kLogitsPerTask) / classes_,
+                 kFewestFramesPerTask);
     const int64_t each = (frames + length - 1) / length;
     const double work = double(frames) * (count * classes_ + batch_.size());
     in_parallel(count * each, work / kLogitsPerTask, [&](int64_t task) {
