@@ -118,7 +118,9 @@ def _links() -> Iterator[Link]:
 
 @functools.cache
 def _batched_if_large() -> set[str]:
-    return {link.op for link in _links() if (x := link.filter) and (x.min_elements or x.loops_up_to)}
+    return {
+        link.op for link in _links() if (x := link.filter) and (x.min_elements or x.loops_up_to)
+    }
 
 
 @functools.cache

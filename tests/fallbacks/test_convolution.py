@@ -11,7 +11,6 @@ from torch.func import grad, vmap
 from batchrules.fallbacks import convolution
 from batchrules.testing import assert_vmap_matches_loop
 
-
 # The function, then the shapes of its input and weight.
 LAYERS = {
     "columns": (partial(F.conv2d, stride=(2, 1), padding=1, groups=2), (2, 4, 4, 3), (6, 2, 2, 3)),
