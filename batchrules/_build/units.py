@@ -1,7 +1,7 @@
 """Merges a folder's sources into a few translation units.
 
-Even with a precompiled header, a file spends seconds on torch's templates before its own code. Files
-in one unit spend them once.
+Even with a precompiled header, a file spends seconds on torch's templates before its own code.
+Files in one unit spend them once.
 """
 
 import itertools
