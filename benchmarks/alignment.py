@@ -4,12 +4,10 @@ python benchmarks/alignment.py [speed] [memory] [--device DEVICE] [--seconds S]
 """
 
 import argparse
-import functools
 import re
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -24,11 +22,6 @@ CLASSES = 32
 TIGHT = (16, 500, 450, 64)  # few frames to spare, so that most cells are out of reach
 
 
-def to_the_end(device: torch.device, run: Callable[[], object]) -> None:
-    run()
-    torch.get_device_module(device).synchronize()
-
-
 def times(shape: Shape, device: torch.device, seconds: float) -> dict[str, float]:
     """Each function gets contiguous scores in its own layout."""
     logits, *rest = (tensor.to(device) for tensor in ragged_batch(shape))
@@ -39,7 +32,6 @@ def times(shape: Shape, device: torch.device, seconds: float) -> dict[str, float
         "align": lambda: forced_align(log_probs, *rest),
         "vmap": lambda: torch.vmap(forced_align)(log_probs, *rest),
     }
-    runs = {name: functools.partial(to_the_end, device, run) for name, run in runs.items()}
     return best_times(runs, seconds)
 
 

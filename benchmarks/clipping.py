@@ -1,23 +1,21 @@
 """One clipped step beside a loop and Opacus: time in ordinary backward passes, and added memory.
 
-python benchmarks/clipping.py [MODEL ...] [--only ours,formed] [--check] [--dots]
+python benchmarks/clipping.py [MODEL ...] [--only ours,formed] [--check] [--dots] [--device cuda]
 """
 
 import argparse
 import copy
-import os
-import sys
-import warnings
 from collections.abc import Callable
 
 import torch
 from clipping_models import WORKLOADS
 from models import (
-    WITH_RULES,
     best_milliseconds,
     copy_for_opacus,
+    failure,
     kernels,
     peak_megabytes,
+    prepare,
     print_profile,
 )
 from timing import print_header, print_row
@@ -149,19 +147,18 @@ def errors(work: Workload) -> list[str]:
     return [f"{(got - want).abs().max() / want.abs().max():.0e}" for got, want in pairs]
 
 
-def working(work: Workload, names: list[str]) -> dict[str, Run]:
-    runs = {}
+def working(work: Workload, names: list[str]) -> tuple[dict[str, Run], dict[str, str]]:
+    """The contenders that run, and why each of the others does not."""
+    runs, faults = {}, {}
     for name in names:
         try:
             with kernels(name):
                 runs[name] = CONTENDERS[name](work)
                 runs[name]()
         except Exception as error:
-            if name in WITH_RULES:
-                raise
-            print(f"{name}: {str(error).splitlines()[0]}", file=sys.stderr)
+            faults[name] = failure(name, error)
             runs.pop(name, None)
-    return runs
+    return runs, faults
 
 
 def main() -> None:
@@ -172,20 +169,20 @@ def main() -> None:
     parser.add_argument("--dots", action="store_true", help="time grad_dots too")
     parser.add_argument("--profile", action="store_true", help="list the slowest ops instead")
     parser.add_argument("--seconds", type=float, default=3.0)
+    parser.add_argument("--device", type=torch.device, default="cpu")
     args = parser.parse_args()
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # else the profiler logs each start and stop
-    warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
+    prepare(threads=1)
     names = [name for name in args.only if name != "backward"]
     columns = names + ["dots", "formed dots"] * args.dots
     print_header("model", *(("sum", "norms", "dots") if args.check else ("backward", *columns)))
     for model in args.models:
         torch.manual_seed(0)
-        work = WORKLOADS[model]()
+        work = WORKLOADS[model]().to(args.device)
         if args.check:
             print_row([model, *errors(work)])
             continue
-        runs = working(work, ["backward", *names]) | (dot_contenders(work) if args.dots else {})
+        runs, faults = working(work, ["backward", *names])
+        runs |= dot_contenders(work) if args.dots else {}
         if args.profile:
             for name, run in runs.items():
                 print_profile(name, run, shapes=True)
@@ -194,7 +191,7 @@ def main() -> None:
         peaks = {name: peak_megabytes(name, run) for name, run in runs.items()}
         cell = lambda name, t=times, m=peaks: f"{t[name] / t['backward']:.2f} ({m[name]:,.0f} MB)"
         first = f"{times['backward']:,.1f} ms ({peaks['backward']:,.0f} MB)"
-        print_row([model, first, *(cell(name) if name in runs else "refuses" for name in columns)])
+        print_row([model, first, *(faults.get(name) or cell(name) for name in columns)])
 
 
 if __name__ == "__main__":

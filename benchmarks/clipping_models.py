@@ -100,11 +100,15 @@ def table() -> Workload:
 
 
 def distilgpt2(lora: bool = False) -> Workload:
-    """Pretrained, on 16 texts of 32 to 64 tokens."""
-    from transformers import AutoModelForCausalLM
+    """On 16 texts of 32 to 64 tokens. It is pretrained, unless HF_HUB_OFFLINE is set."""
+    from huggingface_hub.constants import HF_HUB_OFFLINE
+    from transformers import GPT2Config, GPT2LMHeadModel
 
-    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
-    model.config.use_cache = False
+    if HF_HUB_OFFLINE:
+        model = GPT2LMHeadModel(GPT2Config(n_layer=6))
+    else:
+        model = GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2")
+    model.eval().config.use_cache = False
     if lora:
         model.requires_grad_(False)
         for block in model.transformer.h:

@@ -65,9 +65,7 @@ def time_batch(
     batch: tuple[Tensor, ...], routes: Mapping[str, Route], device: torch.device, seconds: float
 ) -> dict[str, float]:
     def timed(contenders: Contenders) -> dict[str, float]:
-        synchronize = torch.get_device_module(device).synchronize
-        waiting = {name: lambda f=f: (f(), synchronize()) for name, f in contenders.items()}
-        return best_times(waiting, seconds / (len(routes) + 1), min_rounds=2)
+        return best_times(contenders, seconds / (len(routes) + 1), min_rounds=2)
 
     logits, *rest = (t.to(device) for t in batch)
     log_probs = logits.log_softmax(-1)

@@ -57,13 +57,7 @@ def step(loss: Loss, logits: Tensor, *rest: Tensor) -> Tensor:
 
 def times(case: Callable[[Loss], object], options: argparse.Namespace) -> tuple[float, float]:
     """Of the two steps, and of the fused loss."""
-
-    def run(loss: Loss) -> None:
-        case(loss)
-        if options.device.startswith("cuda"):
-            torch.cuda.synchronize()
-
-    contenders = {loss.__name__: functools.partial(run, loss) for loss in (two_steps, fused)}
+    contenders = {loss.__name__: functools.partial(case, loss) for loss in (two_steps, fused)}
     best = best_times(contenders, options.seconds)
     return best["two_steps"], best["fused"]
 

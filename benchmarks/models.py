@@ -1,6 +1,6 @@
 """Per-sample gradients of whole models: time, and peak memory in brackets.
 
-python benchmarks/models.py [MODEL ...] [--only ours,loop] [--profile]
+python benchmarks/models.py [MODEL ...] [--only ours,loop] [--device cuda] [--profile]
 """
 
 import argparse
@@ -14,7 +14,7 @@ import warnings
 from collections.abc import Callable
 
 import torch
-from timing import print_header, print_row
+from timing import print_header, print_row, wait_for_gpu
 from torch import Tensor
 from workloads import WORKLOADS, Workload
 
@@ -89,6 +89,16 @@ def norms(grads: dict[str, Tensor]) -> Tensor:
     return sum(g.reshape(len(g), -1).square().sum(1) for g in grads.values()).sqrt()
 
 
+def failure(name: str, error: Exception) -> str:
+    """A peer's cell in the table. An error of our own ends the run."""
+    if name in WITH_RULES:
+        raise error
+    if isinstance(error, ImportError):
+        return "not installed"
+    print(f"{name}: {str(error).splitlines()[0]}", file=sys.stderr)
+    return "raises"
+
+
 def working(work: Workload, names: list[str]) -> tuple[dict[str, Run], dict[str, str]]:
     """The contenders that run, and a remark on each that fails or differs from the loop."""
     expected = norms(work.by_loop())
@@ -102,17 +112,20 @@ def working(work: Workload, names: list[str]) -> tuple[dict[str, Run], dict[str,
                 faults[name] = ", differs"
             runs[name] = run
         except Exception as error:
-            faults[name] = "not installed" if isinstance(error, ImportError) else "raises"
-            print(f"{name}: {str(error).splitlines()[0]}", file=sys.stderr)
+            faults[name] = failure(name, error)
+        if name in OURS and name in faults:
+            raise SystemExit(f"{name} differs from the loop")
     return runs, faults
 
 
 def best_milliseconds(runs: dict[str, Run], seconds: float) -> dict[str, float]:
     """They take turns. Throwing the switch between turns is not timed."""
     # On one thread, CPU time is the time that an idle machine would take.
-    clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
+    is_serial = torch.get_num_threads() == 1 and not torch.cuda.is_initialized()
+    clock = time.process_time if is_serial else time.perf_counter
     best = dict.fromkeys(runs, float("inf"))
     deadline = time.perf_counter() + seconds
+    wait_for_gpu()
     for turn in itertools.count():
         if turn >= 3 and time.perf_counter() > deadline:
             break
@@ -121,12 +134,19 @@ def best_milliseconds(runs: dict[str, Run], seconds: float) -> dict[str, float]:
                 turn_ends = clock() + 0.1
                 while (start := clock()) < turn_ends:
                     run()
+                    wait_for_gpu()
                     best[name] = min(best[name], 1e3 * (clock() - start))
     return best
 
 
 def peak_megabytes(name: str, run: Run) -> float:
     """The most that torch's allocator holds during a run, beyond the model and the batch."""
+    if torch.cuda.is_initialized():
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        with kernels(name):
+            run()
+        return (torch.cuda.max_memory_allocated() - before) / 1e6
     with kernels(name), torch.autograd.profiler.profile(profile_memory=True) as profile:
         run()
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
@@ -150,6 +170,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--only", default=",".join(CONTENDERS), help="default: %(default)s")
     parser.add_argument("--seconds", type=float, default=20, help="of timing for each model")
     parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--no-memory", action="store_true")
     parser.add_argument("--profile", action="store_true", help="list the slowest ops instead")
     parser.add_argument("--shapes", action="store_true", help="split that list by input shapes")
@@ -160,17 +181,22 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def main() -> None:
-    args = parse_arguments()
+def prepare(threads: int) -> None:
     warnings.simplefilter("ignore")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # else the profiler logs each start and stop
-    torch.set_num_threads(args.threads)
+    torch.set_num_threads(threads)
+    torch.backends.cudnn.allow_tf32 = False  # with it, two right results differ in the third digit
+
+
+def main() -> None:
+    args = parse_arguments()
+    prepare(args.threads)
     ratios = [pair for pair in [("loop", "ours"), ("ours", "batched")] if {*pair} <= {*args.only}]
     if not args.profile:
         print_header("model", "parameters", "batch", *args.only, *map(" / ".join, ratios))
     for model in args.models or WORKLOADS:
         torch.manual_seed(0)
-        work = WORKLOADS[model]()
+        work = WORKLOADS[model]().to(args.device)
         runs, cells = working(work, args.only)
         if args.profile:
             for name, run in runs.items():

@@ -1,6 +1,7 @@
 """The transducer loss and its gradient against a floor, `logits.log_softmax(-1).exp()`.
 
 python benchmarks/rnnt.py [speed] [variants] [memory] [huge]
+python benchmarks/rnnt.py speed --device cuda [--seconds S]
 
 `huge` checks a tensor of more than 2^31 logits and needs 10 GB, so it runs only when named.
 """
@@ -42,15 +43,18 @@ def step(logits: torch.Tensor, *rest: torch.Tensor, **options: object) -> torch.
     return torch.autograd.grad(rnnt_loss(logits, *rest, **options), logits)[0]
 
 
-def speed() -> None:
+def speed(device: str, seconds: float) -> None:
     print_header("N, T, U, V", "floor, ms", "ours, ms", "ours / floor", "target")
     for shape in [*TARGETS, *ODD_SHAPES]:
-        batch = full_batch(shape)
-        times = best_times(
-            {"floor": functools.partial(floor, batch[0]), "ours": functools.partial(step, *batch)}
-        )
+        batch = [tensor.to(device) for tensor in full_batch(shape)]
+        runs = {
+            "floor": functools.partial(floor, batch[0]),
+            "ours": functools.partial(step, *batch),
+        }
+        times = best_times(runs, seconds)
         cells = [f"{1e3 * time:.2f}" for time in times.values()]
-        print_row([shape, *cells, f"{times['ours'] / times['floor']:.2f}", TARGETS.get(shape, "")])
+        target = TARGETS.get(shape, "") if device == "cpu" else ""
+        print_row([shape, *cells, f"{times['ours'] / times['floor']:.2f}", target])
 
 
 def variant_times(shape: Shape) -> dict[str, float]:
@@ -135,7 +139,11 @@ if __name__ == "__main__":
     tables = {table.__name__: table for table in (speed, variants, memory, huge)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", help=", ".join(tables))
+    parser.add_argument("--device", default="cpu", help="for speed")
+    parser.add_argument("--seconds", type=float, default=2.0, help="for each row of speed")
+    args = parser.parse_args()
+    tables["speed"] = functools.partial(speed, args.device, args.seconds)
     torch.set_num_threads(1)
-    for name in parser.parse_args().tables or ["speed", "variants", "memory"]:
+    for name in args.tables or ["speed", "variants", "memory"]:
         tables[name]()
         print()

@@ -3,6 +3,13 @@
 import time
 from collections.abc import Callable, Iterable, Mapping
 
+import torch
+
+
+def wait_for_gpu() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
 
 def best_times(
     contenders: Mapping[str, Callable[[], object]], seconds: float = 2.0, min_rounds: int = 5
@@ -10,6 +17,7 @@ def best_times(
     """The best time of each, in seconds. They take turns, so that noise meets all of them alike."""
     for run in contenders.values():
         run()
+    wait_for_gpu()
     best = dict.fromkeys(contenders, float("inf"))
     deadline = time.perf_counter() + seconds
     rounds = 0
@@ -19,6 +27,7 @@ def best_times(
             turn_ends = time.perf_counter() + 0.005
             while (start := time.perf_counter()) < turn_ends:
                 run()
+                wait_for_gpu()
                 best[name] = min(best[name], time.perf_counter() - start)
         rounds += 1
     return best

@@ -79,7 +79,7 @@ class ConformerBlock(nn.Module):
 
 
 def padding_mask(x: Tensor, lengths: Tensor) -> Tensor:
-    return torch.arange(x.shape[1]) >= lengths[:, None]
+    return torch.arange(x.shape[1], device=x.device) >= lengths[:, None]
 
 
 class Conformer(nn.Module):
@@ -107,7 +107,7 @@ class Transformer(nn.Module):
         super().__init__()
         self.subsample = nn.Sequential(nn.Conv1d(MELS, width, 3, 2, padding=1), nn.GELU())
         angles = torch.arange(1024)[:, None] * 1e-4 ** (torch.arange(0, width, 2) / width)
-        self.positions = torch.cat([angles.sin(), angles.cos()], dim=1)
+        self.positions = nn.Buffer(torch.cat([angles.sin(), angles.cos()], dim=1))
         layer = nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True)
         self.encoder = nn.TransformerEncoder(layer, depth)
         self.head = nn.Linear(width, CLASSES)
@@ -150,7 +150,7 @@ class Recommender(nn.Module):
         self.head = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 1))
 
     def forward(self, items: Tensor) -> Tensor:
-        offsets = torch.arange(0, items.numel(), items.shape[1])
+        offsets = torch.arange(0, items.numel(), items.shape[1], device=items.device)
         return self.head(self.history(items.flatten(), offsets)).squeeze(1)
 
 
@@ -169,6 +169,9 @@ class Workload:
     model: nn.Module
     loss: Callable[..., Tensor]  # loss(model, *batch), summed over the batch
     batch: tuple[Tensor, ...]
+
+    def to(self, device: torch.device) -> "Workload":
+        return Workload(self.model.to(device), self.loss, tuple(x.to(device) for x in self.batch))
 
     def params(self) -> dict[str, Tensor]:
         return {name: p.detach() for name, p in self.trainable().items()}
@@ -192,7 +195,9 @@ class Workload:
 
     def summed(self, *batch: Tensor) -> dict[str, Tensor]:
         """The ordinary gradient of a batch."""
-        return torch.autograd.grad(self.loss(self.model, *batch), self.trainable())
+        params = self.trainable()
+        grads = torch.autograd.grad(self.loss(self.model, *batch), list(params.values()))
+        return dict(zip(params, grads, strict=True))
 
 
 def transcribed(model: nn.Module, shape: tuple[int, ...], labels: int) -> Workload:
