@@ -37,6 +37,12 @@ def arithmetic(batch: int, n: int) -> Cases:
         calls("hardsigmoid_backward hardswish_backward sigmoid_backward tanh_backward", x, x),
         calls("hardshrink_backward softshrink_backward threshold_backward", x, x, 0.5),
         call("div.Tensor_mode", x, x, rounding_mode="floor"),
+        calls("addcdiv clamp.Tensor lerp.Tensor", x, x, x),
+        call("cosine_similarity", x, x),
+        calls("logsumexp frobenius_norm.dim", x, [1]),
+        call("prod", x[:, 0]),
+        call("prod.dim_int", x, 1),
+        call("rms_norm", x, [n]),
         call("hardtanh_backward", x, x, 0, 1),
         call("leaky_relu_backward", x, x, 0.1, False),
         calls("fft_fft fft_ifft fft_rfft fft_irfft fft_hfft fft_ihfft", x),
@@ -90,6 +96,13 @@ def matrices(batch: int, n: int) -> Cases:
         calls("inverse linalg_inv pinverse trace linalg_cholesky linalg_cond _lu_with_info", a),
         calls("linalg_eigh linalg_eigvals linalg_eigvalsh linalg_svd linalg_svdvals svd", a),
         call("linalg_tensorinv", a, 1),
+        call("addr", a, v, v),
+        call("cross", x[..., :3], a[..., :3], 1),
+        call("linalg_matrix_norm", a, 1),
+        call("nuclear_norm", a),
+        call("nuclear_norm.dim", a, [0, 1]),
+        call("tensordot", a, x, [1], [0]),
+        {"linalg_multi_dot": (lambda a: torch.linalg.multi_dot([a, a, a]), a)},
         call("linalg_matrix_rank.atol_rtol_float", a),
     )
 
@@ -150,7 +163,7 @@ def images(batch: int, n: int) -> Cases:
         "im2col": (nn.Unfold(2), x),
         "prelu": (partial(F.prelu, weight=gain), x),
     }
-    gains = gain.expand(batch, 4)
+    gains, geometry = gain.expand(batch, 4), ([1, 1], [0, 0], [1, 1], False, [0, 0], 1)
     updated = lambda op, *rest: (
         lambda x, m, v: op(x, gain, gain, m.clone(), v.clone(), *rest, 0.1, 1e-5)[0],
         x,
@@ -159,6 +172,7 @@ def images(batch: int, n: int) -> Cases:
     return merged(
         with_gradients(layers),
         call("pixel_unshuffle", x, 2),
+        call("_convolution", x, torch.randn(batch, 4, 4, 3, 3), None, *geometry, *[False] * 4),
         call("_native_batch_norm_legit.no_stats", x, gains, gains, True, 0.1, 1e-5),
         call("batch_norm_backward", x, x, gains, *stats, *stats, False, 1e-5, [True] * 3, gains),
         {

@@ -12,9 +12,15 @@ from tensor_cases import Cases, aten, find
 from torch import Tensor
 from torch.func import grad, jvp
 
+Function = Callable[[Tensor], Tensor]
 
-def tangent(fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    return lambda x: jvp(fn, (x,), (x,))[1]
+
+def tangent(fn: Function, direction: Tensor) -> Function:
+    return lambda x: jvp(fn, (x,), (direction,))[1]
+
+
+def gradient(fn: Function) -> Function:
+    return grad(lambda x: fn(x).square().sum())
 
 
 def cases(batch: int, scale: int) -> Cases:
@@ -52,15 +58,14 @@ def cases(batch: int, scale: int) -> Cases:
         "triangular_solve": lambda a: other.triangular_solve(a.triu())[0],
         "householder_product": lambda a: torch.linalg.householder_product(a[:, :4], other[0, :4]),
     }
-    result: Cases = {
-        "native_dropout_backward, jvp": (
-            tangent(lambda x: aten.native_dropout_backward(x, other > 0.5, 2)),
-            x,
-        )
-    }
+    forward = partial(tangent, direction=other + other.T - 1)
+    dropped = lambda x: aten.native_dropout_backward(x, other > 0.5, 2)
+    result: Cases = {"native_dropout_backward, jvp": (forward(dropped), x)}
     for functions, point in ((elementwise, x), (of_matrices, a)):
         for name, fn in functions.items():
-            gradient = grad(lambda x, fn=fn: fn(x).square().sum())
-            result[f"{name}, jvp"] = tangent(fn), point
-            result[f"{name}, second order"] = tangent(gradient), point
+            result[f"{name}, jvp"] = forward(fn), point
+            result[f"{name}, jvp of jvp"] = forward(forward(fn)), point
+            result[f"{name}, jvp of grad"] = forward(gradient(fn)), point
+            result[f"{name}, grad of jvp"] = gradient(forward(fn)), point
+            result[f"{name}, grad of grad"] = gradient(gradient(fn)), point
     return result

@@ -3,23 +3,23 @@
 A case is `(fn, *tensors)`, run as `vmap(fn)(*tensors)`. Each file `benchmarks/*_cases.py` has a
 function `cases(batch, scale)` that returns some by name, and each runs in all of FORMS. The exit
 status is 1 if we take over 1.3 times as long where stock gives the same result, or if no case
-reaches an op.
+reaches an op. Times are CPU times, on one thread.
 """
 
 import argparse
-import contextlib
 import functools
 import importlib
 import re
 import statistics
 import sys
+import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from timing import best_times, print_header, print_row
+from timing import print_header, print_row
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
@@ -27,7 +27,9 @@ import batchrules
 from batchrules._core import registry, schemas, watch
 
 MAX_SLOWDOWN = 1.3
-ROUNDS = 1, 2, 4, 8  # after the first pass, only the cases near the limit are timed again
+# Each pass times afresh, in so many rounds, the cases that the last one left above this ratio.
+PASSES = (1, 0.0), (3, 1.15), (9, 1.2), (27, MAX_SLOWDOWN)
+TURN = 0.003  # seconds for which a quick case repeats, so that it meets warm caches
 
 Run = Callable[[], Any]
 
@@ -44,7 +46,7 @@ def strided(fn: Callable[..., Any], tensors: Sequence[Tensor]) -> Run:
 def unbatched(fn: Callable[..., Any], tensors: Sequence[Tensor]) -> Run:
     """One example, inside a vmap that batches none of its tensors."""
     example = [x[0] for x in tensors]
-    return mapped(lambda x: (fn(*example), x)[1], [torch.zeros(2)])
+    return mapped(lambda _: fn(*example), [torch.zeros(2)])
 
 
 class Form(NamedTuple):
@@ -128,21 +130,33 @@ def classify(cases: dict[str, Callable[[], Run]], reached: set[str]) -> dict[str
     return kinds
 
 
+def best_time(run: Run) -> float:
+    run()
+    times: list[float] = []
+    while len(times) < 2 or sum(times) < TURN:
+        start = time.process_time()
+        run()
+        times.append(time.process_time() - start)
+    return min(times)
+
+
+def one_round(runs: dict[str, Run], kinds: dict[str, str]) -> dict[str, Row]:
+    """Switching takes longer than most cases, so each side's turn is the whole table."""
+    ours = {name: best_time(run) for name, run in runs.items()}
+    with batchrules.disabled():
+        return {x: Row(x, kinds[x], best_time(run), ours[x]) for x, run in runs.items()}
+
+
 def measure(cases: dict[str, Callable[[], Run]], kinds: dict[str, str]) -> list[Row]:
-    close = {name: case() for name, case in cases.items() if kinds[name] in ("loops", "has a rule")}
-    ours, theirs = dict.fromkeys(close, float("inf")), dict.fromkeys(close, float("inf"))
-    for rounds in ROUNDS:
-        # Switching takes longer than most cases, so each side's turn is the whole table.
-        for best, switch in [
-            (ours, contextlib.nullcontext),
-            (theirs, batchrules.disabled),
-        ] * rounds:
-            with switch():
-                for name, seconds in best_times(close, seconds=0, min_rounds=1).items():
-                    best[name] = min(best[name], seconds)
-        limit = 1.1 if rounds == 1 else MAX_SLOWDOWN - 0.1
-        close = {name: run for name, run in close.items() if ours[name] > limit * theirs[name]}
-    return [Row(name, kinds[name], theirs.get(name, 0), ours.get(name, 0)) for name in cases]
+    """Each case's round with the median ratio, which a burst of noise on one side cannot move."""
+    rows = {name: Row(name, kinds[name]) for name in cases}
+    runs = {name: case() for name, case in cases.items() if kinds[name] in ("loops", "has a rule")}
+    for count, above in PASSES:
+        runs = {name: run for name, run in runs.items() if not above or rows[name].ratio > above}
+        rounds = [one_round(runs, kinds) for _ in range(count) if runs]
+        for name in runs:
+            rows[name] = sorted((x[name] for x in rounds), key=lambda row: row.ratio)[count // 2]
+    return list(rows.values())
 
 
 def overridden_ops() -> set[str]:

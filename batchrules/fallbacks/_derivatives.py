@@ -1,11 +1,13 @@
 """Parts for the rules that replace an op where torch's derivative of it is wrong or missing."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.autograd import forward_ad
 
 from batchrules._core import transforms
 from batchrules._core.plumbing import Taken, differentiate_as
@@ -13,6 +15,9 @@ from batchrules._core.plumbing import Taken, differentiate_as
 # For an op that has neither forward mode nor a second derivative.
 BEYOND_GRADIENT = Taken.FORWARD | Taken.OVER_REVERSE
 SECOND_ORDER = Taken.OVER_FORWARD | Taken.OVER_REVERSE
+
+# The level at which `for_tangents` is calling torch's op. Outer levels must still meet the rule.
+_calling_at = ContextVar("calling_at", default=0)
 
 
 def constant(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
@@ -37,6 +42,13 @@ def has_lone_tangent(x: Tensor) -> bool:
     return not (x.requires_grad or highest_order() > 2 or transforms.is_recorded(x))
 
 
+def is_reverse(*args: Any) -> bool:
+    """Whether the transform that meets this call takes only its gradient."""
+    return transforms.kinds()[-1] == "Grad" and all(
+        forward_ad.unpack_dual(x).tangent is None for x in args if isinstance(x, Tensor)
+    )
+
+
 def holds_everywhere(test: Callable[[Tensor], Tensor], x: Tensor) -> bool:
     """Of the values of all examples, whose dims come first. False if they cannot be read."""
     plain, _ = transforms.unwrap(x)
@@ -57,6 +69,32 @@ def in_place(rule: differentiate_as) -> differentiate_as:
         return result if result is NotImplemented else self.copy_(result)
 
     return differentiate_as(fn, rule.when)
+
+
+def for_tangents(op: OpOverload, fn: Callable[..., Any]) -> differentiate_as:
+    """Second derivatives of an op whose backward is right, and quick, as long as grad mode is on.
+
+    Otherwise it reuses factors that have no tangent, which `hessian` meets under no_grad.
+    """
+
+    def turn_grad_mode_on(_: Any) -> None:
+        torch.set_grad_enabled(True)  # autograd's engine resets it after each node
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not is_reverse(*args):
+            return fn(*args, **kwargs)
+        level = transforms.current_level()
+        if "Jvp" not in transforms.kinds() or _calling_at.get() == level:
+            return NotImplemented
+        token = _calling_at.set(level)
+        try:
+            results = op(*args, **kwargs)
+        finally:
+            _calling_at.reset(token)
+        results[0].grad_fn.register_prehook(turn_grad_mode_on)
+        return results
+
+    return differentiate_as(run, SECOND_ORDER)
 
 
 def formula(op: OpOverload, fn: Callable[..., Tensor], when: Taken) -> differentiate_as:

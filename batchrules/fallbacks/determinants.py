@@ -18,11 +18,12 @@ from batchrules._core.plumbing import Taken, differentiate_as
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._derivatives import (
     BEYOND_GRADIENT,
-    SECOND_ORDER,
     constant,
+    for_tangents,
     has_lone_tangent,
     highest_order,
     holds_everywhere,
+    is_reverse,
     variation,
 )
 
@@ -83,6 +84,10 @@ def det(a: Tensor) -> Any:
     value, lu, pivots = aten._linalg_det.default(primal.contiguous().mT if lone else primal)
     if not holds_everywhere(_pivots_are_safe, lu):
         return value + _polynomial_change(a), lu, pivots
+    if is_reverse(a):
+        sign, log_abs = torch.linalg.slogdet(a)
+        scale = (log_abs - log_abs.detach()).exp()
+        return value * (scale * sign / sign.detach() if a.is_complex() else scale), lu, pivots
     if tangent is None:
         return value * _log_change(a).exp(), lu, pivots
     solved = torch.linalg.lu_solve(lu, pivots, tangent.mT)
@@ -91,5 +96,5 @@ def det(a: Tensor) -> Any:
 
 DERIVATIVES = {
     aten._linalg_det.default: differentiate_as(det, BEYOND_GRADIENT | Taken.AUTOGRAD_OVER_REVERSE),
-    aten._linalg_slogdet.default: differentiate_as(slogdet, SECOND_ORDER),
+    aten._linalg_slogdet.default: for_tangents(aten._linalg_slogdet.default, slogdet),
 }

@@ -11,6 +11,7 @@ from batchrules.fallbacks._derivatives import (
     BEYOND_GRADIENT,
     SECOND_ORDER,
     constant,
+    for_tangents,
     formulas,
     highest_order,
     holds_everywhere,
@@ -116,7 +117,7 @@ def matrix_norm(a: Tensor, order: str, dim: list[int], keepdim: bool, *, dtype: 
 
 
 DERIVATIVES = {
-    aten._linalg_solve_ex.default: differentiate_as(solve, SECOND_ORDER),
+    aten._linalg_solve_ex.default: for_tangents(aten._linalg_solve_ex.default, solve),
     aten.linalg_matrix_norm.str_ord: differentiate_as(matrix_norm, SECOND_ORDER),
     aten.cholesky_solve.default: differentiate_as(cholesky_solve, Taken.FORWARD),
     aten.triangular_solve.default: differentiate_as(triangular_solve, Taken.FORWARD),
