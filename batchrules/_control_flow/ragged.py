@@ -211,6 +211,7 @@ _ATTRIBUTES = {
     Tensor.dim,
     Tensor.is_floating_point,
     *(getattr(Tensor, name).__get__ for name in ("device", "dtype", "ndim", "requires_grad")),
+    *(getattr(Tensor, name).__get__ for name in ("is_cpu", "is_cuda", "layout")),
 }
 _POINTWISE = """
     abs add clamp clamp_max clamp_min clip cos div eq erf exp expm1 ge gelu gt isfinite isinf isnan
