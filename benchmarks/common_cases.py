@@ -1,6 +1,8 @@
 """Cases for rules.py: common ops, most of which only pass a check in C++ on their way to stock."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -164,11 +166,14 @@ def images(batch: int, n: int) -> Cases:
         "prelu": (partial(F.prelu, weight=gain), x),
     }
     gains, geometry = gain.expand(batch, 4), ([1, 1], [0, 0], [1, 1], False, [0, 0], 1)
-    updated = lambda op, *rest: (
-        lambda x, m, v: op(x, gain, gain, m.clone(), v.clone(), *rest, 0.1, 1e-5)[0],
-        x,
-        *stats,
-    )
+
+    def updated(op: Callable[..., Any], *rest: bool) -> tuple[Any, ...]:
+        def fn(x: torch.Tensor, *running: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            copies = [each.clone() for each in running]
+            return op(x, gain, gain, *copies, *rest, 0.1, 1e-5)[0], *copies
+
+        return fn, x, *stats
+
     return merged(
         with_gradients(layers),
         call("pixel_unshuffle", x, 2),

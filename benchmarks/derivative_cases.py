@@ -32,6 +32,7 @@ def cases(batch: int, scale: int) -> Cases:
     elementwise = {name: find(name) for name in unary} | {
         "logaddexp": partial(torch.logaddexp, other),
         "logaddexp2": partial(torch.logaddexp2, other),
+        "logit, clamped": lambda x: x.logit(0.3),
         "cumprod": lambda x: x.cumprod(0),
         "cumprod_": lambda x: x.clone().cumprod_(0),
         "logcumsumexp": lambda x: x.logcumsumexp(0),

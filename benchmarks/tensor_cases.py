@@ -50,7 +50,7 @@ def elementwise(batch: int, n: int) -> Cases:
     special = merged(
         *(call(name, z) for name in ("_conj_physical", "conj_physical_", "conj")),
         call("_dirichlet_grad", x / 2, x, x + 2),
-        call("_prelu_kernel_backward", x, x, scalar),
+        call("_prelu_kernel_backward", x, x, x[:, :1]),
         call("clamp_", x, 0.7, 1.2),
         call("clip_", x, 0.7, 1.2),
         call("div_.Scalar_mode", x, 2, rounding_mode="floor"),

@@ -1,5 +1,6 @@
 """Parts for the rules that replace an op where torch's derivative of it is wrong or missing."""
 
+import math
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -16,7 +17,7 @@ from batchrules._core.plumbing import Taken, differentiate_as
 BEYOND_GRADIENT = Taken.FORWARD | Taken.OVER_REVERSE
 SECOND_ORDER = Taken.OVER_FORWARD | Taken.OVER_REVERSE
 
-# The level at which `for_tangents` is calling torch's op. Outer levels must still meet the rule.
+# The level at which `needing_grad_mode` is calling torch's op. Outer levels still meet the rule.
 _calling_at = ContextVar("calling_at", default=0)
 
 
@@ -49,6 +50,24 @@ def is_reverse(*args: Any) -> bool:
     )
 
 
+def is_only_reverse() -> bool:
+    return "Jvp" not in transforms.kinds()
+
+
+def is_fixed(*args: Any) -> bool:
+    """Whether no derivative is taken of any tensor among these."""
+    return not any(
+        transforms.may_need_gradient(x) or transforms.tangent_of(x) is not None
+        for x in args
+        if isinstance(x, Tensor)
+    )
+
+
+def safe_exponent(dtype: torch.dtype) -> float:
+    """Below this, the powers of an exponential in torch's higher derivatives do not overflow."""
+    return math.log(torch.finfo(dtype).max) / (1 << highest_order())
+
+
 def holds_everywhere(test: Callable[[Tensor], Tensor], x: Tensor) -> bool:
     """Of the values of all examples, whose dims come first. False if they cannot be read."""
     plain, _ = transforms.unwrap(x)
@@ -71,7 +90,37 @@ def in_place(rule: differentiate_as) -> differentiate_as:
     return differentiate_as(fn, rule.when)
 
 
-def for_tangents(op: OpOverload, fn: Callable[..., Any]) -> differentiate_as:
+def unless(stock_is_right: Callable[..., bool], rule: differentiate_as) -> differentiate_as:
+    """`stock_is_right` may read the op's arguments, so it is asked only of real CPU tensors."""
+
+    def fn(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if x.is_cpu and x.is_floating_point() and stock_is_right(x, *args, **kwargs):
+            return NotImplemented
+        return rule.fn(x, *args, **kwargs)
+
+    return differentiate_as(fn, rule.when)
+
+
+def with_tangent(
+    op: OpOverload, tangent_of: Callable[..., Tensor], otherwise: differentiate_as
+) -> differentiate_as:
+    """Gives by hand the tangent that the first argument causes, if the others are constants.
+
+    `tangent_of` takes the op's result, that argument's tangent, and the op's arguments. Its own
+    derivatives must be right. This is several times quicker than to differentiate a formula twice.
+    """
+
+    def fn(dual: Tensor, *args: Any) -> Any:
+        x, tangent = forward_ad.unpack_dual(dual)
+        if tangent is None or x.is_complex() or not is_fixed(*args):
+            return otherwise.fn(dual, *args)
+        result = op(x, *args)
+        return forward_ad.make_dual(result, tangent_of(result, tangent, x, *args).to(result.dtype))
+
+    return differentiate_as(fn, otherwise.when)
+
+
+def needing_grad_mode(op: OpOverload, fn: Callable[..., Any]) -> differentiate_as:
     """Second derivatives of an op whose backward is right, and quick, as long as grad mode is on.
 
     Otherwise it reuses factors that have no tangent, which `hessian` meets under no_grad.
@@ -84,7 +133,7 @@ def for_tangents(op: OpOverload, fn: Callable[..., Any]) -> differentiate_as:
         if not is_reverse(*args):
             return fn(*args, **kwargs)
         level = transforms.current_level()
-        if "Jvp" not in transforms.kinds() or _calling_at.get() == level:
+        if is_only_reverse() or _calling_at.get() == level:
             return NotImplemented
         token = _calling_at.set(level)
         try:

@@ -1,11 +1,10 @@
 """What the rules for in-place ops share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import Batched, decompose
+from batchrules._core.plumbing import Batched
 from batchrules._core.versions import is_in_place
 
 
@@ -16,8 +15,3 @@ def check_writable(op: OpOverload, tensors: Sequence[Batched]) -> None:
             f"vmap: {op.name()} would write in-place to a tensor that is not batched, but another "
             "of its arguments is. Use the out-of-place op, or batch the tensor that it writes to."
         )
-
-
-def through_copy(functional: Callable[..., Tensor]) -> decompose:
-    """For an in-place op whose out-of-place form does not keep `self` for its backward."""
-    return decompose(lambda self, *args, **kwargs: self.copy_(functional(self, *args, **kwargs)))

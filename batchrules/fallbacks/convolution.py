@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import Batched, decompose, intercept, looped_if_small, only_if
+from batchrules._core.plumbing import Batched, intercept, looped_if_small, only_if
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._dims import fold, unfold
 
@@ -35,7 +35,8 @@ _MIN_TALL_KERNEL = 11
 # That copies the input for each row, which takes this many filters to repay. See
 # "conv2d, one tall filter" in benchmarks/overhead_cases.py, which has the next case too.
 _MIN_TALL_FILTERS = 16
-# If no tensor has this many elements in the batch, stock's is quicker: "conv2d, small".
+# If no tensor has this many elements in the batch, stock's is quicker: "conv2d, small". The forward
+# rule saves less, and needs twice as many.
 _MIN_ELEMENTS = 1 << 16
 
 _CHANNEL_BLOCK = 16  # oneDNN's grouped kernel needs a multiple of this many channels
@@ -195,8 +196,8 @@ def convolution_backward(
     geometry, (wants_x, wants_weight, wants_bias) = Geometry(*options[:-1]), options[-1]
     if grad.bdim is None or x.bdim is None or not geometry.is_tuned(x, weight):
         return NotImplemented
-    # Make these contiguous once. Otherwise each of the three gradients would copy them.
-    grad, x = (Batched(each.front().contiguous(), 0, x.batch_size) for each in (grad, x))
+    if wants_x or wants_weight:  # each would otherwise make its own contiguous copies
+        grad, x = (Batched(each.front().contiguous(), 0, x.batch_size) for each in (grad, x))
     grad_x = grad_weight = grad_bias = None
     if wants_x:
         only_x = [True, False, False]
@@ -204,7 +205,7 @@ def convolution_backward(
     if wants_weight:
         grad_weight = _weight_grads(grad, x, weight, geometry)
     if wants_bias:
-        grad_bias = grad.value.sum([1, *range(3, grad.rank + 1)])
+        grad_bias = grad.front().sum([1, *range(3, grad.rank + 1)])
     return grad_x, grad_weight, grad_bias
 
 
@@ -228,8 +229,12 @@ def conv_tbc_backward(
 
 
 RULES = {
-    aten.convolution.default: only_if(convolution, min_elements=_MIN_ELEMENTS),
+    aten.convolution.default: only_if(convolution, min_elements=2 * _MIN_ELEMENTS),
     aten.convolution_backward.default: only_if(convolution_backward, min_elements=_MIN_ELEMENTS),
-    aten.conv_tbc.default: looped_if_small(intercept(conv_tbc)),
-    aten.conv_tbc_backward.default: decompose(conv_tbc_backward),
+    aten.conv_tbc.default: only_if(
+        looped_if_small(intercept(conv_tbc)), stock_fails="beyond_plain_gradient"
+    ),
+    aten.conv_tbc_backward.default: only_if(
+        looped_if_small(intercept(conv_tbc_backward)), any_of=("self", "input", "weight")
+    ),
 }

@@ -19,11 +19,11 @@ from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._derivatives import (
     BEYOND_GRADIENT,
     constant,
-    for_tangents,
     has_lone_tangent,
     highest_order,
     holds_everywhere,
     is_reverse,
+    needing_grad_mode,
     variation,
 )
 
@@ -75,26 +75,35 @@ def _polynomial_change(a: Tensor) -> Tensor:
     return torch.linalg.det(u) * torch.linalg.det(vh) * sum(change)
 
 
+def _with_lone_tangent(a: Tensor) -> tuple[Tensor, ...] | None:
+    """None if a pivot is zero. One that is merely tiny cancels, as the same factors give both."""
+    primal, tangent = forward_ad.unpack_dual(a)
+    if tangent is None:
+        return None
+    # The op factors the transpose of a contiguous matrix. Given the transpose, it always does.
+    value, lu, pivots = aten._linalg_det.default(primal.contiguous().mT)
+    slope = value * torch.linalg.lu_solve(lu, pivots, tangent.mT).diagonal(0, -2, -1).sum(-1)
+    if not holds_everywhere(torch.isfinite, slope):
+        return None
+    return forward_ad.make_dual(value, slope), lu, pivots
+
+
 def det(a: Tensor) -> Any:
     if a.dim() < 2 or a.numel() == 0:
         return NotImplemented
-    lone = has_lone_tangent(a)
-    primal, tangent = forward_ad.unpack_dual(a) if lone else (a.detach(), None)
-    # The op factors the transpose of a contiguous matrix. Given the transpose, it always does.
-    value, lu, pivots = aten._linalg_det.default(primal.contiguous().mT if lone else primal)
+    if has_lone_tangent(a) and (results := _with_lone_tangent(a)):
+        return results
+    value, lu, pivots = aten._linalg_det.default(a.detach())
     if not holds_everywhere(_pivots_are_safe, lu):
         return value + _polynomial_change(a), lu, pivots
-    if is_reverse(a):
-        sign, log_abs = torch.linalg.slogdet(a)
-        scale = (log_abs - log_abs.detach()).exp()
-        return value * (scale * sign / sign.detach() if a.is_complex() else scale), lu, pivots
-    if tangent is None:
+    if not is_reverse(a):
         return value * _log_change(a).exp(), lu, pivots
-    solved = torch.linalg.lu_solve(lu, pivots, tangent.mT)
-    return forward_ad.make_dual(value, value * solved.diagonal(0, -2, -1).sum(-1)), lu, pivots
+    sign, log_abs = torch.linalg.slogdet(a)
+    scale = (log_abs - log_abs.detach()).exp()
+    return value * (scale * sign / sign.detach() if a.is_complex() else scale), lu, pivots
 
 
 DERIVATIVES = {
     aten._linalg_det.default: differentiate_as(det, BEYOND_GRADIENT | Taken.AUTOGRAD_OVER_REVERSE),
-    aten._linalg_slogdet.default: for_tangents(aten._linalg_slogdet.default, slogdet),
+    aten._linalg_slogdet.default: needing_grad_mode(aten._linalg_slogdet.default, slogdet),
 }

@@ -17,12 +17,15 @@ from batchrules.fallbacks._composites import composites, under_vmap
 from batchrules.fallbacks._derivatives import (
     SECOND_ORDER,
     formula,
-    highest_order,
     holds_everywhere,
     in_place,
+    is_only_reverse,
+    safe_exponent,
+    unless,
+    with_tangent,
 )
 from batchrules.fallbacks._generic import leading_dims, pointwise
-from batchrules.fallbacks._in_place import check_writable, through_copy
+from batchrules.fallbacks._in_place import check_writable
 
 
 def copy(op: OpOverload, self: Batched, src: Batched | complex, non_blocking: bool) -> Any:
@@ -47,10 +50,21 @@ def fill_(op: OpOverload, self: Batched, value: Batched) -> Any:
     return self.front().copy_(value.front(self.rank).clone())  # the value may be a part of self
 
 
-def masked_fill(self: Tensor, mask: Tensor, value: Tensor) -> Any:
+def _filled(self: Tensor, mask: Tensor, value: Tensor) -> Tensor | None:
+    """In the layout of `self`. None if the arguments are invalid."""
     if value.dim() or mask.dtype != torch.bool or value.is_complex() > self.is_complex():
-        return NotImplemented
-    return torch.where(mask, value.to(self), self).contiguous()
+        return None
+    return torch.where(mask, value.to(self), self)
+
+
+def masked_fill(self: Tensor, mask: Tensor, value: Tensor) -> Any:
+    result = _filled(self, mask, value)
+    return NotImplemented if result is None else result.contiguous()
+
+
+def masked_fill_(self: Tensor, mask: Tensor, value: Tensor) -> Any:
+    result = _filled(self, mask, value)
+    return NotImplemented if result is None else self.copy_(result)
 
 
 def rrelu(self: Tensor, lower: float, upper: float, training: bool, generator: Any) -> Any:
@@ -90,23 +104,33 @@ def logaddexp_formula(log_of_base: float, x: Tensor, y: Tensor) -> Tensor:
     return (shares[0] + shares[1]).log() / log_of_base
 
 
+def _are_close(x: Tensor, y: Tensor) -> bool:
+    if not y.is_floating_point():
+        return False
+    reach = min(safe_exponent(x.dtype), safe_exponent(y.dtype))
+    return holds_everywhere(lambda gap: gap.abs() < reach, x.detach() - y.detach())
+
+
 def logaddexp(op: OpOverload, log_of_base: float) -> differentiate_as:
-    replaced = formula(op, partial(logaddexp_formula, log_of_base), SECOND_ORDER)
-
-    def unless_all_are_close(x: Tensor, y: Tensor) -> Any:
-        if x.is_cpu and x.is_floating_point() and y.is_floating_point():
-            reach = math.log(min(torch.finfo(z.dtype).max for z in (x, y))) / 2 ** highest_order()
-            if holds_everywhere(lambda gap: gap.abs() < reach, x.detach() - y.detach()):
-                return NotImplemented
-        return replaced.fn(x, y)
-
-    return differentiate_as(unless_all_are_close, SECOND_ORDER)
+    return unless(_are_close, formula(op, partial(logaddexp_formula, log_of_base), SECOND_ORDER))
 
 
 def logit(self: Tensor, eps: float | None) -> Tensor:
     """Torch's second derivative is NaN at 0 and 1, even where `eps` makes the result constant."""
     x = self if eps is None else self.clamp(eps, 1 - eps)
     return (x / (1 - x)).log()
+
+
+def logit_tangent(_: Tensor, tangent: Tensor, self: Tensor, eps: float | None) -> Tensor:
+    if eps is None:
+        return tangent / (self * (1 - self))
+    x = self.clamp(eps, 1 - eps)
+    return tangent.masked_fill(x != self, 0) / (x * (1 - x))
+
+
+def _is_far_from_the_ends(self: Tensor, eps: float | None) -> bool:
+    least = math.exp(-safe_exponent(self.dtype))
+    return is_only_reverse() and holds_everywhere(lambda x: (x > least) & (x < 1), self)
 
 
 def _tangent_of_second(op: OpOverload, slope: Callable[..., Tensor]) -> differentiate_as:
@@ -175,7 +199,6 @@ _POINTWISE = [
 
 RULES = {
     **dict.fromkeys(_POINTWISE, pointwise),
-    aten._prelu_kernel_backward.default: pointwise,  # stock's rule fails in a nested vmap
     aten._dirichlet_grad.default: leading_dims,
     aten._standard_gamma_grad.default: leading_dims,
     aten.rrelu_with_noise_backward.default: leading_dims,
@@ -183,7 +206,7 @@ RULES = {
     aten.fill.Tensor: fill,
     **({aten.fill_.Tensor: fill_} if FILL_READS_STORAGE else {}),
     aten.masked_fill.Tensor: decompose(masked_fill),
-    aten.masked_fill_.Tensor: through_copy(torch.masked_fill),
+    aten.masked_fill_.Tensor: decompose(masked_fill_),
     aten.rrelu.default: under_vmap(rrelu),
     aten.rrelu_.default: under_vmap(rrelu_),
     **composites(
@@ -197,7 +220,11 @@ RULES = {
 
 _HARDSIGMOID = differentiate_as(hardsigmoid, SECOND_ORDER)
 _MISH = differentiate_as(mish, SECOND_ORDER)
-_LOGIT = differentiate_as(logit, SECOND_ORDER)
+_LOGIT = with_tangent(
+    aten.logit.default,
+    logit_tangent,
+    unless(_is_far_from_the_ends, differentiate_as(logit, SECOND_ORDER)),
+)
 
 DERIVATIVES = {
     aten.hardsigmoid.default: _HARDSIGMOID,

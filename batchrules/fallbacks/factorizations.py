@@ -11,10 +11,10 @@ from batchrules.fallbacks._derivatives import (
     BEYOND_GRADIENT,
     SECOND_ORDER,
     constant,
-    for_tangents,
     formulas,
     highest_order,
     holds_everywhere,
+    needing_grad_mode,
     variation,
 )
 
@@ -95,29 +95,28 @@ def _nuclear_norm(a: Tensor) -> Tensor:
     return (s + x.diagonal(0, -2, -1).real).sum(-1)
 
 
-def _has_distinct_singular_values(a: Tensor) -> Tensor:
+def _are_distinct(singular_values: Tensor) -> Tensor:
     """Torch's derivatives divide by the gaps between them, and by the least one."""
-    values = torch.constant_pad_nd(torch.linalg.svdvals(a.nan_to_num(0, 0, 0)), (0, 1))
-    return -values.diff() > values[..., :1] * torch.finfo(a.dtype).eps ** (1 / 3)
+    values = torch.constant_pad_nd(singular_values, (0, 1))
+    return -values.diff() > values[..., :1] * torch.finfo(values.dtype).eps ** (1 / 2)
 
 
 def matrix_norm(a: Tensor, order: str, dim: list[int], keepdim: bool, *, dtype: Any) -> Any:
     if order != "nuc" or len(dim) != 2:
         return NotImplemented
     matrices = a.to(dtype or a.dtype).movedim(tuple(dim), (-2, -1))
-    if (
-        a.is_cpu
-        and highest_order() <= 3
-        and holds_everywhere(_has_distinct_singular_values, matrices)
-    ):
-        return NotImplemented
+    if a.is_cpu and dtype is None and highest_order() <= 3:
+        values = torch.linalg.svdvals(matrices)
+        if holds_everywhere(_are_distinct, values):
+            total = values.sum(-1)
+            return total[..., None, None].movedim((-2, -1), tuple(dim)) if keepdim else total
     op = aten.linalg_matrix_norm.str_ord
     value = constant(op, a, order, dim, keepdim, dtype=dtype)
     return value + variation(_nuclear_norm(matrices)).reshape(value.shape)
 
 
 DERIVATIVES = {
-    aten._linalg_solve_ex.default: for_tangents(aten._linalg_solve_ex.default, solve),
+    aten._linalg_solve_ex.default: needing_grad_mode(aten._linalg_solve_ex.default, solve),
     aten.linalg_matrix_norm.str_ord: differentiate_as(matrix_norm, SECOND_ORDER),
     aten.cholesky_solve.default: differentiate_as(cholesky_solve, Taken.FORWARD),
     aten.triangular_solve.default: differentiate_as(triangular_solve, Taken.FORWARD),

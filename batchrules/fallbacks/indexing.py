@@ -14,7 +14,6 @@ from batchrules._core.plumbing import (
     decompose,
     intercept,
     looped_if_small,
-    never_looped,
     only_if,
     slow_to_start,
 )
@@ -24,7 +23,7 @@ from batchrules.fallbacks._bounds import require_range
 from batchrules.fallbacks._composites import composites
 from batchrules.fallbacks._dims import shifted
 from batchrules.fallbacks._generic import along_dim
-from batchrules.fallbacks._in_place import check_writable, through_copy
+from batchrules.fallbacks._in_place import check_writable
 from batchrules.fallbacks._promotion import result_type
 
 # Thresholds. The cases in quotes are in benchmarks/tensor_cases.py.
@@ -263,7 +262,6 @@ RULES = {
     aten.scatter_.src: along_dim,
     aten.scatter_.value: along_dim,
     aten.scatter_.value_reduce: along_dim,
-    aten.masked_scatter_.default: never_looped(through_copy(torch.masked_scatter)),
     aten.isin.Scalar_Tensor: decompose(scalar_isin),
     aten.isin.Tensor_Scalar: isin,
     aten.isin.Tensor_Tensor: isin,

@@ -12,7 +12,19 @@ from batchrules._core.transforms import batch_levels
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require_range
 from batchrules.fallbacks._composites import composites
-from batchrules.fallbacks._derivatives import BEYOND_GRADIENT, SECOND_ORDER, formulas
+from batchrules.fallbacks._derivatives import (
+    BEYOND_GRADIENT,
+    SECOND_ORDER,
+    formula,
+    formulas,
+    holds_everywhere,
+    is_fixed,
+    is_only_reverse,
+    safe_exponent,
+    unless,
+    widened,
+    with_tangent,
+)
 
 NONE, MEAN, SUM = range(3)
 
@@ -189,6 +201,20 @@ def soft_margin_formula(scores: Tensor, target: Tensor, reduction: int) -> Tenso
     return _reduce_one(-torch.nn.functional.logsigmoid(scores * target), reduction)
 
 
+def soft_margin_tangent(
+    _: Tensor, tangent: Tensor, scores: Tensor, target: Tensor, reduction: int
+) -> Tensor:
+    signs = -target
+    return _reduce_one((scores * signs).sigmoid() * (tangent * signs), reduction)
+
+
+def _has_moderate_margins(scores: Tensor, target: Tensor, _: int) -> bool:
+    if not (is_only_reverse() and is_fixed(target)):
+        return False
+    reach = safe_exponent(scores.dtype)
+    return holds_everywhere(lambda margins: margins > -reach, scores.detach() * target)
+
+
 def multi_margin_formula(
     scores: Tensor, target: Tensor, p: int, margin: float, weight: Tensor | None, reduction: int
 ) -> Tensor:
@@ -223,6 +249,14 @@ def binary_cross_entropy_formula(
     return _reduce_one(losses if weight is None else losses * weight, reduction)
 
 
+def binary_cross_entropy_tangent(
+    _: Tensor, tangent: Tensor, probs: Tensor, target: Tensor, weight: Tensor | None, reduction: int
+) -> Tensor:
+    p, steps = widened(probs), tangent if weight is None else tangent * weight
+    slopes = (1 - target) / (1 - p).clamp(min=1e-12) - target / p.clamp(min=1e-12)
+    return _reduce_one(slopes * steps, reduction)
+
+
 def huber_gradient_formula(
     grad: Tensor, scores: Tensor, target: Tensor, reduction: int, delta: float
 ) -> Tensor:
@@ -248,10 +282,21 @@ RULES = {
     ),
 }
 
-DERIVATIVES = formulas(
-    (aten.soft_margin_loss.default, soft_margin_formula, SECOND_ORDER),
+_SOFT_MARGIN, _BCE = aten.soft_margin_loss.default, aten.binary_cross_entropy.default
+
+DERIVATIVES = {
+    _SOFT_MARGIN: with_tangent(
+        _SOFT_MARGIN,
+        soft_margin_tangent,
+        unless(_has_moderate_margins, formula(_SOFT_MARGIN, soft_margin_formula, SECOND_ORDER)),
+    ),
+    _BCE: with_tangent(
+        _BCE,
+        binary_cross_entropy_tangent,
+        formula(_BCE, binary_cross_entropy_formula, Taken.OVER_FORWARD),
+    ),
+} | formulas(
     (aten.multi_margin_loss.default, multi_margin_formula, BEYOND_GRADIENT),
     (aten.multilabel_margin_loss_forward.default, multilabel_margin_formula, BEYOND_GRADIENT),
-    (aten.binary_cross_entropy.default, binary_cross_entropy_formula, Taken.OVER_FORWARD),
     (aten.huber_loss_backward.default, huber_gradient_formula, Taken.FORWARD),
 )

@@ -29,7 +29,7 @@ from batchrules.fallbacks._dims import fold, unfold
 
 # In a batch with fewer elements, stock's extra passes cost less than Python: "layer_norm" in
 # benchmarks/layer_cases.py.
-_MIN_ELEMENTS = 1 << 16
+_MIN_ELEMENTS = 1 << 17
 
 
 def _all_shared(*args: Batched | None) -> bool:

@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.autograd import forward_ad
 
-from batchrules._core.plumbing import Batched, Taken, decompose, never_looped
+from batchrules._core.plumbing import Batched, Taken, decompose, differentiate_as, never_looped
 from batchrules._core.versions import unless_in_stock
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require, require_range
 from batchrules.fallbacks._composites import composites
-from batchrules.fallbacks._derivatives import BEYOND_GRADIENT, formulas
+from batchrules.fallbacks._derivatives import BEYOND_GRADIENT, formula
 from batchrules.fallbacks._dims import shifted
 from batchrules.fallbacks._generic import along_dim, reduction
 
@@ -85,10 +86,12 @@ def segment_formula(
     )
 
 
-def safe_softmax_formula(self: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
+def safe_softmax(self: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
     """Torch's tangent has a gradient of NaN if a whole row is masked."""
-    masked = (self == -torch.inf).all(dim, keepdim=True)
-    return self.masked_fill(masked, 0).softmax(dim, dtype).masked_fill(masked, 0)
+    x, tangent = forward_ad.unpack_dual(self)
+    shares = aten._safe_softmax.default(x, dim, dtype)
+    moved = shares * tangent.to(shares.dtype).masked_fill(x == -torch.inf, 0)
+    return forward_ad.make_dual(shares, moved - shares * moved.sum(dim, keepdim=True))
 
 
 def count_nonzero(self: Tensor, dim: int | None) -> Tensor:
@@ -119,7 +122,9 @@ RULES = {
     ),
 }
 
-DERIVATIVES = formulas(
-    (aten.segment_reduce.default, segment_formula, BEYOND_GRADIENT),
-    (aten._safe_softmax.default, safe_softmax_formula, Taken.OVER_FORWARD),
-)
+DERIVATIVES = {
+    aten.segment_reduce.default: formula(
+        aten.segment_reduce.default, segment_formula, BEYOND_GRADIENT
+    ),
+    aten._safe_softmax.default: differentiate_as(safe_softmax, Taken.OVER_FORWARD),
+}

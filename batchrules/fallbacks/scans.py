@@ -9,20 +9,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from batchrules._core.plumbing import differentiate_as
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._derivatives import (
     BEYOND_GRADIENT,
     SECOND_ORDER,
-    has_lone_tangent,
     highest_order,
     holds_everywhere,
     in_place,
+    is_reverse,
+    unless,
     variation,
     widened,
 )
+from batchrules.fallbacks._dims import shifted
 
 
 def _shifts(length: int) -> Iterator[int]:
@@ -39,6 +40,23 @@ def cumprod(self: Tensor, dim: int, *, dtype: torch.dtype | None) -> Any:
     return x.movedim(0, dim).to(dtype or self.dtype, copy=True).contiguous()
 
 
+def _is_far_from_zero(self: Tensor, dim: int, *, dtype: torch.dtype | None) -> bool:
+    """Then torch's tangent keeps enough digits for one more derivative. Its gradient is slow."""
+    if is_reverse(self) or highest_order() > 3 or dtype is not None:
+        return False
+    least = torch.finfo(self.dtype).eps ** (1 / 3)
+    return holds_everywhere(lambda x: x.abs() > least, self)
+
+
+def _starts_near_its_peak(self: Tensor, dim: int) -> bool:
+    """Then torch's tangent is right: it adds 1e-13 to sums in which the largest term is 1."""
+    if self.numel() <= 1 or self.element_size() < 4 or is_reverse(self):
+        return False
+    dim = shifted(dim, self.dim()) - 1 - self.dim()
+    reach = math.log(max(torch.finfo(self.dtype).eps, 1e-10) / 1e-13)
+    return holds_everywhere(lambda x: x.amax(dim) - x.select(dim, 0) < reach, self)
+
+
 def _share(part: Tensor, whole: Tensor) -> Tensor:
     """From logarithms. A share of nothing is 0."""
     return (part - whole).exp().where(whole.isfinite(), 0)
@@ -52,19 +70,14 @@ def logcumsumexp(self: Tensor, dim: int) -> Any:
     if self.numel() <= 1:
         return self.clone()
     x = widened(self)
-    primal, tangent = forward_ad.unpack_dual(x) if has_lone_tangent(x) else (x.detach(), None)
-    totals = primal.logcumsumexp(dim)
+    totals = x.detach().logcumsumexp(dim)
     dim = dim % x.dim() - x.dim()  # from the end, which holds for all examples together too
     reach = math.log(torch.finfo(x.dtype).max) / (highest_order() + 1)
     is_narrow = lambda totals: totals.select(dim, -1) - totals.select(dim, 0) < reach
     if not x.is_complex() and holds_everywhere(is_narrow, totals):
         last = totals.narrow(dim, -1, 1)  # one scale serves every sum
-        if tangent is not None:
-            shares = (primal - last).exp()
-            slopes = (shares * tangent).cumsum(dim) / shares.cumsum(dim)
-            return forward_ad.make_dual(totals, slopes).to(self.dtype)
         logs = (x - last).exp().cumsum(dim).log()
-        return (totals + (logs - logs.detach())).to(self.dtype)
+        return (logs + (totals - logs.detach())).to(self.dtype)
     x, totals = x.movedim(dim, 0), totals.movedim(dim, 0)
     sums = _share(x.detach(), totals) * variation(x).exp()  # each relative to its own total
     for shift in _shifts(len(x)):
@@ -74,10 +87,12 @@ def logcumsumexp(self: Tensor, dim: int) -> Any:
     return result.movedim(0, dim).to(self.dtype).contiguous()
 
 
-_CUMPROD = differentiate_as(cumprod, SECOND_ORDER)
+_CUMPROD = unless(_is_far_from_zero, differentiate_as(cumprod, SECOND_ORDER))
 
 DERIVATIVES = {
     aten.cumprod.default: _CUMPROD,
     aten.cumprod_.default: in_place(_CUMPROD),
-    aten.logcumsumexp.default: differentiate_as(logcumsumexp, BEYOND_GRADIENT),
+    aten.logcumsumexp.default: unless(
+        _starts_near_its_peak, differentiate_as(logcumsumexp, BEYOND_GRADIENT)
+    ),
 }

@@ -105,7 +105,10 @@ def _eigh_with_finite_tangents(a: Tensor, triangle: str) -> tuple[Tensor, Tensor
 def eigh(a: Tensor, triangle: str, compute_v: bool) -> Any:
     if not compute_v:
         return NotImplemented
-    values, vectors = _eigh_with_finite_tangents(a, triangle)
+    if "Grad" in transforms.kinds() or transforms.is_recorded(a):
+        values, vectors = _eigh_with_finite_tangents(a, triangle)
+    else:
+        values, vectors = aten._linalg_eigh.default(a, triangle, True)
     if not _any(_equal_eigenvalues, values):
         return values, vectors
     fixed, basis = values.detach(), vectors.detach()

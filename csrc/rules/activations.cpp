@@ -1,6 +1,7 @@
 // The backward of activations whose derivative is costly. Torch's CPU kernel uses vectors only if
 // the gradient and the input are laid out alike, and is several times slower if a transpose follows
 // the activation. One copy of the input costs less. The result keeps the gradient's layout.
+#include <ATen/ops/_prelu_kernel_backward.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/gelu_backward.h>
 #include <ATen/ops/silu_backward.h>
@@ -46,8 +47,17 @@ std::optional<Batched> silu_backward_rule(Batched grad, Batched input) {
   return x ? std::optional(at_front(at::silu_backward(grad.value, *x))) : std::nullopt;
 }
 
+// Stock's rule fails in a nested vmap, and if the weight is one number for each example.
+std::tuple<Batched, Batched> prelu_backward_rule(Batched grad, Batched input, Batched weight) {
+  const int64_t rank = std::max({grad.rank(), input.rank(), weight.rank()});
+  const auto [of_input, of_weight] =
+      at::_prelu_kernel_backward(grad.aligned(rank), input.aligned(rank), weight.aligned(rank));
+  return {at_front(of_input), at_front(of_weight)};
+}
+
 const Family family("activations", {
                                        batch_rule<gelu_backward_rule>("gelu_backward"),
+                                       batch_rule<prelu_backward_rule>("_prelu_kernel_backward"),
                                        batch_rule<silu_backward_rule>("silu_backward"),
                                    });
 

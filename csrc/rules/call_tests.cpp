@@ -5,6 +5,7 @@
 
 #include <map>
 
+#include "core/derivatives.h"
 #include "core/filter.h"
 #include "core/tensor_memory.h"
 
@@ -119,8 +120,8 @@ bool embedding(const OpCall& call) {
 bool one_hot(const OpCall& call) {
   const Tensor& labels = call["self"].toTensor();
   if (!is_batched(labels)) return false;
-  return beyond_one_vmap(call) || !call["num_classes"].isInt() || !labels.is_contiguous() ||
-         labels.dtype() != at::kLong || !all_below(labels, call["num_classes"].toInt());
+  return beyond_one_vmap(call) || !call["num_classes"].isInt() || labels.dtype() != at::kLong ||
+         !all_below(labels, call["num_classes"].toInt());
 }
 
 // Stock takes its math kernel unless the rank is 4 and the features are adjacent. That kernel adds
@@ -173,11 +174,15 @@ bool product_of_zeros(const OpCall& call) {
 }
 
 // Stock's rules for norms are right up to a first derivative, in one dtype of full precision.
-// They may miss the update of running statistics that are batched.
+// They update a copy of batched running statistics, unless those are contiguous.
 bool unusual_norm(const OpCall& call) {
   const Tensor& x = call["input"].toTensor();
   for (const char* name : {"running_mean", "running_var"}) {
-    if (is_given(call[name]) && is_batched(call[name].toTensor())) return true;
+    if (!is_given(call[name]) || !is_batched(call[name].toTensor())) continue;
+    if (beyond_one_vmap(call) || bdim(call[name]) != 0 || !bdim(call["input"]) ||
+        !Unwrapped(call[name].toTensor()).plain->is_contiguous()) {
+      return true;
+    }
   }
   const bool second_order = call.op.schema().name().ends_with("backward") && call.is_recorded();
   return beyond_one_vmap(call) || second_order || call.has_tangent() || !x.is_cpu() ||
@@ -208,6 +213,14 @@ bool stack_of_factors(const OpCall& call) {
 
 bool batch_of_one(const OpCall& call) { return beyond_one_vmap(call) || OpCall::examples() == 1; }
 
+// Unless nothing is batched, and one gradient is the only derivative.
+bool beyond_plain_gradient(const OpCall& call) {
+  const auto is_jvp = [](const auto& x) { return x.key() == at::functorch::TransformType::Jvp; };
+  return call.any_tensor(is_batched) || call.has_tangent() ||
+         std::ranges::any_of(detail::layers(), is_jvp) ||
+         std::ranges::count_if(detail::layers(), differentiates) > 1;
+}
+
 bool strided(const OpCall& call) { return !call["self"].toTensor().is_contiguous(); }
 
 }  // namespace
@@ -219,6 +232,7 @@ CallTest find_call_test(std::string_view name) {
       {"bad_groups", bad_groups},
       {"bad_index", bad_index},
       {"batch_of_one", batch_of_one},
+      {"beyond_plain_gradient", beyond_plain_gradient},
       {"embedding", embedding},
       {"may_be_channels_last", may_be_channels_last},
       {"one_hot", one_hot},

@@ -2,6 +2,8 @@
 #include <ATen/ops/_assert_async.h>
 #include <ATen/ops/constant_pad_nd.h>
 
+#include <numeric>
+
 #include "core/autograd.h"
 #include "core/broadcasting.h"
 #include "core/plumbing.h"
@@ -139,6 +141,49 @@ Batched masked_scatter_rule(Batched self, Batched mask, Batched source) {
   return at_front(scatter_rows(kept, set, given, sizes[0]).reshape_symint(sizes));
 }
 
+// Below this many elements in the batch, or with a mask that sets one in so many, to write in place
+// beats a copy by the vector kernel: "masked_scatter_, two places" in benchmarks/overhead_cases.py.
+constexpr int64_t kFewElements = 1 << 12, kSparsity = 16;
+
+// One call of torch's kernel, on the examples' sources joined. False if it is not the quickest.
+bool scattered_in_place(const Batched& self, const Batched& mask, const Batched& source) {
+  if (detail::layers().size() > 1 || !self.bdim || !is_plain(self.value) || !is_plain(mask.value) ||
+      !is_plain(source.value) || mask.value.dtype() != at::kBool ||
+      source.value.dtype() != self.value.dtype() || self.value.numel() == 0 ||
+      self.value.is_alias_of(mask.value) ||
+      at::infer_size_symdimvector(shape(self), shape(mask)) != shape(self)) {
+    return false;
+  }
+  const Tensor target = self.front(), set = rows(mask, shape(self));
+  const int64_t available = source.aligned()[0].numel();
+  std::vector<int64_t> counts;
+  for (int64_t i = 0; i < target.size(0); ++i)
+    counts.push_back(i < set.size(0) ? checked_count(set, i, available) : counts[0]);
+  const int64_t total = std::reduce(counts.begin(), counts.end());
+  if (target.is_contiguous() && target.numel() > std::max(kFewElements, kSparsity * total))
+    return false;
+  const Tensor given = rows(source, shape(source)), joined = target.new_empty(total);
+  auto* out = static_cast<char*>(joined.mutable_data_ptr());
+  for (int64_t i = 0, width = given.element_size(); i < target.size(0); ++i) {
+    const auto* own = static_cast<const char*>(given.const_data_ptr());
+    out = std::copy_n(own + i % given.size(0) * available * width, counts[i] * width, out);
+  }
+  target.masked_scatter_(mask.aligned(self.rank()), joined);
+  return true;
+}
+
+bool masked_scatter_in_place(const c10::OperatorHandle& op, Stack& stack) {
+  const c10::IValue* args = arguments(op, stack);
+  const Tensor &self = args[0].toTensor(), &mask = args[1].toTensor(), &source = args[2].toTensor();
+  const bool done = [&] {
+    const Vmap level(op, {args, 3});
+    return scattered_in_place(level.unwrap(self), level.unwrap(mask), level.unwrap(source));
+  }();
+  if (!done) self.copy_(self.masked_scatter(mask, source));
+  torch::jit::drop(stack, 2);
+  return true;
+}
+
 Batched masked_scatter_backward_rule(Batched grad, Batched mask, SymIntArrayRef source_sizes) {
   check_mask(mask);
   const SymDimVector from = at::infer_size_symdimvector(shape(grad), shape(mask));
@@ -190,6 +235,7 @@ Batched put_rule(Batched self, Batched index, Batched source, bool accumulate) {
 const Family family("masks",
                     {
                         batch_rule<masked_scatter_rule>("masked_scatter"),
+                        decompose<masked_scatter_in_place>("masked_scatter_"),
                         batch_rule<masked_scatter_backward_rule>("masked_scatter_backward"),
                         batch_rule<masked_select_backward_rule>("masked_select_backward"),
                         batch_rule<put_rule>("put"),

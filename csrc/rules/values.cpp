@@ -1,6 +1,7 @@
-// `if tensor:` under a transform. The other rules that read a value are in
+// `if tensor:` and one_hot under a transform. The other rules that read a value are in
 // batchrules/fallbacks/values.py.
 #include <ATen/TracerMode.h>
+#include <ATen/ops/one_hot.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "core/plumbing.h"
@@ -39,7 +40,18 @@ std::optional<bool> is_nonzero(const Tensor& self) {
   return self.to(at::kBool).is_nonzero();
 }
 
-const Family family("values", {intercept<is_nonzero>("is_nonzero")});
+// Stock's result has the layout of the labels, where a loop's is contiguous.
+std::optional<Tensor> one_hot_of_strided(const Tensor& labels, int64_t classes) {
+  if (labels.is_nested() || labels.unsafeGetTensorImpl()->has_symbolic_sizes_strides() ||
+      labels.is_contiguous())
+    return std::nullopt;
+  return at::one_hot(labels.contiguous(), classes);
+}
+
+const Family family("values", {
+                                  intercept<is_nonzero>("is_nonzero"),
+                                  decompose<one_hot_of_strided>("one_hot"),
+                              });
 
 }  // namespace
 

@@ -1,8 +1,10 @@
 import pytest
 import torch
 from derivative_checks import assert_derivatives, rand
-from torch.func import grad, jacfwd, jacrev
+from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 from torch.testing import assert_close
+
+import batchrules
 
 MATRICES = {
     "regular": lambda: rand(3, 3),
@@ -48,3 +50,27 @@ def test_plain_autograd_differentiates_the_gradient_of_det_at_the_identity():
     a = torch.eye(3).double().requires_grad_()
     grad(torch.det)(a).trace().backward()
     assert_close(a.grad, 2 * a.detach())
+
+
+@pytest.mark.parametrize(
+    "fn", [torch.det, torch.logdet, lambda a: torch.linalg.solve(a, a[0]).sum()]
+)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_batch_of_hessians_is_right_under_no_grad(fn, transposed):
+    matrices = rand(3, 3, 2) + 4 * torch.eye(3)[..., None]
+    matrices = matrices.transpose(0, 1) if transposed else matrices
+    with batchrules.disabled():
+        expected = [torch.autograd.functional.hessian(fn, a) for a in matrices.unbind(2)]
+    with torch.no_grad():
+        actual = vmap(hessian(fn), 2)(matrices)
+        assert not torch.is_grad_enabled()
+    assert_close(actual, torch.stack(expected))
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_a_lone_tangent_of_det_is_right_where_only_rounding_keeps_it_from_zero(rank):
+    a = rand(20, 4, rank) @ rand(20, rank, 4)
+    steps = rand(20, 4, 4)
+    expected = (torch.det(a + 1e-6 * steps) - torch.det(a - 1e-6 * steps)) / 2e-6
+    for one, step, slope in zip(a, steps, expected, strict=True):
+        assert_close(jvp(torch.det, (one,), (step,))[1], slope)

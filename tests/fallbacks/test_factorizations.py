@@ -47,3 +47,9 @@ def test_householder_reflections_have_their_derivatives(dtype):
 @pytest.mark.parametrize("norm", [torch.linalg.matrix_norm, torch.linalg.norm, torch.norm])
 def test_the_nuclear_norm_has_its_derivatives_where_singular_values_repeat(norm, shape):
     assert_derivatives(lambda a: norm(a, "nuc"), 2 * torch.eye(*shape).double(), third=True)
+
+
+@pytest.mark.parametrize("keepdim", [False, True])
+def test_the_nuclear_norm_has_its_derivatives_where_singular_values_differ(keepdim):
+    norm = partial(torch.linalg.matrix_norm, ord="nuc", dim=(2, 0), keepdim=keepdim)
+    assert_derivatives(norm, rand(3, 2, 4))

@@ -5,7 +5,9 @@ from torch.func import hessian, jacfwd, jacrev
 from torch.testing import assert_close
 
 
-@pytest.mark.parametrize("values", [[1.5, 0, 2, -3], [0, 2, 0, 3, 1], [2.0], 3.0])
+@pytest.mark.parametrize(
+    "values", [[1.5, 0, 2, -3], [1.5, 1e-9, 2], [1.5, 1e-4, -2], [0, 2, 0, 3, 1], [2.0], 3.0]
+)
 @pytest.mark.parametrize(
     "fn", [lambda x: x.cumprod(0), lambda x: x.clone().cumprod_(-1), torch.prod]
 )
@@ -14,7 +16,8 @@ def test_products_have_their_derivatives_at_zeros(fn, values):
 
 
 @pytest.mark.parametrize(
-    "values", [[1, -2, 3], [-40, -39, 5, 6], [900, -900, 901, 0, 0], [1.0], 2.0]
+    "values",
+    [[1, -2, 3], [0, 6.5, 1], [0, 20, 1], [-40, -39, 5, 6], [900, -900, 901, 0, 0], [1.0], 2.0],
 )
 def test_logcumsumexp_has_its_derivatives_where_scores_are_far_apart(values):
     assert_derivatives(lambda x: x.logcumsumexp(0), tensor(values), third=True)

@@ -2,6 +2,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from loop_checks import looped
 from torch.func import functionalize, grad, jacrev, jvp, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 from view_checks import assert_a_trace_serves_other_batch_sizes, coin, loop, rand
@@ -109,3 +110,26 @@ def test_autograd_differentiates_a_mapped_masked_scatter_twice(in_dims):
 )
 def test_a_symbolic_trace_serves_other_batch_sizes(fn):
     assert_a_trace_serves_other_batch_sizes(fn, (3, 2))
+
+
+@pytest.mark.parametrize("share", [0.01, 0.5])
+@pytest.mark.parametrize("in_dims", [(0, 0, 0), (2, None, 0), (1, 1, None), (0, None, None)])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32, torch.complex128])
+def test_masked_scatter_in_place_writes_each_examples_own_source(share, in_dims, dtype):
+    xs, masks = torch.zeros(3, 40, 50, dtype=dtype), torch.rand(3, 1, 50) < share
+    masks[:, 0, 7] = True
+    sources = torch.randint(1, 99, (3, 50, 40)).to(dtype).mT
+    args = [
+        x[0] if dim is None else x.movedim(0, dim).contiguous()
+        for x, dim in zip((xs, masks, sources), in_dims, strict=True)
+    ]
+    expected = looped(torch.masked_scatter, in_dims)(*args)
+    vmap(torch.Tensor.masked_scatter_, in_dims)(*args)
+    assert args[0].movedim(in_dims[0], 0).equal(expected)
+
+
+def test_masked_scatter_in_place_writes_nothing_if_a_later_source_is_too_short():
+    xs, masks = torch.zeros(2, 3), torch.tensor([[True, False, False], [True, True, True]])
+    with pytest.raises(RuntimeError, match="example 1 selects 3"):
+        vmap(torch.Tensor.masked_scatter_)(xs, masks, torch.ones(2, 2))
+    assert not xs.any()
