@@ -43,6 +43,11 @@ def row_products(first: Tensor, second: Tensor) -> Tensor:
     """`first @ second.mT`, with an error that does not grow with the length of the rows."""
     if first.shape[-1] <= 2 * _PRODUCT_BLOCK:
         return first @ second.mT
+    whole = first.shape[-1] // _PRODUCT_BLOCK * _PRODUCT_BLOCK
+    if first.dim() == 2 and len(first) * len(second) <= _PRODUCT_BLOCK:  # all blocks at once
+        x, y = (t[:, :whole].unflatten(1, (-1, _PRODUCT_BLOCK)) for t in (first, second))
+        total = (x.transpose(0, 1) @ y.permute(1, 2, 0)).sum(0, dtype=torch.double)
+        return (total + first[:, whole:] @ second[:, whole:].T).to(first.dtype)
     blocks = zip(first.split(_PRODUCT_BLOCK, -1), second.split(_PRODUCT_BLOCK, -1), strict=True)
     return functools.reduce(torch.add, ((x @ y.mT).double() for x, y in blocks)).to(first.dtype)
 
@@ -53,7 +58,7 @@ def added_to(total: Tensor | None, grad: Tensor, scales: Tensor) -> Tensor:
     scales = scales.to(rows.device, rows.dtype)
     if grad.dim() == 2:
         return scales @ rows if total is None else total.addmv_(rows.T, scales)
-    order = _memory_order(grad)
+    order = memory_order(grad)
     dims = [dim - 1 for dim in order]
     if total is not None and (in_order := total.permute(dims)).is_contiguous():
         in_order.view(-1).addmv_(rows.T, scales)
@@ -117,11 +122,12 @@ def _norms(matrices: Iterable[Tensor]) -> Tensor:
 def _rows(grad: Tensor, dtype: torch.dtype) -> Tensor:
     """One row for each example, in memory order: a linear layer's gradient comes transposed."""
     if grad.dim() != 2:
-        grad = grad.permute(0, *_memory_order(grad)).reshape(len(grad), math.prod(grad.shape[1:]))
+        grad = grad.permute(0, *memory_order(grad)).reshape(len(grad), math.prod(grad.shape[1:]))
     return grad if grad.dtype == dtype else grad.to(torch.promote_types(grad.dtype, dtype))
 
 
-def _memory_order(grad: Tensor) -> list[int]:
+def memory_order(grad: Tensor) -> list[int]:
+    """The dims after the first, from the outermost."""
     return sorted(range(1, grad.dim()), key=grad.stride, reverse=True)
 
 

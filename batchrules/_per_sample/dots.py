@@ -1,39 +1,71 @@
 """Inner products between the gradients of two groups of examples."""
 
+import functools
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from batchrules._per_sample.clipping import in_blocks, row_products
+from batchrules._per_sample.clipping import in_blocks, memory_order, row_products
 from batchrules._per_sample.factors.factored import MEMORY_COST, Factored, Piece
-from batchrules._per_sample.factors.terms import Lookup
-from batchrules._per_sample.measuring import Gradients
+from batchrules._per_sample.factors.terms import Lookup, Product
+from batchrules._per_sample.measuring import Grad, Gradients
 
 # Elements of one operand, or of one matrix of products between positions, that are held at once.
 ELEMENTS_AT_ONCE = 1 << 24
 # Fetching two rows that match costs as much as so many products of rows inside a matrix product.
 # From the recommender of benchmarks/clipping.py.
 PAIR_COST = 128
+STRIP_ROWS = 128  # fewer make the matrix products slow; from the speech models there
 
 
-def inner_products(first: Gradients, second: Gradients, zeros: Tensor) -> Tensor:
-    """`zeros` has the result's shape and dtype: a row for each example of `first`."""
+def cheaper_by_factors(first: Gradients, second: Gradients) -> list[int]:
+    """The positions of the parameters whose gradients are better not formed."""
+    return [i for i, pair in enumerate(zip(first, second, strict=True)) if _pairs_of_pieces(*pair)]
+
+
+def inner_products(first: Gradients, second: Gradients, zeros: Tensor, among: set[int]) -> Tensor:
+    """`zeros` has the result's shape and dtype: a row for each example of `first`.
+
+    Only the parameters `among` may go without being formed.
+    """
     total = zeros
-    for a, b in zip(first, second, strict=True):
-        if a is not None and b is not None:
-            total = total + _of_one_parameter(a, b, zeros.dtype).to(zeros.device)
+    for i, (a, b) in enumerate(zip(first, second, strict=True)):
+        if a is None or b is None:
+            continue
+        if i in among and (pairs := _pairs_of_pieces(a, b)):
+            products = [_of_pieces(x, y, len(a), len(b)) for x, y in pairs]
+        else:
+            products = [_by_forming(a, b, zeros.dtype)]
+        total = sum((x.to(zeros.device) for x in products), total)
     return total
 
 
-def _of_one_parameter(a: Tensor | Factored, b: Tensor | Factored, dtype: torch.dtype) -> Tensor:
-    if isinstance(a, Factored) and isinstance(b, Factored) and (pairs := _pairs_of_pieces(a, b)):
-        products = (_of_pieces(x, y, len(a), len(b)) for x, y in pairs)
-        return sum(products, a.param.new_zeros(len(a), len(b), dtype=dtype))
+def _by_forming(a: Tensor | Factored, b: Tensor | Factored, dtype: torch.dtype) -> Tensor:
+    if isinstance(a, Tensor) and isinstance(b, Tensor) and a.dim() > 2:
+        order = memory_order(a)  # in which flattening copies nothing
+        a, b = a.permute(0, *order), b.permute(0, *order)
+    pairs = _matching_pieces(a, b)
+    if pairs and all(isinstance(term, Product) for x, y in pairs for term in x.terms + y.terms):
+        return torch.stack([_in_strips(x, y) for x, y in pairs]).sum(0).to(dtype)
     columns = [
         torch.cat([row_products(x, y) for x in _formed(a, dtype)]) for y in _formed(b, dtype)
     ]
     return torch.cat(columns, 1)
+
+
+def _in_strips(a: Piece, b: Piece) -> Tensor:
+    """Forms a few rows of every gradient at a time, so that they stay in the cache."""
+    longer_first = 1 if a.place.sizes[1] >= a.place.sizes[2] else -1
+    sides = [piece.sides(slice(None))[::longer_first] for piece in (a, b)]
+    row = max(short[:, :, :1].numel() for _, short in sides)
+    strips = in_blocks(max(a.place.sizes[1:]), min(STRIP_ROWS, ELEMENTS_AT_ONCE // max(row, 1)))
+
+    def products(strip: slice) -> Tensor:
+        formed = ((long[..., strip].mT @ short).flatten(1) for long, short in sides)
+        return row_products(*formed).double()
+
+    return functools.reduce(torch.add, map(products, strips))
 
 
 def _formed(grad: Tensor | Factored, dtype: torch.dtype) -> Iterator[Tensor]:
@@ -46,13 +78,22 @@ def _formed(grad: Tensor | Factored, dtype: torch.dtype) -> Iterator[Tensor]:
     yield real.flatten(1).to(dtype)
 
 
-def _pairs_of_pieces(a: Factored, b: Factored) -> list[tuple[Piece, Piece]] | None:
-    """Those with one place, unless forming the gradients is cheaper, or needed."""
+def _matching_pieces(a: Grad, b: Grad) -> list[tuple[Piece, Piece]] | None:
+    """In pairs with one place, if all have a partner."""
+    if not (isinstance(a, Factored) and isinstance(b, Factored)):
+        return None
     if a.pieces is None or b.pieces is None:
         return None
     if {x.place for x in a.pieces} != {x.place for x in b.pieces}:
         return None
-    pairs, by_factors, formed = list(zip(a.pieces, b.pieces, strict=True)), 0, 0
+    return list(zip(a.pieces, b.pieces, strict=True))
+
+
+def _pairs_of_pieces(a: Grad, b: Grad) -> list[tuple[Piece, Piece]] | None:
+    """The same, unless forming the gradients is cheaper."""
+    if a is None or b is None or not (pairs := _matching_pieces(a, b)):
+        return None
+    by_factors = formed = 0
     for x, y in pairs:
         stacked, m, n = x.place.sizes
         looked_up = [piece.lookup.steps if piece.lookup else 0 for piece in (x, y)]

@@ -12,8 +12,8 @@ from batchrules._per_sample import clipping
 from batchrules._per_sample.clipping import Limit
 from batchrules._per_sample.factors.factored import Factored
 
-# For each parameter, with the examples in dim 0. None stands for zeros.
-Gradients = list[Tensor | Factored | None]
+Grad = Tensor | Factored | None  # with the examples in dim 0; None stands for zeros
+Gradients = list[Grad]  # one for each parameter
 
 # A squared norm from Gram matrices errs by a few roundings of its terms. It is trusted while they
 # add up to no more than this many times the result; other examples are formed in float64.

@@ -15,25 +15,32 @@ from batchrules._per_sample.inputs import Params
 from batchrules._per_sample.job import Job, recording
 from batchrules._per_sample.measuring import Gradients, Totals, redone, some_of
 
+Part = tuple[Rows, Gradients]  # some of a batch's examples
+
 
 def all_products(job: Job, params: Params, streamed: Arguments, held: Arguments) -> Tensor:
     """A row for each example of `streamed`, and a column for each of `held`."""
     like = params.leaves[0].new_zeros((), dtype=norm_dtype(params.leaves))
     if held.size == 0:
         return like.new_zeros(streamed.size, 0)
-    kept: list[tuple[Rows, Gradients]] = []
+    kept: list[Part] = []
+    checked: set[int] = set()  # the parameters whose factors in `kept` are known not to cancel
 
     def keep(grads: Gradients, rows: Rows) -> Tensor:
-        grads = [x.kept() if isinstance(x, Factored) else x for x in grads]
-        kept.extend(_precise_parts(params, grads, rows))
+        kept.append((rows, [x.kept() if isinstance(x, Factored) else x for x in grads]))
         return like.expand(len(rows))
 
-    def multiply(parts: list[tuple[Rows, Gradients]]) -> Tensor:
-        table = [
-            torch.cat([dots.inner_products(a, b, like.expand(len(i), len(j))) for j, b in kept], 1)
-            for i, a in parts
-        ]
-        return _in_order(_in_order(torch.cat(table), 0, parts), 1, kept)
+    def multiply(parts: list[Part]) -> Tensor:
+        factored = {i for _, a in parts for _, b in kept for i in dots.cheaper_by_factors(a, b)}
+        kept[:] = _precise_parts(params, kept, factored - checked)
+        checked.update(factored)
+        parts = parts if parts is kept else _precise_parts(params, parts, factored)
+
+        def block(a: Part, b: Part) -> Tensor:
+            return dots.inner_products(a[1], b[1], like.expand(len(a[0]), len(b[0])), factored)
+
+        table = torch.cat([torch.cat([block(a, b) for b in kept], 1) for a in parts])
+        return _in_order(_in_order(table, 0, parts), 1, kept)
 
     draws = Draws(job.randomness, params.leaves + streamed.leaves + held.leaves)
     job.run(params, held, sinks.Reduced(job.name, held.size, params.leaves, keep), draws)
@@ -43,16 +50,25 @@ def all_products(job: Job, params: Params, streamed: Arguments, held: Arguments)
     if is_one_batch and streamed.structure == held.structure:
         with recording(), transforms.without_autocast():
             return multiply(kept)
-    reduce = lambda grads, rows: multiply(_precise_parts(params, grads, rows))
+    reduce = lambda grads, rows: multiply([(rows, grads)])
     sink = sinks.Reduced(job.name, streamed.size, params.leaves, reduce)
     job.run(params, streamed, sink, draws)
     return sink.rest.result()[0]
 
 
-def _precise_parts(params: Params, grads: Gradients, rows: Rows) -> list[tuple[Rows, Gradients]]:
-    """An example whose positions nearly cancel becomes a part of its own, formed in float64."""
-    # One position cannot cancel, and measuring would form a gradient that is cheaper formed.
-    risky: Gradients = [x if isinstance(x, Factored) and x.may_cancel else None for x in grads]
+def _precise_parts(params: Params, parts: list[Part], among: set[int]) -> list[Part]:
+    """An example whose positions nearly cancel becomes a part of its own, formed in float64.
+
+    It looks only at the parameters `among`. The others' gradients will be formed, which is safe.
+    """
+    return [part for rows, grads in parts for part in _split(params, rows, grads, among)]
+
+
+def _split(params: Params, rows: Rows, grads: Gradients, among: set[int]) -> list[Part]:
+    risky: Gradients = [
+        x if i in among and isinstance(x, Factored) and x.may_cancel else None
+        for i, x in enumerate(grads)
+    ]
     if not any(risky):
         return [(rows, grads)]
     trusted = Totals(params.leaves, None).measure(risky, len(rows))[1]
@@ -65,7 +81,7 @@ def _precise_parts(params: Params, grads: Gradients, rows: Rows) -> list[tuple[R
     return parts
 
 
-def _in_order(table: Tensor, dim: int, parts: list[tuple[Rows, Gradients]]) -> Tensor:
+def _in_order(table: Tensor, dim: int, parts: list[Part]) -> Tensor:
     rows = [row for each, _ in parts for row in each]
     if rows == sorted(rows):
         return table

@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from batchrules import clipped_grad
+from batchrules._per_sample.clipping import row_products
 
 
 def clip(gradients, max_norm, chunk_size=None):
@@ -98,3 +99,10 @@ def test_autocast_does_not_round_the_sum():
     with torch.autocast("cpu"):
         got = clip(gradients, 1.0)
     assert_close(got, clip(gradients, 1.0), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("rows", [3, 70])
+@pytest.mark.parametrize("length", [8192, 12288, 20001])
+def test_products_of_long_rows_match_float64(rows, length):
+    first, second = torch.rand(rows, length), torch.rand(rows + 1, length)
+    assert_close(row_products(first, second), (first.double() @ second.double().T).float())

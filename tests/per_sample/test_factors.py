@@ -236,6 +236,21 @@ def test_norms_and_products_keep_their_digits_when_positions_cancel(gap, factors
 
 
 @pytest.mark.parametrize("factors", ["gram"], indirect=True)
+def test_held_examples_that_cancel_are_found_when_a_later_chunk_first_needs_their_factors(
+    factors, monkeypatch
+):
+    answers = iter([[], [0]])
+    monkeypatch.setattr(dots, "cheaper_by_factors", lambda *_: next(answers))
+    loss_fn = lambda params, x, signs: ((x @ params[0]) * signs).sum()
+    x, signs = R(6, 2, 30), R(6, 1, 20) * torch.tensor([[1.0], [-1]])
+    x[0, 1] = x[0, 0] + 2**-18 * R(30)
+    params, held = [R(30, 20)], (x[:2], signs[:2])
+    (rows,) = looped(loss_fn, params, x, signs)
+    products = grad_dots(loss_fn, chunk_size=3)(params, (x, signs), held)
+    assert_close(products[3:].double(), rows[3:] @ rows[:2].T, rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("factors", ["gram"], indirect=True)
 @pytest.mark.parametrize("gap", [0.025, 0.05, 0.2])
 def test_no_example_exceeds_max_norm_when_positions_that_cancel_are_repeated(gap, factors):
     step = clipped_grad(lambda w, x, g: ((x @ w) * g).sum(), 1.0)
