@@ -92,6 +92,9 @@ def optax() -> dict[Shape, dict[str, float]]:
         return optax.ctc_loss(*example)[0]
 
     def ours(logits: torch.Tensor, *rest: torch.Tensor) -> torch.Tensor:
+        return batchrules.ctc_loss(logits, *rest, reduction="sum", fused_log_softmax=True)
+
+    def stock(logits: torch.Tensor, *rest: torch.Tensor) -> torch.Tensor:
         return F.ctc_loss(logits.log_softmax(-1), *rest, reduction="sum")
 
     print_header("batch, T, S, C", "stock, ms", "optax, ms", "ours, ms", "optax / ours")
@@ -114,7 +117,7 @@ def optax() -> dict[Shape, dict[str, float]]:
             {
                 "ours": mine,
                 "optax": lambda peer=peer: peer().block_until_ready(),
-                "stock": lambda x=leaf, rest=batch[1:]: torch.autograd.grad(ours(x, *rest), x),
+                "stock": lambda x=leaf, rest=batch[1:]: torch.autograd.grad(stock(x, *rest), x),
             }
         )
         times = (f"{1e3 * t[name]:.2f}" for name in ("stock", "optax", "ours"))

@@ -64,6 +64,12 @@ class Cpu {
     const bool aligns =
         !operands.occupancy.defined() || (operands.grad.defined() && operands.direction.defined());
     if (p.fused_log_softmax) {
+      if (!aligns && !operands.grad.defined() && !operands.direction.defined()) return;  // forward
+      if (!operands.direction.defined() && Logits<T>::are_short(batch_, p.log_probs)) {
+        dense_[0] = Logits<T>::log_softmax(p.log_probs);
+        scores_.log_probs = batch_.scores<const T>(dense_[0]);
+        return;
+      }
       logits_.emplace(batch_, p.log_probs, operands.direction);
       if (aligns || operands.direction.defined()) scores_ = logits_->normalise(aligns);
       return;
@@ -100,9 +106,11 @@ class Cpu {
 
   Tensor backward() const {
     if (logits_) return logits_gradient(occupancy_);
-    return gradient_from([&](int64_t i, T weight, Rows<T> out, bool add) {
+    const Tensor gradient = gradient_from([&](int64_t i, T weight, Rows<T> out, bool add) {
       Kernels<T>::write_gradient(batch_[i], softmax_term(i), {}, occupancy_[i], weight, out, add);
     });
+    const c10::ScalarType dtype = p_.log_probs.scalar_type();  // half precision for some logits
+    return dtype == shapes_.dtype ? gradient : gradient.to(dtype);
   }
 
   Tensor jvp() const {
@@ -178,8 +186,10 @@ class Cpu {
     return occupancy[i];
   }
 
+  // Stock's gradient in the log-probabilities is the true one in the logits.
   Rows<const T> softmax_term(int64_t i) const {
-    return p_.stock_gradient ? scores_.log_probs[i] : Rows<const T>();
+    const bool has_term = p_.stock_gradient || (p_.fused_log_softmax && !logits_);
+    return has_term ? scores_.log_probs[i] : Rows<const T>();
   }
   double score_count() const {
     return double(batch_.size()) * batch_.frames() * shapes_.classes.expect_int();
@@ -210,7 +220,7 @@ class Cpu {
   // Utterances that share their scores, as hypotheses do, go one after another and add up.
   template <class F>
   Tensor gradient_from(F write) const {
-    const Tensor sum = empty(p_.log_probs.sym_sizes());
+    const Tensor sum = empty_gradient(p_, [&](c10::SymIntArrayRef sizes) { return empty(sizes); });
     if (batch_.size() == 0 || sum.numel() == 0) return sum.zero_();
     const int64_t classes = sum.size(-1);
     const int64_t tables = sum.numel() / (batch_.frames() * classes);

@@ -1,6 +1,8 @@
 // Divides the passes of kernels/ctc/logits.h among threads, for the ops that take logits.
 #pragma once
 
+#include <ATen/EmptyTensor.h>
+
 #include <numeric>
 
 #include "batch.h"
@@ -31,6 +33,29 @@ class Logits {
         logits_(tables(logits)),
         direction_(tables(direction)) {}
 
+  // Whether to take log_softmax() of all rows, and go on as from log-probabilities. A pass for each
+  // utterance has a fixed cost, which a short one does not repay.
+  static bool are_short(const Batch& batch, const Tensor& logits) {
+    return batch.frames() <= kMostShortFrames &&
+           batch.frames() * logits.size(-1) <= kMostShortLogits && logits.stride(-1) == 1 &&
+           logits.is_non_overlapping_and_dense();
+  }
+
+  // Of logits that are_short(), and with their strides.
+  static Tensor log_softmax(const Tensor& logits) {
+    const Tensor result = with_huge_pages(at::detail::empty_strided_cpu(
+        logits.sizes(), logits.strides(), c10::CppTypeToScalarType<T>::value));
+    const int64_t classes = logits.size(-1), rows = logits.numel() / classes;
+    const int64_t length = kLogitsPerTask / classes + 1, tasks = (rows + length - 1) / length;
+    const Table table{const_cast<void*>(logits.const_data_ptr()), format_of(logits), classes, 1};
+    const typename Kernel::Reader reader{nullptr, {result.mutable_data_ptr<T>(), classes}, {}};
+    in_parallel(tasks, tasks, [&](int64_t task) {
+      const int64_t begin = task * length;
+      Kernel::read({table, {}, classes, begin, std::min(begin + length, rows)}, {&reader, 1});
+    });
+    return result;
+  }
+
   // The log-softmax if it is wanted, and its derivative along the direction if there is one.
   Scores<T> normalise(bool want_log_probs) const {
     Scores<T> result;
@@ -38,6 +63,10 @@ class Logits {
     result.direction.resize(batch_.size());
     if (batch_.size() == 0 || batch_.frames() == 0) return result;
     const Groups groups = group(logits_);
+    const double read = std::accumulate(groups.frames.begin(), groups.frames.end(), 0.0) * classes_;
+    TORCH_CHECK(read <= kMostLogits, "ctc_loss: log_probs has ", read,
+                " logits within input_lengths, past the limit of ", kMostLogits,
+                ". Split the recording or the batch.");
     int64_t longest = 0, labels = 0;
     for (int64_t i = 0; i < batch_.size(); ++i) {
       longest = std::max(longest, batch_[i].length);
@@ -90,9 +119,12 @@ class Logits {
   }
 
  private:
+  static constexpr double kMostLogits = 1e11;  // these take a minute to read
   // Timed by `benchmarks/ctc_logits.py`. Picking one label's logit costs as much as this many
   // logits side by side.
   static constexpr int64_t kCostOfPicking = 4;
+  // Of one utterance.
+  static constexpr int64_t kMostShortFrames = 16, kMostShortLogits = 256;
   // About this many logits make one task, which repays waking another thread.
   static constexpr int64_t kLogitsPerTask = 1 << 15, kFewestFramesPerTask = 16;
   // Where a frame's utterances lie side by side, a task takes few frames, so that the next task
@@ -113,14 +145,18 @@ class Logits {
     }
   };
 
+  static Format format_of(const Tensor& tensor) {
+    return tensor.scalar_type() == at::kBFloat16 ? Format::kBFloat16
+           : tensor.scalar_type() == at::kHalf   ? Format::kHalf
+                                                 : Format::kNative;
+  }
+
   std::vector<Table> tables(const Tensor& tensor) const {
     std::vector<Table> result(batch_.size());
     if (!tensor.defined() || tensor.numel() == 0) return result;
-    const Format format = tensor.scalar_type() == at::kBFloat16 ? Format::kBFloat16
-                          : tensor.scalar_type() == at::kHalf   ? Format::kHalf
-                                                                : Format::kNative;
     const Parts<char> parts = batch_.score_bytes(tensor);
-    const Table common{nullptr, format, parts.empty() ? 0 : parts[0].stride, tensor.stride(-1)};
+    const Table common{nullptr, format_of(tensor), parts.empty() ? 0 : parts[0].stride,
+                       tensor.stride(-1)};
     for (int64_t i = 0; i < batch_.size(); ++i) (result[i] = common).data = parts[i].data;
     return result;
   }

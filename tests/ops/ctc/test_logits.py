@@ -58,7 +58,7 @@ def doubles(tensors):
     return tuple(tensor.double().cpu() for tensor in tensors)
 
 
-def batch(classes, count=4, frames=9, width=3, **options):
+def batch(classes, count=4, frames=17, width=3, **options):
     log_probs, *rest = ragged_batch(count, frames, width, classes, **options)
     return 3 * torch.randn_like(log_probs) + 5, *rest
 
@@ -68,7 +68,7 @@ def padding(logits, input_lengths):
 
 
 # With a target of 3 labels, these reach the three layouts: a slot for each class; whole rows of
-# log-probabilities; and the labels' columns alone.
+# log-probabilities; and the labels' columns alone. With 16 frames or fewer the first two are short.
 each_layout = pytest.mark.parametrize("classes", [3, 7, 70])
 
 
@@ -154,6 +154,19 @@ class TestOnEitherRoute:
         assert_close(losses, expected[0].float(), atol=1e-5, rtol=1e-5)
         assert_close(gradient, expected[1].to(dtype), atol=1e-5, rtol=torch.finfo(dtype).eps)
 
+    @pytest.mark.parametrize("classes", [3, 20])
+    @pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2)])
+    @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+    def test_many_short_utterances_are_as_in_stock(self, classes, order, dtype):
+        values, *rest = batch(classes, count=3000, frames=4, width=2)
+        logits = torch.empty_permuted(values.shape, order, dtype=dtype).copy_(values)
+        expected = stock(logits, *rest, zero_infinity=True)
+        logits.masked_fill_(padding(logits, rest[1]), math.nan)
+        losses, gradient = ours(logits, *rest, zero_infinity=True)
+        assert gradient.stride() == logits.stride()
+        assert_close(losses.double(), expected[0], atol=1e-5, rtol=1e-5)
+        assert_close(gradient, expected[1].to(dtype), atol=1e-5, rtol=torch.finfo(dtype).eps)
+
     def test_batch_first_logits_get_a_batch_first_gradient(self):
         logits, *rest = batch(7)
         gradient = ours(logits.transpose(0, 1).contiguous().transpose(0, 1), *rest)[1]
@@ -190,7 +203,7 @@ class TestOnEitherRoute:
     @pytest.mark.parametrize("swap", [False, True])
     def test_nested_vmaps_score_every_target_against_all_logits(self, classes, swap):
         logits, *rest = batch(classes)
-        logits, direction = logits[:, :3], randn(9, 3, classes)
+        logits, direction = logits[:, :3], randn(17, 3, classes)
 
         def results(loss):
             levels = [(None, 0, 0, 0), (1, None, None, None)][:: -1 if swap else 1]
@@ -249,6 +262,12 @@ def test_gradcheck_with_batched_gradients():
         f, x, check_forward_ad=True, check_batched_grad=True, check_batched_forward_grad=True
     )
     assert torch.autograd.gradgradcheck(f, x, check_fwd_over_rev=True, check_batched_grad=True)
+
+
+def test_an_absurd_number_of_logits_is_refused_at_once():
+    logits = torch.zeros(()).expand(10**6, 10**6)
+    with pytest.raises(RuntimeError, match=r"log_probs has 1e\+12 logits .* past the limit"):
+        fused(logits, torch.tensor([1]), 10**6, 1)
 
 
 def test_a_third_derivative_is_refused():
@@ -375,7 +394,7 @@ def test_a_pickle_from_before_the_option_takes_log_probs_and_scripts():
 
 def test_clipped_grad_stays_batched_and_matches_a_loop():
     _, *rest = batch(70)
-    weight, features = randn(70, 6), randn(4, 9, 6)
+    weight, features = randn(70, 6), randn(4, 17, 6)
     loss = lambda params, x, *rest: per_sample_loss(F.linear(x, params["weight"]), *rest)
     with batchrules.audit(strict=True):
         got = batchrules.clipped_grad(loss, max_norm=1.0)({"weight": weight}, features, *rest)
