@@ -1,15 +1,9 @@
 """CTC loss with the true derivative."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor, nn
 
-if TYPE_CHECKING:
-    Lengths = Tensor | Sequence[int] | int
-else:  # what TorchScript reads, as it does for nn.CTCLoss
-    Lengths = Tensor
+from batchrules._ops.arguments import Lengths, as_tensor, check_tensors, moved
 
 
 @torch.fx.wrap  # as nn.CTCLoss is, CTCLoss is then one node of a symbolic trace
@@ -50,9 +44,9 @@ def ctc_loss(
     if reduction not in reductions:
         raise ValueError(f"ctc_loss: reduction must be 'none', 'mean' or 'sum', not '{reduction}'")
     if not torch.jit.is_scripting():
-        _check_tensors(log_probs=log_probs, targets=targets)
-        input_lengths = _as_tensor(input_lengths, log_probs.device)
-        target_lengths = _as_tensor(target_lengths, log_probs.device)
+        check_tensors("ctc_loss", log_probs=log_probs, targets=targets)
+        input_lengths = as_tensor("ctc_loss", "input_lengths", input_lengths, log_probs.device)
+        target_lengths = as_tensor("ctc_loss", "target_lengths", target_lengths, log_probs.device)
     assert isinstance(input_lengths, Tensor)
     assert isinstance(target_lengths, Tensor)
     is_half = log_probs.dtype == torch.float16 or log_probs.dtype == torch.bfloat16
@@ -62,9 +56,9 @@ def ctc_loss(
     device = log_probs.device
     arguments = (
         log_probs,
-        _moved(targets, device),
-        _moved(input_lengths, device),
-        _moved(target_lengths, device),
+        moved(targets, device),
+        moved(input_lengths, device),
+        moved(target_lengths, device),
         blank,
         reductions.index(reduction),
         zero_infinity,
@@ -72,30 +66,6 @@ def ctc_loss(
     if fused_log_softmax:
         return torch.ops.batchrules.ctc_logits_loss(*arguments, vmap_dims=0)
     return torch.ops.batchrules.ctc_loss(*arguments, stock_gradient=False, vmap_dims=0)
-
-
-def _check_tensors(**arguments: object) -> None:
-    for name, value in arguments.items():
-        if not isinstance(value, Tensor):
-            raise TypeError(f"ctc_loss: {name} must be a tensor, not {type(value).__name__}")
-
-
-def _moved(tensor: Tensor, device: torch.device) -> Tensor:
-    if tensor.is_cpu and device.type == "cuda":
-        # Does not wait for the GPU. A clone is not pinned, so CUDA has read it on return.
-        return tensor.clone().to(device, non_blocking=True)
-    return tensor.to(device)
-
-
-def _as_tensor(lengths: Lengths, device: torch.device) -> Tensor:
-    if isinstance(lengths, Tensor):
-        return lengths
-    if isinstance(lengths, list | tuple):
-        if not lengths:
-            return torch.zeros(0, dtype=torch.long, device=device)
-        if any(isinstance(length, Tensor) for length in lengths):  # vmap may be batching them
-            return torch.stack([_moved(_as_tensor(n, device), device).reshape(()) for n in lengths])
-    return torch.tensor(lengths, device="cpu")
 
 
 class CTCLoss(nn.CTCLoss):

@@ -1,11 +1,9 @@
 """The transducer loss, with torchaudio's signature."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 
-Lengths = Tensor | Sequence[int] | int
+from batchrules._ops.arguments import Lengths, as_tensor, check_tensors, copied
 
 
 @torch.fx.wrap  # RNNTLoss is then one node of a symbolic trace
@@ -40,21 +38,23 @@ def rnnt_loss(
         `logits` is float64.
     """
     if reduction not in ("none", "mean", "sum"):
-        raise ValueError(f"rnnt_loss: reduction must be 'none', 'mean' or 'sum', not {reduction!r}")
-    for name, value in (("logits", logits), ("targets", targets)):
-        if not isinstance(value, Tensor):
-            raise TypeError(f"rnnt_loss: {name} must be a tensor, not {type(value).__name__}")
+        raise ValueError(f"rnnt_loss: reduction must be 'none', 'mean' or 'sum', not '{reduction}'")
+    if not torch.jit.is_scripting():
+        check_tensors("rnnt_loss", logits=logits, targets=targets)
+        logit_lengths = as_tensor("rnnt_loss", "logit_lengths", logit_lengths, logits.device)
+        target_lengths = as_tensor("rnnt_loss", "target_lengths", target_lengths, logits.device)
+    assert isinstance(logit_lengths, Tensor)
+    assert isinstance(target_lengths, Tensor)
     if logits.dim() not in (3, 4):
         raise RuntimeError(
             "rnnt_loss: logits must have shape (N, T, U + 1, V) or (T, U + 1, V), "
             f"but has shape {list(logits.shape)}"
         )
-    # The backward pass gets copies, so a caller may refill these tensors before it runs.
-    losses, _ = torch.ops.batchrules.rnnt_loss.default(
+    losses, _ = torch.ops.batchrules.rnnt_loss(
         logits,
-        targets.to(logits.device, copy=True),
-        _copy_of_lengths("logit_lengths", logit_lengths, logits),
-        _copy_of_lengths("target_lengths", target_lengths, logits),
+        copied(targets, logits.device),
+        _copy_of_lengths(logit_lengths, logits),
+        _copy_of_lengths(target_lengths, logits),
         blank,
         clamp,
         fused_log_softmax,
@@ -62,14 +62,9 @@ def rnnt_loss(
     return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
 
 
-def _copy_of_lengths(name: str, lengths: Lengths, logits: Tensor) -> Tensor:
-    if isinstance(lengths, Tensor):
-        copy = lengths.to(logits.device, copy=True)
-    elif isinstance(lengths, int | list | tuple):
-        copy = torch.tensor(lengths, dtype=None if lengths else torch.long, device=logits.device)
-    else:
-        raise TypeError(f"rnnt_loss: {name} must be a tensor or ints, not {type(lengths).__name__}")
-    return copy.reshape(()) if logits.dim() == 3 and copy.shape == (1,) else copy
+def _copy_of_lengths(lengths: Tensor, logits: Tensor) -> Tensor:
+    copy = copied(lengths, logits.device)
+    return copy[0] if logits.dim() == 3 and list(copy.shape) == [1] else copy
 
 
 class RNNTLoss(nn.Module):
@@ -84,7 +79,7 @@ class RNNTLoss(nn.Module):
     ) -> None:
         super().__init__()
         self.blank = blank
-        self.clamp = clamp
+        self.clamp = float(clamp)  # for TorchScript
         self.reduction = reduction
         self.fused_log_softmax = fused_log_softmax
 

@@ -115,10 +115,12 @@ def test_a_bad_type_or_shape_is_named(change, message):
 
 
 @pytest.mark.parametrize(
-    "shape", [(1, 10**6, 10**5), (1, 10**12, 1), (10**6, 10**6, 1), (1000, 10**6, 10**4)], ids=str
+    "shape",
+    [(1, 10**6, 10**5), (1, 10**12, 1), (10**6, 10**6, 1), (1000, 10**6, 10**4), (2, 9, 10**12)],
+    ids=str,
 )
 def test_an_absurd_size_is_refused_at_once(shape):
     count, frames, width = shape
     log_probs = torch.zeros(2).expand(count, frames, 2)
     with pytest.raises(RuntimeError, match="past the limit"):
-        forced_align(log_probs, torch.ones(count, width, dtype=torch.int8))
+        forced_align(log_probs, torch.ones((), dtype=torch.int8).expand(count, width))
