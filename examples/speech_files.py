@@ -126,13 +126,7 @@ def read_text(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise Unusable(f"cannot read {path.name}: {error.strerror}") from error
-    decoded = UnicodeDammit(data, user_encodings=["utf-8", "cp1252"])
-    text = decoded.unicode_markup
-    # Any other encoding is a guess from statistics, which a short transcript cannot support.
-    known = (decoded.original_encoding or "").startswith(("utf", "cp1252"))
-    if not known or "\0" in text or (text and decoded.contains_replacement_characters):
-        raise Unusable(f"{path.name} is not text in a known encoding; save it as UTF-8")
-    return text
+    return UnicodeDammit(data, user_encodings=["utf-8", "cp1252"]).unicode_markup
 
 
 def spell(text: str, vocab: Mapping[str, int], space: str = "|") -> list[int]:
@@ -148,6 +142,8 @@ def spell(text: str, vocab: Mapping[str, int], space: str = "|") -> list[int]:
 
 def _spell_character(char: str, vocab: Mapping[str, int], space: str) -> str:
     category = unicodedata.category(char)
+    if char in "\0\ufffd":
+        raise Unusable("its transcript has bytes that are not text; save it as UTF-8")
     if char.isspace() or char == space:
         return " "
     bare = "".join(c for c in unicodedata.normalize("NFD", char) if not unicodedata.combining(c))

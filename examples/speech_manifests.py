@@ -45,7 +45,7 @@ class Columns:
 
 
 def _key(name: str) -> str:
-    return re.sub(r"[\W_]", "", name).casefold() or name
+    return re.sub(r"[^\w\0]|_", "", name).casefold() or name
 
 
 def read_manifest(
@@ -55,6 +55,8 @@ def read_manifest(
     text = read_text(manifest)
     is_json = re.match(r"\s*(\{|\[\s*\{)", text) or manifest.suffix.lower() == ".jsonl"
     rows = list(_json_rows(text, columns) if is_json else _table_rows(text, columns))
+    if not rows:
+        raise Unusable("it lists no recording")
     folders = [audio_folder] if audio_folder else [manifest.parent, manifest.parent / "clips"]
     return [_entry(f"line {number}", row, folders) for number, row in rows]
 
@@ -106,7 +108,10 @@ def _table_rows(text: str, columns: Columns) -> Iterator[Row]:
             if places := columns.find(header):
                 yield from _body(lines, start + 1, delimiter, header, places)
                 return
-    raise Unusable(f"no header names {columns}. See --path-column and --text-column")
+    raise Unusable(
+        f"no header names {columns}. See --path-column and --text-column. "
+        "Save a workbook as CSV, and text as UTF-8"
+    )
 
 
 def _body(

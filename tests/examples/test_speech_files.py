@@ -68,7 +68,7 @@ def test_an_empty_file_is_empty_text(tmp_path, caplog):
 def test_text_of_unknown_encoding_is_refused(tmp_path, data):
     (tmp_path / "a.txt").write_bytes(data)
     with pytest.raises(Unusable, match="save it as UTF-8"):
-        read_text(tmp_path / "a.txt")
+        spelt(read_text(tmp_path / "a.txt"))
 
 
 def test_a_listing_reports_a_line_with_no_audio_and_leaves_out_further_columns(tmp_path):

@@ -89,6 +89,8 @@ def test_a_bad_line_is_reported_and_the_others_are_kept(read, line, fault):
     [
         ("", "no header names"),
         ("a.wav,hi", "no header names .* --path-column"),
+        ("\0".join("path,text\na.wav,hi"), "no header names .* UTF-8"),  # UTF-16 with no mark
+        ("path,text\n", "it lists no recording"),
         ("path,text,Text\na.wav,hi,ho", "more than one column named text"),
         ('[{"path": "a.wav", "text": "hi"}]', "one object on each line"),
     ],
