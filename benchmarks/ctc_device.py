@@ -21,6 +21,7 @@ LEGEND = """\
 Times are in ms, for one forward and backward pass, until the device has finished. `vmap` is
 vmap(grad(F.ctc_loss)), and the rest are ordinary batched calls. cuDNN needs every input to have all
 T frames. The gain is the faster of torch's kernels over the batched call of {route}.
+`graph` is `vmap` replayed from a CUDA graph, which leaves out the time on the host.
 """
 
 
@@ -61,6 +62,14 @@ def torch_kernels(leaf: Tensor, targets: Tensor, *lengths: Tensor) -> Contenders
     return found
 
 
+def captured(f: Callable[[], object]) -> Callable[[], None]:
+    f()  # compiles
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        f()
+    return graph.replay
+
+
 def time_batch(
     batch: tuple[Tensor, ...], routes: Mapping[str, Route], device: torch.device, seconds: float
 ) -> dict[str, float]:
@@ -77,6 +86,8 @@ def time_batch(
             f"{name}, vmap": functools.partial(vmap(grad(F.ctc_loss)), log_probs, *rest),
         }
         with installed(route):
+            if name == "Triton":
+                ours["Triton, graph"] = captured(ours["Triton, vmap"])
             times |= timed(ours)
     return times
 
@@ -88,6 +99,7 @@ def compare_routes(
     best = list(routes)[-1]
     theirs = ["native", "cuDNN"] if device.type == "cuda" else ["native"]
     columns = theirs + [name + form for name in routes for form in ("", ", vmap")]
+    columns += ["Triton, graph"] * ("Triton" in routes)
     print(LEGEND.format(route=best))
     print_header("batch, T, S, C", "inputs", *columns, "gain")
     for shape, ragged in batches.items():

@@ -3,6 +3,7 @@
 Both work inside this process, which TRITON_INTERPRET cannot do once torch has imported Triton.
 """
 
+import collections
 import contextlib
 import functools
 import re
@@ -16,6 +17,8 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.runtime import interpreter, jit
+
+from batchrules._ops.ctc.triton_ops import launches
 
 SEVERAL = -1
 
@@ -120,6 +123,13 @@ def _as_declared(arg, convert=interpreter._implicit_cvt):
     return convert(arg)
 
 
+def _splat(block, arg, splat=interpreter.interpreter_builder.create_splat):
+    """The interpreter gives a comparison its operands' dtype, which 3.9 then refuses as a mask."""
+    return splat(
+        block, interpreter.TensorHandle(arg.data, tl.int1) if arg.data.dtype == bool else arg
+    )
+
+
 @contextlib.contextmanager
 def interpreted():
     """Runs kernels on CPU tensors, under a MemoryWatch. Yields the names of those launched."""
@@ -142,7 +152,7 @@ def interpreted():
     with (
         mock.patch.multiple(jit.JITFunction, run=run, __call__=call),
         mock.patch.multiple(interpreter, _implicit_cvt=_as_declared, _get_np_dtype=_numpy_dtype),
-        mock.patch.object(interpreter.interpreter_builder, "options", _QUICK),
+        mock.patch.multiple(interpreter.interpreter_builder, options=_QUICK, create_splat=_splat),
     ):
         yield launched
 
@@ -158,7 +168,10 @@ def skipped():
 
 @contextlib.contextmanager
 def compiled_for(capability):
-    """Compiles each kernel as its launch would, but does not run it. Yields what was compiled."""
+    """Compiles each kernel as its launch would, but does not run it. Yields what was compiled.
+
+    If a launch goes straight to a kernel compiled earlier, Triton must pick that one too.
+    """
     kernels, launch = {}, jit.JITFunction.run
     gpu = types.SimpleNamespace(
         get_current_device=lambda: f"sm_{capability}",
@@ -170,7 +183,13 @@ def compiled_for(capability):
         compiled = launch(kernel, *args, grid=grid, warmup=True, **options)
         kernels[compiled.hash] = compiled
 
+        def again(*args):
+            assert launch(kernel, *args, grid=grid, warmup=True, **options) is compiled
+
+        return collections.defaultdict(lambda: again)
+
     with (
+        mock.patch.dict(launches._compiled),
         mock.patch.object(jit.JITFunction, "run", run),
         mock.patch.object(jit, "driver", types.SimpleNamespace(active=gpu)),
     ):

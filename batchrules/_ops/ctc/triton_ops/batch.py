@@ -75,36 +75,30 @@ class Batch:
 
     def __init__(self, name: str, args: Sequence[Any]) -> None:
         tensors, options = args[:-_OPTION_COUNT], tuple(args[-_OPTION_COUNT:])
-        self.log_probs, self._targets, self._input_lengths, self._target_lengths = tensors[-4:]
+        self.log_probs, self._targets, self._input_lengths, target_lengths = tensors[-4:]
         self.blank, reduction, zero_infinity, stock_gradient, self._dims = options
-        self.device = self.log_probs.device
+        device = self.log_probs.device
         for tensor in tensors:
             if tensor.layout != torch.strided:
                 checks.check_shapes(name, args)  # raises
-            if tensor.device != self.device:
+            if tensor.device != device:
                 raise RuntimeError(
-                    f"ctc_loss: a tensor is on {tensor.device}, but log_probs is on {self.device}"
+                    f"ctc_loss: a tensor is on {tensor.device}, but log_probs is on {device}"
                 )
         self.sizes = _checked_sizes(name, tuple([(t.shape, t.dtype) for t in tensors]), options)
         self.reduced, self.mean = reduction != _NONE, int(reduction == _MEAN)
         self.zero_infinity, self.stock_gradient = int(zero_infinity), int(stock_gradient)
+        self.target_lengths = self._integers(target_lengths)
 
     def empty(self, shape: int | Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
         return self.log_probs.new_empty(shape, dtype=dtype)
 
-    @functools.cached_property
-    def target_lengths(self) -> Tensor:
-        return self._integers(self._target_lengths)
-
-    @functools.cached_property
     def utterances(self) -> tuple[Any, ...]:
         """The arguments of `find_utterance`, and C."""
         sizes = self.sizes
-        return (
-            *(self._integers(self._targets), self._integers(self._input_lengths)),
-            *(self.target_lengths, sizes.n, sizes.frames, sizes.width),
-            *(int(sizes.concatenated), sizes.classes),
-        )
+        tensors = self._integers(self._targets), self._integers(self._input_lengths)
+        numbers = sizes.n, sizes.frames, sizes.width, int(sizes.concatenated), sizes.classes
+        return *tensors, self.target_lengths, *numbers
 
     def scores(self, tensor: Tensor) -> tuple[Any, ...]:
         """For the shape of log_probs: a tensor and its outer, inner, frame and utterance stride."""
@@ -122,7 +116,7 @@ class Batch:
 
     def _integers(self, tensor: Tensor) -> Tensor:
         """Contiguous int64, with a row for each of vmap's calls."""
-        if tensor.shape[: self._dims] != self.sizes.vmap:
+        if self._dims and tensor.shape[: self._dims] != self.sizes.vmap:
             tensor = self._expanded(tensor)
         if tensor.dtype != torch.long:
             return tensor.to(torch.long, memory_format=torch.contiguous_format)
@@ -142,9 +136,11 @@ class Batch:
 
     def _strided(self, tensor: Tensor) -> tuple[Tensor, int, int, tuple[int, ...]]:
         dims = self._dims
+        if not dims:
+            return tensor, 0, 0, tensor.stride()
         if dims > 2:
             tensor, dims = self._expanded(tensor).flatten(0, dims - 2), 2
         shape, strides = tensor.shape, tensor.stride()
         outer = strides[0] if dims == 2 and shape[0] != 1 else 0
-        inner = strides[dims - 1] if dims > 0 and shape[dims - 1] != 1 else 0
+        inner = strides[dims - 1] if shape[dims - 1] != 1 else 0
         return tensor, outer, inner, strides[dims:]

@@ -32,7 +32,11 @@ def _span(sizes: Sizes) -> int:
 
 
 def _recurse(
-    batch: Batch, losses: tuple[Tensor, int, int], planes: int, direction: Tensor | None = None
+    batch: Batch,
+    utterances: tuple[Any, ...],
+    losses: tuple[Tensor, int, int],
+    planes: int,
+    direction: Tensor | None = None,
 ) -> Tensor:
     """Writes `losses` (a tensor, a stride and an offset), and returns the table of masses."""
     sizes = batch.sizes
@@ -47,13 +51,13 @@ def _recurse(
     scores = batch.scores(batch.log_probs)
     along = scores if direction is None else batch.scores(direction)
 
-    block, grid = _block(sizes, table.dtype), (2 * sizes.utterances,)
-    options = {"BLOCK": block, "DUAL": direction is not None, "num_warps": block // 32}
-    options["maxnreg"] = 255  # or the assembler spills registers to fit in more programs
-    recursion.advance[grid](
-        *work, *scores, *along, *batch.utterances, batch.blank, sizes.inners, **options
-    )
-    recursion.retreat[grid](*work, *losses, *batch.utterances, **options)
+    block, programs = _block(sizes, table.dtype), 2 * sizes.utterances
+    constants = block, direction is not None
+    # Without `maxnreg`, the assembler spills registers to fit in more programs.
+    options = {"num_warps": block // 32, "maxnreg": 255}
+    args = *work, *scores, *along, *utterances, batch.blank, sizes.inners
+    recursion.advance.launch(programs, args, constants, **options)
+    recursion.retreat.launch(programs, (*work, *losses, *utterances), constants, **options)
     return table
 
 
@@ -62,10 +66,11 @@ def _reduce(batch: Batch, values: tuple[Any, ...], offset: int, zero_infinity: i
     sizes = batch.sizes
     out = batch.empty(sizes.loss)
     if count := out.numel():
-        results.reduce[(count,)](
+        args = (
             *(out, sizes.n if batch.reduced else 1, *values, offset, batch.target_lengths),
             *(sizes.n, sizes.inners, batch.mean, zero_infinity),
         )
+        results.reduce.launch(count, args)
     return out
 
 
@@ -81,17 +86,16 @@ def _differentiate(
     sizes = batch.sizes
     if programs := sizes.utterances // sharing * _tiles_per_utterance(sizes):
         scores = batch.scores(batch.log_probs)
-        results.differentiate[(programs,)](
+        args = (
             *(out, sharing, _span(sizes)),
             *((out, 0, 0, 0) if grad is None else batch.entries(grad)),
             *batch.occupancy(occupancy),
             *scores,
             *(scores if direction is None else batch.scores(direction)),
-            *(*batch.utterances, batch.blank, sizes.inners),
+            *(*batch.utterances(), batch.blank, sizes.inners),
             *(batch.mean, batch.zero_infinity, batch.stock_gradient),
-            OP=op,
-            num_warps=results.CLASSES.value // 32,
         )
+        results.differentiate.launch(programs, args, (op,), num_warps=results.CLASSES.value // 32)
 
 
 def _tiles_per_utterance(sizes: Sizes) -> int:
@@ -101,7 +105,7 @@ def _tiles_per_utterance(sizes: Sizes) -> int:
 def _loss(batch: Batch) -> Tensor:
     losses = batch.empty((*batch.sizes.vmap, batch.sizes.n))
     if batch.sizes.utterances:
-        _recurse(batch, (losses, 1, 0), planes=0)
+        _recurse(batch, batch.utterances(), (losses, 1, 0), planes=0)
     return _reduce(batch, batch.entries(losses), 0, batch.zero_infinity)
 
 
@@ -110,14 +114,13 @@ def _occupancy(batch: Batch, direction: Tensor | None = None) -> Tensor:
     sizes = batch.sizes
     occupancy = batch.empty(sizes.occupancy)
     if sizes.utterances:
-        planes = 2 if direction is None else 4
+        utterances, planes = batch.utterances(), 2 if direction is None else 4
         losses = occupancy, (sizes.frames + 1) * sizes.slots, sizes.frames * sizes.slots
-        table = _recurse(batch, losses, planes, direction)
+        table = _recurse(batch, utterances, losses, planes, direction)
         tiles = _tiles(sizes.frames + 1, results.FRAMES.value)
         tiles *= _tiles(sizes.slots, results.SLOTS.value)
-        results.collect[(sizes.utterances * tiles,)](
-            occupancy, table, planes, *batch.utterances, batch.blank
-        )
+        args = occupancy, table, planes, *utterances, batch.blank
+        results.collect.launch(sizes.utterances * tiles, args)
     return occupancy
 
 

@@ -25,11 +25,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from batchrules._ops.ctc.triton_ops.launches import Kernel
 from batchrules._ops.ctc.triton_ops.utterances import (
     Utterance,
     find_utterance,
     has_bad_label,
-    kernel,
     read_label,
 )
 from batchrules._ops.ctc.triton_ops.weights import (
@@ -152,7 +152,7 @@ def store_cells(
         tl.store(cells + 3 * plane, label.slope, mask)
 
 
-@kernel
+@Kernel
 def advance(
     table: tl.tensor, middles: tl.tensor, edges: tl.tensor, record: tl.int64,
     scores: tl.tensor, scores_outer: tl.int64, scores_inner: tl.int64,
@@ -326,7 +326,7 @@ def send_back(
         block -= 1
 
 
-@kernel
+@Kernel
 def retreat(
     table: tl.tensor, middles: tl.tensor, edges: tl.tensor, record: tl.int64,
     losses: tl.tensor, loss_stride: tl.int64, loss_offset: tl.int64,

@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from batchrules._ops.ctc.triton_ops.utterances import Utterance, find_utterance, kernel, read_label
+from batchrules._ops.ctc.triton_ops.launches import Kernel
+from batchrules._ops.ctc.triton_ops.utterances import Utterance, find_utterance, read_label
 from batchrules._ops.ctc.triton_ops.weights import INF, nan_like
 
 # A tile of `collect`, and how many positions it adds at once.
@@ -18,7 +19,7 @@ GROUP = tl.constexpr(8)
 NOWHERE = tl.constexpr(2**31 - 1)
 
 
-@kernel
+@Kernel
 def collect(
     occupancy: tl.tensor, table: tl.tensor, planes: tl.int64,
     targets: tl.tensor, input_lengths: tl.tensor, target_lengths: tl.tensor,
@@ -92,7 +93,7 @@ def first_positions(utterance: Utterance, c: tl.tensor) -> tl.tensor:
     return found
 
 
-@kernel
+@Kernel
 def differentiate(
     out: tl.tensor, sharing: tl.int64, span: tl.int64,
     grad: tl.tensor, grad_outer: tl.int64, grad_inner: tl.int64, grad_utterance: tl.int64,
@@ -172,11 +173,13 @@ def differentiate(
                 tl.store(cells, term, inside)
             frame += GROUP
         inner += 1
+        if inner < first_inner + sharing:
+            tl.debug_barrier()  # Triton may give a cell's next load to another thread
     if OP == "jvp":
         tl.store(out + program, tl.sum(sums))
 
 
-@kernel
+@Kernel
 def reduce(
     out: tl.tensor, terms: tl.int64,
     values: tl.tensor, values_outer: tl.int64, values_inner: tl.int64, values_utterance: tl.int64,

@@ -1,22 +1,9 @@
-"""How a kernel is declared, and how it finds and checks its utterance."""
+"""How a kernel finds and checks its utterance."""
 
-import inspect
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
-
-
-def kernel(function: Callable[..., None]) -> Any:
-    """`triton.jit`, without a new compilation for each size that is 1 or a multiple of 16.
-
-    Sizes, strides and flags are declared tl.int64, so that every offset has 64 bits. Only the
-    number of a frame, a position or a class may have 32.
-    """
-    parameters = inspect.signature(function).parameters.values()
-    names = [p.name for p in parameters if p.annotation is not tl.constexpr]
-    return triton.jit(function, do_not_specialize=names, do_not_specialize_on_alignment=names)
 
 
 class Utterance(NamedTuple):

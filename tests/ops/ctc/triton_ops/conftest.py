@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils import _pytree as pytree
 
-from batchrules._ops.ctc import backends
+from batchrules._ops.ctc import backends, logits
 
 
 @pytest.fixture
@@ -21,11 +21,12 @@ def installed(triton_checks):
 
     @contextlib.contextmanager
     def install(key):
-        library = backends.register_triton(key)
+        libraries = backends.register_triton(key), logits.register(key)
         try:
             yield
         finally:
-            library._destroy()
+            for library in libraries:
+                library._destroy()
 
     return install
 
