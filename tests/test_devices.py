@@ -83,7 +83,8 @@ def test_inner_products_of_gradients_match_the_cpus():
 def test_the_backward_pass_that_keeps_factors_stays_on_the_callers_thread():
     """A GPU has an autograd thread of its own, which would not see what this thread asked for."""
     model, *args = problem()
-    threaded = []
+    threaded, loss = [], loss_of(model)
+    only_in_a_loop = lambda params, tokens: loss(params, torch.tensor(tokens.numpy()))
     with pytest.MonkeyPatch.context() as patch:
         backward = graph.Graph.backward
         note = lambda: threaded.append(torch._C._is_multithreading_enabled())
@@ -91,7 +92,38 @@ def test_the_backward_pass_that_keeps_factors_stays_on_the_callers_thread():
         batchrules.clipped_grad(loss_of(model), 0.5)(*args)
         batchrules.clipped_grad(loss_of(model), 0.5, 1)(*args)
         batchrules.grad_dots(loss_of(model))(args[0], (args[1],), (args[1][:1],))
-    assert threaded and not any(threaded)
+        with batchrules.audit() as report:
+            batchrules.clipped_grad(only_in_a_loop, 0.5)(*args)
+    assert report.loops and threaded and not any(threaded)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: nn.Conv2d(16, 24, 3, padding=1, groups=2),
+        lambda: nn.ConvTranspose2d(16, 24, 3, stride=2),
+    ],
+)
+def test_a_clipped_sum_of_factors_takes_no_convolution_which_cudnn_would_round(layer):
+    model, xs = layer().double().requires_grad_(False), torch.randn(4, 1, 16, 2, 2).double()
+    loss = lambda weight, x: functional_call(model, weight, x).sin().sum()
+    args = {"weight": model.weight.detach()}, xs
+    expected = batchrules.clipped_grad(loss, 0.5)(*args).grads
+    model.to(SIMULATED)
+    with recorded() as work:
+        got = batchrules.clipped_grad(loss, 0.5)(*to_simulated(args)).grads
+    assert "aten::convolution_backward" not in work.launches
+    assert_close(to_cpu(got), expected)
+
+
+def test_a_small_batch_is_not_looped_over():
+    def launches(examples):
+        xs = torch.randn(examples, 3, 4).to(SIMULATED)
+        with recorded() as work:
+            torch.vmap(F.soft_margin_loss)(xs, xs)
+        return work.launches
+
+    assert launches(2) == launches(5) == launches(100)
 
 
 def test_a_branch_waits_for_the_device_once_in_each_call():
@@ -130,6 +162,16 @@ def test_dropout_follows_the_devices_generator_through_a_split():
     check_dropout(SIMULATED)
 
 
+def test_a_gpu_that_no_argument_is_on_repeats_its_draws_in_each_group(device):
+    def draw(x):
+        return torch.rand(8, device=device).cpu() * (1 if x > 0 else -1)
+
+    torch.zeros(1, device=device)  # as a model that is there would have
+    xs = torch.tensor([1.0, -1.0]).repeat(4)
+    got = batchrules.vmap(draw, randomness="same")(xs)
+    assert torch.equal(got, xs[:, None] * got[0])
+
+
 def test_a_gpus_dropout_keeps_its_odds_through_a_split(device):
     check_dropout(device)
 
@@ -146,3 +188,77 @@ def test_a_gpus_clipped_gradient_matches_the_loop(device, dtype):
     expected = clipped(model, *args, 0.5)
     got = to_cpu((got.grads, got.norms))
     assert_close(got, expected, atol=tolerance, rtol=tolerance, check_dtype=False)
+
+
+def written_into_zeros(x, labels):
+    result = torch.zeros(6, 5, device=x.device, dtype=x.dtype)
+    result[labels.abs().amax() % 6] = x[0]
+    return result
+
+
+def ctc_of_selected_labels(x, labels):
+    counted = labels > 0
+    frames = torch.full((1,), len(x), device=x.device)
+    targets, lengths = labels.masked_select(counted), counted.sum()[None]
+    return F.ctc_loss(x.log_softmax(1)[:, None], targets, frames, lengths)
+
+
+DATA_DEPENDENT = {
+    "a branch": lambda x, labels: x.sin() if labels[0] > 0 else x.cos(),
+    "a count": lambda x, labels: x[: int((labels > 0).sum())].sum(0),
+    "a list": lambda x, labels: x * (labels > 0).tolist()[0],
+    "a mask": lambda x, labels: x[x > 0].square().mean(),
+    "a label": lambda x, labels: x[labels[0].clamp(min=0)],
+    "a write": written_into_zeros,
+    "selected labels": ctc_of_selected_labels,
+}
+
+
+def check_data_dependent(f, device):
+    xs, labels = torch.randn(24, 6, 5).double(), torch.randint(1, 5, (24, 2))
+    labels[::2, 1] = labels[::3] = -100
+    weight, loss = torch.randn(5, 5).double(), lambda w, x, y: f(x @ w["w"], y).sin().sum()
+    with batchrules.disabled():
+        values = torch.stack(list(map(f, xs, labels)))
+    expected = values, loop(loss, {"w": weight}, xs, labels)["w"].norm(dim=(1, 2))
+    weight, xs, labels = (t.to(device) for t in (weight, xs, labels))
+    with batchrules.audit(strict=True):
+        got = batchrules.vmap(f)(xs, labels), batchrules.grad_norms(loss)({"w": weight}, xs, labels)
+    assert_close(to_cpu(got), expected)
+
+
+@pytest.mark.parametrize("name", DATA_DEPENDENT)
+def test_data_dependent_code_stays_batched(name):
+    check_data_dependent(DATA_DEPENDENT[name], SIMULATED)
+
+
+@pytest.mark.parametrize("name", DATA_DEPENDENT)
+def test_data_dependent_code_stays_batched_on_a_gpu(device, name):
+    check_data_dependent(DATA_DEPENDENT[name], device)
+
+
+def test_examples_that_are_redone_or_dropped_match_the_cpus():
+    """One has positions that nearly cancel, one is not finite, and one has no gradient."""
+    weight, xs = {"w": torch.randn(40, 40)}, torch.randn(5, 2, 40)
+    xs[0, 1], xs[1, 0, 0], xs[2] = xs[0, 0] * -1.001, torch.nan, 0
+    loss = lambda params, x: F.linear(x, params["w"]).sum()
+    for limit in 0.5, {"w": 0.5}:
+        clip = batchrules.clipped_grad(loss, limit)
+        got, expected = clip(*to_simulated((weight, xs))), clip(weight, xs)
+        assert_close(
+            to_cpu((got.grads, got.norms)), (expected.grads, expected.norms), equal_nan=True
+        )
+
+
+def test_a_gpus_transformer_under_autocast_has_the_loops_norms(device):
+    model = nn.TransformerEncoderLayer(128, 2, 256, dropout=0, batch_first=True).to(device)
+    params, xs = dict(model.named_parameters()), torch.randn(6, 1, 40, 128, device=device)
+
+    def loss(params, x):
+        with torch.autocast(device.type, torch.bfloat16):
+            return functional_call(model, params, x).float().mul(x).sin().sum()
+
+    expected = torch.cat([x.flatten(1) for x in loop(loss, params, xs).values()], 1).norm(dim=1)
+    with batchrules.audit(strict=True):
+        got = batchrules.clipped_grad(loss, 1.0)(params, xs).norms
+    assert_close(got, expected, rtol=0.03, atol=0)

@@ -65,7 +65,7 @@ class Draws:
             _install_hooks()
         _following.calls.append(self)
         try:
-            with hooks.ops_hooked():
+            with hooks.ops_hooked(), autograd.on_this_thread():
                 yield
         finally:
             _following.calls.pop()

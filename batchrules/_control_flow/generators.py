@@ -75,6 +75,8 @@ class States:
     def __init__(self, devices: Iterable[torch.device], exact: bool = False) -> None:
         """Unless `exact`, NumPy's next normal draw after `restore` may be another."""
         sources = {_of_device(_CPU), *map(_of_device, devices), _PYTHON}
+        if torch.cuda.is_initialized():  # the function may move its arguments there
+            sources.add(_of_device(torch.device("cuda", torch.cuda.current_device())))
         if numpy := sys.modules.get("numpy.random"):
             sources.add(_NUMPY if exact else _of_numpys_stream(numpy.get_bit_generator()))
         self._states = {source: source.get_state() for source in sources}

@@ -1,5 +1,6 @@
 """Reads autograd's state, and the graph that it has recorded."""
 
+import contextlib
 import ctypes
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +22,14 @@ from batchrules._core import versions
 _C: Any = torch._C  # its stubs lack some of the names used here
 
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+
+
+def on_this_thread() -> contextlib.AbstractContextManager[Any]:
+    """A block whose backward passes see this thread's state, which a GPU's own thread would not.
+
+    `torch.inference_mode(False)` undoes it.
+    """
+    return torch.autograd.set_multithreading_enabled(False)
 
 
 def in_backward() -> bool:

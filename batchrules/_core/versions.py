@@ -27,6 +27,8 @@ _VERSION = tuple(map(int, minor().split(".")))
 
 # Whether stock's LSTM treats packed sequences of one length as a padded batch, and so uses oneDNN.
 UNPACKS_EQUAL_LENGTHS = _VERSION >= (2, 12)
+# Whether stock's rule for the backward of `grid_sample` raises unless the image needs a gradient.
+GRID_BACKWARD_NEEDS_IMAGE = _VERSION < (2, 13)
 # Whether stock's rule for `fill_` reads the storage of a batched value, and so raises if another
 # transform wraps that.
 FILL_READS_STORAGE = _VERSION >= (2, 14)
@@ -57,8 +59,13 @@ def differentiating() -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def _out_of_inference_mode() -> Iterator[None]:
-    recording = torch.is_grad_enabled()  # which leaving inference mode would turn on
-    with torch.inference_mode(False), torch.set_grad_enabled(recording):
+    # Leaving inference mode would turn both on.
+    recording, threaded = torch.is_grad_enabled(), _C._is_multithreading_enabled()
+    with (
+        torch.inference_mode(False),
+        torch.set_grad_enabled(recording),
+        torch.autograd.set_multithreading_enabled(threaded),
+    ):
         yield
 
 

@@ -81,7 +81,7 @@ class Gradient:
     def looped(self, example: tuple[Any, ...]) -> Outcome:
         if transforms.is_transformed():
             return self._transformed(example)
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad(), autograd.on_this_thread():
             if self._batch_is_special:
                 example = pytree.tree_map_only(Tensor, _cut_off, example)
             self._renew_leaves()

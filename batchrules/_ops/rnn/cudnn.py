@@ -21,7 +21,7 @@ from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
 from batchrules._build import loader  # noqa: F401 (defines the ops)
-from batchrules._core import plumbing, transforms
+from batchrules._core import autograd, plumbing, transforms
 
 _FEWEST_STEPS = 4  # plain ops take fewer launches for less
 _MOST_GATES = 4096  # the identity has the square of this many elements
@@ -94,7 +94,7 @@ def _deltas(
 ) -> list[Tensor]:
     """The gradients of the gates' input side, of h0, and of c0 if there is one."""
     # A kernel runs below autograd. Leaving inference mode brings it back, for new tensors.
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad(), autograd.on_this_thread():
         x, *states = (t.clone().requires_grad_() for t in (layer.fold(gates), *layer.states()))
         identity = torch.eye(len(layer.w_hh), dtype=x.dtype, device=x.device)
         output, _, *c = layer.run(x, states, identity, None)

@@ -135,6 +135,9 @@ class Convolution(NamedTuple):
 
     def add_to(self, total: Tensor, scales: Tensor, overwrite: bool) -> None:
         grad, input = self.grad, self.input
+        if not grad.is_cpu and (place := self.matrices):
+            # By default cuDNN rounds to TF32, and would add more than the norm has measured.
+            return Product(place, *self.sides()).add_to(total.view(place.sizes), scales, overwrite)
         if grad.numel() < input.numel():
             grad = _scaled(grad, scales)
         else:

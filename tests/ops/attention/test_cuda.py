@@ -163,6 +163,14 @@ def test_a_gpus_jacobians_match_the_definition(device, backend, mask_dim, items,
     assert_close(got, expected, atol=3e-3, rtol=0.02, check_dtype=False)
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.1), (torch.float32, 1e-3)])
+def test_the_kernel_that_a_gpu_picks_takes_causal_and_grouped_heads(device, dtype, tolerance):
+    q, k, v = (torch.randn(3, 1, heads, 40, 32, device=device, dtype=dtype) for heads in (4, 2, 2))
+    of = lambda f: gradients(partial(f, is_causal=True, enable_gqa=True))
+    got, expected = vmap(of(sdpa))(q, k, v), of(plain)(q.double(), k.double(), v.double())
+    assert_close(got, expected, atol=tolerance, rtol=tolerance, check_dtype=False)
+
+
 def test_a_gpu_has_forward_mode_and_second_order(device):
     args = [x.to(device) for x in qkv(1, 2, dtype=torch.float32)]
     second = lambda f: hessian(lambda *xs: f(*xs).sin().sum())

@@ -1,11 +1,12 @@
 """Recurrent layers off the CPU: in plain ops, and through torch's own layer, which is cuDNN's."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 from rnn_checks import EXACT, F64, autograd, loop, loss_of, perturbed_batch, stock
-from simulated_device import recorded, to_cpu, to_simulated
+from simulated_device import SIMULATED, recorded, to_cpu, to_simulated
 from torch import nn
 from torch.func import functional_call, grad, jacrev, jvp, vmap
 from torch.testing import assert_close
@@ -181,6 +182,27 @@ def test_a_gpus_jacobian_of_a_layer_in_eval_mode_matches_the_cpus(device, name):
     moved = copy.deepcopy(module).to(device).eval()
     got = jacrev(lambda x: moved(x)[0])(x.to(device))
     assert_close(got.cpu(), stock(torch.autograd.functional.jacobian, lambda x: module(x)[0], x))
+
+
+def check_packed(device):
+    module, (params, x, _) = example("lstm", steps=11)
+    moved, xs = LAYERS["lstm"]().to(device, F64), perturbed_batch(x, 3)
+
+    def loss(module, params, x):
+        packed = nn.utils.rnn.pack_padded_sequence(x, torch.tensor([5, 11]), enforce_sorted=False)
+        return functional_call(module, params, (packed,))[0].data.sin().sum()
+
+    expected = stock(loop(autograd(partial(loss, module)), (None, 0)), params, xs)
+    args = tree_map(lambda t: t.to(device), (params, xs))
+    assert_close(to_cpu(vmap(grad(partial(loss, moved), (0, 1)), (None, 0))(*args)), expected)
+
+
+def test_packed_sequences_match_the_loop(either_route):
+    check_packed(SIMULATED)
+
+
+def test_a_gpus_packed_sequences_match_the_loop(device):
+    check_packed(device)
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
