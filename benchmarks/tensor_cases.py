@@ -233,7 +233,7 @@ def linalg(batch: int, n: int) -> Cases:
         call("lu_solve", points, *torch.linalg.lu_factor(a)),
         call("lu_unpack", *torch.linalg.lu_factor(a), True, False),
         call("ormqr", *torch.geqrf(a), points),
-        call("linalg_pinv", a),
+        call("linalg_pinv", a, 1e-6),
         call("pdist", points[:, :16]),
         call("vander", vector, 4),
         {

@@ -9,7 +9,7 @@ Move a tensor or a module there with `.to(SIMULATED)`, and back with `.cpu()`:
 As on a GPU, an op refuses tensors on two devices, a bad index is fatal, and some kernels refuse
 deterministic mode. The values come from the CPU's kernels, so they cannot show what a CUDA kernel
 assumes about strides: a test can give an op a kernel of its own in `KERNELS`, and assert them
-there. It is not CUDA to `is_cuda`, to autocast or to cuDNN.
+there. It is not CUDA to `is_cuda`, to autocast or to cuDNN, and has no sparse tensors.
 
 It borrows the device type `lazy`, which torch always knows and no test uses otherwise. Registering
 a new backend would make that the accelerator of the whole process.
@@ -114,7 +114,7 @@ class _Simulated(torch.Tensor):
             memory.twin = self.untyped_storage()
         self.host = host
         layout = memory.twin, host.storage_offset(), host.shape, host.stride()
-        with torch._C._DisableTorchDispatch():
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             aten.set_.source_Storage_storage_offset._op_dk(_Key.Meta, self, *layout)
 
     def tolist(self):
@@ -153,7 +153,7 @@ def _run(op, /, *args, **kwargs):
     if kwargs.get("device") and target.type == SIMULATED.type:
         host_kwargs["device"] = "cpu"
     try:
-        with _drawing_on_the_device(op):
+        with _drawing_on_the_device(op), _reading(_Key.Conjugate), _reading(_Key.Negative):
             result = KERNELS.get(op, op)(*host_args, **host_kwargs)
     except (IndexError, RuntimeError) as error:
         is_bad_index = re.search("out of (bounds|range)|valid range", str(error))
@@ -168,9 +168,14 @@ def _run(op, /, *args, **kwargs):
             if given.host is host:
                 given._mirror(host)  # the op may have resized it
                 return given
-        return _Simulated(host)
+        return _Simulated(host) if host.layout == torch.strided else host
 
     return pytree.tree_map_only(torch.Tensor, wrap, result)
+
+
+def _reading(flag):
+    """Inside `__torch_dispatch__`, an op would ignore this flag of a host."""
+    return torch._C._SetExcludeDispatchKeyGuard(flag, False)
 
 
 @contextlib.contextmanager
@@ -200,6 +205,7 @@ def _reads_values(op, args, kwargs):
 _library = torch.library.Library("aten", "IMPL", "Lazy")
 for _op in aten.empty.memory_format, aten.empty_strided.default, aten.triu_indices.default:
     _library.impl(_op, lambda *args, _op=_op, **kwargs: _run(_op, *args, **kwargs))
+_library.impl("_efficientzerotensor", torch.zeros)
 _library.impl("_copy_from", lambda source, to, *_: _run(aten.copy_.default, to, source))
 
 # What `torch.get_device_module` finds.

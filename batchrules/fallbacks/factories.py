@@ -17,7 +17,7 @@ def linspace(start: Any, end: Any, steps: int, *, dtype: Any, device: Any, **_: 
     if any(each.is_complex() for each in ends) and not dtype.is_complex:
         return NotImplemented
     weights = torch.linspace(0, 1, steps, dtype=dtype, device=device)
-    start, end = (torch.as_tensor(each, dtype=dtype, device=device) for each in (start, end))
+    start, end = (torch.as_tensor(x, dtype=dtype, device=weights.device) for x in (start, end))
     return torch.lerp(start, end, weights)
 
 

@@ -1,11 +1,13 @@
 """Interpolation, and sampling on a grid."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import Batched, Entry, only_if
+from batchrules._core import versions
+from batchrules._core.plumbing import Batched, Entry, decompose, only_if
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._composites import composites
 from batchrules.fallbacks._dims import fold, unfold
@@ -34,14 +36,23 @@ def grid_sample(op: OpOverload, x: Batched, grid: Batched, *options: Any) -> Any
     return fold_into_dim0(op, x, grid, *options)
 
 
+def grid_sample_backward(op: OpOverload, *args: Any) -> Any:
+    *rest, wanted = args
+    return NotImplemented if wanted[0] else (None, op(*rest, [True, True])[1])
+
+
 _LOOPED_BY_STOCK = [*(f"_upsample_nearest_exact{d}d" for d in (1, 2, 3)), "_upsample_lanczos2d_aa"]
 
 RULES: dict[OpOverload, Entry | only_if] = {
     aten.affine_grid_generator.default: affine_grid,
     aten.affine_grid_generator_backward.default: affine_grid,
+    aten.cudnn_grid_sampler.default: only_if(grid_sample, stock_fails="unlike_batch_dims"),
     aten.grid_sampler_2d.default: only_if(grid_sample, stock_fails="unlike_batch_dims"),
     aten.grid_sampler_3d.default: only_if(grid_sample, stock_fails="unlike_batch_dims"),
 }
+if versions.GRID_BACKWARD_NEEDS_IMAGE:
+    for _op in aten.grid_sampler_2d_backward.default, aten.grid_sampler_3d_backward.default:
+        RULES[_op] = decompose(partial(grid_sample_backward, _op))
 for _name in _LOOPED_BY_STOCK:
     RULES |= composites(getattr(aten, _name).vec)
     RULES[getattr(aten, _name).default] = fold_into_dim0

@@ -81,9 +81,10 @@ std::tuple<Batched, Batched> native_forward_rule(Batched log_probs, Batched targ
   const Tensor scores = log_probs.front();  // (B, T, N, C)
   const int64_t batch = scores.size(0), frames = scores.size(1), utterances = scores.size(2);
   // Our op runs only to check the labels: stock would read a bad one's score from another example.
-  const Tensor losses = loss({scores.detach(), targets.aligned(), front(input_lengths),
-                              front(target_lengths), blank, at::Reduction::None, zero_infinity,
-                              /*stock_gradient=*/true, /*vmap_dims=*/1});
+  Problem checked = problem(scores.detach(), targets.aligned(), front(input_lengths),
+                            front(target_lengths), blank, at::Reduction::None, zero_infinity);
+  checked.vmap_dims = 1;
+  const Tensor losses = loss(checked);
   // Not left to the empty-batch stage, whose dummy lengths would not fit concatenated targets.
   if (batch == 0) {
     int64_t longest = targets.front().size(-1);

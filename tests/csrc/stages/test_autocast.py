@@ -100,6 +100,8 @@ def test_cudas_autocast_gives_the_loops_dtype_on_fake_tensors(name):
 @pytest.mark.parametrize("name", UNDER_CUDAS_AUTOCAST)
 def test_a_gpus_autocast_gives_the_loops_dtype_and_precision(device, name):
     fn, *shapes = UNDER_CUDAS_AUTOCAST[name]
+    if name == "bilinear":
+        pytest.importorskip("opt_einsum")
     args, in_dims = mixed_arguments(shapes, device), (0,) * len(shapes)
     with torch.autocast(device.type, torch.float16):
         with batchrules.disabled():
