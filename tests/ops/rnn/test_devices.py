@@ -207,7 +207,8 @@ def test_a_gpus_packed_sequences_match_the_loop(device):
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_gpus_autocast_gives_the_loops_dtypes(device, kind, dtype):
+def test_a_gpus_autocast_gives_the_loops_dtypes(monkeypatch, device, kind, dtype):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # on some CPUs it lacks bfloat16
     module, xs = kind(3, 8).to(device), torch.randn(2, 6, 1, 3, device=device, dtype=dtype)
     with torch.autocast(device.type, torch.bfloat16):
         assert_close(vmap(module)(xs), stock(loop(module, (0,)), xs), rtol=0, atol=3e-2)

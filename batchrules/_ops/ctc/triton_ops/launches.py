@@ -6,7 +6,6 @@ from typing import Any
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 _compiled: dict[tuple[Any, ...], Any] = {}
 
@@ -29,7 +28,7 @@ class Kernel:
     def launch(
         self,
         programs: int,
-        args: tuple[Tensor, *tuple[Any, ...]],
+        args: tuple[Any, ...],
         constants: tuple[Any, ...] = (),
         **options: int,
     ) -> None:
