@@ -7,8 +7,7 @@ import argparse
 import re
 from pathlib import Path
 
-import torch
-
+from batchrules._core import versions
 from batchrules.testing import _commands
 from batchrules.testing._outcomes import Finding
 from batchrules.testing._transforms import TRANSFORMS
@@ -16,7 +15,6 @@ from batchrules.testing._worker import Worker
 
 ROOT = Path(__file__).parents[1]
 PAGE, RECORD = ROOT / "docs/coverage.md", ROOT / "tests/testing/coverage.tsv"
-TORCH = "2.13."  # the version that the table is for
 _TABLE = re.compile(r"^\| transform \| ok .*\n(\|.*\n)+", re.MULTILINE)
 _SURVEYED = re.compile(r"sample \d+, batch size 3, in_dims=\((0,? ?)+\)")
 
@@ -51,8 +49,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", metavar="REGEX", help="the entries to run again")
     only = parser.parse_args().only
-    if not torch.__version__.startswith(TORCH):
-        parser.error(f"the table is for torch {TORCH}x, but this is {torch.__version__}")
+    if not versions.IS_REFERENCE:
+        parser.error(f"the table is for torch {versions.REFERENCE}, but this is {versions.minor()}")
     with Worker() as worker:
         outcomes = (recorded() if only else {}) | _commands.survey(worker, re.compile(only))
     lines = [f"entry\tstock: {' '.join(TRANSFORMS)}\tbatchrules: the same"]

@@ -31,6 +31,18 @@ UNPACKS_EQUAL_LENGTHS = _VERSION >= (2, 12)
 # transform wraps that.
 FILL_READS_STORAGE = _VERSION >= (2, 14)
 
+# The rest of the flags are for the tests. The reference is the version that the coverage table is
+# for. It has every op that has a rule here, so only on it can a misspelt name be told from one
+# that torch lacks.
+REFERENCE = "2.13"
+IS_REFERENCE = minor() == REFERENCE
+HAS_LANCZOS = _VERSION >= (2, 12)
+HAS_LINEAR_CROSS_ENTROPY = _VERSION >= (2, 13)
+# Whether stock can trace a `diagonal_backward` that broadcasts its gradient, with symbolic shapes.
+TRACES_BROADCAST_DIAGONAL = _VERSION >= (2, 13)
+# Whether stock loops over `repeat_interleave` of batched counts. Later it needs `output_size`.
+LOOPS_OVER_REPEAT_INTERLEAVE = _VERSION < (2, 14)
+
 
 @functools.cache
 def is_in_place(op: OpOverload) -> bool:
@@ -79,5 +91,5 @@ def _outside_transforms_with_snapshot() -> Iterator[None]:
 
 _SNAPSHOT = _C.DispatchKey.PythonTLSSnapshot
 outside_transforms = (
-    _C._DisableFuncTorch if minor() >= "2.13" else _outside_transforms_with_snapshot
+    _C._DisableFuncTorch if _VERSION >= (2, 13) else _outside_transforms_with_snapshot
 )

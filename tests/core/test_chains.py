@@ -2,18 +2,17 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-import torch
 
 import batchrules
 from batchrules.__main__ import main
-from batchrules._core import native, registry, schemas
+from batchrules._core import native, registry, schemas, versions
 from batchrules._core.chains import Stage
 
 ROOT = Path(__file__).parents[2]
 LINKS = [link for link in registry._links if link.stage != Stage.USER]
 
 
-@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="others may lack an op")
+@pytest.mark.skipif(not versions.IS_REFERENCE, reason="others may lack an op")
 def test_no_op_in_cpp_is_misspelt():
     assert [op for op, *_ in native.links() if not schemas.find(op)] == []
 

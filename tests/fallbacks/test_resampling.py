@@ -1,10 +1,10 @@
 from functools import partial
 
 import pytest
-import torch
 import torch.nn.functional as F
 from layer_checks import randn
 
+from batchrules._core import versions
 from batchrules.testing import assert_vmap_matches_loop
 
 
@@ -22,7 +22,7 @@ def test_interpolation_matches_the_loop(mode, dims):
 
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic", "lanczos"])
 def test_antialiased_interpolation_matches_the_loop(mode):
-    if not hasattr(torch.ops.aten, f"_upsample_{mode}2d_aa"):
+    if mode == "lanczos" and not versions.HAS_LANCZOS:
         pytest.skip("this torch lacks the mode")
     resize = partial(F.interpolate, size=(3, 7), mode=mode, antialias=True)
     assert_vmap_matches_loop(resize, randn(2, 2, 6, 5))

@@ -8,12 +8,13 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from batchrules import fallbacks
+from batchrules._core import versions
 
 TABLES = [*fallbacks._families().values(), *fallbacks._families("DERIVATIVES").values()]
 KEYS = [op for rules in TABLES for op in rules]
 
 
-@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="others may lack an op")
+@pytest.mark.skipif(not versions.IS_REFERENCE, reason="others may lack an op")
 def test_no_key_of_the_table_is_a_misspelt_op():
     assert [op for op in KEYS if not isinstance(op, OpOverload)] == []
 
@@ -38,7 +39,7 @@ def test_a_result_that_is_contiguous_in_the_loop_can_be_viewed(fn):
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_a_result_whose_length_depends_on_values_can_be_traced(fn):
     xs = torch.tensor([[0, 2, 1], [2, 1, 0]])
-    if fn is torch.repeat_interleave and torch.__version__ >= "2.14":
+    if fn is torch.repeat_interleave and not versions.LOOPS_OVER_REPEAT_INTERLEAVE:
         with pytest.raises(RuntimeError, match="output_size"):  # stock no longer loops over it
             make_fx(lambda xs: vmap(torch.repeat_interleave)(xs))(xs)
         fn = functools.partial(fn, output_size=3)

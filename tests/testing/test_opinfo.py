@@ -2,8 +2,8 @@
 
 import coverage_table
 import pytest
-import torch
 
+from batchrules._core import versions
 from batchrules.testing._derivatives import DERIVATIVES
 from batchrules.testing._ledger import UNEXPLAINED, Ledger
 from batchrules.testing._transforms import TRANSFORMS
@@ -11,7 +11,6 @@ from batchrules.testing._worker import Worker
 
 LEDGER = Ledger.load()
 COVERAGE = coverage_table.recorded()
-HAS_TABLE = torch.__version__.startswith(coverage_table.TORCH)
 with Worker() as _worker:
     NAMES = _worker.names()
 
@@ -22,12 +21,12 @@ def test_entry(worker, name):
     findings = worker.check(name)
     if changes := LEDGER.changes(name, findings):
         pytest.fail("\n".join(["The results differ from the ledger:", *changes]), pytrace=False)
-    if HAS_TABLE:
+    if versions.IS_REFERENCE:
         advice = f"run: python scripts/coverage_table.py --only '^{name}$'"
         assert coverage_table.surveyed(findings) == COVERAGE[name][1], advice
 
 
-@pytest.mark.skipif(not HAS_TABLE, reason="the table is for one version of torch")
+@pytest.mark.skipif(not versions.IS_REFERENCE, reason="the table is for one version of torch")
 def test_the_coverage_table_counts_every_entry():
     assert sorted(COVERAGE) == NAMES
 
