@@ -83,7 +83,7 @@ def speed(shapes: list[Shape]) -> dict[Shape, dict[str, float]]:
 
 
 def optax() -> dict[Shape, dict[str, float]]:
-    """From logits, against jit(vmap(grad(optax.ctc_loss))). XLA may use every core."""
+    """From logits, against jit(vmap(grad(optax.ctc_loss))). XLA uses all the cores it may."""
     import jax
     import optax
 
