@@ -27,9 +27,23 @@ _VERSION = tuple(map(int, minor().split(".")))
 
 # Whether stock's LSTM treats packed sequences of one length as a padded batch, and so uses oneDNN.
 UNPACKS_EQUAL_LENGTHS = _VERSION >= (2, 12)
+# Whether stock's rule for the backward of `grid_sample` raises unless the image needs a gradient.
+GRID_BACKWARD_NEEDS_IMAGE = _VERSION < (2, 13)
 # Whether stock's rule for `fill_` reads the storage of a batched value, and so raises if another
 # transform wraps that.
 FILL_READS_STORAGE = _VERSION >= (2, 14)
+
+# The rest of the flags are for the tests. The reference is the version that the coverage table is
+# for. It has every op that has a rule here, so only on it can a misspelt name be told from one
+# that torch lacks.
+REFERENCE = "2.13"
+IS_REFERENCE = minor() == REFERENCE
+HAS_LANCZOS = _VERSION >= (2, 12)
+HAS_LINEAR_CROSS_ENTROPY = _VERSION >= (2, 13)
+# Whether stock can trace a `diagonal_backward` that broadcasts its gradient, with symbolic shapes.
+TRACES_BROADCAST_DIAGONAL = _VERSION >= (2, 13)
+# Whether stock loops over `repeat_interleave` of batched counts. Later it needs `output_size`.
+LOOPS_OVER_REPEAT_INTERLEAVE = _VERSION < (2, 14)
 
 
 @functools.cache
@@ -57,8 +71,13 @@ def differentiating() -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def _out_of_inference_mode() -> Iterator[None]:
-    recording = torch.is_grad_enabled()  # which leaving inference mode would turn on
-    with torch.inference_mode(False), torch.set_grad_enabled(recording):
+    # Leaving inference mode would turn both on.
+    recording, threaded = torch.is_grad_enabled(), _C._is_multithreading_enabled()
+    with (
+        torch.inference_mode(False),
+        torch.set_grad_enabled(recording),
+        torch.autograd.set_multithreading_enabled(threaded),
+    ):
         yield
 
 
@@ -79,5 +98,5 @@ def _outside_transforms_with_snapshot() -> Iterator[None]:
 
 _SNAPSHOT = _C.DispatchKey.PythonTLSSnapshot
 outside_transforms = (
-    _C._DisableFuncTorch if minor() >= "2.13" else _outside_transforms_with_snapshot
+    _C._DisableFuncTorch if _VERSION >= (2, 13) else _outside_transforms_with_snapshot
 )
