@@ -144,6 +144,7 @@ def small(batch: int) -> dict[str, Case]:
     images, flag = torch.randn(min(batch, 4), 1, 8, 8, 8), torch.tensor(True)
     labels, table = torch.randint(8, (len(images), 8)), torch.randn(8, 4)
     matrices, causal = images[:, 0, 0], torch.ones(8, 8).tril().bool()
+    gain = torch.ones(8, requires_grad=True)
     attend = lambda x: F.scaled_dot_product_attention(x, x, x)
     return {
         "max_pool2d, small": (nn.MaxPool2d(2), images),
@@ -154,6 +155,7 @@ def small(batch: int) -> dict[str, Case]:
         "cross_entropy, small": (grad(F.cross_entropy), matrices, labels),
         "attention, small": (attend, matrices),
         "attention, small and fused": (attend, images),
+        "attention, small and recorded": (lambda x: attend(x * gain), images),
         "attention, small and masked": (
             lambda x: F.scaled_dot_product_attention(x, x, x, causal),
             matrices,

@@ -7,7 +7,8 @@ from batchrules.fallbacks._aten import aten
 
 RULES = {
     aten.scaled_dot_product_attention.default: only_if(
-        looped_if_small(intercept(scaled_dot_product_attention)), stock_fails="attention"
+        looped_if_small(intercept(scaled_dot_product_attention), unless="recorded"),
+        stock_fails="attention",
     ),
     aten._scaled_dot_product_flash_attention.default: fold_fused,
     aten._scaled_dot_product_flash_attention_backward.default: fold_fused,

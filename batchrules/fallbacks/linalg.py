@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import Batched, decompose, never_looped, only_if, slow_to_start
+from batchrules._core.plumbing import (
+    Batched,
+    decompose,
+    looped_if_small,
+    never_looped,
+    only_if,
+    slow_to_start,
+)
 from batchrules._core.schemas import composite_kernel
 from batchrules._core.transforms import is_constant
 from batchrules.fallbacks._aten import aten
@@ -203,7 +210,7 @@ RULES = {
     aten.linalg_pinv.atol_rtol_tensor: only_if(pinv, any_of=("atol", "rtol")),
     aten.linalg_ldl_solve.default: never_looped(ldl_solve),
     aten.linalg_tensorsolve.default: decompose(tensorsolve),
-    aten.addbmm_.default: accumulate(_summed_bmm),
+    aten.addbmm_.default: looped_if_small(accumulate(_summed_bmm), unless="resizes"),
     aten.addmm_.default: accumulate(torch.mm),
     aten.addmv_.default: accumulate(torch.mv),
     aten.addr_.default: accumulate(torch.outer),

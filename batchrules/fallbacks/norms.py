@@ -19,6 +19,7 @@ from batchrules._core.plumbing import (
     decompose,
     differentiate_as,
     intercept,
+    looped_if_small,
     only_if,
 )
 from batchrules._core.transforms import is_constant, kinds
@@ -363,8 +364,15 @@ def _unless_small(rule: Entry) -> only_if:
     return only_if(rule, min_elements=_MIN_ELEMENTS, stock_fails="unusual_norm")
 
 
+# Torch's second derivative is wrong, so these do not loop where plain autograd may take one.
+_WEIGHT_NORMS = {
+    **composites(aten._weight_norm.default),
+    aten._weight_norm_interface.default: decompose(weight_norm),
+}
+
 RULES = {
-    **composites(aten._weight_norm.default, aten.norm_except_dim.default),
+    **composites(aten.norm_except_dim.default),
+    **{op: looped_if_small(rule, unless="recorded") for op, rule in _WEIGHT_NORMS.items()},
     aten.native_batch_norm.default: _unless_small(batch_norm),
     aten._native_batch_norm_legit.default: _unless_small(batch_norm),
     aten.native_batch_norm_backward.default: _unless_small(batch_norm_backward),
@@ -379,7 +387,6 @@ RULES = {
     aten.native_group_norm.default: _unless_small(group_norm),
     aten.native_group_norm_backward.default: _unless_small(group_norm_backward),
     aten.native_layer_norm_backward.default: _unless_small(layer_norm_backward),
-    aten._weight_norm_interface.default: decompose(weight_norm),
     aten._weight_norm_interface_backward.default: decompose(weight_norm_backward),
     aten._weight_norm_differentiable_backward.default: intercept(weight_norm_backward),
 }

@@ -109,8 +109,12 @@ def refuse_nesting(*args: Any) -> NoReturn:
 
 
 RULES = {
-    aten._native_multi_head_attention.default: looped_if_small(intercept(multi_head_attention)),
-    aten._transformer_encoder_layer_fwd.default: looped_if_small(intercept(encoder_layer)),
+    aten._native_multi_head_attention.default: looped_if_small(
+        intercept(multi_head_attention), unless="recorded"
+    ),
+    aten._transformer_encoder_layer_fwd.default: looped_if_small(
+        intercept(encoder_layer), unless="recorded"
+    ),
     aten._nested_tensor_from_mask_left_aligned.default: intercept(keep_padded),
     aten._nested_tensor_from_mask.default: never_looped(refuse_nesting),
 }

@@ -120,8 +120,8 @@ bool embedding(const OpCall& call) {
 bool one_hot(const OpCall& call) {
   const Tensor& labels = call["self"].toTensor();
   if (!is_batched(labels)) return false;
-  return beyond_one_vmap(call) || !call["num_classes"].isInt() || labels.dtype() != at::kLong ||
-         !all_below(labels, call["num_classes"].toInt());
+  return beyond_one_vmap(call) || !call["num_classes"].isInt() || call["num_classes"].toInt() < 1 ||
+         labels.dtype() != at::kLong || !all_below(labels, call["num_classes"].toInt());
 }
 
 // Stock takes its math kernel unless the rank is 4 and the features are adjacent. That kernel adds
@@ -177,6 +177,7 @@ bool product_of_zeros(const OpCall& call) {
 // They update a copy of batched running statistics, unless those are contiguous.
 bool unusual_norm(const OpCall& call) {
   const Tensor& x = call["input"].toTensor();
+  if (!is_batched(x) && is_given(call["mean"]) && is_batched(call["mean"].toTensor())) return true;
   for (const char* name : {"running_mean", "running_var"}) {
     if (!is_given(call[name]) || !is_batched(call[name].toTensor())) continue;
     if (beyond_one_vmap(call) || bdim(call[name]) != 0 || !bdim(call["input"]) ||
@@ -221,6 +222,15 @@ bool beyond_plain_gradient(const OpCall& call) {
          std::ranges::count_if(detail::layers(), differentiates) > 1;
 }
 
+bool recorded(const OpCall& call) { return call.is_recorded(); }
+
+// addbmm_ would resize an example, over the memory of the next.
+bool resizes(const OpCall& call) {
+  const Tensor &a = call["batch1"].toTensor(), &b = call["batch2"].toTensor();
+  return a.dim() != 3 || b.dim() != 3 ||
+         !call["self"].toTensor().sizes().equals({a.size(1), b.size(2)});
+}
+
 bool strided(const OpCall& call) { return !call["self"].toTensor().is_contiguous(); }
 
 }  // namespace
@@ -238,6 +248,8 @@ CallTest find_call_test(std::string_view name) {
       {"one_hot", one_hot},
       {"partly_unpacked", partly_unpacked},
       {"product_of_zeros", product_of_zeros},
+      {"recorded", recorded},
+      {"resizes", resizes},
       {"shared_distances", shared_distances},
       {"smoothing", smoothing},
       {"stack_of_factors", stack_of_factors},

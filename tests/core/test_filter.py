@@ -1,6 +1,7 @@
 """Which calls reach a Python rule, as csrc/core/filter.h decides."""
 
 import contextlib
+import copy
 import warnings
 from functools import partial
 
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from loop_checks import looped
 from torch.func import functionalize, grad, jvp, vjp, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 import batchrules
@@ -154,6 +156,64 @@ def test_a_backward_op_that_has_no_derivative_is_differentiable_in_a_small_call(
     assert_close(*(torch.autograd.grad(penalty(each), table) for each in (loss, reference)))
 
 
+def by_formula(v):
+    return v * v[:, :1] / v.norm(dim=1, keepdim=True)
+
+
+BLOCK = torch.nn.TransformerEncoderLayer(4, 2, 8, 0, batch_first=True).double()
+FROZEN = copy.deepcopy(BLOCK).eval().requires_grad_(False)  # takes torch's fast path
+
+
+@pytest.mark.parametrize(
+    ("fn", "reference", "shape"),
+    [
+        (lambda v: torch._weight_norm(v, v[:, :1].clone()), by_formula, (2, 3)),
+        (attend, lambda x: (x @ x.mT / 2).softmax(-1) @ x, (1, 2, 3, 4)),
+        (FROZEN, BLOCK, (1, 3, 4)),
+        (lambda x: FROZEN.self_attn(x, x, x)[0], lambda x: BLOCK.self_attn(x, x, x)[0], (1, 3, 4)),
+    ],
+)
+def test_plain_autograd_has_the_rules_second_derivative_in_a_small_call(fn, reference, shape):
+    xs = rand(2, *shape).requires_grad_()
+
+    def penalty_gradient(mapped):
+        (slopes,) = torch.autograd.grad(mapped(xs).sin().sum(), xs, create_graph=True)
+        return torch.autograd.grad(slopes.square().sum(), xs)
+
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = penalty_gradient(looped(reference))
+    assert_close(penalty_gradient(vmap(fn)), expected)
+
+
+def test_a_small_call_does_not_resize_an_example_over_the_next():
+    xs, factors = torch.zeros(3, 1, 2), torch.ones(3, 1, 2, 2)
+    with pytest.raises(RuntimeError, match="cannot add a product"):
+        vmap(torch.Tensor.addbmm_)(xs, factors, factors)
+    assert not xs.any()
+
+
+def test_one_hot_of_an_empty_batch_needs_no_number_of_classes():
+    assert len(vmap(F.one_hot)(torch.zeros(0, 2).long())) == 0
+
+
+def test_one_hot_of_strided_labels_is_contiguous(in_python):
+    labels = own(5, 2, 4)
+    fn = lambda labels: F.one_hot(labels.T, 5).view(-1)
+    assert_close(vmap(fn, 1)(labels), looped(fn, 1)(labels))
+    assert in_python == []
+
+
+def test_small_group_norm_backward_takes_batched_statistics_of_a_shared_input():
+    x, stats, gain = rand(3, 2, 4), rand(2, 3, 1), rand(2)
+    fn = lambda s: aten.native_group_norm_backward(x, x, s, s, gain, 3, 2, 4, 1, [True] * 3)
+    assert_close(vmap(fn)(stats), looped(fn)(stats))
+
+
+def test_nothing_loops_off_the_cpu(in_python):
+    assert vmap(log_ndtr)(torch.empty(2, 3, device="meta")).is_meta
+    assert in_python == [aten.special_log_ndtr.default]
+
+
 def test_an_error_in_the_loop_is_the_rules_and_names_the_example():
     with pytest.raises(IndexError, match="of example 1 is 7"):
         vmap(torch.take)(rand(2, 3), torch.tensor([[0], [7]]))
@@ -168,10 +228,14 @@ def test_autocast_does_not_cast_the_results_of_a_small_call(dtype):
     assert_close(actual, fn(xs))
 
 
-def test_a_small_batch_norm_updates_statistics_whose_batch_dim_is_last():
-    xs, means, variances = rand(3, 4, 2), torch.zeros(2, 3).double(), torch.ones(2, 3).double()
-    vmap(lambda *args: F.batch_norm(*args, training=True), (0, 1, 1))(xs, means, variances)
-    assert_close(means, 0.1 * xs.mean(1).T)
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_small_batch_norm_updates_statistics_in_any_layout(dim, step):
+    xs = rand(3, 4, 3)
+    means, variances = torch.zeros(2, 3, 3 * step).double()[..., ::step]
+    vmap(lambda *args: F.batch_norm(*args, training=True), (0, dim, dim))(xs, means, variances)
+    assert_close(means.movedim(dim, 0), 0.1 * xs.mean(1))
+    assert_close(variances.movedim(dim, 0), 0.1 * xs.var(1))
 
 
 def test_a_bad_index_in_a_later_example_changes_nothing():

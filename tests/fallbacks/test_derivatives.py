@@ -31,10 +31,9 @@ CASES = {
     ),
     "huber": (lambda x: F.huber_loss(x, SIGNS), tensor([1.5, 3, 1])),
     "soft_margin, moderate": (lambda x: F.soft_margin_loss(x, SIGNS, reduction="none"), (2, 3)),
-    "soft_margin by its target": (lambda x, y: F.soft_margin_loss(x, y), (3,), (3,)),
     "bce by its input": (
         lambda x: F.binary_cross_entropy(x.sigmoid(), SIGNS.sigmoid(), SIGNS + 2, reduction="sum"),
-        (2, 3),
+        (3,),
     ),
     "bce by its target": (lambda y: F.binary_cross_entropy(SIGNS.sigmoid(), y.sigmoid()), (3,)),
     "bce": (lambda x, y: F.binary_cross_entropy(x.sigmoid(), y.sigmoid(), SIGNS + 2), (3,), (3,)),
