@@ -5,6 +5,7 @@ from batchrules._audit import audit
 from batchrules._control_flow import methods as _methods  # noqa: F401 (it follows the switch)
 from batchrules._control_flow.vmap import vmap
 from batchrules._core import interrupts as _interrupts  # noqa: F401 (for Ctrl-C in kernels)
+from batchrules._core import out_variants as _out_variants  # noqa: F401 (it tags our ops)
 from batchrules._core.registry import disable, disabled, enable, is_enabled, rules
 from batchrules._ops.alignment import forced_align
 from batchrules._ops.ctc import CTCLoss, ctc_loss

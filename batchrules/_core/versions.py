@@ -30,6 +30,8 @@ UNPACKS_EQUAL_LENGTHS = _VERSION >= (2, 12)
 # Whether stock's rule for `fill_` reads the storage of a batched value, and so raises if another
 # transform wraps that.
 FILL_READS_STORAGE = _VERSION >= (2, 14)
+# The tag by which `to_out_variant` knows an op's out variant, if this version has one.
+OUT_TAG = getattr(torch.Tag, "out", getattr(torch.Tag, "out_variant", None))
 
 
 @functools.cache
