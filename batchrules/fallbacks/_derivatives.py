@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.autograd import forward_ad
 
 from batchrules._core import transforms
 from batchrules._core.plumbing import Taken, differentiate_as
@@ -35,6 +36,13 @@ def has_lone_tangent(x: Tensor) -> bool:
     which is several times quicker than to have `jvp` differentiate a formula.
     """
     return not (x.requires_grad or highest_order() > 2 or transforms.is_recorded(x))
+
+
+def has_lone_gradient(x: Tensor) -> bool:
+    """Whether one `grad` is the only transform that differentiates. Plain autograd may follow it,
+    but seldom does, so a rule must then cost little.
+    """
+    return highest_order() == 2 and forward_ad.unpack_dual(x).tangent is None
 
 
 def holds_everywhere(test: Callable[[Tensor], Tensor], x: Tensor) -> bool:

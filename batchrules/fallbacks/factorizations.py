@@ -12,10 +12,12 @@ from batchrules.fallbacks._derivatives import (
     SECOND_ORDER,
     constant,
     formulas,
+    has_lone_gradient,
     highest_order,
     holds_everywhere,
     variation,
 )
+from batchrules.fallbacks.spectra import has_repeats
 
 
 def solve(a: Tensor, b: Tensor, *, left: bool, check_errors: bool) -> Any:
@@ -104,7 +106,12 @@ def matrix_norm(a: Tensor, order: str, dim: list[int], keepdim: bool, *, dtype: 
     if order != "nuc" or len(dim) != 2:
         return NotImplemented
     matrices = a.to(dtype or a.dtype).movedim(tuple(dim), (-2, -1))
-    if (
+    if has_lone_gradient(a):
+        is_plain = dtype is None and not keepdim
+        values = torch.linalg.svdvals(matrices)
+        if not has_repeats(values):
+            return values.sum(-1) if is_plain else NotImplemented
+    elif (
         a.is_cpu
         and highest_order() <= 3
         and holds_everywhere(_has_distinct_singular_values, matrices)
@@ -117,7 +124,9 @@ def matrix_norm(a: Tensor, order: str, dim: list[int], keepdim: bool, *, dtype: 
 
 DERIVATIVES = {
     aten._linalg_solve_ex.default: differentiate_as(solve, SECOND_ORDER),
-    aten.linalg_matrix_norm.str_ord: differentiate_as(matrix_norm, SECOND_ORDER),
+    aten.linalg_matrix_norm.str_ord: differentiate_as(
+        matrix_norm, SECOND_ORDER | Taken.AUTOGRAD_OVER_REVERSE
+    ),
     aten.cholesky_solve.default: differentiate_as(cholesky_solve, Taken.FORWARD),
     aten.triangular_solve.default: differentiate_as(triangular_solve, Taken.FORWARD),
     **formulas(

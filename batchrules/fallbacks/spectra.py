@@ -4,20 +4,21 @@ Torch's formulas divide by the gaps between values. Where two are equal that giv
 they differ by rounding it gives any number. A symmetric function of them is still smooth. Its
 second derivative along two directions comes out right in a basis that makes either direction
 diagonal within each cluster of equal values, and forward mode tells us one direction in advance.
+Reverse mode alone does not, so it serves only the values that stand alone, and refuses the others.
 """
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from batchrules._core import transforms
-from batchrules._core.plumbing import declining_own_calls, differentiate_as
+from batchrules._core.plumbing import Taken, declining_own_calls, differentiate_as
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._derivatives import (
     SECOND_ORDER,
+    has_lone_gradient,
     highest_order,
     holds_everywhere,
     variation,
@@ -30,61 +31,113 @@ def _rounding(values: Tensor) -> Tensor:
     return ROUNDINGS * torch.finfo(values.dtype).eps * values.abs().amax(-1, keepdim=True)
 
 
-def _equal_eigenvalues(values: Tensor) -> Tensor:
+def _repeats(values: Tensor) -> Tensor:
     """Whether each but the first equals the one before."""
     return values.diff().abs() <= _rounding(values)
 
 
-def _equal_singular_values(values: Tensor) -> Tensor:
-    """Not those that are zero, whose squares differ by as much as their size."""
-    return _equal_eigenvalues(values) & (values[..., 1:] > _rounding(values))
+def has_repeats(values: Tensor) -> bool:
+    """In any example."""
+    return values.numel() > 0 and holds_everywhere(lambda x: _repeats(x).any(), values)
 
 
-def _any(test: Callable[[Tensor], Tensor], values: Tensor) -> bool:
-    return values.numel() > 0 and holds_everywhere(lambda x: test(x).any(), values)
+def _stands_alone(repeats: Tensor) -> Tensor:
+    """For each value, with a dim for the rows of their vectors."""
+    repeats = torch.constant_pad_nd(repeats, (1, 1))
+    return ~(repeats[..., 1:] | repeats[..., :-1]).unsqueeze(-2)
 
 
-def _shifts(values: Tensor, repeats: Tensor, change: Tensor, direction: Tensor) -> Tensor:
-    """How the eigenvalues of `diag(values) + change` move, where `change` is Hermitian and zero."""
-    cluster = torch.constant_pad_nd(~repeats, (1, 0)).cumsum(-1)
-    together = cluster.unsqueeze(-1) == cluster.unsqueeze(-2)
-    # Scaled and spaced like this, each cluster's eigenvectors stay in their places.
-    blocks = direction.where(together, 0).nan_to_num(0, 0, 0)
-    size = blocks.abs().sum(-1, keepdim=True).amax(-2, keepdim=True)
-    basis = torch.linalg.eigh(blocks / size.where(size > 0, 1) + torch.diag_embed(3 * cluster))[1]
-    change = basis.mH @ change @ basis
+def _apart(values: Tensor, chosen: Tensor) -> Tensor:
+    """Moves the chosen ones of ascending values up by a rounding or so, to avoid 0 / 0."""
+    eps, sizes = torch.finfo(values.dtype).eps, values.abs()
+    least = sizes.where(sizes > 0, 1).amin(-1, keepdim=True) / values.shape[-1]
+    return values + 2 * eps * sizes.where(sizes > 0, least) * chosen.cumsum(-1)
+
+
+def _exact_repeats(values: Tensor) -> Tensor:
+    return torch.constant_pad_nd(values.diff() == 0, (1, 0))
+
+
+def _perturbed(
+    values: Tensor, repeats: Tensor, change: Tensor, direction: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """How the eigenvalues of `diag(values) + change` move, where `change` is Hermitian and zero,
+    and the eigenvectors of those that stand alone. With no direction, no two values may be equal.
+    """
+    identity = torch.eye(values.shape[-1], dtype=change.dtype, device=change.device)
+    together, basis = identity != 0, identity
+    if direction is not None:
+        cluster = torch.constant_pad_nd(~repeats, (1, 0)).cumsum(-1)
+        together = cluster.unsqueeze(-1) == cluster.unsqueeze(-2)
+        # Scaled and spaced like this, each cluster's eigenvectors stay in their places.
+        blocks = direction.where(together, 0).nan_to_num(0, 0, 0)
+        size = blocks.abs().sum(-1, keepdim=True).amax(-2, keepdim=True)
+        spaced = blocks / size.where(size > 0, 1) + torch.diag_embed(3 * cluster)
+        basis = torch.linalg.eigh(spaced).eigenvectors
+        change = basis.mH @ change @ basis
     gaps = (values.unsqueeze(-2) - values.unsqueeze(-1)).masked_fill(together, 1)
     # Each round of perturbation theory makes one more derivative right.
-    moved, mixing = change, torch.zeros_like(change)
-    for _ in range(highest_order() - 1):
-        mixing = ((moved - mixing @ moved.where(together, 0)) / gaps).masked_fill(together, 0)
+    mixing = torch.zeros_like(change)
+    for _ in range(highest_order()):
         moved = change + change @ mixing
-    return moved.diagonal(0, -2, -1).real
+        mixing = ((moved - mixing @ moved.where(together, 0)) / gaps).masked_fill(together, 0)
+    lengths = (1 + (mixing * mixing.conj()).real.sum(-2, keepdim=True)).sqrt()
+    return moved.diagonal(0, -2, -1).real, basis @ ((identity + mixing) / lengths) @ basis.mH
 
 
 def _known_direction(change: Tensor) -> Tensor | None:
     return transforms.tangent_of(change) if highest_order() <= 3 else None
 
 
-def _refusing(name: str, values: Tensor, repeats: Tensor) -> None:
-    """Raises now, or in the backward pass if the result turns out to depend on those values."""
-    error = RuntimeError(
+def _in_double(x: Tensor) -> Tensor:
+    """Powers of a tiny gap would overflow in float32."""
+    return x.to(torch.promote_types(x.dtype, torch.float64))
+
+
+def _refuse(name: str) -> NoReturn:
+    raise RuntimeError(
         f"{name}: two values are equal, and the derivatives that are asked of them would be wrong. "
         "Take second derivatives with torch.func.hessian, or with jvp as one of the two transforms."
     )
+
+
+def _is_lost(values: Tensor, repeats: Tensor, grad: Tensor | None) -> bool:
+    """Torch divides the difference of two gradients by the gap, and both need some digits."""
+    if grad is None:
+        return False
+    grad = grad.detach()
+    gaps, sizes, noise = values.diff().abs(), grad.abs(), 4 * _rounding(grad)
+    sizes = sizes[..., 1:].maximum(sizes[..., :-1])
+    no_gap = gaps <= ROUNDINGS * torch.finfo(values.dtype).eps * values[..., 1:].abs()
+    no_difference = (grad.diff().abs() <= noise) & (sizes > noise)
+    lost = (gaps == 0) | (no_gap & (sizes > 0)) | (repeats & no_difference)
+    return holds_everywhere(Tensor.any, lost)
+
+
+def _refuse_if_used(name: str, values: Tensor, repeats: Tensor) -> None:
+    """Raises now, or in the backward pass if the result turns out to depend on repeated values."""
     if not values.requires_grad:
-        raise error
+        _refuse(name)
+    fixed = values.detach()
+    values.register_hook(lambda grad: _refuse(name) if _is_lost(fixed, repeats, grad) else None)
 
-    def check(grad: Tensor | None) -> None:
-        """Torch divides the difference of two gradients by the gap. That needs some digits."""
-        if grad is not None:
-            grad = grad.detach()
-            noise = 4 * _rounding(grad)
-            is_lost = (grad.diff().abs() <= noise) & (grad[..., 1:].abs() > noise)
-            if _any(lambda x: x, repeats & is_lost):
-                raise error
 
-    values.register_hook(check)
+def _refuse_second_backward(name: str, values: Tensor, position: int) -> None:
+    """As above, but only if plain autograd differentiates the gradient, which it seldom does.
+
+    `values` is the op's own result at `position`, and its other results are vectors.
+    """
+    fixed = values.detach()
+
+    def check(results: tuple[Tensor | None, ...], grads: tuple[Tensor | None, ...]) -> None:
+        if results[0] is None or not transforms.is_recorded(results[0]):
+            return
+        uses_vectors = any(x is not None for i, x in enumerate(grads) if i != position)
+        if uses_vectors or _is_lost(fixed, _repeats(fixed), grads[position]):
+            transforms.inside_level(results[0], 0).register_hook(lambda _: _refuse(name))
+
+    assert values.grad_fn is not None
+    values.grad_fn.register_hook(check)
 
 
 def _eigh_with_finite_tangents(a: Tensor, triangle: str) -> tuple[Tensor, Tensor]:
@@ -106,38 +159,82 @@ def eigh(a: Tensor, triangle: str, compute_v: bool) -> Any:
     if not compute_v:
         return NotImplemented
     values, vectors = _eigh_with_finite_tangents(a, triangle)
-    if not _any(_equal_eigenvalues, values):
+    if not has_repeats(values):
         return values, vectors
-    fixed, basis = values.detach(), vectors.detach()
-    change, repeats = basis.mH @ variation(a) @ basis, _equal_eigenvalues(fixed)
+    if has_lone_gradient(a):
+        _refuse_second_backward("eigh", values, 0)
+        return values, vectors
+    fixed, basis, repeats = values.detach(), vectors.detach(), _repeats(values.detach())
+    change = _in_double(basis.mH @ variation(a) @ basis)
     change = (change + change.mH) / 2
     if (direction := _known_direction(change)) is None:
-        _refusing("eigh", values, repeats)
-        return values, vectors
-    return fixed + _shifts(fixed, repeats, change, direction), vectors
+        fixed = _apart(fixed, _exact_repeats(fixed))
+    shifts, columns = _perturbed(fixed.double(), repeats, change, direction)
+    values = fixed + shifts.to(fixed.dtype)
+    if direction is None:
+        _refuse_if_used("eigh", values, repeats)
+    return values, _replaced(vectors, _in_double(basis) @ columns, _stands_alone(repeats))
+
+
+def _replaced(vectors: Tensor, moved: Tensor, chosen: Tensor) -> Tensor:
+    """The chosen ones of the first columns get the derivatives of `moved`."""
+    first, others = vectors.tensor_split([moved.shape[-1]], -1)
+    first = (first.detach() + variation(moved).to(first.dtype)).where(chosen, first)
+    joined = torch.cat([first.mT, others.mT], -2).mT
+    return joined if vectors.mT.is_contiguous() else joined.contiguous()
 
 
 def svd(a: Tensor, full_matrices: bool, compute_uv: bool, *, driver: str | None) -> Any:
-    """By the eigenvalues of -AᴴA, which are in the same order."""
     if not compute_uv:
         return NotImplemented
     u, values, vh = aten._linalg_svd.default(a, full_matrices, True, driver=driver)
-    if not _any(_equal_singular_values, values):
+    if has_lone_gradient(a):
+        if has_repeats(values):
+            _refuse_second_backward("svd", values, 1)
         return u, values, vh
-    fixed, rank = values.detach(), values.shape[-1]
-    left, right, e = u.detach()[..., :rank], vh.detach()[..., :rank, :].mH, variation(a)
-    left, e = (left, e @ right) if a.shape[-2] >= a.shape[-1] else (right, e.mH @ left)
-    cross, repeats = fixed.unsqueeze(-1) * (left.mH @ e), _equal_singular_values(fixed)
-    change = -(cross + cross.mH + e.mH @ e)
-    if (direction := _known_direction(change)) is None:
-        _refusing("svd", values, repeats)
+    # Unless the matrix is square, torch divides by the values too.
+    has_zero = a.shape[-2] != a.shape[-1] and holds_everywhere(lambda x: (x == 0).any(), values)
+    if not (has_zero or has_repeats(values)):
         return u, values, vh
-    squares = fixed.square()
-    moved = (squares - _shifts(-squares, repeats, change, direction)).sqrt()
-    return u, fixed + variation(moved), vh
+    if a.shape[-2] >= a.shape[-1]:
+        u, values, v = _moved_svd(u, values.detach(), vh.mH, variation(a))
+    else:
+        v, values, u = _moved_svd(vh.mH, values.detach(), u, variation(a).mH)
+    return u, values, v.mH.resolve_conj()
 
+
+def _moved_svd(u: Tensor, values: Tensor, v: Tensor, e: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For a tall A that changes by `e`. The eigenvalues of -AᴴA are in the values' order."""
+    left, right = (_in_double(x.detach()[..., : values.shape[-1]]) for x in (u, v))
+    e, repeats, is_positive = _in_double(e) @ right, _repeats(values), values > _rounding(values)
+    direction, ascending = _known_direction(e), values.flip(-1)
+    # An even function's gradients near zero differ by as much as their size, and need no cluster.
+    apart = _apart(ascending, (ascending == 0) | _exact_repeats(ascending)).flip(-1)
+    fixed = apart if direction is None else values.where(is_positive, apart)
+    sizes = fixed.double()
+
+    def first_order(e: Tensor) -> Tensor:
+        cross = sizes.unsqueeze(-1) * (left.mH @ e)
+        return -(cross + cross.mH)
+
+    shifts, columns = _perturbed(
+        -sizes.square(),
+        repeats & is_positive[..., 1:],
+        first_order(e) - e.mH @ e,
+        None if direction is None else first_order(direction),
+    )
+    moved = (sizes.square() - shifts).sqrt()
+    values = fixed + variation(moved).to(fixed.dtype)
+    if direction is None:
+        _refuse_if_used("svd", values, repeats)
+    alone = _stands_alone(repeats) & is_positive.unsqueeze(-2)
+    images = (left * sizes.unsqueeze(-2) + e) @ columns / moved.unsqueeze(-2)
+    return _replaced(u, images, alone), values, _replaced(v, right @ columns, alone)
+
+
+_WHEN = SECOND_ORDER | Taken.AUTOGRAD_OVER_REVERSE
 
 DERIVATIVES = {
-    aten._linalg_eigh.default: differentiate_as(declining_own_calls(eigh), SECOND_ORDER),
-    aten._linalg_svd.default: differentiate_as(declining_own_calls(svd), SECOND_ORDER),
+    aten._linalg_eigh.default: differentiate_as(declining_own_calls(eigh), _WHEN),
+    aten._linalg_svd.default: differentiate_as(declining_own_calls(svd), _WHEN),
 }

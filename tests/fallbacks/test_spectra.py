@@ -106,3 +106,81 @@ def test_reverse_mode_still_serves_small_values_whose_gradients_differ():
 def test_other_derivatives_of_repeated_values_are_refused(transform, f):
     with pytest.raises(RuntimeError, match=r"two values are equal.*torch\.func\.hessian"):
         transform(f)(hermitian([1, 1, 2]))
+
+
+def rotated(values, shape, exactly):
+    middle = torch.zeros(shape, dtype=torch.double).diagonal_scatter(tensor(values))
+    if exactly:
+        return middle
+    return rotation(shape[0], shape[0]) @ middle @ rotation(shape[1], shape[1])
+
+
+@pytest.mark.parametrize("values", [[3, 1, 1], [3, 0, 0], [3, 1, 0]], ids=str)
+@pytest.mark.parametrize("shape", [(3, 3), (4, 3), (3, 4)], ids=str)
+def test_the_spectral_norm_has_its_derivatives_beside_exact_repeats_and_zeros(values, shape):
+    a, norm = rotated(values, shape, exactly=True), lambda a: torch.linalg.matrix_norm(a, 2)
+    steps = 1e-6 * torch.eye(a.numel(), dtype=a.dtype).view(-1, *shape)
+    expected = torch.stack([(grad(norm)(a + h) - grad(norm)(a - h)) / 2e-6 for h in steps])
+    for second in (*WITH_A_TANGENT.values(), lambda f: jacrev(jacrev(f))):
+        assert_close(second(norm)(a).view_as(expected), expected, atol=1e-6, rtol=1e-6)
+
+
+@pytest.mark.parametrize("values", [[3, 0, 0], [0, 0, 0], [2, 1, 0]], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_an_even_function_of_singular_values_that_are_zero_has_its_hessian(values, dtype):
+    a = rotated(values, (4, 3), exactly=True).to(dtype)
+    expected = 2 * torch.eye(12, dtype=dtype).view(4, 3, 4, 3)
+    for second in (*WITH_A_TANGENT.values(), lambda f: jacrev(jacrev(f))):
+        assert_close(second(lambda a: svdvals(a).square().sum())(a), expected)
+
+
+# At an exact repeat, the reference, torch's plain gradient, is NaN.
+nearly_repeated = pytest.mark.parametrize("values", [[3, 1, 1 + 5e-15], [3, 0, 5e-15]], ids=str)
+
+
+@nearly_repeated
+@pytest.mark.parametrize("dtype", [torch.double, torch.cdouble])
+def test_an_eigenvector_that_stands_alone_has_its_derivatives(values, dtype):
+    assert_derivatives(lambda a: eigh(a + a.mH)[1][:, -1].abs(), hermitian(values, dtype))
+
+
+@nearly_repeated
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((3, 3), torch.double), ((4, 3), torch.cdouble), ((3, 4), torch.cdouble)]
+)
+def test_singular_vectors_that_stand_alone_have_their_derivatives(values, shape, dtype):
+    def best_of_rank_one(a):
+        u, s, vh = svd(a, full_matrices=shape[0] == 4)
+        return u[:, :1] * s[0] @ vh[:1]
+
+    a = rotation(shape[0], 3, dtype) * tensor(values) @ rotation(shape[1], 3, dtype).mH
+    assert_derivatives(best_of_rank_one, a)
+
+
+@pytest.mark.parametrize("a", [torch.zeros(3, 3), 3 * torch.eye(3)], ids=["zero", "a minimum"])
+def test_reverse_mode_refuses_exact_repeats_whatever_their_gradient(a):
+    f = lambda a: (eigvalsh(a).exp() - torch.tensor(3.0).double().exp()).square().sum()
+    with pytest.raises(RuntimeError, match="two values are equal"):
+        jacrev(jacrev(f))(a.double())
+
+
+@pytest.mark.parametrize(
+    "f",
+    [by_values, lambda a: svdvals(a).log().sum(), lambda a: eigh(a)[1][0, -1].square()],
+    ids=["eigh", "svd", "a vector"],
+)
+def test_backward_through_grad_is_refused_at_repeats_but_not_through_the_value(f):
+    batch = torch.stack([hermitian([1, 1, 2]), hermitian([1, 2, 3])]).requires_grad_()
+    grads, values = vmap(torch.func.grad_and_value(f))(batch)
+    assert_close(grads, torch.autograd.grad(values.sum(), batch, retain_graph=True)[0])
+    with pytest.raises(RuntimeError, match="two values are equal"):
+        grads.square().sum().backward()
+
+
+@pytest.mark.parametrize("values", [[2, 2, 2], [3, 2, 1]], ids=str)
+def test_backward_through_the_nuclear_norms_gradient_is_right(values):
+    a, v = rotated(values, (4, 3), exactly=False), rand(4, 3)
+    slope = grad(lambda a: torch.linalg.matrix_norm(a, "nuc"))
+    expected = (slope(a + 1e-6 * v) - slope(a - 1e-6 * v)) / 2e-6
+    (found,) = torch.autograd.grad(slope(a.requires_grad_()), a, v)
+    assert_close(found, expected)
