@@ -9,33 +9,43 @@ from batchrules._core.plumbing import decompose, only_if
 from batchrules.fallbacks._aten import aten
 
 
+def _points(start: Any, end: Any, steps: int, dtype: torch.dtype | None, device: Any) -> Any:
+    """The points in double precision, and the result's dtype. None for a bad call."""
+    if steps < 0 or any(isinstance(each, Tensor) and each.dim() for each in (start, end)):
+        return None
+    is_complex = any(torch.result_type(each, 0).is_complex for each in (start, end))
+    dtype = dtype or (
+        torch.get_default_dtype().to_complex() if is_complex else torch.get_default_dtype()
+    )
+    if dtype == torch.bool or is_complex > dtype.is_complex:
+        return None
+    wide = torch.promote_types(dtype, torch.float64)
+    start, end = (torch.as_tensor(each, dtype=wide, device=device) for each in (start, end))
+    if not (dtype.is_floating_point or dtype.is_complex):
+        start, end = start.trunc(), end.trunc()
+    if steps < 2:
+        return start.expand(steps).clone(), dtype
+    # From the nearer end, as the kernel does: an integer result shows the last digit.
+    step, places = (end - start) / (steps - 1), torch.arange(steps, device=device)
+    points = torch.where(places < steps // 2, start + step * places, end - step * places.flip(0))
+    return points, dtype
+
+
 def linspace(start: Any, end: Any, steps: int, *, dtype: Any, device: Any, **_: Any) -> Any:
-    """Stock takes its steps in float32, whatever the dtype."""
-    ends = [each for each in (start, end) if isinstance(each, Tensor)]
-    if dtype not in (torch.float64, torch.complex128) or steps < 2 or any(t.dim() for t in ends):
-        return NotImplemented
-    if any(each.is_complex() for each in ends) and not dtype.is_complex:
-        return NotImplemented
-    weights = torch.linspace(0, 1, steps, dtype=dtype, device=device)
-    start, end = (torch.as_tensor(each, dtype=dtype, device=device) for each in (start, end))
-    return torch.lerp(start, end, weights)
+    """Stock steps in float32, keeps the ends' dtype, and does not round them for integers."""
+    found = _points(start, end, steps, dtype, device)
+    return found[0].to(found[1]) if found else NotImplemented
 
 
-def logspace(start: Any, end: Any, steps: int, base: float, **options: Any) -> Any:
-    exponents = linspace(start, end, steps, **options)
-    return exponents if exponents is NotImplemented else torch.pow(base, exponents)
-
-
-_TENSOR_ENDS = "Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor"
+def logspace(
+    start: Any, end: Any, steps: int, base: float, *, dtype: Any, device: Any, **_: Any
+) -> Any:
+    found = _points(start, end, steps, dtype, device)
+    return torch.pow(base, found[0]).to(found[1]) if found else NotImplemented
 
 
 RULES = {
-    **{
-        getattr(aten.linspace, ends): only_if(decompose(linspace), any_of=("dtype",))
-        for ends in _TENSOR_ENDS
-    },
-    **{
-        getattr(aten.logspace, ends): only_if(decompose(logspace), any_of=("dtype",))
-        for ends in _TENSOR_ENDS
-    },
+    getattr(op, ends): only_if(decompose(rule), stock_fails="beyond_float32")
+    for op, rule in ((aten.linspace, linspace), (aten.logspace, logspace))
+    for ends in ("Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")
 }

@@ -42,8 +42,7 @@ inline void define_with_out(torch::Library& library, const std::string& name,
   const std::string out_name = name + ".out";
   library.def(c10::str(name, "(", arguments, ") -> (", plain, ")").c_str(),
               {at::Tag::pt2_compliant_tag});
-  // Not tagged `out`. Inductor would then call it, which costs a copy, and fails on dynamic shapes
-  // and unused results.
+  // batchrules/_core/out_variants.py gives it the tag `out`, which Inductor must not see.
   library.def(c10::str(out_name, "(", arguments, ", *", outs, ") -> (", aliases, ")").c_str());
   library.impl(out_name.c_str(), c10::DispatchKey::CompositeImplicitAutograd,
                torch::CppFunction::makeFromBoxedFunction<detail::copy_into_out>());

@@ -29,6 +29,16 @@ bool widen_labels(const c10::OperatorHandle& op, Stack& stack) {
   return false;
 }
 
+// An example with no dims takes dim -1 as well as 0. Stock's rules take only 0.
+bool squeeze_from_the_front(const c10::OperatorHandle& op, Stack& stack) {
+  c10::IValue* args = arguments(op, stack);
+  if (args[0].toTensor().dim() != 0) return false;
+  if (args[1].isInt() && args[1].toInt() == -1) args[1] = 0;
+  if (args[1].isIntList() && args[1].toIntVector() == std::vector<int64_t>{-1})
+    args[1] = std::vector<int64_t>{0};
+  return false;
+}
+
 constexpr int64_t kBilinear = 0, kZeros = 0, kBorder = 1;
 
 // With these modes the CPU's forward kernel reads a coordinate that is not a number as the first
@@ -52,6 +62,8 @@ const Family family("arguments",
                     {
                         decompose<repeat_short_lists>("convolution convolution_backward"),
                         decompose<widen_labels>("nll_loss_forward nll_loss_backward"),
+                        decompose<squeeze_from_the_front>(
+                            "squeeze.dim squeeze.dims squeeze_.dim squeeze_.dims"),
                         intercept<replace_nan_in_grid>("grid_sampler_2d_backward",
                                                        {Stage::kIntercept, Stage::kOlderVmap}),
                     });

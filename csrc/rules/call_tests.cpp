@@ -3,6 +3,7 @@
 // it is true, which costs only time.
 #include <ATen/core/Reduction.h>
 
+#include <array>
 #include <map>
 
 #include "core/filter.h"
@@ -208,6 +209,19 @@ bool stack_of_factors(const OpCall& call) {
 
 bool batch_of_one(const OpCall& call) { return beyond_one_vmap(call) || OpCall::examples() == 1; }
 
+bool beyond_float32(const OpCall& call) {
+  const IValue& dtype = call["dtype"];
+  const auto result = dtype.isNone() ? c10::get_default_dtype_as_scalartype() : dtype.toScalarType();
+  return result != at::kFloat || call.any_tensor([](const Tensor& x) { return x.dtype() != at::kFloat; });
+}
+
+// For a derivative. Torch takes a loss's weights for constants.
+bool weight_has_tangent(const OpCall& call) {
+  return std::ranges::any_of(std::array{"weight", "pos_weight"}, [&](const char* name) {
+    return is_given(call[name]) && call[name].toTensor()._fw_grad(/*level=*/0).defined();
+  });
+}
+
 bool strided(const OpCall& call) { return !call["self"].toTensor().is_contiguous(); }
 
 }  // namespace
@@ -219,6 +233,7 @@ CallTest find_call_test(std::string_view name) {
       {"bad_groups", bad_groups},
       {"bad_index", bad_index},
       {"batch_of_one", batch_of_one},
+      {"beyond_float32", beyond_float32},
       {"embedding", embedding},
       {"may_be_channels_last", may_be_channels_last},
       {"one_hot", one_hot},
@@ -232,6 +247,7 @@ CallTest find_call_test(std::string_view name) {
       {"unlike_ranks", unlike_ranks},
       {"unusual_fill", unusual_fill},
       {"unusual_norm", unusual_norm},
+      {"weight_has_tangent", weight_has_tangent},
   };
   const auto found = tests.find(name);
   TORCH_CHECK(found != tests.end(), "csrc/rules/call_tests.cpp has no test named ", name);

@@ -64,8 +64,16 @@ bool unpack_masks(const c10::OperatorHandle& op, Stack& stack) {
   return true;
 }
 
+// As an example has, if the batch dim lies between its dims in memory.
+bool has_gaps(const Tensor& x) {
+  SymInt last = 0;
+  for (int64_t d = 0; d < x.dim(); ++d) last += (x.sym_size(d) - 1) * x.sym_stride(d);
+  return last >= x.sym_numel();
+}
+
 // In x[i, :, j] the indices' dims come first, and stock's rule may put the batch dim after them,
-// where view refuses it. With the indexed dims side by side, the batch dim stays outermost.
+// where view refuses it. With the indexed dims side by side, the batch dim stays outermost,
+// provided that it is so in x.
 bool join_indexed_dims(const c10::OperatorHandle& op, Stack& stack) {
   if (unpack_masks(op, stack)) return true;
   c10::IValue* args = arguments(op, stack);
@@ -82,6 +90,7 @@ bool join_indexed_dims(const c10::OperatorHandle& op, Stack& stack) {
     dims.push_back(i);
   }
   if (dims.empty() || dims.back() - dims[0] < std::ssize(dims)) return false;
+  if (args[0].toTensor().layout() != at::kStrided || has_gaps(args[0].toTensor())) return false;
   args[0] = args[0].toTensor().movedim(dims, front);
   args[1] = given;
   op.callBoxed(stack);

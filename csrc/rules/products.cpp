@@ -1,6 +1,10 @@
 // Matrix products that stock batches correctly but slowly. Each rule takes the shapes that it
 // gains on, and declines the rest, bad arguments among them. Like stock's, results are contiguous
 // for each example, as callers may view them.
+#include <ATen/ops/_make_dual.h>
+#include <ATen/ops/_unpack_dual.h>
+
+#include "core/derivatives.h"
 #include "core/plumbing.h"
 
 namespace batchrules {
@@ -95,6 +99,37 @@ Result sparse_mv_rule(Batched a, Batched v) {
   return at_front(a.value.mm(v.aligned().t()).t().contiguous());
 }
 
+// Forward mode gives a constant sparse factor a tangent of zeros, which it then cannot make. The
+// product is linear in the dense arguments together, so its tangent is the product of theirs.
+bool sparse_tangent(const c10::OperatorHandle& op, Stack& stack) {
+  const size_t count = op.schema().arguments().size();
+  const auto args = torch::jit::last(stack, count);
+  const auto is_given = [](const c10::IValue& x) { return x.isTensor() && x.toTensor().defined(); };
+  const auto is_sparse = [&](const c10::IValue& x) {
+    return is_given(x) && x.toTensor().is_sparse();
+  };
+  const auto is_dual = [&](const c10::IValue& x) {
+    return is_given(x) && x.toTensor()._fw_grad(/*level=*/0).defined() && !is_captured(x.toTensor());
+  };
+  if (std::ranges::count_if(args, is_sparse) != 1 || std::ranges::none_of(args, is_dual))
+    return false;
+  const size_t sparse = std::ranges::find_if(args, is_sparse) - args.begin();
+  const size_t bias = op.schema().name().find("addm") == std::string::npos ? 2 : 0;
+  if (sparse == bias || is_dual(args[sparse])) return false;
+  Stack primals = args.vec(), tangents = args.vec();
+  for (size_t i = 0; i < count; ++i) {
+    if (i == sparse || !is_given(args[i])) continue;
+    const auto [primal, tangent] = at::_unpack_dual(args[i].toTensor(), /*level=*/0);
+    primals[i] = primal;
+    tangents[i] = tangent.defined() ? tangent.to(primal.dtype()) : primal.new_zeros_symint(primal.sym_sizes());
+  }
+  op.callBoxed(primals);
+  op.callBoxed(tangents);
+  torch::jit::drop(stack, count);
+  stack.emplace_back(at::_make_dual(primals[0].toTensor(), tangents[0].toTensor(), /*level=*/0));
+  return true;
+}
+
 // Stock stacks rows, but not columns.
 Result mm_rule(Batched a, Batched b) {
   if (Result sparse = sparse_mm_rule(a, b)) return sparse;
@@ -142,6 +177,9 @@ bool ignore_bias(const c10::OperatorHandle& op, Stack& stack) {
   return true;
 }
 
+// With the composite ops, as jvp takes those apart where no intercept sees their parts.
+constexpr const char* kSparseProducts = "_sparse_addmm _sparse_mm addmm linear matmul mm mv";
+
 const Family family("products", {
                                     decompose<ignore_bias>("addmm"),
                                     decompose<truncate_factors>("addbmm addmv baddbmm"),
@@ -150,6 +188,7 @@ const Family family("products", {
                                     batch_rule<mm_rule>("mm"),
                                     batch_rule<sparse_mm_rule>("mm", {Stage::kOlderVmap}),
                                     batch_rule<sparse_mv_rule>("mv", {Stage::kOlderVmap}),
+                                    intercept<sparse_tangent>(kSparseProducts),
                                 });
 
 }  // namespace

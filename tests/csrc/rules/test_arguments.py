@@ -57,3 +57,13 @@ def test_a_grid_that_is_not_finite_has_the_gradient_of_the_pixels_that_were_read
         expected = torch.stack([f(pixels, each).sum((2, 3)) for each in grid])
     assert_close(grad_x, expected.view_as(x))
     assert grad_grid.isfinite().all() and not grad_grid[~grid.isfinite()].any()
+
+
+@pytest.mark.parametrize("dim", [-1, (-1,), 0])
+@pytest.mark.parametrize("squeeze", [torch.squeeze, lambda x, dim: x.clone().squeeze_(dim)])
+def test_an_example_with_no_dims_is_squeezed_from_either_end(squeeze, dim):
+    x = torch.randn(3)
+    torch.testing.assert_close(vmap(lambda x: squeeze(x, dim))(x), x)
+    torch.testing.assert_close(vmap(grad(lambda x: squeeze(x, dim).sin()))(x), x.cos())
+    with pytest.raises((IndexError, RuntimeError), match="out of range"):
+        vmap(lambda x: squeeze(x, -2))(x)

@@ -8,7 +8,8 @@ from torch.func import functionalize, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
-from batchrules.testing import assert_vmap_matches_loop
+import batchrules
+from batchrules.testing import _views, assert_vmap_matches_loop
 
 T = torch.tensor
 ALL = slice(None)
@@ -234,3 +235,13 @@ def test_index_select_with_a_0d_index_takes_one_slice(shape, dim):
 )
 def test_indices_with_a_slice_between_them_give_a_result_that_can_be_viewed(read):
     assert_vmap_matches_loop(read, randn(2, 3, 4, 3), T([1, 0]), T([2, 1]), views=True)
+
+
+@pytest.mark.parametrize("order", [(1, 2, 0, 3, 4), (0, 1, 2, 4, 3)], ids=str)
+def test_such_a_result_can_be_viewed_as_in_the_loop_wherever_the_batch_lies_in_memory(order):
+    x = randn(2, 2, 3, 4, 3).permute(order).contiguous().movedim((0, 1, 2, 3, 4), order)
+    read = lambda x: x[T([1, 0]), :, T([0, 1])]
+    expected = _views.merges([read(x[0])])
+    with batchrules.disabled():
+        allowed = _views.merges([vmap(read)(x)], 1) if order[0] else expected
+    assert expected & allowed and expected & allowed <= _views.merges([vmap(read)(x)], 1)

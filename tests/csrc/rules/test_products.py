@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 import torch
 from layer_checks import OUTER, assert_matches_stock, itself, randn
-from torch.func import vmap
+from torch.func import hessian, jacfwd, jacrev, jvp, vmap
 
 from batchrules.testing import assert_vmap_matches_loop
 
@@ -87,6 +87,8 @@ def test_beta_zero_ignores_the_bias(product, in_dims, no_fallback):
         lambda a, x: x @ a,
         lambda a, x: torch.addmm(x, a, x),
         lambda a, x: torch.sparse.mm(a, x) if a.is_sparse else a @ x,
+        lambda a, x: torch.sparse.addmm(x.cos(), a, x, beta=2) if a.is_sparse else 2 * x.cos() + a @ x,
+        lambda a, x: torch.nn.functional.linear(x, a, torch.ones(3).double()),
     ],
 )
 @pytest.mark.parametrize(
@@ -94,8 +96,14 @@ def test_beta_zero_ignores_the_bias(product, in_dims, no_fallback):
     [
         lambda f, xs: vmap(f, 1)(xs),
         lambda f, xs: vmap(torch.func.grad(lambda x: f(x).sin().sum()))(xs),
-        lambda f, xs: torch.func.jacrev(f)(xs[0]),
+        lambda f, xs: jacrev(f)(xs[0]),
         lambda f, xs: torch.autograd.functional.jacobian(f, xs[0], vectorize=True),
+        lambda f, xs: vmap(lambda x: jvp(f, (x,), (x.cos(),)))(xs),
+        lambda f, xs: jvp(vmap(f), (xs,), (xs.cos(),)),
+        lambda f, xs: jacfwd(jacfwd(lambda x: f(x).sin()))(xs[0]),
+        lambda f, xs: jacrev(jacfwd(lambda x: f(x).sin()))(xs[0]),
+        lambda f, xs: hessian(lambda x: f(x).sin().sum())(xs[0]),
+        lambda f, xs: jacfwd(lambda x: jacrev(lambda y: f(x) * y.sin())(xs[1, 0]))(xs[0]),
     ],
 )
 @pytest.mark.usefixtures("no_fallback")
