@@ -9,7 +9,7 @@ from torch._ops import OpOverload
 
 from batchrules._core.plumbing import Batched, decompose, never_looped, only_if, slow_to_start
 from batchrules._core.schemas import composite_kernel
-from batchrules._core.transforms import is_constant
+from batchrules._core.transforms import may_need_gradient
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._composites import composites, under_vmap
 from batchrules.fallbacks._generic import matrices
@@ -184,7 +184,7 @@ def euclidean_dist(op: OpOverload, x1: Batched, x2: Batched) -> Tensor:
 
 def sparse_addmm(self: Tensor, sparse: Tensor, dense: Tensor, *, beta: Any, alpha: Any) -> Any:
     """The op differs from `addmm` only in giving the sparse matrix a sparse gradient."""
-    if not is_constant(sparse):
+    if may_need_gradient(sparse):
         return NotImplemented
     return torch.addmm(self, sparse, dense, beta=beta, alpha=alpha)
 

@@ -109,7 +109,8 @@ bool sparse_tangent(const c10::OperatorHandle& op, Stack& stack) {
     return is_given(x) && x.toTensor().is_sparse();
   };
   const auto is_dual = [&](const c10::IValue& x) {
-    return is_given(x) && x.toTensor()._fw_grad(/*level=*/0).defined() && !is_captured(x.toTensor());
+    return is_given(x) && x.toTensor()._fw_grad(/*level=*/0).defined() &&
+           !is_captured(x.toTensor());
   };
   if (std::ranges::count_if(args, is_sparse) != 1 || std::ranges::none_of(args, is_dual))
     return false;
@@ -121,7 +122,8 @@ bool sparse_tangent(const c10::OperatorHandle& op, Stack& stack) {
     if (i == sparse || !is_given(args[i])) continue;
     const auto [primal, tangent] = at::_unpack_dual(args[i].toTensor(), /*level=*/0);
     primals[i] = primal;
-    tangents[i] = tangent.defined() ? tangent.to(primal.dtype()) : primal.new_zeros_symint(primal.sym_sizes());
+    tangents[i] = tangent.defined() ? tangent.to(primal.dtype())
+                                    : primal.new_zeros_symint(primal.sym_sizes());
   }
   op.callBoxed(primals);
   op.callBoxed(tangents);

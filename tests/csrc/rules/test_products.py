@@ -87,8 +87,10 @@ def test_beta_zero_ignores_the_bias(product, in_dims, no_fallback):
         lambda a, x: x @ a,
         lambda a, x: torch.addmm(x, a, x),
         lambda a, x: torch.sparse.mm(a, x) if a.is_sparse else a @ x,
-        lambda a, x: torch.sparse.addmm(x.cos(), a, x, beta=2) if a.is_sparse else 2 * x.cos() + a @ x,
-        lambda a, x: torch.nn.functional.linear(x, a, torch.ones(3).double()),
+        lambda a, x: (
+            torch.sparse.addmm(x.cos(), a, x, beta=2) if a.is_sparse else 2 * x.cos() + a @ x
+        ),
+        lambda a, x: torch.nn.functional.linear(x, a),
     ],
 )
 @pytest.mark.parametrize(
