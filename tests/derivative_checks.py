@@ -38,3 +38,13 @@ def assert_derivatives(fn, *args, third=False):
         )
         for jac in (jacfwd, jacrev):
             assert_close(jac(jac(jac(plane)))(origin), slopes, rtol=1e-4, atol=1e-4)
+
+
+def assert_tangent_of_constant(fn, x, constant):
+    """For an argument that has no gradient, but gives tangents to the result and its gradient."""
+    loss, v = lambda x, c: fn(x, c).sin().sum(), torch.randn_like(constant)
+    for f in (fn, torch.func.grad(loss), lambda x, c: torch.vmap(fn, (0, None))(x[None], c)):
+        with batchrules.disabled():
+            expected = (f(x, constant + 1e-6 * v) - f(x, constant - 1e-6 * v)) / 2e-6
+        assert_close(jvp(lambda c, f=f: f(x, c), (constant,), (v,))[1], expected)
+        assert_close(jvp(f, (x, constant), (0 * x, v))[1], expected)

@@ -108,7 +108,9 @@ def python_links(
     name = op.name()
     if isinstance(entry, differentiate_as):
         kernels = dict.fromkeys(_KEYS[Stage.DERIVATIVE], entry.fn)
-        return [Link(name, Stage.DERIVATIVE, family, file, kernels, entry.when)]
+        test = entry.stock_fails.encode()
+        calls = native.Filter(stock_fails=test, loop_fails=b"") if test else None
+        return [Link(name, Stage.DERIVATIVE, family, file, kernels, entry.when, calls)]
     when = entry if isinstance(entry, only_if) else only_if(entry)
     rule = when.rule.rule if isinstance(when.rule, looped_if_small) else when.rule
     if isinstance(rule, intercept):

@@ -108,6 +108,7 @@ class differentiate_as:
 
     fn: Callable[..., Any]
     when: Taken
+    stock_fails: str = ""  # if given, this test in csrc/rules/call_tests.cpp must hold too
 
 
 # A plain callable is a batch rule: rule(op, *args, **kwargs), with a Batched for each tensor. It
@@ -270,6 +271,9 @@ def run_packed(
     result = run_batched(op, rule, *args, **kwargs)
     if isinstance(result, tuple | list):
         return tuple(_packed(each, args) for each in result)
+    if torch.Tag.pointwise in op.tags and isinstance(result, Tensor):
+        # With no argument to ask for an order of dims, the strides of a size-1 dim may give one.
+        return _packed(result, args) if any(map(_is_permuted, args)) else result.contiguous()
     return _packed(result, args)
 
 

@@ -41,17 +41,18 @@ class _Installed:
 
     def _install(self, op: torch._ops.OpOverload, link: Link) -> None:
         for key, kernel in link.kernels.items():
-            gated = link.filter or link.stage in (Stage.FORWARD_MODE, Stage.DERIVATIVE)
+            gated = link.stage in (Stage.FORWARD_MODE, Stage.DERIVATIVE)
             gate = self._slot(link.op, key) if gated else None
+            filtered = self._slot(link.op, key) if link.filter else None
             if isinstance(kernel, int):
                 self._slot(link.op, key).install_link(kernel)
             else:
                 if op.namespace not in self._libraries:
                     self._libraries[op.namespace] = torch.library.Library(op.namespace, "IMPL")
                 plumbing.install(self._libraries[op.namespace], op, key, kernel)
-            if gate and link.filter:
-                gate.install_filter(link.filter)
-            elif gate and link.taken:
+            if filtered and link.filter:
+                filtered.install_filter(link.filter)
+            if gate and link.taken:
                 gate.install_derivative_gate(link.taken)
             elif gate:
                 gate.install_gate(only_if_traced=not isinstance(kernel, int))

@@ -64,10 +64,12 @@ def in_place(rule: differentiate_as) -> differentiate_as:
         result = rule.fn(self.clone(), *args, **kwargs)
         return result if result is NotImplemented else self.copy_(result)
 
-    return differentiate_as(fn, rule.when)
+    return differentiate_as(fn, rule.when, rule.stock_fails)
 
 
-def formula(op: OpOverload, fn: Callable[..., Tensor], when: Taken) -> differentiate_as:
+def formula(
+    op: OpOverload, fn: Callable[..., Tensor], when: Taken, stock_fails: str = ""
+) -> differentiate_as:
     """Torch's checks, values and layout for the op's first result, with the derivatives of `fn`."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -76,9 +78,9 @@ def formula(op: OpOverload, fn: Callable[..., Tensor], when: Taken) -> different
         first = first + variation(fn(*args, **kwargs)).to(first.dtype).reshape(first.shape)
         return (first, *results[1:]) if isinstance(results, tuple) else first
 
-    return differentiate_as(run, when)
+    return differentiate_as(run, when, stock_fails)
 
 
-def formulas(*rows: tuple[OpOverload, Callable[..., Tensor], Taken]) -> dict[OpOverload, Any]:
+def formulas(*rows: tuple[Any, ...]) -> dict[OpOverload, Any]:
     """Table entries, each from the arguments of `formula`."""
     return {row[0]: formula(*row) for row in rows}

@@ -10,7 +10,14 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.autograd import forward_ad
 
-from batchrules._core.plumbing import Batched, Taken, decompose, differentiate_as
+from batchrules._core import transforms
+from batchrules._core.plumbing import (
+    Batched,
+    Taken,
+    declining_own_calls,
+    decompose,
+    differentiate_as,
+)
 from batchrules._core.versions import FILL_READS_STORAGE
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._composites import composites, under_vmap
@@ -20,6 +27,7 @@ from batchrules.fallbacks._derivatives import (
     highest_order,
     holds_everywhere,
     in_place,
+    widened,
 )
 from batchrules.fallbacks._generic import leading_dims, pointwise
 from batchrules.fallbacks._in_place import check_writable, through_copy
@@ -107,6 +115,36 @@ def logit(self: Tensor, eps: float | None) -> Tensor:
     """Torch's second derivative is NaN at 0 and 1, even where `eps` makes the result constant."""
     x = self if eps is None else self.clamp(eps, 1 - eps)
     return (x / (1 - x)).log()
+
+
+def power(base: Tensor, exponent: Tensor) -> Any:
+    """Torch's formulas put a constant 0 where either is 0. Its derivatives are wrong, or NaN."""
+    if base.is_complex() or exponent.is_complex():
+        return NotImplemented
+    order = highest_order()
+    by_logs = (exponent == 0) & (base > 0) & base.isfinite()
+    is_whole = (exponent >= 0) & (exponent == exponent.floor())
+    by_products = (base == 0) & (is_whole | (exponent >= order))
+    others = base.where(~by_products, 1)
+    if transforms.may_need_gradient(exponent) or transforms.tangent_of(exponent) is not None:
+        result = others.pow(exponent)
+    else:  # the tangent would take the logarithm of a negative base, even so
+        signs = torch.ones_like(others).where(others >= 0, -1)
+        result = (others * signs).pow(exponent) * signs.pow(exponent)
+    zeros = base.where(by_products, 0)
+    products = sum(((exponent == n) * zeros**n for n in range(1, order + 1)), exponent == 0)
+    logs = exponent.where(by_logs, 0) * base.where(by_logs, 1).log()
+    result = result.where(~by_products, products.to(result.dtype))
+    return result.where(~by_logs, logs.exp().to(result.dtype))
+
+
+def sinc_formula(self: Tensor) -> Tensor:
+    """Torch's second derivative at 0 is 0."""
+    angles = math.pi * widened(self)
+    is_small = angles.abs() < torch.finfo(angles.dtype).eps ** (1 / 8)
+    small, large = angles.where(is_small, 0), angles.where(~is_small, 1)
+    series = sum((-small.square()) ** n / math.factorial(2 * n + 1) for n in range(1, 5))
+    return (large.sin() / large).where(~is_small, series)
 
 
 def _tangent_of_second(op: OpOverload, slope: Callable[..., Tensor]) -> differentiate_as:
@@ -197,6 +235,10 @@ RULES = {
 
 _HARDSIGMOID = differentiate_as(hardsigmoid, SECOND_ORDER)
 _MISH = differentiate_as(mish, SECOND_ORDER)
+_POWER = differentiate_as(
+    declining_own_calls(power), SECOND_ORDER | Taken.AUTOGRAD_OVER_REVERSE, "power_with_zero"
+)
+_SINC = formula(aten.sinc.default, sinc_formula, SECOND_ORDER, "has_zero")
 _LOGIT = differentiate_as(logit, SECOND_ORDER)
 
 DERIVATIVES = {
@@ -204,6 +246,10 @@ DERIVATIVES = {
     aten.hardsigmoid_.default: in_place(_HARDSIGMOID),
     aten.logit.default: _LOGIT,
     aten.logit_.default: in_place(_LOGIT),
+    aten.sinc.default: _SINC,
+    aten.sinc_.default: in_place(_SINC),
+    aten.pow.Tensor_Tensor: _POWER,
+    aten.pow_.Tensor: in_place(_POWER),
     **{op: _tangent_of_second(op, slope) for op, slope in _SLOPES.items()},
     aten.native_dropout_backward.default: differentiate_as(dropout_gradient, Taken.FORWARD),
     # `hessian` meets this one under no_grad.

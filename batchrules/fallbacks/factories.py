@@ -21,10 +21,10 @@ def _points(start: Any, end: Any, steps: int, dtype: torch.dtype | None, device:
         return None
     wide = torch.promote_types(dtype, torch.float64)
     start, end = (torch.as_tensor(each, dtype=wide, device=device) for each in (start, end))
-    if not (dtype.is_floating_point or dtype.is_complex):
-        start, end = start.trunc(), end.trunc()
     if steps < 2:
         return start.expand(steps).clone(), dtype
+    if not (dtype.is_floating_point or dtype.is_complex):
+        start, end = start.trunc(), end.trunc()
     # From the nearer end, as the kernel does: an integer result shows the last digit.
     step, places = (end - start) / (steps - 1), torch.arange(steps, device=device)
     points = torch.where(places < steps // 2, start + step * places, end - step * places.flip(0))

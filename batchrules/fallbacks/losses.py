@@ -12,7 +12,7 @@ from batchrules._core.transforms import batch_levels
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require_range
 from batchrules.fallbacks._composites import composites
-from batchrules.fallbacks._derivatives import BEYOND_GRADIENT, SECOND_ORDER, formulas
+from batchrules.fallbacks._derivatives import BEYOND_GRADIENT, formulas
 
 NONE, MEAN, SUM = range(3)
 
@@ -223,6 +223,26 @@ def binary_cross_entropy_formula(
     return _reduce_one(losses if weight is None else losses * weight, reduction)
 
 
+def binary_cross_entropy_with_logits_formula(
+    scores: Tensor, target: Tensor, weight: Tensor | None, positive: Tensor | None, reduction: int
+) -> Tensor:
+    log_sigmoid = torch.nn.functional.logsigmoid
+    positives = target if positive is None else target * positive
+    losses = -positives * log_sigmoid(scores) - (1 - target) * log_sigmoid(-scores)
+    return _reduce_one(losses if weight is None else losses * weight, reduction)
+
+
+def nll_formula(
+    scores: Tensor, target: Tensor, weight: Tensor, reduction: int, ignore_index: int
+) -> Tensor:
+    counted = target != ignore_index
+    labels, dim = target.long() * counted, min(scores.dim() - 1, 1)
+    shares = weight.reshape(-1).take(labels).where(counted, 0)
+    chosen = scores.gather(dim, labels.unsqueeze(dim) if dim else labels.view(1)).view(labels.shape)
+    losses = -shares * chosen.where(counted, 0)
+    return losses.sum() / shares.sum() if reduction == MEAN else _reduce_one(losses, reduction)
+
+
 def huber_gradient_formula(
     grad: Tensor, scores: Tensor, target: Tensor, reduction: int, delta: float
 ) -> Tensor:
@@ -249,9 +269,27 @@ RULES = {
 }
 
 DERIVATIVES = formulas(
-    (aten.soft_margin_loss.default, soft_margin_formula, SECOND_ORDER),
+    (
+        aten.soft_margin_loss.default,
+        soft_margin_formula,
+        BEYOND_GRADIENT,
+        "second_order_or_moving_data",
+    ),
     (aten.multi_margin_loss.default, multi_margin_formula, BEYOND_GRADIENT),
     (aten.multilabel_margin_loss_forward.default, multilabel_margin_formula, BEYOND_GRADIENT),
-    (aten.binary_cross_entropy.default, binary_cross_entropy_formula, Taken.OVER_FORWARD),
+    (
+        aten.binary_cross_entropy.default,
+        binary_cross_entropy_formula,
+        BEYOND_GRADIENT,
+        "moving_weights_or_tangent",
+    ),
+    (
+        aten.binary_cross_entropy_with_logits.default,
+        binary_cross_entropy_with_logits_formula,
+        BEYOND_GRADIENT,
+        "moving_weights",
+    ),
+    (aten.nll_loss_forward.default, nll_formula, BEYOND_GRADIENT, "moving_weights"),
+    (aten.nll_loss2d_forward.default, nll_formula, BEYOND_GRADIENT, "moving_weights"),
     (aten.huber_loss_backward.default, huber_gradient_formula, Taken.FORWARD),
 )

@@ -24,7 +24,7 @@ from batchrules._core.plumbing import (
 from batchrules._core.transforms import is_constant, kinds
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._composites import composites
-from batchrules.fallbacks._derivatives import SECOND_ORDER, formula, formulas, widened
+from batchrules.fallbacks._derivatives import BEYOND_GRADIENT, formula, formulas, widened
 from batchrules.fallbacks._dims import fold, unfold
 
 # In a batch with fewer elements, stock's extra passes cost less than Python: "layer_norm" in
@@ -321,7 +321,7 @@ def batch_norm_formula(
     if training:
         y = _standardised(x, _other_dims(x, 1), eps)
     else:
-        y = (x - mean.detach().view(shape)) * (var.detach().view(shape) + eps).rsqrt()
+        y = (x - mean.view(shape)) * (var.view(shape) + eps).rsqrt()
     return _affine(y, weight, bias, shape)
 
 
@@ -331,13 +331,13 @@ def _batch_norm_rule(op: OpOverload, position: int = 0, *missing: Any) -> differ
     def fn(*args: Any) -> Tensor:
         return batch_norm_formula(*args[:position], *missing, *args[position:])
 
-    replaced = formula(op, fn, SECOND_ORDER).fn
+    replaced = formula(op, fn, BEYOND_GRADIENT).fn
 
     def unless_stock_is_right(*args: Any) -> Any:
         is_reverse_twice = [kind for kind in kinds() if kind != "Vmap"] == ["Grad", "Grad"]
         return NotImplemented if is_reverse_twice else replaced(*args)
 
-    return differentiate_as(unless_stock_is_right, SECOND_ORDER)
+    return differentiate_as(unless_stock_is_right, BEYOND_GRADIENT, "second_order_or_moving_data")
 
 
 def group_norm_gradients(

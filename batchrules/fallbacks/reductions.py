@@ -11,9 +11,10 @@ from batchrules._core.versions import unless_in_stock
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require, require_range
 from batchrules.fallbacks._composites import composites
-from batchrules.fallbacks._derivatives import BEYOND_GRADIENT, formulas
+from batchrules.fallbacks._derivatives import BEYOND_GRADIENT, SECOND_ORDER, formulas
 from batchrules.fallbacks._dims import shifted
 from batchrules.fallbacks._generic import along_dim, reduction
+from batchrules.fallbacks.indexed_products import scatter_reduce
 
 
 def assert_async(op: OpOverload, self: Batched, *message: str) -> Any:
@@ -80,9 +81,19 @@ def segment_formula(
     start = data.new_full((*data.shape[:axis], count + 2, *data.shape[axis + 1 :]), initial or 0)
     how = {"max": "amax", "min": "amin"}.get(reduce, reduce)
     counts_start = initial is not None and reduce != "mean"
-    return start.scatter_reduce(axis, index, data, how, include_self=counts_start).narrow(
-        axis, 1, count
-    )
+    # The intercept for products of zeros does not meet a call that is made here.
+    result = scatter_reduce(start, axis, index, data, how, include_self=counts_start)
+    if result is NotImplemented:
+        result = start.scatter_reduce(axis, index, data, how, include_self=counts_start)
+    return result.narrow(axis, 1, count)
+
+
+def renorm_formula(self: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
+    """Torch's formulas differentiate the norm of a slice of zeros too, which gives NaN."""
+    others = [each for each in range(self.dim()) if each != dim % self.dim()]
+    norms = lambda x: torch.linalg.vector_norm(x, p, others, keepdim=True)
+    shrinks = norms(self.detach()) > maxnorm
+    return self * (maxnorm / (norms(self.where(shrinks, 1)) + 1e-7)).where(shrinks, 1)
 
 
 def safe_softmax_formula(self: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
@@ -121,5 +132,6 @@ RULES = {
 
 DERIVATIVES = formulas(
     (aten.segment_reduce.default, segment_formula, BEYOND_GRADIENT),
+    (aten.renorm.default, renorm_formula, SECOND_ORDER, "has_zero"),
     (aten._safe_softmax.default, safe_softmax_formula, Taken.OVER_FORWARD),
 )

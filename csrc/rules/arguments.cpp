@@ -58,15 +58,15 @@ bool replace_nan_in_grid(const c10::OperatorHandle& op, Stack& stack) {
   return false;
 }
 
-const Family family("arguments",
-                    {
-                        decompose<repeat_short_lists>("convolution convolution_backward"),
-                        decompose<widen_labels>("nll_loss_forward nll_loss_backward"),
-                        decompose<squeeze_from_the_front>(
-                            "squeeze.dim squeeze.dims squeeze_.dim squeeze_.dims"),
-                        intercept<replace_nan_in_grid>("grid_sampler_2d_backward",
-                                                       {Stage::kIntercept, Stage::kOlderVmap}),
-                    });
+const Family family(
+    "arguments",
+    {
+        decompose<repeat_short_lists>("convolution convolution_backward"),
+        decompose<widen_labels>("nll_loss_forward nll_loss_backward"),
+        decompose<squeeze_from_the_front>("squeeze.dim squeeze.dims squeeze_.dim squeeze_.dims"),
+        intercept<replace_nan_in_grid>("grid_sampler_2d_backward",
+                                       {Stage::kIntercept, Stage::kOlderVmap}),
+    });
 
 }  // namespace
 }  // namespace batchrules

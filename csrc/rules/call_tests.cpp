@@ -3,9 +3,9 @@
 // it is true, which costs only time.
 #include <ATen/core/Reduction.h>
 
-#include <array>
 #include <map>
 
+#include "core/derivatives.h"
 #include "core/filter.h"
 #include "core/tensor_memory.h"
 
@@ -156,14 +156,14 @@ bool may_be_channels_last(const OpCall& call) {
   return is_irregular(x) || (x.dim() > 2 && x.stride(1) <= x.stride(-1));
 }
 
-bool may_have_zero(const Tensor& x) {
+bool may_have_zero(const Tensor& x, bool or_less = false) {
   const Tensor all = plain_tensor(x);
   if (!is_readable(all) || !all.is_non_overlapping_and_dense()) return true;
-  const auto has_zero = [&](const auto* data) {
-    return std::count(data, data + all.numel(), 0) > 0;
+  const auto holds_zero = [&](const auto* data) {
+    return std::any_of(data, data + all.numel(), [&](auto x) { return or_less ? x <= 0 : x == 0; });
   };
-  if (all.dtype() == at::kFloat) return has_zero(all.const_data_ptr<float>());
-  return all.dtype() != at::kDouble || has_zero(all.const_data_ptr<double>());
+  if (all.dtype() == at::kFloat) return holds_zero(all.const_data_ptr<float>());
+  return all.dtype() != at::kDouble || holds_zero(all.const_data_ptr<double>());
 }
 
 bool product_of_zeros(const OpCall& call) {
@@ -211,15 +211,53 @@ bool batch_of_one(const OpCall& call) { return beyond_one_vmap(call) || OpCall::
 
 bool beyond_float32(const OpCall& call) {
   const IValue& dtype = call["dtype"];
-  const auto result = dtype.isNone() ? c10::get_default_dtype_as_scalartype() : dtype.toScalarType();
-  return result != at::kFloat || call.any_tensor([](const Tensor& x) { return x.dtype() != at::kFloat; });
+  const auto result =
+      dtype.isNone() ? c10::get_default_dtype_as_scalartype() : dtype.toScalarType();
+  return result != at::kFloat ||
+         call.any_tensor([](const Tensor& x) { return x.dtype() != at::kFloat; });
 }
 
-// For a derivative. Torch takes a loss's weights for constants.
-bool weight_has_tangent(const OpCall& call) {
-  return std::ranges::any_of(std::array{"weight", "pos_weight"}, [&](const char* name) {
-    return is_given(call[name]) && call[name].toTensor()._fw_grad(/*level=*/0).defined();
-  });
+// Under any of the transforms.
+bool has_tangent(const IValue& arg) {
+  if (!is_given(arg)) return false;
+  for (const Tensor* x = &arg.toTensor(); !x->_fw_grad(/*level=*/0).defined();) {
+    if (const auto* batched = at::functorch::maybeGetBatchedImpl(*x)) {
+      x = &batched->value();
+    } else if (const auto* wrapper = at::functorch::maybeGetTensorWrapper(*x)) {
+      x = &wrapper->value();
+    } else {
+      return false;
+    }
+  }
+  return true;
+}
+
+// Torch's forward mode takes some arguments for constants, and silently drops their tangents.
+bool moving_weights(const OpCall& call) {
+  return has_tangent(call["weight"]) || has_tangent(call["pos_weight"]);
+}
+
+bool moving_weights_or_tangent(const OpCall& call) {
+  return derivatives_taken(call.args) & kOverForward || moving_weights(call);
+}
+
+bool second_order_or_moving_data(const OpCall& call) {
+  return derivatives_taken(call.args) & (kOverForward | kOverReverse) ||
+         has_tangent(call["running_mean"]) || has_tangent(call["running_var"]) ||
+         has_tangent(call["target"]);
+}
+
+bool has_zero(const OpCall& call) { return may_have_zero(call["self"].toTensor()); }
+
+// If only plain autograd may follow, it spares the calls that would give NaN and not a wrong
+// number.
+bool power_with_zero(const OpCall& call) {
+  const Tensor& exponent = call["exponent"].toTensor();
+  const int64_t taken = derivatives_taken(call.args);
+  if (!(taken & (kOverForward | kOverReverse)))
+    return Unwrapped(exponent).plain->requires_grad() && may_have_zero(exponent);
+  return may_have_zero(call["self"].toTensor(), /*or_less=*/taken & kOverForward) ||
+         (exponent.is_floating_point() && may_have_zero(exponent));
 }
 
 bool strided(const OpCall& call) { return !call["self"].toTensor().is_contiguous(); }
@@ -235,10 +273,15 @@ CallTest find_call_test(std::string_view name) {
       {"batch_of_one", batch_of_one},
       {"beyond_float32", beyond_float32},
       {"embedding", embedding},
+      {"has_zero", has_zero},
       {"may_be_channels_last", may_be_channels_last},
+      {"moving_weights", moving_weights},
+      {"moving_weights_or_tangent", moving_weights_or_tangent},
       {"one_hot", one_hot},
       {"partly_unpacked", partly_unpacked},
+      {"power_with_zero", power_with_zero},
       {"product_of_zeros", product_of_zeros},
+      {"second_order_or_moving_data", second_order_or_moving_data},
       {"shared_distances", shared_distances},
       {"smoothing", smoothing},
       {"stack_of_factors", stack_of_factors},
@@ -247,7 +290,6 @@ CallTest find_call_test(std::string_view name) {
       {"unlike_ranks", unlike_ranks},
       {"unusual_fill", unusual_fill},
       {"unusual_norm", unusual_norm},
-      {"weight_has_tangent", weight_has_tangent},
   };
   const auto found = tests.find(name);
   TORCH_CHECK(found != tests.end(), "csrc/rules/call_tests.cpp has no test named ", name);

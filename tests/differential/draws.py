@@ -226,11 +226,13 @@ def _tensors(
 ) -> tuple[list[Tensor], list[str]]:
     levels = tuple(layer for layer in layers if isinstance(layer, Level))
     special, strided = rng.random() < 0.3, rng.random() < 0.6
+    # At NaN or inf, a second derivative is whatever the order of a formula's terms makes it.
+    is_second_order = len(layers) - len(levels) > 1
     batches, notes = [], []
     for i, rows in enumerate(one.rows):
         if special and rows[0].is_floating_point() and rows[0].numel() and rng.random() < 0.7:
             rows, row = list(rows), rng.randrange(2)
-            rows[row], value = tensors.with_special_value(rows[row], rng)
+            rows[row], value = tensors.with_special_value(rows[row], rng, finite=is_second_order)
             notes.append(f"tensor {i} has {value}")
         batch = _layouts.argument(rows, i, levels)
         if strided and rng.random() < 0.7:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 
-def with_special_value(x: Tensor, rng: random.Random) -> tuple[Tensor, float]:
-    value = rng.choice([math.nan, math.nan, math.inf, -math.inf, 0.0])
+def with_special_value(x: Tensor, rng: random.Random, finite: bool) -> tuple[Tensor, float]:
+    value = rng.choice([0.0, 1.0] if finite else [math.nan, math.nan, math.inf, -math.inf, 0.0])
     places = rng.choices(range(x.numel()), k=rng.choice([1, 1, 2, x.numel()]))
     return x.flatten().index_fill(0, torch.tensor(places), value).view(x.shape), value
 

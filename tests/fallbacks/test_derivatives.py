@@ -1,9 +1,11 @@
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
 from derivative_checks import assert_derivatives, rand, tensor
 from torch.autograd import forward_ad
-from torch.func import grad, jacfwd, jvp
+from torch.func import grad, hessian, jacfwd, jacrev, jvp
 from torch.testing import assert_close
 
 import batchrules
@@ -36,6 +38,14 @@ CASES = {
     "mish far from zero": (F.mish, FAR_APART),
     "hardsigmoid_": (lambda x: F.hardsigmoid(x * 3, inplace=True), (4,)),
     "logit": (lambda x: x.logit(0.1), tensor([0, 0.3, 1])),
+    "pow": (lambda x, y: (x**y, x.clone().pow_(y)), tensor([1.5, 2, 3]), tensor([0, 1, 0])),
+    "pow at zero": (lambda x: (x ** tensor([0, 1, 2, 3]), x ** torch.tensor(2)), tensor([0] * 4)),
+    "pow of negative numbers": (lambda x: x ** tensor([0, 1, 2, -3]), tensor([-1, -2, -3, -0.5])),
+    "renorm": (lambda x: x.renorm(2, 0, 1.5), tensor([[0, 0], [1, 0.5], [3, 0]])),
+    "segments of zeros": (
+        lambda x: torch.segment_reduce(x, "prod", lengths=torch.tensor([3, 2])),
+        tensor([0, 2, 0, 0, 3]),
+    ),
     "logaddexp": (lambda x, y: (x.logaddexp(y), (2 * x).logaddexp2(y)), FAR_APART, (3,)),
     "special": (
         lambda x: (torch.igamma(SIGNS + 2, x), torch.special.zeta(SIGNS + 3, x)),
@@ -102,3 +112,17 @@ def test_a_replaced_formula_keeps_the_dtype(dtype):
     x = rand(4, dtype=dtype).requires_grad_()
     fn = lambda x: F.layer_norm(x, (4,)).cumprod(0).logcumsumexp(0)
     assert [each.dtype for each in jvp(fn, (x,), (x,))] == [dtype, dtype]
+
+
+def test_backward_through_the_gradient_of_a_power_reaches_an_exponent_of_zero():
+    base, exponent = tensor([2, 4]), tensor([0, 1]).requires_grad_()
+    grad(lambda x, y: x.pow(y).sum())(base, exponent).sum().backward()
+    assert_close(exponent.grad, tensor([1 / 2, 1 + math.log(4)]))
+
+
+@pytest.mark.parametrize("outer", [jacfwd, jacrev])
+@pytest.mark.parametrize("inner", [jacfwd, jacrev])
+def test_sinc_has_its_second_derivative_at_zero(outer, inner):
+    x, f = tensor([0, 0.003, 0.3]), lambda x: (x.sinc() + x.clone().sinc_()).sum() / 2
+    by_hand = hessian(lambda x: ((math.pi * x).sin() / (math.pi * x)).sum())(x[1:]).diagonal()
+    assert_close(outer(inner(f))(x), torch.cat([tensor([-(math.pi**2) / 3]), by_hand]).diag())

@@ -96,3 +96,9 @@ def test_a_number_may_be_copied_under_functionalize():
 def test_filling_with_a_tensor_matches_the_loop(shape):
     x, value = torch.randn(shape, dtype=torch.float64), torch.randn((), dtype=torch.float64)
     assert_vmap_matches_loop(lambda x, value: (x * value).fill_(value), x, value)
+
+
+def test_a_broadcast_result_can_be_viewed_though_a_batch_of_one_is_the_last_dim():
+    x, n = torch.rand(4, 1, 5), torch.randint(4, (1, 3, 5, 1)).movedim(3, 2)
+    f = lambda x, n: torch.special.chebyshev_polynomial_t(x, n).view(-1)
+    torch.testing.assert_close(torch.vmap(f, (None, 2))(x, n.contiguous())[0], f(x, n[:, :, 0]))
