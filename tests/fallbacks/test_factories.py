@@ -1,5 +1,6 @@
 import pytest
 import torch
+from simulated_device import SIMULATED
 
 from batchrules.testing import assert_vmap_matches_loop
 
@@ -24,3 +25,9 @@ def test_a_range_has_the_loops_dtype_and_rounds_its_ends_for_integers(space, dty
     f = lambda start, end: space(start, end, steps, dtype=dtype)
     expected = torch.stack([f(*pair) for pair in zip(starts, ends, strict=True)])
     torch.testing.assert_close(torch.vmap(f)(starts, ends), expected)
+
+
+def test_ends_on_a_device_give_a_range_on_the_cpu_as_in_a_loop():
+    ends = torch.tensor([1.0, 3.0], dtype=torch.float64)
+    got = torch.vmap(lambda end: torch.linspace(0, end, 3, dtype=end.dtype))(ends.to(SIMULATED))
+    torch.testing.assert_close(got, ends[:, None] * torch.tensor([0, 0.5, 1]))
