@@ -29,8 +29,8 @@ def _cubic_weight(distance: Tensor, near: bool) -> Tensor:
 
 def _taps(
     grid: Tensor, size: int, mode: int, padding: int, align_corners: bool
-) -> list[tuple[Tensor, Tensor]]:
-    """Along one axis, the index and weight of each pixel that a point reads."""
+) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """Along one axis, each pixel that a point reads: its index, its weight, whether it exists."""
     x = (grid + 1) * (size - 1) / 2 if align_corners else ((grid + 1) * size - 1) / 2
     if mode != BICUBIC:
         x = _padded(x, size, padding, align_corners)
@@ -47,7 +47,7 @@ def _taps(
         ]
     inside = [(place >= 0) & (place < size) for place, _ in taps]
     return [
-        (i.where(ok, 0).long(), w.where(ok, 0)) for (i, w), ok in zip(taps, inside, strict=True)
+        (i.where(ok, 0).long(), w.where(ok, 0), ok) for (i, w), ok in zip(taps, inside, strict=True)
     ]
 
 
@@ -59,9 +59,11 @@ def grid_sample(
     axes = [_taps(x, n, mode, padding, align_corners) for x, n in zip(points, sizes, strict=True)]
     terms = []
     for taps in itertools.product(*axes):
-        places = [index * math.prod(sizes[k + 1 :]) for k, (index, _) in enumerate(taps)]
+        places = [index * math.prod(sizes[k + 1 :]) for k, (index, *_) in enumerate(taps)]
         term = pixels.gather(2, sum(places[1:], places[0]).expand(-1, image.shape[1], -1))
-        for _, weight in taps:
+        for _, _, exists in taps:  # the pixel that stands in may be NaN
+            term = term.where(exists, 0)
+        for _, weight, _ in taps:
             term = term * weight
         terms.append(term)
     return sum(terms[1:], terms[0])

@@ -13,6 +13,7 @@ import numpy
 import torch
 from differential.more_ops import MORE_OPS
 from torch import Tensor
+from torch._ops import OpOverload, OpOverloadPacket
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
@@ -193,6 +194,9 @@ def _dim_from_the_other_end(call: Call, rng: random.Random) -> Call:
 
 
 def _number_or_tensor(call: Call, rng: random.Random) -> Call:
+    if isinstance(call.op, OpOverload | OpOverloadPacket):
+        return call  # it would read a tensor's memory for the number, before any transform
+
     def change(name: str, value: Any, rng: random.Random) -> Any:
         if isinstance(value, Tensor):
             return value.item() if value.dim() == 0 else None

@@ -21,6 +21,8 @@ from batchrules.testing._outcomes import Result
 
 REFUSED_BY_DESIGN = re.compile(r"randomness|random operation|examples disagree")
 IN_PLACE = re.compile(r"in.?place|out-of-place", re.IGNORECASE)
+# The batch goes among their channels or points, as on stock. A copy would undo the gain.
+INTERLEAVES = re.compile(r"conv(_transpose)?\dd|batch_norm|group_norm|instance_norm|grid_sample")
 STEPS = (1e-4, 3e-5)
 
 
@@ -144,7 +146,8 @@ class Draw:
         """Where the batch is not one plain block of examples, only those that stock allows."""
         depth = len(self.levels)
         lost = self.views - _views.merges(actual, depth) if self.views else set()
-        if lost and (self.notes or any(any(x.in_dims) for x in self.levels)):
+        is_unusual = self.notes or any(any(x.in_dims) for x in self.levels)
+        if lost and (is_unusual or INTERLEAVES.search(self.call.name)):
             with registry.disabled():
                 try:
                     return lost & _views.merges(self.run("transforms"), depth)

@@ -13,12 +13,15 @@ from batchrules.testing._worker import Worker
 Key = tuple[str, int]  # an op's name and a seed
 
 # Beyond the ledger's. Each pattern is searched for in "what was drawn: what went wrong".
+# docs/differences.md names each.
 KNOWN = {
     r"embedding_bag.*(scale_grad_by_freq=True|, True, ).*differs in": "the loop is wrong",
-    r"Cannot access storage of": "torch.ops reads a tensor that stands for a float, out of reach",
-    r"grid_sample.* has (nan|-?inf).*differs in": "the loop's gradient reads out of bounds",
+    r"(grad|jacrev|backward).* of \S*grid_sample.* 1 has (nan|-?inf).*differs in": (
+        "the loop's gradient reads out of bounds"
+    ),
     r"(grad|jvp).* of (gru|lstm|rnn).*strides.*view can": "a weight's gradient is contiguous",
     r"has -?inf.*failed to converge": "with inf, LAPACK may return NaN or give up",
+    r"polynomial.* 1 has (nan|-?inf).*differs in": "the kernel takes the degree for any integer",
     r"signal\.windows.*differs in": "the loop drops the derivative of linspace's ends",
 }
 

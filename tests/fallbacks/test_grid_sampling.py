@@ -20,3 +20,13 @@ def test_cudnns_grid_sampler_has_forward_mode():
         library.impl(op, native, "CPU")
         got = torch.func.jvp(op, args, args)
     torch.testing.assert_close(got, torch.func.jvp(native, args, args))
+
+
+def test_a_nan_pixel_does_not_reach_the_tangent_of_a_point_that_is_partly_outside():
+    image, grid = rand(1, 1, 3, 3), torch.tensor([[[[0.9, 0.9]]]]).double()
+    tangent = lambda image: torch.func.jvp(
+        lambda grid: F.grid_sample(image, grid, align_corners=False), (grid,), (grid,)
+    )
+    expected = tangent(image)
+    image[0, 0, 0], image[0, 0, :, 0] = torch.nan, torch.nan
+    torch.testing.assert_close(tangent(image), expected)

@@ -1,6 +1,7 @@
 from functools import partial
 
 import pytest
+import torch
 import torch.nn.functional as F
 from layer_checks import randn
 from simulated_device import KERNELS, to_simulated
