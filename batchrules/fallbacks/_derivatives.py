@@ -75,7 +75,10 @@ def formula(
     def run(*args: Any, **kwargs: Any) -> Any:
         results = constant(op, *args, **kwargs)
         first = results[0] if isinstance(results, tuple) else results
-        first = first + variation(fn(*args, **kwargs)).to(first.dtype).reshape(first.shape)
+        moving = fn(*args, **kwargs).reshape(first.shape)
+        # As `variation`, but a result that is NaN anyway keeps its derivatives.
+        change = (moving - moving.detach()).where(moving.isfinite() | first.isnan(), 0)
+        first = first + change.to(first.dtype)
         return (first, *results[1:]) if isinstance(results, tuple) else first
 
     return differentiate_as(run, when, stock_fails)

@@ -128,6 +128,8 @@ class Draw:
         """None unless they agree for two steps, and stock's plain gradient agrees with them."""
         if any(is_continuous(x) and x.dtype.to_real() != torch.float64 for x in self.tensors):
             return None
+        if not all(x.isfinite().all() for x in self.tensors):  # stock's gradient may even crash
+            return None
         with contextlib.suppress(Exception):
             wrt = tuple(sorted({i for each in self.derivatives for i in each.wrt}))
             layers = [Derivative("grad", wrt, False), *self.levels]

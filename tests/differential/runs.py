@@ -13,7 +13,7 @@ from batchrules.testing._worker import Worker
 Key = tuple[str, int]  # an op's name and a seed
 
 # Beyond the ledger's. Each pattern is searched for in "what was drawn: what went wrong".
-# docs/differences.md names each.
+# The manual names each, most under "Corner cases" in docs/differences.md.
 KNOWN = {
     r"embedding_bag.*(scale_grad_by_freq=True|, True, ).*differs in": "the loop is wrong",
     r"(grad|jacrev|backward).* of \S*grid_sample.* 1 has (nan|-?inf).*differs in": (
@@ -22,7 +22,12 @@ KNOWN = {
     r"(grad|jvp).* of (gru|lstm|rnn).*strides.*view can": "a weight's gradient is contiguous",
     r"has -?inf.*failed to converge": "with inf, LAPACK may return NaN or give up",
     r"polynomial.* 1 has (nan|-?inf).*differs in": "the kernel takes the degree for any integer",
-    r"signal\.windows.*differs in": "the loop drops the derivative of linspace's ends",
+    r"_norm.* has -?inf.*gave -?inf and the loop nan": "the weight is applied in another order",
+    r"(grad|jac|jvp|backward).*(signal\.windows|(lin|log)space).*differs in": (
+        "the loop drops the derivative of a range's ends"
+    ),
+    r"(jvp|jacfwd).*is expanded.*more than one element": "torch lays a tangent out as its primal",
+    r"gaussian_nll_loss.*write in-place": "torch's Python clamps a copy of the variance in place",
 }
 
 
