@@ -3,7 +3,7 @@
 import copy
 import numbers
 from collections import UserDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -28,17 +28,21 @@ def leaf_name(name: str, tree: Any, place: int) -> str:
 
 class Params(NamedTuple):
     leaves: list[Tensor]
-    structure: pytree.TreeSpec
-
-    def like(self, leaves: list[Tensor]) -> Any:
-        return pytree.tree_unflatten(leaves, self.structure)
+    like: Callable[[list[Tensor]], Any]  # puts other leaves into the same tree
 
     def name(self, place: int) -> str:
         return leaf_name("params", self.like(self.leaves), place)
 
 
 def flatten_params(name: str, tree: Any) -> Params:
-    params = Params(*pytree.tree_flatten(tree))
+    if type(tree) is dict and all(
+        isinstance(x, Tensor) for x in tree.values()
+    ):  # the usual, quickly
+        names = list(tree)
+        params = Params(list(tree.values()), lambda leaves: dict(zip(names, leaves, strict=True)))
+    else:
+        leaves, structure = pytree.tree_flatten(tree)
+        params = Params(leaves, structure.unflatten)
     for place, leaf in enumerate(params.leaves):
         if not (isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex())):
             raise TypeError(

@@ -48,10 +48,11 @@ class Totals:
         """For each parameter, in float32 at least. None stands for zeros."""
         *sums, bundle = self._sums
         if bundle is not None:
-            parts = bundle.split([self._params[i].numel() for i in self._small])
+            sizes = [self._params[i].numel() for i in self._small]
+            parts = torch.split_with_sizes_copy(bundle, sizes)
             for i, part in zip(self._small, parts, strict=True):
                 part, other = part.view(self._params[i].shape), sums[i]
-                sums[i] = part.clone() if other is None else part + other
+                sums[i] = part if other is None else part + other
         return sums
 
     def _bundled(self, grads: Gradients, count: int) -> Gradients:

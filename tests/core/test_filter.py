@@ -54,6 +54,7 @@ SPARED = {
     "unfused attention": lambda: (lambda x: attend(x, torch.eye(4) > 0), rand(3, 4, 4)),
     "own value": lambda: (lambda x, i, v: x.index_fill(1, i, v), rand(3, 2, 5), own(5, 2), rand(3)),
     "own tables": lambda: (F.embedding, own(5, 2), rand(3, 5, 4)),
+    "shared table": lambda: (vmap(partial(F.embedding, weight=rand(5, 4))), own(5, 2, 2)),
     "one_hot": lambda: (lambda labels: F.one_hot(labels, 5), own(5, 2)),
     "smoothing": lambda: (
         lambda x, labels: F.cross_entropy(x, labels, label_smoothing=0.1),
