@@ -24,12 +24,12 @@ class _Tags(list[torch.Tag]):
         return super().__contains__(tag) and not (tag == versions.OUT_TAG and _is_lowering())
 
 
-def _tag_all() -> None:
+def _tag_all(tag: torch.Tag) -> None:
     for name in schemas.all_names():
         if name.startswith("batchrules::") and name.endswith(".out"):
             op: Any = schemas.find(name)
-            op._tags = _Tags([*op.tags, versions.OUT_TAG])
+            op._tags = _Tags([*op.tags, tag])
 
 
 if versions.OUT_TAG is not None:
-    _tag_all()
+    _tag_all(versions.OUT_TAG)

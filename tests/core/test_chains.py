@@ -37,7 +37,7 @@ def test_autocast_sees_a_call_before_an_intercept_takes_it_apart():
 
 def test_rules_lists_every_link_in_order():
     families = [rule.family for rule in batchrules.rules() if rule.op == "aten::addmm"]
-    assert families == ["autocast", "empty_batch", "products", "products"]
+    assert families == ["autocast", "products", "empty_batch", "products", "products"]
 
 
 @pytest.mark.parametrize("name", ["aten::addmm", "addmm", "torch.ops.aten.addmm.default"])
@@ -45,7 +45,8 @@ def test_explain_prints_the_chain_with_each_links_file(name, capsys):
     assert main(["explain", name]) == 0
     op, *links, stock = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert op == ["aten::addmm"] and stock[0] == "stock"
-    assert [link[0] for link in links] == ["autocast", "empty_batch", "decompose", "batch"]
+    stages = ["autocast", "intercept", "empty_batch", "decompose", "batch"]
+    assert [link[0] for link in links] == stages
     assert links[-1][1:] == ["products", "C++", "csrc/rules/products.cpp"]
 
 
