@@ -7,6 +7,7 @@ from layer_checks import randn
 from loop_checks import looped
 from torch.func import vmap
 from torch.testing import assert_close
+from version_marks import needs_torchscript
 
 GRU = randn(1, 3, 3), [randn(9, 4), randn(9, 3)], False, 1, 0.0, False, False, False
 TARGETS = torch.tensor([[1], [2], [1]])
@@ -44,6 +45,7 @@ def test_compiled_autograd_gives_the_loops_gradient_and_reuses_its_graph_safely(
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", OWN_NODES | PYTHON_RULES)
+@needs_torchscript
 def test_a_jit_trace_gives_the_loops_result_on_other_values(name):
     f = (OWN_NODES | PYTHON_RULES)[name]
     traced = torch.jit.trace(lambda x: vmap(f)(x), randn(5, 2, 3, 4), check_trace=False)

@@ -38,6 +38,7 @@ FILL_READS_STORAGE = _VERSION >= (2, 14)
 # that torch lacks.
 REFERENCE = "2.13"
 IS_REFERENCE = minor() == REFERENCE
+HAS_TORCHSCRIPT = _VERSION < (2, 16)
 HAS_LANCZOS = _VERSION >= (2, 12)
 HAS_LINEAR_CROSS_ENTROPY = _VERSION >= (2, 13)
 # Whether stock can trace a `diagonal_backward` that broadcasts its gradient, with symbolic shapes.

@@ -11,6 +11,7 @@ from loop_checks import looped
 from torch.func import functionalize, grad, jvp, vjp, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
+from version_marks import needs_torchscript
 
 import batchrules
 from batchrules._core import chains, plumbing, registry
@@ -119,6 +120,7 @@ def test_a_trace_of_a_small_batch_holds_no_loop(mode):
 
 
 @pytest.mark.filterwarnings("ignore")
+@needs_torchscript
 def test_jit_trace_of_a_small_batch_holds_no_loop():
     traced = torch.jit.trace(lambda xs: vmap(log_ndtr)(xs), rand(2, 3))
     assert "aten::stack" not in str(traced.graph)

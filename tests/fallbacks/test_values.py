@@ -13,6 +13,7 @@ from torch.autograd import functional
 from torch.func import functionalize, grad, jacrev, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
+from version_marks import needs_torchscript
 
 import batchrules
 from batchrules.testing import assert_vmap_matches_loop
@@ -186,6 +187,7 @@ def test_no_answer_is_baked_into_a_graph(name, inner, mode):
 
 @pytest.mark.parametrize("name", ["bool", "item", "mask"])
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")
+@needs_torchscript
 def test_no_answer_is_baked_into_a_torchscript_trace(name):
     with pytest.raises(RuntimeError, match="not known while a graph is traced"):
         torch.jit.trace(lambda xs: vmap(QUESTIONS[name])(xs), torch.stack([YES, YES]))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from torch.func import vmap
+from version_marks import needs_torchscript
 
 import batchrules
 
@@ -63,6 +64,7 @@ def test_empty_targets_may_have_the_default_dtype(name):
         ("rnnt_loss", batchrules.rnnt_loss),
     ],
 )
+@needs_torchscript
 def test_torchscript_compiles_it(name, function):
     arguments = torch.randn(CASES[name][0]), TARGETS, *LENGTHS
     assert_same(torch.jit.script(function)(*arguments), function(*arguments))

@@ -7,6 +7,7 @@ from gradient_checks import check, loop, other_params, rand
 from torch import nn
 from torch.func import functional_call, grad, jvp
 from torch.testing import assert_close
+from version_marks import needs_torchscript
 
 import batchrules
 from batchrules import per_sample_grad
@@ -213,6 +214,7 @@ def test_a_draw_in_the_loop_is_an_error_by_default():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script.*:DeprecationWarning")
+@needs_torchscript
 def test_the_loop_runs_a_scripted_layer():
     model = nn.Sequential(torch.jit.script(mlp()), nn.Linear(2, 2).double())
     check(routed(loss_of(model), batched=False), other_params(model), rand(5, 3), batched=False)

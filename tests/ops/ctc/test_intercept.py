@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from ctc_reference import INPUT_LENGTHS, RAGGED, TARGET_LENGTHS, TARGETS, close, randn, stock
 from torch.func import grad, jacrev, vmap
 from torch.utils._python_dispatch import TorchDispatchMode
+from version_marks import needs_torchscript
 
 import batchrules
 
@@ -91,6 +92,7 @@ def test_as_on_stock_int32_targets_may_be_refilled_under_grad():
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+@needs_torchscript
 def test_our_module_scripts(reduction):
     x, module = randn(5, 4, 3), batchrules.CTCLoss(reduction=reduction)
     close(torch.jit.script(module)(x, *RAGGED), module(x, *RAGGED))

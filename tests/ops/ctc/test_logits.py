@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from ctc_reference import RAGGED, close, enumerated_batch, ragged_batch, randn
 from torch.func import grad, jacfwd, jacrev, jvp, vjp, vmap
 from torch.testing import assert_close
+from version_marks import needs_torchscript
 
 import batchrules
 from batchrules._ops.ctc import logits as other_devices
@@ -366,7 +367,7 @@ def exported(module, example):
     "convert",
     [
         lambda module, _: torch.compile(module, fullgraph=True),
-        lambda module, _: torch.jit.script(module),
+        pytest.param(lambda module, _: torch.jit.script(module), marks=needs_torchscript),
         lambda module, _: torch.fx.symbolic_trace(module),
         lambda module, _: pickle.loads(pickle.dumps(module)),
         exported,
@@ -384,12 +385,13 @@ def test_the_module_trains_after(convert):
     close((loss.detach(), leaf.grad.transpose(0, 1)), stock(logits, *rest, reduction="sum"))
 
 
-def test_a_pickle_from_before_the_option_takes_log_probs_and_scripts():
+@pytest.mark.parametrize("scripted", [False, pytest.param(True, marks=needs_torchscript)])
+def test_a_pickle_from_before_the_option_takes_log_probs(scripted):
     module = batchrules.CTCLoss(reduction="none")
     del module.__dict__["fused_log_softmax"]
     module, x = pickle.loads(pickle.dumps(module)), randn(5, 4, 3)
-    for form in (module, torch.jit.script(module)):
-        close(form(x, *RAGGED), enumerated_batch(x))
+    form = torch.jit.script(module) if scripted else module
+    close(form(x, *RAGGED), enumerated_batch(x))
 
 
 def test_clipped_grad_stays_batched_and_matches_a_loop():
