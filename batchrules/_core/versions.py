@@ -65,6 +65,14 @@ def unless_in_stock(rules: dict[OpOverload, Any]) -> dict[OpOverload, Any]:
     return {op: rule for op, rule in rules.items() if not has_kernel(op.name(), "FuncTorchBatched")}
 
 
+def is_nondeterministic(entry: Any) -> bool:
+    """Whether an OpInfo entry's result holds memory that nothing has written.
+
+    Older versions do not mark these. On the CPU they are `empty` and its kin.
+    """
+    return entry.has_nondeterministic_output if _VERSION >= (2, 13) else "empty" in entry.name
+
+
 def differentiating() -> contextlib.AbstractContextManager[Any]:
     """A block for `vjp` and its backward pass, which on 2.11 give zeros in inference mode."""
     return _out_of_inference_mode() if torch.is_inference_mode_enabled() else _UNCHANGED

@@ -16,7 +16,7 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves
 
-from batchrules._core import registry
+from batchrules._core import registry, versions
 from batchrules._core.chains import Link, Stage
 from batchrules.testing import _derivatives, _layouts
 from batchrules.testing._compare import Trial, plan, pose
@@ -224,7 +224,7 @@ def _examples(
 
 def _samples(entry: Any, dtype: torch.dtype) -> list[tuple[int, Any]]:
     """The small ones, each with its place in `sample_inputs`."""
-    uninitialized = entry.has_nondeterministic_output or entry.name.startswith("resize_")
+    uninitialized = versions.is_nondeterministic(entry) or entry.name.startswith("resize_")
     if uninitialized or not entry.supports_dtype(dtype, "cpu"):
         return []
     torch.manual_seed(0)

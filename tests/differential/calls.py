@@ -17,13 +17,14 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import batchrules
+from batchrules._core.versions import is_nondeterministic
 from batchrules.testing._compare import difference
 
 ENTRIES = {
     entry.full_name: entry
     for entry in op_db
     # These return memory that nothing has written, or address the memory of the whole batch.
-    if not (entry.has_nondeterministic_output or entry.name.startswith(("resize_", "as_strided")))
+    if not (is_nondeterministic(entry) or entry.name.startswith(("resize_", "as_strided")))
 }
 DTYPES = {
     torch.float64: 12,
