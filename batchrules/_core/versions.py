@@ -40,6 +40,7 @@ OUT_TAG = getattr(torch.Tag, "out", getattr(torch.Tag, "out_variant", None))
 # that torch lacks.
 REFERENCE = "2.13"
 IS_REFERENCE = minor() == REFERENCE
+HAS_TORCHSCRIPT = _VERSION < (2, 16)
 HAS_LANCZOS = _VERSION >= (2, 12)
 HAS_LINEAR_CROSS_ENTROPY = _VERSION >= (2, 13)
 # Whether stock can trace a `diagonal_backward` that broadcasts its gradient, with symbolic shapes.
@@ -64,6 +65,14 @@ def is_in_place(op: OpOverload) -> bool:
 def unless_in_stock(rules: dict[OpOverload, Any]) -> dict[OpOverload, Any]:
     """For a table: batch rules that newer versions have of their own."""
     return {op: rule for op, rule in rules.items() if not has_kernel(op.name(), "FuncTorchBatched")}
+
+
+def is_nondeterministic(entry: Any) -> bool:
+    """Whether an OpInfo entry's result holds memory that nothing has written.
+
+    Older versions do not mark these. On the CPU they are `empty` and its kin.
+    """
+    return entry.has_nondeterministic_output if _VERSION >= (2, 13) else "empty" in entry.name
 
 
 def differentiating() -> contextlib.AbstractContextManager[Any]:
