@@ -100,9 +100,6 @@ def unpool(x: Tensor, indices: Tensor, size: list[int], *window: list[int]) -> A
     try:
         if window or x.is_contiguous() or suggest_memory_format(x) != torch.channels_last:
             return _scatter_planes(x, indices, tuple(size), accumulate=False)
-        if indices.is_contiguous():  # then so is the gradient
-            planes = _scatter_planes(x, indices, tuple(size), accumulate=False)
-            return planes.movedim(1, -1).contiguous().movedim(-1, 1)
         values, places = (each.movedim(1, -1).flatten(1, 2) for each in (x, indices))
         zeros = x.new_zeros(()).expand(x.shape[0], math.prod(size), x.shape[1])
         return zeros.scatter(1, places, values).unflatten(1, size).movedim(-1, 1)
