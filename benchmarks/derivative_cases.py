@@ -28,11 +28,25 @@ def cases(batch: int, scale: int) -> Cases:
     x = torch.rand(batch, n, n) / 2 + 0.25
     a = x @ x.mT / n**2 + torch.diag(torch.linspace(0.8, 1.2, n))
     other, index = x[0], x[0].argsort()
-    unary = ("hardsigmoid", "hardsigmoid_", "logit", "logit_", "mish", "mish_", "glu")
+    unary = (
+        "hardsigmoid",
+        "hardsigmoid_",
+        "logit",
+        "logit_",
+        "mish",
+        "mish_",
+        "glu",
+        "sinc",
+        "sinc_",
+    )
     elementwise = {name: find(name) for name in unary} | {
         "logaddexp": partial(torch.logaddexp, other),
         "logaddexp2": partial(torch.logaddexp2, other),
         "logit, clamped": lambda x: x.logit(0.3),
+        "pow": lambda x: x**other,
+        "renorm": lambda x: x.renorm(2, 0, 1),
+        "with_logits": lambda x: F.binary_cross_entropy_with_logits(x, other),
+        "nll_loss": lambda x: F.nll_loss(x, index[0]),
         "cumprod": lambda x: x.cumprod(0),
         "cumprod_": lambda x: x.clone().cumprod_(0),
         "logcumsumexp": lambda x: x.logcumsumexp(0),

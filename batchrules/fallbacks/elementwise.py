@@ -10,7 +10,14 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.autograd import forward_ad
 
-from batchrules._core.plumbing import Batched, Taken, decompose, differentiate_as
+from batchrules._core import transforms
+from batchrules._core.plumbing import (
+    Batched,
+    Taken,
+    declining_own_calls,
+    decompose,
+    differentiate_as,
+)
 from batchrules._core.versions import FILL_READS_STORAGE
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._composites import composites, under_vmap
@@ -22,6 +29,7 @@ from batchrules.fallbacks._derivatives import (
     is_only_reverse,
     safe_exponent,
     unless,
+    widened,
     with_tangent,
 )
 from batchrules.fallbacks._generic import leading_dims, pointwise
@@ -133,6 +141,36 @@ def _is_far_from_the_ends(self: Tensor, eps: float | None) -> bool:
     return is_only_reverse() and holds_everywhere(lambda x: (x > least) & (x < 1), self)
 
 
+def power(base: Tensor, exponent: Tensor) -> Any:
+    """Torch's formulas put a constant 0 where either is 0. Its derivatives are wrong, or NaN."""
+    if base.is_complex() or exponent.is_complex():
+        return NotImplemented
+    order = highest_order()
+    by_logs = (exponent == 0) & (base > 0) & base.isfinite()
+    is_whole = (exponent >= 0) & (exponent == exponent.floor())
+    by_products = (base == 0) & (is_whole | (exponent >= order))
+    others = base.where(~by_products, 1)
+    if transforms.may_need_gradient(exponent) or transforms.tangent_of(exponent) is not None:
+        result = others.pow(exponent)
+    else:  # the tangent would take the logarithm of a negative base, even so
+        signs = torch.ones_like(others).where(others >= 0, -1)
+        result = (others * signs).pow(exponent) * signs.pow(exponent)
+    zeros = base.where(by_products, 0)
+    products = sum(((exponent == n) * zeros**n for n in range(1, order + 1)), exponent == 0)
+    logs = exponent.where(by_logs, 0) * base.where(by_logs, 1).log()
+    result = result.where(~by_products, products.to(result.dtype))
+    return result.where(~by_logs, logs.exp().to(result.dtype))
+
+
+def sinc_formula(self: Tensor) -> Tensor:
+    """Torch's second derivative at 0 is 0."""
+    angles = math.pi * widened(self)
+    is_small = angles.abs() < torch.finfo(angles.dtype).eps ** (1 / 8)
+    small, large = angles.where(is_small, 0), angles.where(~is_small, 1)
+    series = sum((-small.square()) ** n / math.factorial(2 * n + 1) for n in range(1, 5))
+    return (large.sin() / large).where(~is_small, series)
+
+
 def _tangent_of_second(op: OpOverload, slope: Callable[..., Tensor]) -> differentiate_as:
     """For an op with a gradient for its second argument only, and no forward mode."""
 
@@ -220,6 +258,10 @@ RULES = {
 
 _HARDSIGMOID = differentiate_as(hardsigmoid, SECOND_ORDER)
 _MISH = differentiate_as(mish, SECOND_ORDER)
+_POWER = differentiate_as(
+    declining_own_calls(power), SECOND_ORDER | Taken.AUTOGRAD_OVER_REVERSE, "power_with_zero"
+)
+_SINC = formula(aten.sinc.default, sinc_formula, SECOND_ORDER, "has_zero")
 _LOGIT = with_tangent(
     aten.logit.default,
     logit_tangent,
@@ -231,6 +273,10 @@ DERIVATIVES = {
     aten.hardsigmoid_.default: in_place(_HARDSIGMOID),
     aten.logit.default: _LOGIT,
     aten.logit_.default: in_place(_LOGIT),
+    aten.sinc.default: _SINC,
+    aten.sinc_.default: in_place(_SINC),
+    aten.pow.Tensor_Tensor: _POWER,
+    aten.pow_.Tensor: in_place(_POWER),
     **{op: _tangent_of_second(op, slope) for op, slope in _SLOPES.items()},
     aten.native_dropout_backward.default: differentiate_as(dropout_gradient, Taken.FORWARD),
     # `hessian` meets this one under no_grad.

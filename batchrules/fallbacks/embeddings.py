@@ -9,6 +9,7 @@ from torch._ops import OpOverload
 
 from batchrules._core.plumbing import (
     Batched,
+    Entry,
     decompose,
     differentiate_as,
     intercept,
@@ -310,7 +311,7 @@ def _differentiable_bag(op: OpOverload) -> differentiate_as:
     return differentiate_as(fn, BEYOND_GRADIENT)
 
 
-_BAGS = {
+_BAGS: dict[OpOverload, Entry] = {
     **composites(aten.embedding_bag.default, aten.embedding_bag.padding_idx),
     aten._embedding_bag.default: bag,
     aten._embedding_bag_forward_only.default: bag,

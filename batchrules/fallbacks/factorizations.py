@@ -12,11 +12,13 @@ from batchrules.fallbacks._derivatives import (
     SECOND_ORDER,
     constant,
     formulas,
+    has_lone_gradient,
     highest_order,
     holds_everywhere,
     needing_grad_mode,
     variation,
 )
+from batchrules.fallbacks.spectra import has_repeats
 
 
 def solve(a: Tensor, b: Tensor, *, left: bool, check_errors: bool) -> Any:
@@ -105,11 +107,11 @@ def matrix_norm(a: Tensor, order: str, dim: list[int], keepdim: bool, *, dtype: 
     if order != "nuc" or len(dim) != 2:
         return NotImplemented
     matrices = a.to(dtype or a.dtype).movedim(tuple(dim), (-2, -1))
-    if a.is_cpu and dtype is None and highest_order() <= 3:
+    is_lone = has_lone_gradient(a)
+    if is_lone or (a.is_cpu and highest_order() <= 3):
         values = torch.linalg.svdvals(matrices)
-        if holds_everywhere(_are_distinct, values):
-            total = values.sum(-1)
-            return total[..., None, None].movedim((-2, -1), tuple(dim)) if keepdim else total
+        if not has_repeats(values) if is_lone else holds_everywhere(_are_distinct, values):
+            return values.sum(-1) if dtype is None and not keepdim else NotImplemented
     op = aten.linalg_matrix_norm.str_ord
     value = constant(op, a, order, dim, keepdim, dtype=dtype)
     return value + variation(_nuclear_norm(matrices)).reshape(value.shape)
@@ -117,7 +119,9 @@ def matrix_norm(a: Tensor, order: str, dim: list[int], keepdim: bool, *, dtype: 
 
 DERIVATIVES = {
     aten._linalg_solve_ex.default: needing_grad_mode(aten._linalg_solve_ex.default, solve),
-    aten.linalg_matrix_norm.str_ord: differentiate_as(matrix_norm, SECOND_ORDER),
+    aten.linalg_matrix_norm.str_ord: differentiate_as(
+        matrix_norm, SECOND_ORDER | Taken.AUTOGRAD_OVER_REVERSE
+    ),
     aten.cholesky_solve.default: differentiate_as(cholesky_solve, Taken.FORWARD),
     aten.triangular_solve.default: differentiate_as(triangular_solve, Taken.FORWARD),
     **formulas(

@@ -25,7 +25,7 @@ from batchrules._core.plumbing import (
 from batchrules._core.transforms import is_constant, kinds
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._composites import composites
-from batchrules.fallbacks._derivatives import SECOND_ORDER, formula, formulas, widened
+from batchrules.fallbacks._derivatives import BEYOND_GRADIENT, formula, formulas, widened
 from batchrules.fallbacks._dims import fold, unfold
 
 # In a batch with fewer elements, stock's extra passes cost less than Python: "layer_norm" in
@@ -221,8 +221,13 @@ def layer_norm_backward(
     def rows(arg: Batched, size: int) -> Tensor:
         return arg.aligned().reshape(1 if arg.bdim is None else batch, count, size).contiguous()
 
-    grads, xs, means, rstds = rows(grad, width), rows(x, width), rows(mean, 1), rows(rstd, 1)
     grad_x = grad_weight = grad_bias = None
+    grads = rows(grad, width)
+    if mask[2] and bias is not None:
+        grad_bias = grads.sum(1, dtype=bias.value.dtype).expand(batch, width).unflatten(1, shape)
+    if not (mask[0] or mask[1]):
+        return None, None, grad_bias
+    xs, means, rstds = rows(x, width), rows(mean, 1), rows(rstd, 1)
     if mask[0]:
         scaled, shared = grads, None
         if weight is not None and weight.bdim is None:
@@ -242,8 +247,6 @@ def layer_norm_backward(
         else:
             sums = (_normalised(xs.to(rstds.dtype), rstds) * grads).sum(1)
         grad_weight = sums.to(weight.value.dtype).expand(batch, width).unflatten(1, shape)
-    if mask[2] and bias is not None:
-        grad_bias = grads.sum(1, dtype=bias.value.dtype).expand(batch, width).unflatten(1, shape)
     return grad_x, grad_weight, grad_bias
 
 
@@ -322,7 +325,7 @@ def batch_norm_formula(
     if training:
         y = _standardised(x, _other_dims(x, 1), eps)
     else:
-        y = (x - mean.detach().view(shape)) * (var.detach().view(shape) + eps).rsqrt()
+        y = (x - mean.view(shape)) * (var.view(shape) + eps).rsqrt()
     return _affine(y, weight, bias, shape)
 
 
@@ -332,13 +335,13 @@ def _batch_norm_rule(op: OpOverload, position: int = 0, *missing: Any) -> differ
     def fn(*args: Any) -> Tensor:
         return batch_norm_formula(*args[:position], *missing, *args[position:])
 
-    replaced = formula(op, fn, SECOND_ORDER).fn
+    replaced = formula(op, fn, BEYOND_GRADIENT).fn
 
     def unless_stock_is_right(*args: Any) -> Any:
         is_reverse_twice = [kind for kind in kinds() if kind != "Vmap"] == ["Grad", "Grad"]
         return NotImplemented if is_reverse_twice else replaced(*args)
 
-    return differentiate_as(unless_stock_is_right, SECOND_ORDER)
+    return differentiate_as(unless_stock_is_right, BEYOND_GRADIENT, "second_order_or_moving_data")
 
 
 def group_norm_gradients(

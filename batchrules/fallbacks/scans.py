@@ -93,6 +93,6 @@ DERIVATIVES = {
     aten.cumprod.default: _CUMPROD,
     aten.cumprod_.default: in_place(_CUMPROD),
     aten.logcumsumexp.default: unless(
-        _starts_near_its_peak, differentiate_as(logcumsumexp, BEYOND_GRADIENT)
+        _starts_near_its_peak, differentiate_as(logcumsumexp, BEYOND_GRADIENT, "scores_far_apart")
     ),
 }

@@ -149,8 +149,9 @@ def _distinct(
         inverse = inverse.reshape(batch, *self.shape)
     else:
         values = values.movedim(1, shifted(dim, self.rank))
-    extras = inverse, zeros.scatter_add(1, groups, torch.ones_like(groups))
     none = groups.new_empty(batch, 0)
+    counts = zeros.scatter_add(1, groups, torch.ones_like(groups)) if any(wanted[1:]) else none
+    extras = inverse, counts
     return [values, *(each if asked else none for each, asked in zip(extras, wanted, strict=False))]
 
 

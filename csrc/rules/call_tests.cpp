@@ -112,9 +112,12 @@ bool bad_groups(const OpCall& call) {
 
 bool embedding(const OpCall& call) {
   const Tensor& table = call["weight"].toTensor();
-  return beyond_one_vmap(call) || table.dim() != 2 || !bdim(call["weight"]) ||
-         differentiated(call) || call["indices"].toTensor().numel() == 0 || table.numel() == 0 ||
-         !all_below(call["indices"], table.size(0));
+  // In a shared table, the examples' indices are one lookup whatever transforms are outside.
+  const bool is_plain = bdim(call["weight"])
+                            ? !beyond_one_vmap(call) && !differentiated(call)
+                            : bdim(call["indices"]) == 0 && !is_true(call["scale_grad_by_freq"]);
+  return !is_plain || table.dim() != 2 || call["indices"].toTensor().numel() == 0 ||
+         table.numel() == 0 || !all_below(call["indices"], table.size(0));
 }
 
 bool one_hot(const OpCall& call) {
@@ -156,14 +159,14 @@ bool may_be_channels_last(const OpCall& call) {
   return is_irregular(x) || (x.dim() > 2 && x.stride(1) <= x.stride(-1));
 }
 
-bool may_have_zero(const Tensor& x) {
+bool may_have_zero(const Tensor& x, bool or_less = false) {
   const Tensor all = plain_tensor(x);
   if (!is_readable(all) || !all.is_non_overlapping_and_dense()) return true;
-  const auto has_zero = [&](const auto* data) {
-    return std::count(data, data + all.numel(), 0) > 0;
+  const auto holds_zero = [&](const auto* data) {
+    return std::any_of(data, data + all.numel(), [&](auto x) { return or_less ? x <= 0 : x == 0; });
   };
-  if (all.dtype() == at::kFloat) return has_zero(all.const_data_ptr<float>());
-  return all.dtype() != at::kDouble || has_zero(all.const_data_ptr<double>());
+  if (all.dtype() == at::kFloat) return holds_zero(all.const_data_ptr<float>());
+  return all.dtype() != at::kDouble || holds_zero(all.const_data_ptr<double>());
 }
 
 bool product_of_zeros(const OpCall& call) {
@@ -231,6 +234,76 @@ bool resizes(const OpCall& call) {
          !call["self"].toTensor().sizes().equals({a.size(1), b.size(2)});
 }
 
+bool beyond_float32(const OpCall& call) {
+  const IValue& dtype = call["dtype"];
+  const auto result =
+      dtype.isNone() ? c10::get_default_dtype_as_scalartype() : dtype.toScalarType();
+  return result != at::kFloat ||
+         call.any_tensor([](const Tensor& x) { return x.dtype() != at::kFloat; });
+}
+
+// Under any of the transforms.
+bool has_tangent(const IValue& arg) {
+  if (!is_given(arg)) return false;
+  for (const Tensor* x = &arg.toTensor(); !x->_fw_grad(/*level=*/0).defined();) {
+    if (const auto* batched = at::functorch::maybeGetBatchedImpl(*x)) {
+      x = &batched->value();
+    } else if (const auto* wrapper = at::functorch::maybeGetTensorWrapper(*x)) {
+      x = &wrapper->value();
+    } else {
+      return false;
+    }
+  }
+  return true;
+}
+
+// Torch's forward mode takes some arguments for constants, and silently drops their tangents.
+bool moving_weights(const OpCall& call) {
+  return has_tangent(call["weight"]) || has_tangent(call["pos_weight"]);
+}
+
+bool moving_weights_or_tangent(const OpCall& call) {
+  return derivatives_taken(call.args) & kOverForward || moving_weights(call);
+}
+
+bool second_order_or_moving_data(const OpCall& call) {
+  return derivatives_taken(call.args) & (kOverForward | kOverReverse) ||
+         has_tangent(call["running_mean"]) || has_tangent(call["running_var"]) ||
+         has_tangent(call["target"]);
+}
+
+bool has_zero(const OpCall& call) { return may_have_zero(call["self"].toTensor()); }
+
+// If only plain autograd may follow, it spares the calls that would give NaN and not a wrong
+// number.
+bool power_with_zero(const OpCall& call) {
+  const Tensor& exponent = call["exponent"].toTensor();
+  const int64_t taken = derivatives_taken(call.args);
+  if (!(taken & (kOverForward | kOverReverse)))
+    return Unwrapped(exponent).plain->requires_grad() && may_have_zero(exponent);
+  return may_have_zero(call["self"].toTensor(), /*or_less=*/taken & kOverForward) ||
+         (exponent.is_floating_point() && may_have_zero(exponent));
+}
+
+// A quick form of the check in batchrules/fallbacks/scans.py, which spares a lone tangent Python.
+bool scores_far_apart(const OpCall& call) {
+  const Tensor all = plain_tensor(call["self"].toTensor());
+  if (derivatives_taken(call.args) != kForward || !is_readable(all) ||
+      !all.is_non_overlapping_and_dense() || all.numel() == 0) {
+    return true;
+  }
+  const auto any_beyond = [&](const auto* data, double reach) {
+    auto least = data[0], most = data[0];
+    for (int64_t i = 1; i < all.numel(); ++i)
+      least = std::min(least, data[i]), most = std::max(most, data[i]);
+    return !(most - least < reach);
+  };
+  constexpr int64_t kMostElements = 1 << 13;  // past this, torch's vector kernels read sooner
+  if (all.numel() > kMostElements) return true;
+  if (all.dtype() == at::kFloat) return any_beyond(all.const_data_ptr<float>(), 13);
+  return all.dtype() != at::kDouble || any_beyond(all.const_data_ptr<double>(), 6);
+}
+
 bool strided(const OpCall& call) { return !call["self"].toTensor().is_contiguous(); }
 
 }  // namespace
@@ -242,14 +315,21 @@ CallTest find_call_test(std::string_view name) {
       {"bad_groups", bad_groups},
       {"bad_index", bad_index},
       {"batch_of_one", batch_of_one},
+      {"beyond_float32", beyond_float32},
       {"beyond_plain_gradient", beyond_plain_gradient},
       {"embedding", embedding},
+      {"has_zero", has_zero},
       {"may_be_channels_last", may_be_channels_last},
+      {"moving_weights", moving_weights},
+      {"moving_weights_or_tangent", moving_weights_or_tangent},
       {"one_hot", one_hot},
       {"partly_unpacked", partly_unpacked},
+      {"power_with_zero", power_with_zero},
       {"product_of_zeros", product_of_zeros},
       {"recorded", recorded},
       {"resizes", resizes},
+      {"scores_far_apart", scores_far_apart},
+      {"second_order_or_moving_data", second_order_or_moving_data},
       {"shared_distances", shared_distances},
       {"smoothing", smoothing},
       {"stack_of_factors", stack_of_factors},

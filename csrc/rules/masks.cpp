@@ -1,7 +1,9 @@
 // Rules for writes through a mask or a flat index, and their backwards.
+#include <ATen/MemoryOverlap.h>
 #include <ATen/ops/_assert_async.h>
 #include <ATen/ops/constant_pad_nd.h>
 
+#include <cstring>
 #include <numeric>
 
 #include "core/autograd.h"
@@ -145,16 +147,35 @@ Batched masked_scatter_rule(Batched self, Batched mask, Batched source) {
 // beats a copy by the vector kernel: "masked_scatter_, two places" in benchmarks/overhead_cases.py.
 constexpr int64_t kFewElements = 1 << 12, kSparsity = 16;
 
-// One call of torch's kernel, on the examples' sources joined. False if it is not the quickest.
+// Copies `count` elements to the places that `set` marks in one example, which has any strides.
+void write_set_places(const Tensor& batch, int64_t example, const uint8_t* set, const char* source,
+                      int64_t count) {
+  const auto sizes = batch.sizes(), strides = batch.strides();
+  const int64_t width = batch.element_size(), length = sizes.back();
+  char *data = static_cast<char*>(batch.mutable_data_ptr()), *line = nullptr;
+  for (int64_t place = 0, line_end = 0; count > 0; ++place, --count, source += width) {
+    while (!set[place]) ++place;
+    if (place >= line_end) {
+      line_end = (place / length + 1) * length;
+      int64_t offset = example * strides[0];
+      for (int64_t d = batch.dim() - 2, rest = place / length; d > 0; rest /= sizes[d--])
+        offset += rest % sizes[d] * strides[d];
+      line = data + offset * width;
+    }
+    std::memcpy(line + (place - line_end + length) * strides.back() * width, source, width);
+  }
+}
+
+// False if that is not possible, or not the quickest.
 bool scattered_in_place(const Batched& self, const Batched& mask, const Batched& source) {
   if (detail::layers().size() > 1 || !self.bdim || !is_plain(self.value) || !is_plain(mask.value) ||
       !is_plain(source.value) || mask.value.dtype() != at::kBool ||
       source.value.dtype() != self.value.dtype() || self.value.numel() == 0 ||
-      self.value.is_alias_of(mask.value) ||
+      self.value.is_alias_of(mask.value) || self.value.is_alias_of(source.value) ||
       at::infer_size_symdimvector(shape(self), shape(mask)) != shape(self)) {
     return false;
   }
-  const Tensor target = self.front(), set = rows(mask, shape(self));
+  const Tensor target = self.front(1), set = rows(mask, shape(self));
   const int64_t available = source.aligned()[0].numel();
   std::vector<int64_t> counts;
   for (int64_t i = 0; i < target.size(0); ++i)
@@ -162,13 +183,14 @@ bool scattered_in_place(const Batched& self, const Batched& mask, const Batched&
   const int64_t total = std::reduce(counts.begin(), counts.end());
   if (target.is_contiguous() && target.numel() > std::max(kFewElements, kSparsity * total))
     return false;
-  const Tensor given = rows(source, shape(source)), joined = target.new_empty(total);
-  auto* out = static_cast<char*>(joined.mutable_data_ptr());
-  for (int64_t i = 0, width = given.element_size(); i < target.size(0); ++i) {
-    const auto* own = static_cast<const char*>(given.const_data_ptr());
-    out = std::copy_n(own + i % given.size(0) * available * width, counts[i] * width, out);
+  at::assert_no_internal_overlap(target);
+  self.value.unsafeGetTensorImpl()->bump_version();
+  const Tensor given = rows(source, shape(source));
+  const int64_t bytes = available * given.element_size();
+  for (int64_t i = 0; i < target.size(0); ++i) {
+    const char* own = static_cast<const char*>(given.const_data_ptr()) + i % given.size(0) * bytes;
+    write_set_places(target, i, row<uint8_t>(set, i), own, counts[i]);
   }
-  target.masked_scatter_(mask.aligned(self.rank()), joined);
   return true;
 }
 

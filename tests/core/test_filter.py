@@ -13,6 +13,7 @@ from torch.func import functionalize, grad, jvp, vjp, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
+from version_marks import needs_torchscript
 
 import batchrules
 from batchrules._core import chains, plumbing, registry
@@ -56,6 +57,7 @@ SPARED = {
     "unfused attention": lambda: (lambda x: attend(x, torch.eye(4) > 0), rand(3, 4, 4)),
     "own value": lambda: (lambda x, i, v: x.index_fill(1, i, v), rand(3, 2, 5), own(5, 2), rand(3)),
     "own tables": lambda: (F.embedding, own(5, 2), rand(3, 5, 4)),
+    "shared table": lambda: (vmap(partial(F.embedding, weight=rand(5, 4))), own(5, 2, 2)),
     "one_hot": lambda: (lambda labels: F.one_hot(labels, 5), own(5, 2)),
     "smoothing": lambda: (
         lambda x, labels: F.cross_entropy(x, labels, label_smoothing=0.1),
@@ -121,6 +123,7 @@ def test_a_trace_of_a_small_batch_holds_no_loop(mode):
 
 
 @pytest.mark.filterwarnings("ignore")
+@needs_torchscript
 def test_jit_trace_of_a_small_batch_holds_no_loop():
     traced = torch.jit.trace(lambda xs: vmap(log_ndtr)(xs), rand(2, 3))
     assert "aten::stack" not in str(traced.graph)

@@ -13,17 +13,19 @@ import numpy
 import torch
 from differential.more_ops import MORE_OPS
 from torch import Tensor
+from torch._ops import OpOverload, OpOverloadPacket
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import batchrules
+from batchrules._core.versions import is_nondeterministic
 from batchrules.testing._compare import difference
 
 ENTRIES = {
     entry.full_name: entry
     for entry in op_db
     # These return memory that nothing has written, or address the memory of the whole batch.
-    if not (entry.has_nondeterministic_output or entry.name.startswith(("resize_", "as_strided")))
+    if not (is_nondeterministic(entry) or entry.name.startswith(("resize_", "as_strided")))
 }
 DTYPES = {
     torch.float64: 12,
@@ -193,6 +195,9 @@ def _dim_from_the_other_end(call: Call, rng: random.Random) -> Call:
 
 
 def _number_or_tensor(call: Call, rng: random.Random) -> Call:
+    if isinstance(call.op, OpOverload | OpOverloadPacket):
+        return call  # it would read a tensor's memory for the number, before any transform
+
     def change(name: str, value: Any, rng: random.Random) -> Any:
         if isinstance(value, Tensor):
             return value.item() if value.dim() == 0 else None

@@ -21,6 +21,8 @@ from batchrules.testing._outcomes import Result
 
 REFUSED_BY_DESIGN = re.compile(r"randomness|random operation|examples disagree")
 IN_PLACE = re.compile(r"in.?place|out-of-place", re.IGNORECASE)
+# The batch goes among their channels or points, as on stock. A copy would undo the gain.
+INTERLEAVES = re.compile(r"conv(_transpose)?\dd|batch_norm|group_norm|instance_norm|grid_sample")
 STEPS = (1e-4, 3e-5)
 
 
@@ -126,6 +128,8 @@ class Draw:
         """None unless they agree for two steps, and stock's plain gradient agrees with them."""
         if any(is_continuous(x) and x.dtype.to_real() != torch.float64 for x in self.tensors):
             return None
+        if not all(x.isfinite().all() for x in self.tensors):  # stock's gradient may even crash
+            return None
         with contextlib.suppress(Exception):
             wrt = tuple(sorted({i for each in self.derivatives for i in each.wrt}))
             layers = [Derivative("grad", wrt, False), *self.levels]
@@ -144,7 +148,8 @@ class Draw:
         """Where the batch is not one plain block of examples, only those that stock allows."""
         depth = len(self.levels)
         lost = self.views - _views.merges(actual, depth) if self.views else set()
-        if lost and (self.notes or any(any(x.in_dims) for x in self.levels)):
+        is_unusual = self.notes or any(any(x.in_dims) for x in self.levels)
+        if lost and (is_unusual or INTERLEAVES.search(self.call.name)):
             with registry.disabled():
                 try:
                     return lost & _views.merges(self.run("transforms"), depth)
@@ -226,11 +231,13 @@ def _tensors(
 ) -> tuple[list[Tensor], list[str]]:
     levels = tuple(layer for layer in layers if isinstance(layer, Level))
     special, strided = rng.random() < 0.3, rng.random() < 0.6
+    # At NaN or inf, a second derivative is whatever the order of a formula's terms makes it.
+    is_second_order = len(layers) - len(levels) > 1
     batches, notes = [], []
     for i, rows in enumerate(one.rows):
         if special and rows[0].is_floating_point() and rows[0].numel() and rng.random() < 0.7:
             rows, row = list(rows), rng.randrange(2)
-            rows[row], value = tensors.with_special_value(rows[row], rng)
+            rows[row], value = tensors.with_special_value(rows[row], rng, finite=is_second_order)
             notes.append(f"tensor {i} has {value}")
         batch = _layouts.argument(rows, i, levels)
         if strided and rng.random() < 0.7:

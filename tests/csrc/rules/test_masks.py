@@ -116,7 +116,7 @@ def test_a_symbolic_trace_serves_other_batch_sizes(fn):
 @pytest.mark.parametrize("in_dims", [(0, 0, 0), (2, None, 0), (1, 1, None), (0, None, None)])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float32, torch.complex128])
 def test_masked_scatter_in_place_writes_each_examples_own_source(share, in_dims, dtype):
-    xs, masks = torch.zeros(3, 40, 50, dtype=dtype), torch.rand(3, 1, 50) < share
+    xs, masks = torch.zeros(3, 8, 5, 50, dtype=dtype), torch.rand(3, 1, 50) < share
     masks[:, 0, 7] = True
     sources = torch.randint(1, 99, (3, 50, 40)).to(dtype).mT
     args = [
@@ -133,3 +133,11 @@ def test_masked_scatter_in_place_writes_nothing_if_a_later_source_is_too_short()
     with pytest.raises(RuntimeError, match="example 1 selects 3"):
         vmap(torch.Tensor.masked_scatter_)(xs, masks, torch.ones(2, 2))
     assert not xs.any()
+
+
+def test_autograd_notices_a_masked_scatter_in_place():
+    xs, gain = torch.zeros(2, 3), torch.ones(3, requires_grad=True)
+    loss = (xs * gain).sum()
+    vmap(lambda x: x.masked_scatter_(x == 0, torch.ones(3)))(xs)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        loss.backward()
