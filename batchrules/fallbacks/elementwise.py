@@ -24,6 +24,7 @@ from batchrules.fallbacks._composites import composites, under_vmap
 from batchrules.fallbacks._derivatives import (
     SECOND_ORDER,
     formula,
+    highest_order,
     holds_everywhere,
     in_place,
     is_only_reverse,

@@ -3,6 +3,7 @@
 // it is true, which costs only time.
 #include <ATen/core/Reduction.h>
 
+#include <cmath>
 #include <map>
 
 #include "core/derivatives.h"
@@ -294,8 +295,11 @@ bool scores_far_apart(const OpCall& call) {
   }
   const auto any_beyond = [&](const auto* data, double reach) {
     auto least = data[0], most = data[0];
-    for (int64_t i = 1; i < all.numel(); ++i)
-      least = std::min(least, data[i]), most = std::max(most, data[i]);
+    for (int64_t i = 1; i < all.numel(); ++i) {
+      if (std::isnan(data[i])) return true;
+      least = std::min(least, data[i]);
+      most = std::max(most, data[i]);
+    }
     return !(most - least < reach);
   };
   constexpr int64_t kMostElements = 1 << 13;  // past this, torch's vector kernels read sooner

@@ -30,3 +30,9 @@ def test_logcumsumexp_ignores_masked_scores_and_unused_results():
     for outer in (jacfwd, jacrev):
         for inner in (jacfwd, jacrev):
             assert_close(outer(inner(lambda x: (x + mask).logcumsumexp(0)[3]))(x), expected)
+
+
+def test_a_nan_leaves_the_tangents_of_logcumsumexp_before_it_alone():
+    x = tensor([1, 2, torch.nan])
+    slopes = torch.func.jvp(lambda x: x.logcumsumexp(0), (x,), (torch.ones_like(x),))[1]
+    assert_close(slopes[:2], tensor([1, 1]))
