@@ -244,7 +244,8 @@ RULES = {
     aten.nonzero.default: nonzero,
     aten.argwhere.default: slow_to_start(_unless_traced(nonzero)),
     aten.masked_select.default: looped_if_small(masked_select),
-    aten._unique.default: slow_to_start(_unless_traced(unique)),
+    # The rule sorts, where the op hashes.
+    aten._unique.default: looped_if_small(_unless_traced(unique), up_to=255),
     aten._unique2.default: unique,
     aten.unique_dim.default: unique_dim,
     aten.unique_consecutive.default: unique_consecutive,

@@ -181,7 +181,7 @@ bool scattered_in_place(const Batched& self, const Batched& mask, const Batched&
   for (int64_t i = 0; i < target.size(0); ++i)
     counts.push_back(i < set.size(0) ? checked_count(set, i, available) : counts[0]);
   const int64_t total = std::reduce(counts.begin(), counts.end());
-  if (target.is_contiguous() && target.numel() > std::max(kFewElements, kSparsity * total))
+  if (target.is_contiguous() && target.numel() > kFewElements && kSparsity * total > target.numel())
     return false;
   at::assert_no_internal_overlap(target);
   self.value.unsafeGetTensorImpl()->bump_version();
