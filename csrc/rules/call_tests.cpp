@@ -113,11 +113,12 @@ bool bad_groups(const OpCall& call) {
 bool embedding(const OpCall& call) {
   const Tensor& table = call["weight"].toTensor();
   // In a shared table, the examples' indices are one lookup whatever transforms are outside.
-  const bool is_plain = bdim(call["weight"])
-                            ? !beyond_one_vmap(call) && !differentiated(call)
-                            : bdim(call["indices"]) == 0 && !is_true(call["scale_grad_by_freq"]);
-  return !is_plain || table.dim() != 2 || call["indices"].toTensor().numel() == 0 ||
-         table.numel() == 0 || !all_below(call["indices"], table.size(0));
+  const bool is_plain = bdim(call["weight"]) ? !beyond_one_vmap(call) && !differentiated(call)
+                                             : !is_true(call["scale_grad_by_freq"]);
+  // The result gets the batch dim of the indices, which must be outermost for `view`.
+  return !is_plain || bdim(call["indices"]) != 0 || table.dim() != 2 ||
+         call["indices"].toTensor().numel() == 0 || table.numel() == 0 ||
+         !all_below(call["indices"], table.size(0));
 }
 
 bool one_hot(const OpCall& call) {
