@@ -11,6 +11,7 @@ from torch import nn
 from torch.func import functional_call
 from torch.testing import assert_close
 from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import checkpoint
 
 import batchrules
 from batchrules._per_sample.factors import graph
@@ -170,6 +171,24 @@ def test_a_gpu_that_no_argument_is_on_repeats_its_draws_in_each_group(device):
     xs = torch.tensor([1.0, -1.0]).repeat(4)
     got = batchrules.vmap(draw, randomness="same")(xs)
     assert torch.equal(got, xs[:, None] * got[0])
+
+
+@pytest.mark.filterwarnings("ignore:.*ran examples one at a time")
+@pytest.mark.parametrize("randomness", ["different", "same"])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_gpus_checkpoint_recomputes_the_same_dropout(device, reentrant, randomness):
+    """The draw before the branch is replayed, and a GPU's dropout is one fused op."""
+
+    def loss(params, x):
+        y = F.dropout(x * params["w"], 0.5)
+        y = y if x[0] > 0 else -y
+        y = checkpoint(F.dropout, y, 0.5, use_reentrant=reentrant)
+        return y.sum(), y
+
+    xs = torch.tensor([1.0, -1.0], device=device).repeat(3)[:, None].repeat(1, 40)
+    f = batchrules.per_sample_grad(loss, randomness=randomness, has_aux=True)
+    grads, ys = f({"w": xs[0].clone()}, xs)
+    assert ys.any() and torch.equal(grads["w"], ys)
 
 
 def test_a_gpus_dropout_keeps_its_odds_through_a_split(device):

@@ -57,6 +57,17 @@ def test_a_gradient_waits_for_the_device_once_and_takes_few_launches(classes, fr
     close(got.cpu(), stock(*batch)[1])
 
 
+def test_logits_and_a_second_order_wait_for_the_device_at_most_twice():
+    x, *rest = ragged_batch(7, 10, 4, 50)
+    loss = batchrules.CTCLoss(fused_log_softmax=True)
+    f = lambda x, *rest: jvp(grad(lambda x: loss(x, *rest)), (x,), (x,))
+    moved = to_simulated((x, *rest))
+    with recorded() as work:
+        got = f(*moved)
+    assert (len(work.to_host), work.to_device) == (2, [])
+    close(to_cpu(got), f(x, *rest))
+
+
 def test_it_runs_in_deterministic_mode(deterministic):
     batch = ragged_batch(7, 20, 6, 9)
     close(to_cpu(list(ours(*to_simulated(batch)))), list(ours(*batch)))

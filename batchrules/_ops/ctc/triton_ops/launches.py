@@ -30,9 +30,9 @@ class Kernel:
         programs: int,
         args: tuple[Any, ...],
         constants: tuple[Any, ...] = (),
-        **options: int,
+        threads: int = 128,
     ) -> None:
-        """On the current device. `constants` are the last arguments, and decide the `options`.
+        """On the current device. `constants` are the last arguments, and decide `threads`.
 
         To find a compiled kernel, Triton looks at every argument. That is done only once here.
         """
@@ -40,5 +40,6 @@ class Kernel:
         if (compiled := _compiled.get(key)) is not None:
             compiled[programs, 1, 1](*args, *constants)
         else:
-            launch = self._jitted[programs,]
-            _compiled[key] = launch(*args, *constants, enable_fp_fusion=True, **options)
+            # Without `maxnreg`, the assembler spills registers to fit in more programs.
+            options = {"num_warps": threads // 32, "maxnreg": 255, "enable_fp_fusion": True}
+            _compiled[key] = self._jitted[programs,](*args, *constants, **options)

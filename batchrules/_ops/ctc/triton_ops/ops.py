@@ -53,11 +53,9 @@ def _recurse(
 
     block, programs = _block(sizes, table.dtype), 2 * sizes.utterances
     constants = block, direction is not None
-    # Without `maxnreg`, the assembler spills registers to fit in more programs.
-    options = {"num_warps": block // 32, "maxnreg": 255}
     args = *work, *scores, *along, *utterances, batch.blank, sizes.inners
-    recursion.advance.launch(programs, args, constants, **options)
-    recursion.retreat.launch(programs, (*work, *losses, *utterances), constants, **options)
+    recursion.advance.launch(programs, args, constants, threads=block)
+    recursion.retreat.launch(programs, (*work, *losses, *utterances), constants, threads=block)
     return table
 
 
@@ -95,7 +93,7 @@ def _differentiate(
             *(*batch.utterances(), batch.blank, sizes.inners),
             *(batch.mean, batch.zero_infinity, batch.stock_gradient),
         )
-        results.differentiate.launch(programs, args, (op,), num_warps=results.CLASSES.value // 32)
+        results.differentiate.launch(programs, args, (op,), threads=results.CLASSES.value)
 
 
 def _tiles_per_utterance(sizes: Sizes) -> int:

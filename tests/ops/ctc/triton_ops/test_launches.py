@@ -29,6 +29,10 @@ def hessian_times_vector(x, *rest):
     return jvp(grad(lambda x: F.ctc_loss(x, *rest)), (x,), (x,))
 
 
+def from_logits(*batch):
+    return vmap(grad(batchrules.CTCLoss(fused_log_softmax=True)), (1, 0, 0, 0))(*batch)
+
+
 def concatenated(x, targets, *lengths):
     return grad(F.ctc_loss)(x, targets.flatten(), *lengths)
 
@@ -39,6 +43,7 @@ def concatenated(x, targets, *lengths):
         (batchrules.ctc_loss, ["advance", "retreat", "reduce"], 0),
         (per_sample, GRADIENT, 1),
         (concatenated, GRADIENT, 1),
+        (from_logits, GRADIENT, 3),
         (forward_mode, [*GRADIENT, "reduce"], 1),
         (
             hessian_times_vector,
