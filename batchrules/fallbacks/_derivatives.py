@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.autograd import forward_ad
 
 from batchrules._core import transforms
 from batchrules._core.plumbing import Taken, differentiate_as
@@ -37,6 +38,13 @@ def has_lone_tangent(x: Tensor) -> bool:
     return not (x.requires_grad or highest_order() > 2 or transforms.is_recorded(x))
 
 
+def has_lone_gradient(x: Tensor) -> bool:
+    """Whether one `grad` is the only transform that differentiates. Plain autograd may follow it,
+    but seldom does, so a rule must then cost little.
+    """
+    return highest_order() == 2 and forward_ad.unpack_dual(x).tangent is None
+
+
 def holds_everywhere(test: Callable[[Tensor], Tensor], x: Tensor) -> bool:
     """Of the values of all examples, whose dims come first. False if they cannot be read."""
     plain, _ = transforms.unwrap(x)
@@ -56,21 +64,26 @@ def in_place(rule: differentiate_as) -> differentiate_as:
         result = rule.fn(self.clone(), *args, **kwargs)
         return result if result is NotImplemented else self.copy_(result)
 
-    return differentiate_as(fn, rule.when)
+    return differentiate_as(fn, rule.when, rule.stock_fails)
 
 
-def formula(op: OpOverload, fn: Callable[..., Tensor], when: Taken) -> differentiate_as:
+def formula(
+    op: OpOverload, fn: Callable[..., Tensor], when: Taken, stock_fails: str = ""
+) -> differentiate_as:
     """Torch's checks, values and layout for the op's first result, with the derivatives of `fn`."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
         results = constant(op, *args, **kwargs)
         first = results[0] if isinstance(results, tuple) else results
-        first = first + variation(fn(*args, **kwargs)).to(first.dtype).reshape(first.shape)
+        moving = fn(*args, **kwargs).reshape(first.shape)
+        # As `variation`, but a result that is NaN anyway keeps its derivatives.
+        change = (moving - moving.detach()).where(moving.isfinite() | first.isnan(), 0)
+        first = first + change.to(first.dtype)
         return (first, *results[1:]) if isinstance(results, tuple) else first
 
-    return differentiate_as(run, when)
+    return differentiate_as(run, when, stock_fails)
 
 
-def formulas(*rows: tuple[OpOverload, Callable[..., Tensor], Taken]) -> dict[OpOverload, Any]:
+def formulas(*rows: tuple[Any, ...]) -> dict[OpOverload, Any]:
     """Table entries, each from the arguments of `formula`."""
     return {row[0]: formula(*row) for row in rows}
