@@ -25,6 +25,8 @@ from batchrules.fallbacks._dims import fold
 
 SUM, MEAN, MAX = range(3)
 NO_PADDING = -1
+# With a smaller gradient, stock's rule is quicker: "embedding, per-sample" in the benchmark.
+_MIN_TERMS = 1 << 15
 
 
 def _is_lookup(table: Batched, *indices: Batched) -> bool:
@@ -324,7 +326,9 @@ RULES = {
     **{op: slow_to_start(rule, unless="bad_bags") for op, rule in _BAGS.items()},
     aten.embedding.default: only_if(embedding, stock_fails="embedding"),
     aten.embedding_backward.default: only_if(intercept(embedding_backward), any_of=("sparse",)),
-    aten.embedding_dense_backward.default: dense_backward,
+    aten.embedding_dense_backward.default: only_if(
+        dense_backward, min_elements=_MIN_TERMS, stock_fails="unusual_lookups"
+    ),
     aten.embedding_renorm_.default: slow_to_start(renorm_, unless="bad_index"),
     aten.embedding_renorm.default: slow_to_start(decompose(renorm), unless="bad_index"),
 }

@@ -13,18 +13,22 @@ def _points(start: Any, end: Any, steps: int, dtype: torch.dtype | None, device:
     """The points in double precision, and the result's dtype. None for a bad call."""
     if steps < 0 or any(isinstance(each, Tensor) and each.dim() for each in (start, end)):
         return None
-    is_complex = any(torch.result_type(each, 0).is_complex for each in (start, end))
+    is_complex = any(
+        x.is_complex() if isinstance(x, Tensor) else isinstance(x, complex) for x in (start, end)
+    )
     dtype = dtype or (
         torch.get_default_dtype().to_complex() if is_complex else torch.get_default_dtype()
     )
     if dtype == torch.bool or is_complex > dtype.is_complex:
         return None
-    wide, places = torch.promote_types(dtype, torch.float64), torch.arange(steps, device=device)
-    start, end = (torch.as_tensor(x, dtype=wide, device=places.device) for x in (start, end))
+    wide = torch.promote_types(dtype, torch.float64)
+    weights = torch.linspace(0, 1, steps, dtype=wide, device=device)
+    start, end = (torch.as_tensor(x, dtype=wide, device=weights.device) for x in (start, end))
     if steps < 2:
         return start.expand(steps).clone(), dtype
-    if not (dtype.is_floating_point or dtype.is_complex):
-        start, end = start.trunc(), end.trunc()
+    if dtype.is_floating_point or dtype.is_complex:
+        return torch.lerp(start, end, weights), dtype
+    start, end, places = start.trunc(), end.trunc(), torch.arange(steps, device=device)
     # From the nearer end, as the kernel does: an integer result shows the last digit.
     step = (end - start) / (steps - 1)
     points = torch.where(places < steps // 2, start + step * places, end - step * places.flip(0))

@@ -122,6 +122,15 @@ bool embedding(const OpCall& call) {
          !all_below(call["indices"], table.size(0));
 }
 
+// Stock's gradient of a table lets a bad index reach the next example's.
+bool unusual_lookups(const OpCall& call) {
+  if (beyond_one_vmap(call) || differentiated(call) || !call["num_weights"].isInt()) return true;
+  return !bdim(call["indices"]) || !bdim(call["grad_output"]) ||
+         is_true(call["scale_grad_by_freq"]) || call["padding_idx"] != c10::IValue(-1) ||
+         call["grad_output"].toTensor().numel() == 0 ||
+         !all_below(call["indices"], call["num_weights"].toInt());
+}
+
 bool one_hot(const OpCall& call) {
   const Tensor& labels = call["self"].toTensor();
   if (!is_batched(labels)) return false;
@@ -342,6 +351,7 @@ CallTest find_call_test(std::string_view name) {
       {"unlike_batch_dims", unlike_batch_dims},
       {"unlike_ranks", unlike_ranks},
       {"unusual_fill", unusual_fill},
+      {"unusual_lookups", unusual_lookups},
       {"unusual_norm", unusual_norm},
   };
   const auto found = tests.find(name);

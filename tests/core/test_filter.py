@@ -58,6 +58,10 @@ SPARED = {
     "own value": lambda: (lambda x, i, v: x.index_fill(1, i, v), rand(3, 2, 5), own(5, 2), rand(3)),
     "own tables": lambda: (F.embedding, own(5, 2), rand(3, 5, 4)),
     "shared table": lambda: (vmap(partial(F.embedding, weight=rand(5, 4))), own(5, 2, 2)),
+    "table's gradient": lambda: (
+        partial(grad(lambda table, i: F.embedding(i, table).sin().sum()), rand(5, 4)),
+        own(5, 2, 3).int(),
+    ),
     "one_hot": lambda: (lambda labels: F.one_hot(labels, 5), own(5, 2)),
     "smoothing": lambda: (
         lambda x, labels: F.cross_entropy(x, labels, label_smoothing=0.1),
@@ -307,3 +311,11 @@ def test_a_table_that_names_an_unknown_test_is_refused():
     with pytest.raises(RuntimeError, match="no test named misspelt"):
         slot.install_filter(link.filter)
     slot.close()
+
+
+@pytest.mark.parametrize("dims", [(0, 0), (1, 2), (2, 1), (None, 0), (3, None)])
+def test_a_small_gradient_of_a_table_takes_batch_dims_anywhere(dims):
+    grads = rand(3, 3, 3, 3) if dims[0] is not None else rand(3, 3, 3)
+    indices = own(5, 3, 3) if dims[1] is not None else own(5, 3)
+    fn = lambda grad, i: aten.embedding_dense_backward(grad, i, 5, -1, False).view(-1)
+    assert_close(vmap(fn, dims)(grads, indices), looped(fn, dims)(grads, indices))
