@@ -49,7 +49,7 @@ class Totals:
         *sums, bundle = self._sums
         if bundle is not None:
             sizes = [self._params[i].numel() for i in self._small]
-            parts = torch.split_with_sizes_copy(bundle, sizes)
+            parts = torch.ops.aten.split_with_sizes_copy.default(bundle, sizes)
             for i, part in zip(self._small, parts, strict=True):
                 part, other = part.view(self._params[i].shape), sums[i]
                 sums[i] = part if other is None else part + other

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import batchrules
 from batchrules._ops.rnn import autocast, cudnn
+from batchrules._per_sample.factors import graph
 
 LAYERS = {
     "lstm": lambda: nn.LSTM(3, 4, num_layers=2, bidirectional=True),
@@ -36,10 +37,12 @@ def stock_calls(monkeypatch):
         library._destroy()
 
 
-@pytest.fixture(params=["plain ops", "torch's layer"])
-def either_route(request):
-    if request.param == "torch's layer":
+@pytest.fixture(params=["plain ops", "torch's layer", "too wide for the identity"])
+def either_route(request, monkeypatch):
+    if request.param != "plain ops":
         request.getfixturevalue("stock_calls")
+    if request.param == "too wide for the identity":
+        monkeypatch.setattr(cudnn, "_MOST_GATES", 0)
 
 
 def parameters(module):
@@ -74,7 +77,16 @@ def test_per_sample_gradients_match_the_loop(either_route, no_fallback, name, in
     assert_close(to_cpu(got), stock(loop(autograd(loss), in_dims), *args), **EXACT)
 
 
-@pytest.mark.parametrize("name", ["lstm", "gru"])
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_lone_gradient_of_any_layer_is_left_to_torchs_layer(stock_calls, monkeypatch, name):
+    monkeypatch.setattr(cudnn, "_MOST_GATES", 0)
+    module, args = example(name, steps=9)
+    loss = loss_on_any_device(module)
+    assert_close(grad(loss, (0, 1, 2))(*args), stock(autograd(loss), *args), **EXACT)
+    assert len(stock_calls) == 2 * len(module.all_weights)  # forward, and again in backward
+
+
+@pytest.mark.parametrize("name", ["lstm", "gru", "projected"])
 def test_torchs_layer_serves_every_transform(stock_calls, no_fallback, name):
     module, (params, x, _) = example(name)
     loss, f = loss_of(module), lambda x: module(x)[0][-1]
@@ -97,8 +109,10 @@ def test_torchs_layer_serves_every_transform(stock_calls, no_fallback, name):
         assert_close(got, results(), **EXACT)
 
 
-@pytest.mark.parametrize("name", ["lstm", "gru"])
-def test_clipping_finds_its_factors_in_torchs_layer(stock_calls, name):
+@pytest.mark.parametrize("name", ["lstm", "gru", "projected"])
+def test_clipping_finds_its_factors_in_torchs_layer(stock_calls, monkeypatch, name):
+    monkeypatch.setattr(graph, "FEWEST_FACTORED", 0)
+    monkeypatch.setattr(graph, "_factors_pay", lambda *_: True)
     module, (params, x, _) = example(name)
     xs, loss = perturbed_batch(x, 3), loss_of(module)
     with batchrules.audit(strict=True):
@@ -176,7 +190,15 @@ def test_a_gpus_per_sample_gradients_match_the_loop(device, no_fallback, name, i
     assert_close(to_cpu(got), expected, rtol=tolerance, atol=tolerance, check_dtype=False)
 
 
-@pytest.mark.parametrize("name", ["lstm", "gru"])
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_gpus_lone_gradient_matches_the_cpus(device, name):
+    module, args = example(name, steps=9)
+    loss = loss_on_any_device(LAYERS[name]().to(device, F64))
+    got = grad(loss, (0, 1, 2))(*tree_map(lambda t: t.to(device), args))
+    assert_close(to_cpu(got), stock(autograd(loss_of(module)), *args))
+
+
+@pytest.mark.parametrize("name", ["lstm", "gru", "projected"])
 def test_a_gpus_jacobian_of_a_layer_in_eval_mode_matches_the_cpus(device, name):
     module, (_, x, _) = example(name)
     moved = copy.deepcopy(module).to(device).eval()
