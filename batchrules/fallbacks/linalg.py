@@ -41,6 +41,8 @@ def accumulate(product: Callable[[Tensor, Tensor], Tensor]) -> decompose:
             )
         if update.dtype != self.dtype or self.dtype == torch.bool:
             return NotImplemented
+        if not (self.is_floating_point() or self.is_complex()):  # the kernels truncate them
+            beta, alpha = (int(x) if isinstance(x, float) else x for x in (beta, alpha))
         if beta == 1:
             return self.add_(update, alpha=alpha)
         return self.copy_(update * alpha if beta == 0 else (self * beta).add(update, alpha=alpha))

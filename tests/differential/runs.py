@@ -28,6 +28,7 @@ KNOWN = {
         "the loop drops the derivative of a range's ends"
     ),
     r"(jvp|jacfwd).*is expanded.*more than one element": "torch lays a tangent out as its primal",
+    r"of vmap.* of stft.*is expanded.*differs in": "elements that share memory share a gradient",
     r"gaussian_nll_loss.*write in-place": "torch's Python clamps a copy of the variance in place",
 }
 

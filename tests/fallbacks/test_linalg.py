@@ -121,3 +121,15 @@ def test_pdist_keeps_a_difference_that_is_nan(p, bad):
     x[0, :2, 2] = bad
     expected = torch.stack([torch.pdist(each, p) for each in x])
     torch.testing.assert_close(vmap(lambda x: torch.pdist(x, p))(x), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes"),
+    [
+        (torch.Tensor.addmm_, [(3, 2), (3, 4), (4, 2)]),
+        (torch.Tensor.addbmm_, [(3, 2), (2, 3, 4), (2, 4, 2)]),
+    ],
+)
+def test_a_product_of_integers_in_place_truncates_float_factors(op, shapes):
+    operands = [torch.randint(9, shape) for shape in shapes]
+    assert_vmap_matches_loop(lambda *args: op(*args, beta=2.6, alpha=3.5), *operands)
