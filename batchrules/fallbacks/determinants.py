@@ -99,8 +99,10 @@ def det(a: Tensor) -> Any:
     if not is_reverse(a):
         return value * _log_change(a).exp(), lu, pivots
     sign, log_abs = torch.linalg.slogdet(a)
-    scale = (log_abs - log_abs.detach()).exp()
-    return value * (scale * sign / sign.detach() if a.is_complex() else scale), lu, pivots
+    size = log_abs.exp()
+    # `jvp` is slow to multiply by a tensor that has no tangent, as a real sign has not.
+    moving = sign * size if a.is_complex() else size.where(sign.detach() > 0, -size)
+    return moving + (value - moving.detach()).nan_to_num(0, 0, 0), lu, pivots
 
 
 DERIVATIVES = {

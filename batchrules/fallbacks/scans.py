@@ -74,9 +74,10 @@ def logcumsumexp(self: Tensor, dim: int) -> Any:
     dim = dim % x.dim() - x.dim()  # from the end, which holds for all examples together too
     reach = math.log(torch.finfo(x.dtype).max) / (highest_order() + 1)
     is_narrow = lambda totals: totals.select(dim, -1) - totals.select(dim, 0) < reach
-    if not x.is_complex() and holds_everywhere(is_narrow, totals):
-        last = totals.narrow(dim, -1, 1)  # one scale serves every sum
-        logs = (x - last).exp().cumsum(dim).log()
+    is_moderate = not x.is_complex() and holds_everywhere(lambda x: x.abs() < reach, totals)
+    if is_moderate or (not x.is_complex() and holds_everywhere(is_narrow, totals)):
+        scaled = x if is_moderate else x - totals.narrow(dim, -1, 1)  # one scale serves every sum
+        logs = scaled.exp().cumsum(dim).log()
         return (logs + (totals - logs.detach())).to(self.dtype)
     x, totals = x.movedim(dim, 0), totals.movedim(dim, 0)
     sums = _share(x.detach(), totals) * variation(x).exp()  # each relative to its own total

@@ -17,7 +17,16 @@ def test_products_have_their_derivatives_at_zeros(fn, values):
 
 @pytest.mark.parametrize(
     "values",
-    [[1, -2, 3], [0, 6.5, 1], [0, 20, 1], [-40, -39, 5, 6], [900, -900, 901, 0, 0], [1.0], 2.0],
+    [
+        [1, -2, 3],
+        [0, 6.5, 1],
+        [0, 20, 1],
+        [900, 901, 899],
+        [-40, -39, 5, 6],
+        [900, -900, 901, 0, 0],
+        [1.0],
+        2.0,
+    ],
 )
 def test_logcumsumexp_has_its_derivatives_where_scores_are_far_apart(values):
     assert_derivatives(lambda x: x.logcumsumexp(0), tensor(values), third=True)
