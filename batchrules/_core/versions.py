@@ -43,6 +43,8 @@ IS_REFERENCE = minor() == REFERENCE
 HAS_TORCHSCRIPT = _VERSION < (2, 16)
 HAS_LANCZOS = _VERSION >= (2, 12)
 HAS_LINEAR_CROSS_ENTROPY = _VERSION >= (2, 13)
+# Whether a checkpoint starts with a Function that vmap refuses, before it sets its hooks.
+CHECKPOINT_STARTS_WITH_FUNCTION = _VERSION < (2, 12)
 # Whether stock can trace a `diagonal_backward` that broadcasts its gradient, with symbolic shapes.
 TRACES_BROADCAST_DIAGONAL = _VERSION >= (2, 13)
 # Whether stock loops over `repeat_interleave` of batched counts. Later it needs `output_size`.
