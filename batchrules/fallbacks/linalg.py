@@ -223,11 +223,13 @@ RULES = {
     aten._pdist_forward.default: slow_to_start(pdist),
     aten._pdist_backward.default: slow_to_start(pdist_backward),
     **composites(
-        aten._sparse_mm.default,
         aten.chain_matmul.default,
         aten.linalg_cond.p_str,
         aten.linalg_pinv.rcond_tensor,
         aten.lu_solve.default,
     ),
-    aten.pdist.default: slow_to_start(decompose(composite_kernel(aten.pdist.default))),
+    **{
+        op: slow_to_start(rule)
+        for op, rule in composites(aten._sparse_mm.default, aten.pdist.default).items()
+    },
 }
