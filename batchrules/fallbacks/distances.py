@@ -4,7 +4,17 @@ import torch
 from torch import Tensor
 
 from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._derivatives import BEYOND_GRADIENT, formulas
+from batchrules.fallbacks._derivatives import (
+    BEYOND_GRADIENT,
+    constant,
+    formula,
+    formulas,
+    holds_everywhere,
+    is_only_reverse,
+    unless,
+)
+
+_EUCLIDEAN = aten._euclidean_dist.default
 
 
 def _lengths(differences: Tensor, p: float) -> Tensor:
@@ -27,6 +37,15 @@ def euclidean_dist(x1: Tensor, x2: Tensor) -> Tensor:
     return squares.where(apart, 1).sqrt().where(apart, 0)
 
 
+def _are_all_apart(x1: Tensor, x2: Tensor) -> bool:
+    """Then torch's gradient, which divides by the distances, can be differentiated in reverse."""
+    if not (is_only_reverse() and x1.numel() and x2.numel()):
+        return False
+    norms = sum(x.detach().square().sum(-1).amax() for x in (x1, x2))
+    least = constant(_EUCLIDEAN, x1, x2).amin().square()
+    return holds_everywhere(lambda gap: gap > 0, least - 4 * torch.finfo(x1.dtype).eps * norms)
+
+
 def pdist(self: Tensor, p: float) -> Tensor:
     i, j = torch.triu_indices(len(self), len(self), 1, device=self.device)
     return _lengths(self[i] - self[j], p)
@@ -34,6 +53,5 @@ def pdist(self: Tensor, p: float) -> Tensor:
 
 DERIVATIVES = formulas(
     (aten._cdist_forward.default, cdist, BEYOND_GRADIENT),
-    (aten._euclidean_dist.default, euclidean_dist, BEYOND_GRADIENT),
     (aten._pdist_forward.default, pdist, BEYOND_GRADIENT),
-)
+) | {_EUCLIDEAN: unless(_are_all_apart, formula(_EUCLIDEAN, euclidean_dist, BEYOND_GRADIENT))}
