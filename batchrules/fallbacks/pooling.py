@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 from torch._prims_common import suggest_memory_format
 
 from batchrules._core.plumbing import Batched, intercept, looped_if_small, only_if
-from batchrules._core.transforms import is_constant, is_readable
+from batchrules._core.transforms import is_constant, is_readable, may_need_gradient
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require_range
 
@@ -100,6 +100,9 @@ def unpool(x: Tensor, indices: Tensor, size: list[int], *window: list[int]) -> A
     try:
         if window or x.is_contiguous() or suggest_memory_format(x) != torch.channels_last:
             return _scatter_planes(x, indices, tuple(size), accumulate=False)
+        if may_need_gradient(x):  # the loop's gradient is contiguous
+            planes = _scatter_planes(x, indices, tuple(size), accumulate=False)
+            return planes.movedim(1, -1).contiguous().movedim(-1, 1)
         values, places = (each.movedim(1, -1).flatten(1, 2) for each in (x, indices))
         zeros = x.new_zeros(()).expand(x.shape[0], math.prod(size), x.shape[1])
         return zeros.scatter(1, places, values).unflatten(1, size).movedim(-1, 1)

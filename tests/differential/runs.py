@@ -20,7 +20,6 @@ KNOWN = {
         "the loop's gradient reads out of bounds"
     ),
     r"(grad|jvp).* of (gru|lstm|rnn).*strides.*view can": "a weight's gradient is contiguous",
-    r"grad.* of \S*max_unpool2d.*channels-last.*view can": "its gradient stays channels-last",
     r"has -?inf.*failed to converge": "with inf, LAPACK may return NaN or give up",
     r"polynomial.* 1 has (nan|-?inf).*differs in": "the kernel takes the degree for any integer",
     r"_norm.* has -?inf.*gave -?inf and the loop nan": "the weight is applied in another order",

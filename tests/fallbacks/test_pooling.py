@@ -7,6 +7,7 @@ from layer_checks import assert_matches_stock, itself, rand, randn
 from torch.func import jacrev, vmap
 from torch.testing import assert_close
 
+import batchrules
 from batchrules.testing import assert_vmap_matches_loop
 
 
@@ -77,3 +78,13 @@ def test_unpooling_keeps_channels_last():
     x, indices = F.max_pool2d(randn(2, 3, 4, 6), 2, return_indices=True)
     unpool = lambda x, indices: F.max_unpool2d(x.movedim(-1, 1), indices, 2)
     assert_vmap_matches_loop(unpool, x.movedim(1, -1), indices, views=True)
+
+
+def test_the_gradient_of_unpooling_is_contiguous_if_only_the_values_are_channels_last():
+    x, indices = torch.randn(3, 1, 2, 2, 4).movedim(-1, 2), torch.arange(4).view(2, 2)
+    indices = indices.repeat(1, 4, 1, 1)
+    gradient = torch.func.grad(lambda x: F.max_unpool2d(x, indices, 2).square().sum())
+    flat = lambda x: gradient(x).view(-1)
+    with batchrules.disabled():
+        expected = torch.stack([flat(each) for each in x])
+    torch.testing.assert_close(torch.vmap(flat)(x), expected)
