@@ -198,7 +198,7 @@ bool masked_scatter_in_place(const c10::OperatorHandle& op, Stack& stack) {
   const c10::IValue* args = arguments(op, stack);
   const Tensor &self = args[0].toTensor(), &mask = args[1].toTensor(), &source = args[2].toTensor();
   const bool done = [&] {
-    const Vmap level(op, {args, 3});
+    const Vmap level(op, c10::ArrayRef<c10::IValue>(args, 3));
     return scattered_in_place(level.unwrap(self), level.unwrap(mask), level.unwrap(source));
   }();
   if (!done) self.copy_(self.masked_scatter(mask, source));
