@@ -52,7 +52,11 @@ def list_of(length: int) -> pytree.TreeSpec:
 
 
 def flatten_result(result: Any) -> tuple[list[Any], pytree.TreeSpec]:
-    return ([result], LEAF) if isinstance(result, Tensor) else pytree.tree_flatten(result)
+    if isinstance(result, Tensor):
+        return [result], LEAF
+    if type(result) is tuple and all(map(pytree.tree_is_leaf, result)):
+        return list(result), _tuple(len(result))
+    return pytree.tree_flatten(result)
 
 
 class new_level:

@@ -17,7 +17,12 @@ _PRODUCT_BLOCK = 4096
 
 def norm_dtype(tensors: Iterable[Tensor]) -> torch.dtype:
     """The widest of their real dtypes, and float32 at least."""
-    return functools.reduce(torch.promote_types, (t.dtype for t in tensors), torch.float).to_real()
+    return _widest(frozenset(t.dtype for t in tensors))
+
+
+@functools.cache
+def _widest(dtypes: frozenset[torch.dtype]) -> torch.dtype:
+    return functools.reduce(torch.promote_types, dtypes, torch.float).to_real()
 
 
 def in_blocks(count: int, step: int) -> list[slice]:

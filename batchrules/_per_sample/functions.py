@@ -184,8 +184,8 @@ def _measure(
 
     sink = sinks.Reduced(job.name, examples.size, params.leaves, add)
     job.run(params, examples, sink)
-    norms, losses, aux = sink.rest.result()
-    return totals.sums(), norms, losses, aux
+    norms, losses, *aux = sink.rest.result()
+    return totals.sums(), norms, losses, aux[0] if aux else ()
 
 
 def _laid_out_as(param: Tensor, grad: Tensor | None) -> Tensor:

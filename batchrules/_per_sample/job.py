@@ -66,7 +66,12 @@ class Job:
             if can_read_values():
                 gradient.keep_factors(limit_memory=self.chunk_size is None)
         draws = draws or Draws(self.randomness, params.leaves + examples.leaves)
-        with recording(), sinks.with_progress(sink, examples.size, self.progress) as sink:
+        shown = (
+            sinks.with_progress(sink, examples.size)
+            if self.progress
+            else contextlib.nullcontext(sink)
+        )
+        with recording(), shown as sink:
             call = Call(self.name, batched, gradient.looped, examples, draws, hints, sink)
             call.run(self.chunk_size)
         if not gradient.params_were_read:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +20,8 @@ Gradients = list[Grad]  # one for each parameter
 MOST_CANCELLATION = 32
 SMALL = 4096  # elements of a parameter; from the table of benchmarks/clipping.py
 FORMED_BYTES = 16 << 20  # at a time, or else one example's; from benchmarks/clipping.py
+
+_split_into_copies: Any = torch.split_with_sizes_copy  # its stub says that it returns None
 
 
 class _Measured(NamedTuple):
@@ -49,9 +51,9 @@ class Totals:
         *sums, bundle = self._sums
         if bundle is not None:
             sizes = [self._params[i].numel() for i in self._small]
-            parts = torch.ops.aten.split_with_sizes_copy.default(bundle, sizes)
+            parts = _split_into_copies(bundle, sizes)
             for i, part in zip(self._small, parts, strict=True):
-                part, other = part.view(self._params[i].shape), sums[i]
+                part, other = part.view_as(self._params[i]), sums[i]
                 sums[i] = part if other is None else part + other
         return sums
 

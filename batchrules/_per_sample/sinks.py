@@ -44,7 +44,7 @@ class Stacked:
 class Reduced:
     """Hands each group's gradients to `reduce(grads, rows)`, which returns a row for each example.
 
-    `rest` stacks those rows, the losses and the aux.
+    `rest` stacks those rows, the losses, and the aux if there is one.
     """
 
     def __init__(
@@ -68,7 +68,7 @@ class Reduced:
     def add_example(self, row: int, result: Outcome) -> None:
         grads, loss, aux = result
         reduced = self._run(grads, [row], lambda tensor: tensor[None])
-        self.rest.add_example(row, (reduced[0], loss, aux))
+        self.rest.add_example(row, (reduced[0], loss, *_present(aux)))
 
     def _run(self, grads: list[Any], rows: Rows, front: Callable[[Tensor], Tensor]) -> Tensor:
         def with_examples(grad: Any, param: Tensor) -> Tensor | Factored | None:
@@ -90,11 +90,16 @@ class _Packed:
 def packing(batched: Callable[[Any], Outcome]) -> Callable[[Any], Any]:
     """Makes the gradients one leaf of the result, which spares two walks over all their terms."""
 
-    def run(example: Any) -> tuple[_Packed, Tensor, Any]:
+    def run(example: Any) -> tuple[Any, ...]:
         grads, loss, aux = batched(example)
-        return _Packed(grads, transforms.current_level()), loss, aux
+        return _Packed(grads, transforms.current_level()), loss, *_present(aux)
 
     return run
+
+
+def _present(aux: Any) -> tuple[Any, ...]:
+    """Leaves out the empty tuple that stands for no aux, as a flat result is quicker to walk."""
+    return () if type(aux) is tuple and not aux else (aux,)
 
 
 @dataclass
@@ -112,10 +117,7 @@ class _Progress:
 
 
 @contextlib.contextmanager
-def with_progress(sink: Sink, total: int, show: bool) -> Iterator[Sink]:
-    if not show:
-        yield sink
-        return
+def with_progress(sink: Sink, total: int) -> Iterator[Sink]:
     from tqdm.auto import tqdm  # slow to import
 
     with tqdm(total=total, unit="example") as bar:

@@ -72,17 +72,28 @@ def _convolution(node: Node, place: Place) -> Use | None:
 
 
 def _lookup(
-    node: Node, place: Place, indices: Tensor, values: Callable[[Tensor], Tensor], *kept: Tensor
+    node: Node,
+    place: Place,
+    indices: Tensor,
+    values: Callable[[Tensor], Tensor],
+    *kept: Tensor,
+    in_range: bool = False,
 ) -> Use | None:
-    """`values` maps the gradient to a row for each index. An index may count from the end."""
+    """`values` maps the gradient to a row for each index.
+
+    Unless the op has checked that they are `in_range`, an index may count from the end.
+    """
     rows, width = place.sizes[0], math.prod(place.sizes[1:])
     table = place.then("view", (1, rows, width))
     if table is None or table.repeats_elements or indices.dtype not in (torch.int, torch.long):
         return None
 
     def term(grad: Tensor) -> Term:
-        places = indices.flatten().to(grad.device, torch.long) % rows
-        return Lookup(table, places, values(grad).reshape(len(places), width))
+        places = indices.flatten()
+        if places.dtype != torch.long or places.device != grad.device:
+            places = places.to(grad.device, torch.long)
+        places = places if in_range else places % rows
+        return Lookup(table, places, values(grad).reshape(indices.numel(), width))
 
     return Use(node, (indices, *kept), indices.numel() * width, 0, width, term)
 
@@ -92,7 +103,7 @@ def _embedding(node: Node, place: Place) -> Use | None:
     if saved(node, "scale_grad_by_freq"):
         return None
     if padding < 0:
-        return _lookup(node, place, indices, lambda grad: grad)
+        return _lookup(node, place, indices, lambda grad: grad, in_range=True)
     return _lookup(node, place, indices, lambda grad: grad.where(indices[..., None] != padding, 0))
 
 
@@ -143,13 +154,14 @@ def _recurrent(which: int, node: Node, place: Place) -> Use | None:
     return Use(node, (), steps * width, steps, width, term, behind=others[-1])
 
 
-@contextlib.contextmanager
-def kept_by_their_nodes(uses: list[Use]) -> Iterator[None]:
+def kept_by_their_nodes(uses: list[Use]) -> contextlib.AbstractContextManager[None]:
     """A block for the backward pass and the making of the terms."""
     numbers = [node_number(use.node) for use in uses if use.behind]
-    if not numbers:
-        yield
-        return
+    return _keeping(numbers) if numbers else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _keeping(numbers: list[int]) -> Iterator[None]:
     torch.ops._batchrules.keep_rnn_factors(numbers)
     try:
         yield
