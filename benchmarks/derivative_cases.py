@@ -23,9 +23,9 @@ def gradient(fn: Function) -> Function:
     return grad(lambda x: fn(x).square().sum())
 
 
-def on_a_copy(fn: Function) -> Function:
-    """A clone's tangent would be shared by the examples, and `vmap` cannot write to that."""
-    return lambda x: fn(x * torch.ones_like(x))
+def on_a_result(fn: Function) -> Function:
+    """For an in-place op. The examples would share a clone's tangent, which `vmap` cannot edit."""
+    return lambda x: fn(x.sin())
 
 
 def cases(batch: int, scale: int) -> Cases:
@@ -35,7 +35,7 @@ def cases(batch: int, scale: int) -> Cases:
     other, index = x[0], x[0].argsort()
     unary = "hardsigmoid", "logit", "mish", "sinc"
     elementwise = {name: find(name) for name in (*unary, "glu")}
-    elementwise |= {f"{name}_": on_a_copy(find(f"{name}_")) for name in unary}
+    elementwise |= {f"{name}_": on_a_result(find(f"{name}_")) for name in unary}
     elementwise |= {
         "logaddexp": partial(torch.logaddexp, other),
         "logaddexp2": partial(torch.logaddexp2, other),
@@ -45,7 +45,7 @@ def cases(batch: int, scale: int) -> Cases:
         "with_logits": lambda x: F.binary_cross_entropy_with_logits(x, other),
         "nll_loss": lambda x: F.nll_loss(x, index[0]),
         "cumprod": lambda x: x.cumprod(0),
-        "cumprod_": on_a_copy(lambda x: x.cumprod_(0)),
+        "cumprod_": on_a_result(lambda x: x.cumprod_(0)),
         "logcumsumexp": lambda x: x.logcumsumexp(0),
         "_safe_softmax": lambda x: aten._safe_softmax(x, 0),
         "layer_norm": lambda x: F.layer_norm(x * other, (n,), other[0]),
