@@ -40,6 +40,7 @@ def cases(batch: int, scale: int) -> Cases:
         "logaddexp": partial(torch.logaddexp, other),
         "logaddexp2": partial(torch.logaddexp2, other),
         "logit, clamped": lambda x: x.logit(0.3),
+        "times a constant": lambda x: (x * other).sin(),
         "pow": lambda x: x**other,
         "renorm": lambda x: x.renorm(2, 0, 1),
         "with_logits": lambda x: F.binary_cross_entropy_with_logits(x, other),

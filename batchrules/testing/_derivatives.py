@@ -62,8 +62,7 @@ class Plane:
         self._example, self._tensors = example, tensors
         generator = torch.Generator().manual_seed(2)
         self._directions = {
-            i: torch.stack([noise(tensors[i], generator) for _ in range(_DIRECTIONS)], -1)
-            for i in wrt
+            i: [noise(tensors[i], generator) for _ in range(_DIRECTIONS)] for i in wrt
         }
         self._weights = []
         for result in self._results(tensors):
@@ -73,7 +72,9 @@ class Plane:
     def __call__(self, t: Tensor) -> Tensor:
         moved = list(self._tensors)
         for i, directions in self._directions.items():
-            moved[i] = moved[i] + (directions * t).sum(-1)
+            # Term by term. A reduction would give memory to the tangents that torch knows to be
+            # zero, and so hide an op that fails on them.
+            moved[i] = sum(map(torch.mul, directions, t), moved[i])
         # The square makes the cotangent depend on the arguments.
         pairs = zip(self._results(moved), self._weights, strict=True)
         first, *others = [(y * (a + b * y)).sum() for y, (a, b) in pairs]

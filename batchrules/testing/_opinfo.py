@@ -31,6 +31,8 @@ _SAMPLES = 60  # the most that are drawn from one entry
 _VARIANT_SAMPLES = 8  # the same limit for its in-place and its complex variant
 _DERIVATIVE_SAMPLES = 4  # the same limit for the checks against finite differences
 _REPEATS = 6  # the least number of samples that each harder layout is tried on
+# Families whose rules do not depend on which arguments are batched.
+_ALIKE_FOR_ALL = "empty_batch", "counters", "zero_tangents"
 # What vmap refuses by design: a random op that was given no `randomness`, and a result whose shape
 # depends on the data.
 _BY_DESIGN = re.compile(
@@ -129,7 +131,7 @@ def _batched_by_us() -> set[str]:
     return {
         link.op
         for link in _links()
-        if link.stage != Stage.DERIVATIVE and link.family not in ("empty_batch", "counters")
+        if link.stage != Stage.DERIVATIVE and link.family not in _ALIKE_FOR_ALL
     }
 
 
