@@ -118,7 +118,8 @@ def inner_transforms_hidden(level: int) -> Iterator[None]:
     """A block in which the transform at `level` is the innermost, or none is active for 0."""
     layers = [_functorch.pop_dynamic_layer_stack() for _ in range(level, current_level())]
     try:
-        yield
+        with versions.leaving_rule():
+            yield
     finally:
         for layer in reversed(layers):
             _functorch.push_dynamic_layer_stack(layer)

@@ -102,14 +102,22 @@ def stash(key: str, value: list[Any]) -> None:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
+_SNAPSHOT = _C.DispatchKey.PythonTLSSnapshot
+_NEEDS_SNAPSHOT = _VERSION < (2, 13)
+
+
+def leaving_rule() -> contextlib.AbstractContextManager[Any]:
+    """A block for ops that a rule runs outside its own transform.
+
+    A rule runs with this key off. On 2.11 a tensor subclass or a dispatch mode then raises.
+    """
+    return _C._SetExcludeDispatchKeyGuard(_SNAPSHOT, False) if _NEEDS_SNAPSHOT else _UNCHANGED
+
+
 @contextlib.contextmanager
 def _outside_transforms_with_snapshot() -> Iterator[None]:
-    """A rule runs with this key off. On 2.11 a tensor subclass or a dispatch mode then raises."""
-    with _C._DisableFuncTorch(), _C._SetExcludeDispatchKeyGuard(_SNAPSHOT, False):
+    with _C._DisableFuncTorch(), leaving_rule():
         yield
 
 
-_SNAPSHOT = _C.DispatchKey.PythonTLSSnapshot
-outside_transforms = (
-    _C._DisableFuncTorch if _VERSION >= (2, 13) else _outside_transforms_with_snapshot
-)
+outside_transforms = _outside_transforms_with_snapshot if _NEEDS_SNAPSHOT else _C._DisableFuncTorch

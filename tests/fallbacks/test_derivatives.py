@@ -7,6 +7,7 @@ from derivative_checks import assert_derivatives, rand, tensor
 from torch.autograd import forward_ad
 from torch.func import grad, hessian, jacfwd, jacrev, jvp
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import batchrules
 from batchrules._core import watch
@@ -132,3 +133,19 @@ def test_sinc_has_its_second_derivative_at_zero(outer, inner):
     x, f = tensor([0, 0.003, 0.3]), lambda x: (x.sinc() + x.clone().sinc_()).sum() / 2
     by_hand = hessian(lambda x: ((math.pi * x).sin() / (math.pi * x)).sum())(x[1:]).diagonal()
     assert_close(outer(inner(f))(x), torch.cat([tensor([-(math.pi**2) / 3]), by_hand]).diag())
+
+
+@pytest.mark.parametrize(
+    "squares",
+    [
+        lambda x: x.pow(torch.full_like(x, 2)),
+        lambda x: torch.linalg.eigvalsh(x.diag()).square(),
+        lambda x: torch.linalg.svdvals(x.diag()).square(),
+    ],
+    ids=["pow", "eigvalsh", "svdvals"],
+)
+def test_a_formula_that_reads_a_tangent_runs_under_a_dispatch_mode(squares):
+    x, v = tensor([1, 1, 2]), rand(3)
+    with FlopCounterMode(display=False):
+        _, got = jvp(grad(lambda x: squares(x).sum()), (x,), (v,))
+    assert_close(got, 2 * v)
