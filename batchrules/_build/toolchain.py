@@ -17,6 +17,8 @@ _VECTOR_FLAGS = {
     "AVX2": ["-mavx2", "-mfma"],
     "AVX512": ["-mavx2", "-mfma", "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"],
 }
+# GCC spends a tenth of its time collecting garbage, unless it may keep 1 GB. Clang ignores this.
+_FEWER_COLLECTIONS = ["--param=ggc-min-heapsize=1048576", "-Wno-unused-command-line-argument"]
 
 
 class BuildError(ImportError):
@@ -48,7 +50,7 @@ def compile_flags(source: Path) -> list[str]:
     else:
         speed = ["-O1"]
     common = ["-std=c++20", "-fPIC", "-fvisibility=hidden", "-DNDEBUG", "-Wall", "-Wextra"]
-    return [*common, *speed, *_user_flags()]
+    return [*common, *_FEWER_COLLECTIONS, *speed, *_user_flags()]
 
 
 def include_flags(csrc: Path) -> list[str]:
