@@ -54,8 +54,7 @@ class Draws:
         self._position = self._level = 0
         if randomness != "error":
             self._devices = {x.device for x in tensors if isinstance(x, Tensor)}
-        if randomness == "same":
-            self._start = States(self._devices, exact=True)
+            self._first = self._start = States(self._devices, exact=randomness == "same")
         self._ends: list[States] = []
 
     @contextlib.contextmanager
@@ -86,6 +85,12 @@ class Draws:
         """Undo an attempt's draws."""
         if self.randomness != "error":
             self._start.restore()
+
+    def restart(self) -> None:
+        """Undo the draws of every pass so far."""
+        self._ends = []
+        if self.randomness != "error":
+            self._first.restore()
 
     def torch_has_drawn(self) -> bool:
         return self.randomness == "different" and self._start.torch_has_moved()
