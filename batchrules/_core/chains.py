@@ -4,12 +4,14 @@ A call meets the links in the order of their stages. Any link may decline, and t
 to the next, and at last to torch's own kernel.
 """
 
+import contextlib
 import enum
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch._ops import OpOverload
 
 from batchrules._core import native, plumbing, schemas
@@ -27,6 +29,13 @@ BEFORE_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
 IN_VMAP = "FuncTorchBatched"
 _IN_RANDOM_OP, _IN_OLDER_VMAP = "FuncTorchVmapMode", "Batched"
 _AS_DEFINITION, _BEFORE_AUTOGRAD = "CompositeImplicitAutograd", "AutogradCPU"
+_ON_EITHER_DEVICE = _BEFORE_AUTOGRAD, "AutogradCUDA"
+
+_C: Any = torch._C  # its stubs lack some of the names used here
+# Only builds for phones use this key, so excluding it changes no dispatch. It serves as a flag in
+# torch's thread state, which a backward pass inherits. A key that comes before Python's would not
+# do, as `__torch_dispatch__` excludes all of those. csrc/stages/looped.h reads the flag.
+_LOOPED_FLAG = _C._parse_dispatch_key("Metal")
 
 
 class Stage(enum.IntEnum):
@@ -43,6 +52,7 @@ class Stage(enum.IntEnum):
     EAGER = 8  # outside transforms, after enable(eager=True)
     FORWARD_MODE = 9  # outside transforms, if an argument has a tangent
     DERIVATIVE = 10  # for each grad or jvp, if torch's formula would fail it; Python only
+    LOOPED = 11  # outside transforms, inside `looped_example()`
 
 
 _KEYS = {
@@ -54,7 +64,7 @@ _KEYS = {
     Stage.BATCH: (IN_VMAP,),
     Stage.RANDOM: (_IN_RANDOM_OP,),
     Stage.OLDER_VMAP: (_IN_OLDER_VMAP,),
-    Stage.DERIVATIVE: (_BEFORE_AUTOGRAD, "AutogradCUDA"),
+    Stage.DERIVATIVE: _ON_EITHER_DEVICE,
 }
 
 
@@ -82,11 +92,26 @@ class also_linearized(intercept):
     """
 
 
+@dataclass(frozen=True)
+class when_looped(intercept):
+    """A rule that is met only inside `looped_example()`, on plain tensors."""
+
+
+def looped_example(on: bool = True) -> contextlib.AbstractContextManager[Any]:
+    """A block in which this thread's ops give one example what it would get in a batch.
+
+    It must hold the backward pass too. With `on=False` the ops are torch's own again.
+    """
+    return _C._SetExcludeDispatchKeyGuard(_LOOPED_FLAG, on)
+
+
 def _keys(op: str, stage: Stage) -> tuple[str, ...]:
     if stage in _KEYS:
         return _KEYS[stage]
     # Replacing a definition also reaches inference mode, fake tensors and export's decompositions.
-    return (_AS_DEFINITION if schemas.is_composite(op) else _BEFORE_AUTOGRAD,)
+    if schemas.is_composite(op):
+        return (_AS_DEFINITION,)
+    return _ON_EITHER_DEVICE if stage == Stage.LOOPED else (_BEFORE_AUTOGRAD,)
 
 
 def native_links() -> list[Link]:
@@ -115,23 +140,25 @@ def python_links(
     rule = when.rule.rule if isinstance(when.rule, looped_if_small) else when.rule
     if isinstance(rule, intercept):
         run = plumbing.declining_own_calls(rule.fn)
-        stages = [Stage.INTERCEPT, Stage.FORWARD_MODE][: 1 + isinstance(rule, also_linearized)]
+        stages = [Stage.LOOPED if isinstance(rule, when_looped) else Stage.INTERCEPT]
+        stages += [Stage.FORWARD_MODE] * isinstance(rule, also_linearized)
     else:
         packs = schemas.is_looped(name) and not schemas.aliases_an_argument(op)
         run = functools.partial(plumbing.run_packed if packs else plumbing.run_batched, op, rule)
         stages = [Stage.DECOMPOSE if isinstance(rule, decompose) else Stage.BATCH]
-    filters = {stages[0]: _filter(op, when, stages[0] == Stage.INTERCEPT)}
+    filters = {stages[0]: _filter(op, when, stages[0])}
     return [
         Link(name, x, family, file, dict.fromkeys(_keys(name, x), run), filter=filters.get(x))
         for x in stages
     ]
 
 
-def _filter(op: OpOverload, when: only_if, intercepts: bool) -> native.Filter:
+def _filter(op: OpOverload, when: only_if, stage: Stage) -> native.Filter:
+    intercepts, in_vmap = stage == Stage.INTERCEPT, stage in (Stage.DECOMPOSE, Stage.BATCH)
     if isinstance(loop := when.rule, looped_if_small):
         loops = True
     else:
-        loop, loops = looped_if_small(loop), not intercepts and schemas.is_looped(op.name())
+        loop, loops = looped_if_small(loop), in_vmap and schemas.is_looped(op.name())
     return native.Filter(
         any_of=sum(1 << schemas.argument_position(op, name) for name in when.any_of),
         min_elements=when.min_elements,

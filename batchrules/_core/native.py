@@ -32,6 +32,7 @@ _open_slot = _function("open_slot", _Text, _Text, _Text, ctypes.POINTER(_Pointer
 _install_link = _function("install_link", _Text, _Pointer, ctypes.c_int64)
 _install_gate = _function("install_gate", _Text, _Pointer, ctypes.c_bool)
 _install_derivative_gate = _function("install_derivative_gate", _Text, _Pointer, ctypes.c_int64)
+_install_looped_gate = _function("install_looped_gate", _Text, _Pointer)
 _install_filter = _function("install_filter", _Text, _Pointer, ctypes.POINTER(Filter))
 _close_slot = _function("close_slot", None, _Pointer)
 
@@ -70,6 +71,10 @@ class Slot:
     def install_derivative_gate(self, taken: int) -> None:
         """As `install_gate`, for calls of which one of these derivatives is taken."""
         _check(_install_derivative_gate(self._slot, taken))
+
+    def install_looped_gate(self) -> None:
+        """As `install_gate`, for the calls of a looped example."""
+        _check(_install_looped_gate(self._slot))
 
     def install_filter(self, calls: Filter) -> None:
         """Likewise for the calls that a filter lets through."""

@@ -41,7 +41,7 @@ class _Installed:
 
     def _install(self, op: torch._ops.OpOverload, link: Link) -> None:
         for key, kernel in link.kernels.items():
-            gated = link.stage in (Stage.FORWARD_MODE, Stage.DERIVATIVE)
+            gated = link.stage in (Stage.FORWARD_MODE, Stage.DERIVATIVE, Stage.LOOPED)
             gate = self._slot(link.op, key) if gated else None
             filtered = self._slot(link.op, key) if link.filter else None
             if isinstance(kernel, int):
@@ -54,6 +54,8 @@ class _Installed:
                 filtered.install_filter(link.filter)
             if gate and link.taken:
                 gate.install_derivative_gate(link.taken)
+            elif gate and link.stage == Stage.LOOPED:
+                gate.install_looped_gate()
             elif gate:
                 gate.install_gate(only_if_traced=not isinstance(kernel, int))
 

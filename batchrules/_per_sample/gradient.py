@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from batchrules._control_flow.agreement import splitters
-from batchrules._core import autograd, swaps, transforms
+from batchrules._core import autograd, chains, swaps, transforms
 from batchrules._core.attempt import Record
 from batchrules._per_sample.factors.graph import Graph
 from batchrules._per_sample.inputs import Params, describe, leaf_name
@@ -81,7 +81,12 @@ class Gradient:
     def looped(self, example: tuple[Any, ...]) -> Outcome:
         if transforms.is_transformed():
             return self._transformed(example)
-        with torch.inference_mode(False), torch.enable_grad(), autograd.on_this_thread():
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            autograd.on_this_thread(),
+            chains.looped_example(),
+        ):
             if self._batch_is_special:
                 example = pytree.tree_map_only(Tensor, _cut_off, example)
             self._renew_leaves()

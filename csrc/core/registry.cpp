@@ -9,6 +9,7 @@
 
 #include "derivatives.h"
 #include "filter.h"
+#include "stages/looped.h"
 
 namespace batchrules {
 namespace {
@@ -183,6 +184,12 @@ C10_EXPORT const char* batchrules_install_derivative_gate(void* opened, int64_t 
   return install_gate(opened, [=](const OperatorHandle& op, const Stack& stack) {
     return (wanted & derivatives_taken(torch::jit::last(stack, op.schema().arguments().size()))) !=
            0;
+  });
+}
+
+C10_EXPORT const char* batchrules_install_looped_gate(void* opened) {
+  return install_gate(opened, [](const OperatorHandle&, const Stack&) {
+    return is_looped_example() && detail::layers().empty();
   });
 }
 

@@ -150,6 +150,22 @@ bool attention(const OpCall& call) {
   return is_given(mask) && (unusual || is_batched(mask.toTensor()));
 }
 
+// The encoder's fused kernels take any nonzero entry for -inf, and give NaN in a row of those.
+bool unusual_mask(const OpCall& call) {
+  if (!is_given(call["mask"])) return false;
+  const Tensor& mask = call["mask"].toTensor();
+  if (!is_readable(mask) || mask.ne(0).all(-1).any().item<bool>()) return true;
+  return mask.is_floating_point() && mask.ne(0).ne(mask.isneginf()).any().item<bool>();
+}
+
+// In half precision torch's recurrent layers round their state at every step, and ours do not.
+// cuDNN's have no backward in eval mode.
+bool narrow_or_off_cpu(const OpCall& call) {
+  const Tensor& input = call.args[0].toTensor();
+  return !input.is_cpu() || input.element_size() < 4 ||
+         !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastCPU);
+}
+
 // csrc/rules/shared_operands.cpp has a quick path for the others.
 bool unusual_fill(const OpCall& call) {
   const Tensor& self = call["self"].toTensor();
@@ -336,6 +352,7 @@ CallTest find_call_test(std::string_view name) {
       {"may_be_channels_last", may_be_channels_last},
       {"moving_weights", moving_weights},
       {"moving_weights_or_tangent", moving_weights_or_tangent},
+      {"narrow_or_off_cpu", narrow_or_off_cpu},
       {"one_hot", one_hot},
       {"partly_unpacked", partly_unpacked},
       {"power_with_zero", power_with_zero},
@@ -352,6 +369,7 @@ CallTest find_call_test(std::string_view name) {
       {"unlike_ranks", unlike_ranks},
       {"unusual_fill", unusual_fill},
       {"unusual_lookups", unusual_lookups},
+      {"unusual_mask", unusual_mask},
       {"unusual_norm", unusual_norm},
   };
   const auto found = tests.find(name);

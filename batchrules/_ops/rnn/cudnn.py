@@ -25,7 +25,7 @@ from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
 from batchrules._build import loader  # noqa: F401 (defines the ops)
-from batchrules._core import autograd, plumbing, transforms
+from batchrules._core import autograd, chains, plumbing, transforms
 from batchrules._ops.rnn import reserve as reserves
 
 _FEWEST_STEPS = 4  # plain ops take fewer launches for less
@@ -87,7 +87,9 @@ class _Layer(NamedTuple):
         flat = flat[:2] + flat[-2:] + flat[2:-2]  # torch takes the projection last
         hx = states if self.cell == "lstm" else states[0]
         # With biases, one layer, no dropout, one direction, steps first.
-        return getattr(torch, self.cell)(x, hx, flat, True, 1, 0.0, x.requires_grad, False, False)
+        options = True, 1, 0.0, x.requires_grad, False, False
+        with chains.looped_example(on=False):  # or torch's layer would come back here
+            return getattr(torch, self.cell)(x, hx, flat, *options)
 
 
 def _forward(layer: _Layer) -> list[Tensor]:

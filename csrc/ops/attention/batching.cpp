@@ -1,6 +1,7 @@
 // Batch rules, which fold the batch into N, for our ops and for torch's fused ones.
 #include "core/plumbing.h"
 #include "ops.h"
+#include "stages/looped.h"
 
 namespace batchrules::attention {
 namespace {
@@ -72,6 +73,9 @@ Mask with_four_dims(Mask mask) {
 std::optional<Outputs> stock_forward(const Tensor& query, const Tensor& key, const Tensor& value,
                                      double dropout_p, bool is_causal, Mask mask, Scale scale) {
   if (dropout_p != 0) return std::nullopt;
+  if (is_causal && scale && *scale <= 0) {  // the kernel would scale -inf to NaN
+    return stock_forward(query.mul(*scale), key, value, dropout_p, is_causal, mask, 1.0);
+  }
   const Stack results =
       dispatch(kForward, {query, key, value, with_four_dims(mask), is_causal, scale});
   return Outputs{results[0].toTensor(), results[1].toTensor()};
@@ -94,7 +98,7 @@ const Family family("attention",
                         batch_rule<forward_rule>(kForward),
                         batch_rule<backward_rule>(kBackward, {Stage::kBatch, Stage::kOlderVmap}),
                         batch_rule<stock_forward_rule>(kStockForward),
-                        intercept<stock_forward>(kStockForward, {Stage::kForwardMode}),
+                        intercept<stock_forward>(kStockForward, {Stage::kForwardMode, kLooped}),
                         intercept<stock_backward>(kStockBackward),
                         batch_rule<stock_backward_rule>(kStockBackward, {Stage::kOlderVmap}),
                     });

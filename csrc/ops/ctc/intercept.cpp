@@ -6,6 +6,7 @@
 
 #include "core/plumbing.h"
 #include "ops.h"
+#include "stages/looped.h"
 
 namespace batchrules::ctc {
 namespace {
@@ -101,7 +102,7 @@ std::tuple<Batched, Batched> native_forward_rule(Batched log_probs, Batched targ
           at_front(log_alpha.unflatten(0, {batch, utterances}))};
 }
 
-constexpr auto kEverywhere = {Stage::kIntercept, Stage::kEager, Stage::kForwardMode};
+constexpr auto kEverywhere = {Stage::kIntercept, Stage::kEager, Stage::kForwardMode, kLooped};
 constexpr auto kBothVmaps = {Stage::kDecompose, Stage::kOlderVmap};
 
 const Family family("ctc",

@@ -234,3 +234,20 @@ def test_a_gpus_autocast_gives_the_loops_dtypes(monkeypatch, device, kind, dtype
     module, xs = kind(3, 8).to(device), torch.randn(2, 6, 1, 3, device=device, dtype=dtype)
     with torch.autocast(device.type, torch.bfloat16):
         assert_close(vmap(module)(xs), stock(loop(module, (0,)), xs), rtol=0, atol=3e-2)
+
+
+@pytest.mark.filterwarnings("ignore:.*one at a time")
+def test_a_looped_example_takes_the_route_of_a_batch(stock_calls):
+    """cuDNN's own backward raises in eval mode, so the layer is run again in train mode."""
+    layer, xs = nn.LSTM(3, 4).double().eval(), torch.randn(2, 5, 1, 3, dtype=F64)
+    loss = loss_on_any_device(layer)
+
+    def alone(params, x):
+        x.cpu().numpy()
+        stock_calls.clear()
+        return loss(params, x)
+
+    want = loop(autograd(loss), (None, 0))(parameters(layer), xs)[0]
+    got = batchrules.per_sample_grad(alone)(*to_simulated((parameters(layer), xs)))
+    assert_close(to_cpu(got), want)
+    assert len(stock_calls) == 2
