@@ -32,12 +32,35 @@ bool channels_last(const c10::OperatorHandle& op, Stack& stack) {
   return true;
 }
 
+// Stock ignores `randomness` in the overloads of rand_like and its kin that take a generator. This
+// draws as stock does in the overloads that take none.
+bool drawn_like(const c10::OperatorHandle& op, Stack& stack) {
+  using at::functorch::RandomnessType;
+  if (channels_last(op, stack)) return true;
+  const auto layer = *detail::innermost_layer();
+  TORCH_CHECK(layer.randomness() != RandomnessType::Error,
+              "vmap: called random operation while in randomness error mode. Pass "
+              "randomness=\"same\" or \"different\" to vmap, or draw outside it.");
+  const c10::impl::ExcludeDispatchKeyGuard guard(c10::DispatchKey::FuncTorchVmapMode);
+  c10::IValue& self = arguments(op, stack)[0];
+  const auto [value, bdim] = at::functorch::unwrapTensorAtLevel(self.toTensor(), layer.layerId());
+  const Batched like{value, bdim, layer.batchSize()};
+  const bool same = layer.randomness() == RandomnessType::Same;
+  self = !same ? like.front() : bdim ? like.front()[0] : value;
+  op.callBoxed(stack);
+  if (!same) stack.back() = at::functorch::makeBatched(stack.back().toTensor(), 0, layer.layerId());
+  return true;
+}
+
 const Family family(
     "copies",
     {
         batch_rule<roll_rule>("roll"),
         decompose<channels_last>("clone _to_copy empty_like full_like ones_like zeros_like"),
         decompose<channels_last>("rand_like randn_like", {Stage::kRandom}),
+        decompose<drawn_like>("rand_like.generator randn_like.generator randint_like.generator "
+                              "randint_like.low_generator_dtype",
+                              {Stage::kRandom}),
     });
 
 }  // namespace

@@ -34,3 +34,28 @@ def test_a_tensor_like_another_can_be_channels_last(name, in_dim):
     result = vmap(fn, in_dim, randomness="different")(rand(3, 2, 3, 4, 5))
     assert result.shape[1:] == ((2, 3, 4, 5) if in_dim == 0 else (3, 2, 4, 5))
     assert result[1].is_contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        torch.rand_like,
+        torch.randn_like,
+        lambda x, **options: torch.randint_like(x, 99, **options),
+        lambda x, **options: torch.randint_like(x, 9, 99, **options),
+    ],
+)
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_draw_like_a_tensor_follows_randomness_with_a_generator_too(draw, shared):
+    xs = torch.zeros(4, 3, 5)
+
+    def mapped(randomness, **options):
+        f = lambda x: draw(xs[0] if shared else x, **options)
+        return torch.vmap(f, in_dims=1, randomness=randomness)(xs)
+
+    for randomness in "same", "different":
+        torch.manual_seed(0)
+        given = mapped(randomness, generator=torch.Generator().manual_seed(0))
+        assert given.equal(mapped(randomness))
+    with pytest.raises(RuntimeError, match="randomness error mode"):
+        mapped("error", generator=torch.Generator())
