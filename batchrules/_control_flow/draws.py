@@ -8,17 +8,19 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from batchrules._control_flow import generators
 from batchrules._control_flow.generators import States
 from batchrules._core import autograd, hooks, transforms
 from batchrules.fallbacks import elementwise
 
 aten = torch.ops.aten
+T = TypeVar("T")
 
 # The ops that all other random ops end in.
 _PRIMITIVES = """
@@ -54,20 +56,28 @@ class Draws:
         self._position = self._level = 0
         if randomness != "error":
             self._devices = {x.device for x in tensors if isinstance(x, Tensor)}
-            self._first = self._start = States(self._devices, exact=randomness == "same")
+            self._first = self._start = States(self._devices)
         self._ends: list[States] = []
+
+    def isolated(self, func: Callable[[], T]) -> T:
+        """Runs `func`, which must hold all passes and all calls that undo draws. It may nest."""
+        if self.randomness == "error":
+            return func()
+        with _hooked():
+            return generators.isolated(func)
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
         """A block in which each draw passes through this object."""
-        with _installing:
-            _install_hooks()
-        _following.calls.append(self)
+        calls = _following.calls
         try:
-            with hooks.ops_hooked(), autograd.on_this_thread():
+            _following.calls = [*calls, self]
+            with _hooked(), autograd.on_this_thread():
                 yield
-        finally:
-            _following.calls.pop()
+            _following.calls = calls
+        except BaseException:
+            _following.calls = calls
+            raise
 
     @staticmethod
     def are_followed() -> bool:
@@ -113,13 +123,14 @@ class Draws:
         if len(self._ends) > 1:
             self._ends[0].reseed_where_unlike(self._ends[1])
 
-    def _admit(self, generator: torch.Generator | None) -> None:
+    def _admit(self, generator: Any) -> None:
         if self.randomness == "error":
             raise RuntimeError(
                 "vmap: the function draws random numbers in randomness error mode. Pass "
                 'randomness="different" for a draw for each example, or "same" to share one.'
             )
-        if generator is not None and (self._level or self.randomness == "same"):
+        is_users = not generators.is_default(generator)
+        if is_users and (self._level or self.randomness == "same"):
             self._start.add(generator)
 
     def _mimics_vmap(self) -> bool:
@@ -169,12 +180,35 @@ def _draw(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     if in_place and not args[0].is_contiguous() and _in_logical_order(calls):
         drawn = torch.empty_like(args[0], memory_format=torch.contiguous_format)
         return args[0].copy_(_draw(op, drawn, *args[1:], **kwargs))
-    drawn = op(*args, **kwargs)
+    drawn = _from_own_generator(op, *args, **kwargs)
     for call in calls:
         call._replay(name.rstrip("_"), drawn)
     for call in calls:
         call._record(name.rstrip("_"), drawn)
     return drawn
+
+
+def _from_own_generator(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls the op, with this thread's generator in place of the CPU's default one."""
+    device = kwargs.get("device") or next((x.device for x in args if isinstance(x, Tensor)), None)
+    if (device is None or device.type == "cpu") and (seeded := _with_generator(op)):
+        twin, place = seeded
+        given = args[place] if place < len(args) else kwargs.get("generator")
+        if generators.is_default(given) and (own := generators.own_generator()):
+            return twin(*args[:place], **kwargs | {"generator": own})
+    return op(*args, **kwargs)
+
+
+@functools.cache
+def _with_generator(op: OpOverload) -> tuple[OpOverload, int] | None:
+    """The overload that takes the same arguments and a generator, and the place of the latter."""
+    wanted = [(x.name, x.type) for x in op._schema.arguments if x.name != "generator"]
+    for twin in _overloads(op.overloadpacket):
+        arguments = [(x.name, x.type) for x in twin._schema.arguments]
+        names = [name for name, _ in arguments]
+        if "generator" in names and [x for x in arguments if x[0] != "generator"] == wanted:
+            return twin, names.index("generator")
+    return None
 
 
 def _in_logical_order(calls: list[Draws]) -> bool:
@@ -185,8 +219,11 @@ def _in_logical_order(calls: list[Draws]) -> bool:
 def _dropout(self: Tensor, p: float, train: bool | None) -> Any:
     if train is False or p in (0, 1):
         return NotImplemented
-    mask = _draw(aten.bernoulli_.float, torch.empty_like(self), 1 - p)
-    return self * mask / (1 - p), mask.bool()
+    like = self.detach()
+    if transforms.is_vmapped():  # an empty draw is batched wherever the examples' draws differ
+        like = like + torch.rand(0, dtype=self.dtype, device=self.device).sum()
+    mask = _draw(aten.bernoulli_.float, torch.empty_like(like), 1 - p)
+    return self * mask * (1 / (1 - p)), mask.bool()
 
 
 def _rrelu(
@@ -216,15 +253,27 @@ _FUSED: dict[OpOverload, Callable[..., Any]] = {
 
 
 def _draw_fused(op: OpOverload, /, *args: Any) -> Any:
-    if any(call.randomness == "error" or call._mimics_vmap() for call in _following.calls):
+    followed = any(call.randomness == "error" or call._mimics_vmap() for call in _following.calls)
+    if followed or (args[0].is_cpu and not _with_generator(op)):
         result = _FUSED[op](*args)
         if result is not NotImplemented:
             return result
-    return op(*args)
+    return _from_own_generator(op, *args)
+
+
+def _hooked() -> Any:
+    with _installing:
+        _install_hooks()
+    return hooks.ops_hooked()
 
 
 @functools.cache
 def _install_hooks() -> None:
-    packets = [getattr(aten, name) for name in _PRIMITIVES.split()]
-    hooks.hook_ops([getattr(each, name) for each in packets for name in each.overloads()], _draw)
+    named = lambda names: [op for name in names.split() for op in _overloads(getattr(aten, name))]
+    hooks.hook_ops(named(_PRIMITIVES), _draw)
     hooks.hook_ops(_FUSED, _draw_fused)
+    hooks.hook_ops(named("rrelu_with_noise rrelu_with_noise_"), _from_own_generator)
+
+
+def _overloads(packet: Any) -> list[OpOverload]:
+    return [getattr(packet, name) for name in packet.overloads()]

@@ -63,6 +63,9 @@ class Call:
         self._tries_gather = self._an_op_failed = False
 
     def run(self, chunk_size: int | None) -> None:
+        self._draws.isolated(lambda: self._run(chunk_size))
+
+    def _run(self, chunk_size: int | None) -> None:
         size = self._arguments.size
         step = chunk_size or max(size, 1)
         for start in range(0, max(size, 1), step):

@@ -45,6 +45,12 @@ def ops_hooked() -> Any:
     return _C._IncludeDispatchKeyGuard(_KEY)
 
 
+def ops_are_hooked() -> bool:
+    """True inside `ops_hooked()`, but not inside an op that a hook has passed on."""
+    included = _C._dispatch_tls_is_dispatch_key_included(_KEY)
+    return bool(included and not _C._dispatch_tls_is_dispatch_key_excluded(_KEY))
+
+
 class BatchedMethod:
     """Replaces a method of `Tensor` that dispatches no op, for tensors inside a transform alone."""
 

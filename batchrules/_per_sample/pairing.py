@@ -20,6 +20,13 @@ Part = tuple[Rows, Gradients]  # some of a batch's examples
 
 def all_products(job: Job, params: Params, streamed: Arguments, held: Arguments) -> Tensor:
     """A row for each example of `streamed`, and a column for each of `held`."""
+    draws = Draws(job.randomness, params.leaves + streamed.leaves + held.leaves)
+    return draws.isolated(lambda: _all_products(job, params, streamed, held, draws))
+
+
+def _all_products(
+    job: Job, params: Params, streamed: Arguments, held: Arguments, draws: Draws
+) -> Tensor:
     like = params.leaves[0].new_zeros((), dtype=norm_dtype(params.leaves))
     if held.size == 0:
         return like.new_zeros(streamed.size, 0)
@@ -42,7 +49,6 @@ def all_products(job: Job, params: Params, streamed: Arguments, held: Arguments)
         table = torch.cat([torch.cat([block(a, b) for b in kept], 1) for a in parts])
         return _in_order(_in_order(table, 0, parts), 1, kept)
 
-    draws = Draws(job.randomness, params.leaves + streamed.leaves + held.leaves)
     job.run(params, held, sinks.Reduced(job.name, held.size, params.leaves, keep), draws)
     is_one_batch = len(streamed.leaves) == len(held.leaves) and all(
         a is b for a, b in zip(streamed.leaves, held.leaves, strict=True)

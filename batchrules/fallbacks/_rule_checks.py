@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
@@ -78,6 +79,8 @@ def _problem(op: OpOverload, result: Any, first: Batched) -> str | None:
 def refusing_draws(op: OpOverload, tensors: Sequence[Tensor]) -> Iterator[None]:
     """For a batch rule that runs before the transforms. A trace has no generator to look at."""
     states = None if transforms.is_traced() else States({x.device for x in tensors})
+    if states:
+        states.add(torch.default_generator)
     yield
     if states and states.torch_has_moved():
         raise RuntimeError(

@@ -17,6 +17,7 @@ DRAWS = {
     "normal_ on a transpose": lambda x: torch.empty_like(x).T.normal_(),
     "normal": lambda x: torch.normal(x * 0, 1.0),
     "randint": lambda x: torch.randint(1000, x.shape),
+    "randint_like": lambda x: torch.randint_like(x, 1000),
     "randperm": lambda x: torch.randperm(20),
     "bernoulli": lambda x: torch.bernoulli(x * 0 + 0.5),
     "multinomial": lambda x: torch.multinomial(torch.ones(50), 9),
@@ -25,6 +26,9 @@ DRAWS = {
     "dropout of a transpose": lambda x: F.dropout(x.T * 0 + 1),
     "dropout of a shared tensor": lambda x: F.dropout(torch.ones(40)),
     "native_dropout": lambda x: torch.native_dropout(x * 0 + 1, 0.5, True)[0],
+    "native_dropout of a shared tensor": lambda x: torch.native_dropout(torch.ones(40), 0.5, True)[
+        0
+    ],
     "rrelu": lambda x: F.rrelu(x * 0 - 1, training=True),
     "gumbel_softmax": lambda x: F.gumbel_softmax(x * 0),
     "gamma": lambda x: torch.distributions.Gamma(x * 0 + 2, 1.0).sample(),
