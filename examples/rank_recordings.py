@@ -2,6 +2,7 @@
 
 Takes a folder, where each recording has its transcript in a .txt file of the same name or in a
 *.trans.txt as in LibriSpeech, or a manifest (CSV, TSV or JSON lines) with a path and a text column.
+A row with an offset, a duration, a start or an end is scored on that segment of its file.
 Prints a tab-separated table. What it skips goes to stderr.
 
 The worst word finds a wrong word, and says where to listen. The loss finds a transcript that is
@@ -9,18 +10,22 @@ wrong throughout. The gradient norm says how hard a recording would pull on the 
 """
 
 import argparse
+import contextlib
 import csv
+import functools
 import itertools
 import math
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import transformers
-from speech_files import Corpus, Entry, Unusable, duration, read_audio, spell
+from speech_files import Corpus, Entry, Unusable, length_and_rate, read_audio, spell
 from speech_manifests import Columns, read_manifest
+from speech_segments import UNITS
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.utils.rnn import pad_sequence
@@ -37,12 +42,13 @@ class Utterance(NamedTuple):
     samples: int
     frames: int  # of the model's output
     labels: Tensor  # with no word delimiter at the end
+    start: float  # in its file, in seconds
 
 
 class Word(NamedTuple):
     text: str
     cost: float  # how much less likely it is than what the model heard there, in nats
-    start: float  # in seconds
+    start: float  # in seconds, from the start of the file
     end: float
     heard: str
 
@@ -89,15 +95,15 @@ class Scorer:
             step *= config.adapter_stride**config.num_adapter_layers
         self.frame_seconds = step / self.extractor.sampling_rate
 
-    def prepare(self, entry: Entry) -> Utterance:
+    def prepare(self, entry: Entry, start: float = 0, end: float | None = None) -> Utterance:
         labels = torch.tensor(spell(entry.transcript, self.vocab, self.space))
         rate = self.extractor.sampling_rate
-        audio = read_audio(entry.path, rate)
+        audio = read_audio(entry.path, rate, start, end)
         frames = int(self.model._get_feat_extract_output_lengths(torch.tensor(len(audio))))
         if frames < max(2, len(labels) + (labels[1:] == labels[:-1]).sum()):
             raise Unusable(f"{len(audio) / rate:.2f} s is too short for its transcript")
         values = self.extractor(audio, sampling_rate=rate, return_tensors="pt").input_values
-        return Utterance(entry, self.front_end(values)[0].T, len(audio), frames, labels)
+        return Utterance(entry, self.front_end(values)[0].T, len(audio), frames, labels, start)
 
     def log_probs(self, params: dict[str, Tensor], inputs: dict[str, Tensor]) -> Tensor:
         return functional_call(self.model, params, (), inputs).logits.log_softmax(-1)
@@ -111,7 +117,7 @@ class Scorer:
         ]
         return min(zip(losses, endings, strict=True), key=lambda pair: pair[0])
 
-    def worst_word(self, log_probs: Tensor, labels: Tensor) -> Word:
+    def worst_word(self, log_probs: Tensor, labels: Tensor, start: float = 0) -> Word:
         """A word's cost is what its frames lose by following the transcript and not the model."""
         path, scores = batchrules.forced_align(log_probs, labels, blank=self.blank)
         best, heard = log_probs.max(-1)
@@ -124,8 +130,8 @@ class Scorer:
             Word(
                 self.read(path[begin:end]),
                 (best - scores)[begin:end].sum().item(),
-                span[0].item() * self.frame_seconds,
-                (span[-1].item() + 1) * self.frame_seconds,
+                start + span[0].item() * self.frame_seconds,
+                start + (span[-1].item() + 1) * self.frame_seconds,
                 self.read(heard[begin:end]),
             )
             for span, (begin, end) in zip(spans, itertools.pairwise([0, *cuts, None]), strict=True)
@@ -147,7 +153,7 @@ class Scorer:
         return batchrules.grad_norms(loss)(params, inputs, targets, *lengths)
 
     def score(self, chunk: list[Utterance], with_norm: bool) -> list[Score]:
-        entries, features, samples, frames, labels = zip(*chunk, strict=True)
+        entries, features, samples, frames, labels, starts = zip(*chunk, strict=True)
         inputs = {
             "input_values": pad_sequence(features, batch_first=True).mT,
             "attention_mask": (torch.arange(max(samples)) < torch.tensor(samples)[:, None]).long(),
@@ -158,10 +164,21 @@ class Scorer:
         losses, labels = zip(*map(self.best_ending, rows, labels), strict=True)
         norms = self.norms(inputs, frames, labels).tolist() if with_norm else [None] * len(chunk)
         words = [
-            self.worst_word(row, y) if math.isfinite(loss) else None
-            for row, y, loss in zip(rows, labels, losses, strict=True)
+            self.worst_word(row, y, start) if math.isfinite(loss) else None
+            for row, y, start, loss in zip(rows, labels, starts, losses, strict=True)
         ]
         return list(map(Score, entries, words, losses, norms))
+
+
+@contextlib.contextmanager
+def skipping(entry: Entry, skip: Callable[[Entry, object], None]) -> Iterator[None]:
+    """Whatever goes wrong with one recording, the others are still ranked."""
+    try:
+        yield
+    except (Unusable, ValueError) as reason:
+        skip(entry, reason)
+    except Exception as error:
+        skip(entry, f"{type(error).__name__}: {error}")
 
 
 def rank(
@@ -173,31 +190,42 @@ def rank(
     skip: Callable[[Entry, object], None],
 ) -> list[Score]:
     """The scores of the usable recordings, worst word first. `skip` hears of the others."""
-    usable = []
+    usable, measure = [], functools.cache(length_and_rate)
+    rows_of_file = Counter(entry.path for entry in entries)
     for entry in entries:
-        try:
-            if entry.path and (seconds := duration(entry.path)) > max_seconds:
-                raise Unusable(f"{seconds:.0f} s is over --max-seconds {max_seconds:g}")
+        with skipping(entry, skip):
+            if entry.path:
+                length, rate = measure(entry.path)
+                start, end = entry.segment.locate(length, rate)
+                if (seconds := (end or length) - start) > max_seconds:
+                    raise Unusable(f"{seconds:.0f} s is over --max-seconds {max_seconds:g}")
             if entry.fault:
                 raise Unusable(entry.fault)
-            usable.append((seconds, entry))
-        except Unusable as reason:
-            skip(entry, reason)
+            # In order of length, a chunk has little padding. But a file is decoded only once.
+            order = str(entry.path) if rows_of_file[entry.path] > 1 else "", seconds
+            usable.append((order, entry, start, end))
+    usable.sort(key=lambda each: each[0])
 
     def utterances() -> Iterator[Utterance]:
-        # In order of length, so that a chunk has little padding.
-        for _, entry in tqdm(sorted(usable), desc="Scoring", unit="recording"):
-            try:
-                yield scorer.prepare(entry)
-            except Unusable as reason:
-                skip(entry, reason)
+        for _, entry, start, end in tqdm(usable, desc="Scoring", unit="recording"):
+            with skipping(entry, skip):
+                yield scorer.prepare(entry, start, end)
+
+    def scored(chunk: list[Utterance]) -> list[Score]:
+        if len(chunk) == 1:
+            with skipping(chunk[0].entry, skip):
+                return scorer.score(chunk, with_norm)
+            return []
+        with contextlib.suppress(Exception):  # each is then tried alone
+            return scorer.score(chunk, with_norm)
+        return [score for utterance in chunk for score in scored([utterance])]
 
     config = scorer.model.config
     if getattr(config, "add_adapter", False) or getattr(config, "conv_pos_batch_norm", False):
         chunk_size = 1  # these layers would read the padding
     scores, pending = [], utterances()
     while chunk := list(itertools.islice(pending, chunk_size)):
-        for score in scorer.score(chunk, with_norm):
+        for score in scored(chunk):
             if math.isfinite(score.loss + (score.norm or 0)):
                 scores.append(score)
             else:
@@ -236,6 +264,12 @@ def make_parser() -> argparse.ArgumentParser:
     add("--path-column", help="of the manifest, if its name is not a usual one")
     add("--text-column", help="likewise")
     add("--audio-folder", type=Path, help="where the manifest's paths start; by default beside it")
+    add(
+        "--time-unit",
+        choices=UNITS,
+        help="of the manifest's times, if they name none; s by default",
+    )
+    add("--whole-files", action="store_true", help="ignore the manifest's times")
     return parser
 
 
@@ -245,7 +279,7 @@ def read_entries(args: argparse.Namespace) -> list[Entry]:
         if not corpus.recordings:
             raise Unusable("there is no audio file under it")
         return corpus.entries()
-    columns = Columns(args.path_column, args.text_column)
+    columns = Columns(args.path_column, args.text_column, args.time_unit, args.whole_files)
     return read_manifest(args.source, columns, args.audio_folder)
 
 
@@ -254,8 +288,9 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if not args.source.exists():
         parser.error(f"{args.source} is not a folder or a manifest")
-    if args.source.is_dir() and (args.path_column or args.text_column or args.audio_folder):
-        parser.error("--path-column, --text-column and --audio-folder are for a manifest")
+    for option in "path_column", "text_column", "audio_folder", "time_unit", "whole_files":
+        if args.source.is_dir() and getattr(args, option):
+            parser.error(f"--{option.replace('_', '-')} is for a manifest")
     if args.chunk_size < 1 or not args.max_seconds > 0:
         parser.error("--chunk-size and --max-seconds must be positive")
     try:
@@ -270,7 +305,8 @@ def main(argv: list[str] | None = None) -> None:
         sys.exit(f"Cannot use the model {args.model}: {error}")
 
     def skip(entry: Entry, reason: object) -> None:
-        tqdm.write(f"Skipped {entry.name}: {reason}", file=sys.stderr)
+        line = f" (line {entry.line})" if entry.line else ""
+        tqdm.write(f"Skipped {entry.name}: {reason}{line}", file=sys.stderr)
 
     scores = rank(entries, scorer, args.chunk_size, args.max_seconds, not args.no_norm, skip)
     if not scores:

@@ -1,10 +1,12 @@
 """Read recordings and transcripts as people keep them."""
 
 import functools
+import io
 import itertools
 import logging
 import os
 import re
+import tempfile
 import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping
@@ -15,12 +17,14 @@ import numpy as np
 import soundfile
 from bs4 import UnicodeDammit
 from scipy.signal import resample_poly
+from speech_segments import Segment
 
 # What counts as a recording in a folder. Most of libsndfile's formats are named as their suffix.
 AUDIO = {f".{name.lower()}" for name in soundfile.available_formats().keys() - {"RAW"}}
-AUDIO |= {".aif", ".aifc", ".iff", ".oga", ".opus", ".sf", ".snd", ".sph"}
+AUDIO |= {".aif", ".aifc", ".gsm", ".iff", ".oga", ".opus", ".sf", ".snd", ".sph", ".vox"}
 AUDIO |= {".aac", ".m4a", ".webm", ".wma"}  # it cannot read these, so they are reported
 UNKNOWN_LENGTH = 2**63 - 1  # as libsndfile counts frames
+HIGHEST_RATE = 768_000
 SPOKEN_PUNCTUATION = "#%&@§"
 APOSTROPHES = dict.fromkeys(map(ord, "\u2018\u2019\u02bc\u00b4`"), "'")
 
@@ -38,6 +42,8 @@ class Entry(NamedTuple):
     path: Path | None = None
     transcript: str = ""
     fault: str = ""
+    segment: Segment = Segment()
+    line: int | None = None  # in the manifest
 
 
 class Corpus:
@@ -160,31 +166,72 @@ def _spell_character(char: str, vocab: Mapping[str, int], space: str) -> str:
 
 
 def duration(path: Path) -> float:
-    """In seconds, from the file's header."""
-    with _open(path) as file:
-        if file.frames == UNKNOWN_LENGTH:
-            raise Unusable("its header gives no length, as if written to a pipe; encode it again")
-        return file.frames / file.samplerate
+    """In seconds."""
+    return length_and_rate(path)[0]
 
 
-def read_audio(path: Path, rate: int) -> np.ndarray:
-    """Mono float32 samples at `rate`."""
+def length_and_rate(path: Path) -> tuple[float, int]:
+    """In seconds and hertz. A file that was written to a pipe is decoded to find its length."""
     with _open(path) as file:
-        try:
-            samples = file.read(dtype="float32", always_2d=True).mean(axis=1)
-        except soundfile.LibsndfileError as error:
-            raise Unusable(f"its audio is damaged: {error.error_string}") from error
+        frames = len(_decode(path)[0]) if file.frames == UNKNOWN_LENGTH else file.frames
+        return frames / file.samplerate, file.samplerate
+
+
+def read_audio(path: Path, rate: int, start: float = 0, end: float | None = None) -> np.ndarray:
+    """Mono float32 samples at `rate`, from `start` to `end` in seconds."""
+    samples, own_rate = _decode(path)
+    last = len(samples) if end is None else round(end * own_rate)
+    if last > len(samples):
+        raise Unusable(f"its audio breaks off at {len(samples) / own_rate:g} s")
+    samples = np.array(samples[round(start * own_rate) : last])
     if not np.isfinite(samples).all():
         raise Unusable("its audio has samples that are not finite")
     if not samples.any():
         raise Unusable("its audio is empty or silent")
-    return resample_poly(samples, rate, file.samplerate).astype(np.float32)
+    return resample_poly(samples, rate, own_rate).astype(np.float32)
+
+
+def _decode(path: Path) -> tuple[np.ndarray, int]:
+    """The whole file in mono, and its rate. GSM cannot seek, and MP3 and Ogg seek inexactly."""
+    status = path.stat()
+    return _decode_once(path, status.st_mtime_ns, status.st_size)
+
+
+@functools.lru_cache(maxsize=1)
+def _decode_once(path: Path, *version: int) -> tuple[np.ndarray, int]:
+    """The samples stay on disk, since a file with many segments may last for hours."""
+    with _open(path) as file, tempfile.TemporaryFile() as decoded:
+        try:
+            while len(block := file.read(2**16, dtype="float32", always_2d=True)):
+                decoded.write(block.mean(axis=1).tobytes())
+        except soundfile.LibsndfileError as error:
+            raise Unusable(f"its audio is damaged: {error.error_string}") from error
+        if not decoded.tell():
+            raise Unusable("its audio is empty or silent")
+        decoded.flush()
+        return np.memmap(decoded, np.float32, "r"), file.samplerate
+
+
+class _Stream(soundfile.SoundFile):
+    def seekable(self) -> bool:
+        """Otherwise soundfile seeks after each read, which fails in a file of unknown length."""
+        return False
 
 
 def _open(path: Path) -> soundfile.SoundFile:
     if path.suffix.lower() == ".raw":
         raise Unusable("its audio has no header to give its rate; convert it to WAV or FLAC")
+    if not path.is_file():  # opening a named pipe would wait for ever
+        raise Unusable("cannot read its audio: it is a broken link, or not a regular file")
     try:
-        return soundfile.SoundFile(os.fsencode(path) if os.name == "posix" else path)
+        file = _Stream(os.fsencode(path) if os.name == "posix" else path)
+        if file.frames == 0 and file.format in ("WAV", "WAVEX"):
+            file.close()  # A recorder that was cut off leaves 0 for the size of the data.
+            data = path.read_bytes().replace(b"data\0\0\0\0", b"data\xff\xff\xff\xff", 1)
+            file = _Stream(io.BytesIO(data))
     except soundfile.LibsndfileError as error:
         raise Unusable(f"cannot read its audio: {error.error_string}") from error
+    if file.samplerate > HIGHEST_RATE:  # resampling it could take all memory
+        file.close()
+        raise Unusable(f"its audio is damaged: the header gives a rate of {file.samplerate} Hz")
+    return file

@@ -1,4 +1,4 @@
-"""Read a manifest: a table or a JSON-lines file with each recording's path and transcript."""
+"""Read a manifest: a table or a JSON-lines file with recordings' paths, transcripts and times."""
 
 import csv
 import io
@@ -8,8 +8,10 @@ import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from speech_files import Entry, Unusable, read_text
+from speech_segments import Segment, read_segment
 
 # Of several in one manifest, the earliest here is used.
 PATH_COLUMNS = [
@@ -18,13 +20,28 @@ PATH_COLUMNS = [
 ]
 TEXT_COLUMNS = ["text", "sentence", "transcript", "transcription", "normalized_text"]
 
-Row = tuple[int, tuple[object, object] | str]  # a line's number, and its path and text or its fault
+
+class Cells(NamedTuple):
+    path: object
+    text: object
+    others: list[tuple[str, object]]  # each with its column's name
+    decimal_comma: bool = False
+
+
+Row = tuple[int, Cells | str]  # a line's number, and its cells or its fault
 
 
 class Columns:
-    """The names that the two columns may have. Letter case, spaces and punctuation do not count."""
+    """How to read the columns. In a name, letter case, spaces and punctuation do not count."""
 
-    def __init__(self, path: str | None = None, text: str | None = None) -> None:
+    def __init__(
+        self,
+        path: str | None = None,
+        text: str | None = None,
+        time_unit: str | None = None,
+        whole_files: bool = False,
+    ) -> None:
+        self.time_unit, self.whole_files = time_unit, whole_files
         self.names = [path] if path else PATH_COLUMNS, [text] if text else TEXT_COLUMNS
 
     def find(self, header: Sequence[str]) -> tuple[int, int] | None:
@@ -38,6 +55,11 @@ class Columns:
             if keys.count(_key(name)) > 1:
                 raise Unusable(f"it has more than one column named {name}")
         return keys.index(_key(places[0])), keys.index(_key(places[1]))
+
+    def segment(self, row: Cells) -> Segment:
+        return read_segment(
+            [] if self.whole_files else row.others, self.time_unit, row.decimal_comma
+        )
 
     def __str__(self) -> str:
         path, text = (", ".join(names) for names in self.names)
@@ -58,23 +80,28 @@ def read_manifest(
     if not rows:
         raise Unusable("it lists no recording")
     folders = [audio_folder] if audio_folder else [manifest.parent, manifest.parent / "clips"]
-    return [_entry(f"line {number}", row, folders) for number, row in rows]
+    return [_entry(number, row, columns, folders) for number, row in rows]
 
 
-def _entry(place: str, row: tuple[object, object] | str, folders: list[Path]) -> Entry:
+def _entry(line: int, row: Cells | str, columns: Columns, folders: list[Path]) -> Entry:
+    place = f"line {line}"
     if isinstance(row, str):
         return Entry(place, fault=row)
-    name, text = row
+    name, text = row.path, row.text
     if not isinstance(name, str) or not name.strip():
         return Entry(place, fault="it names no audio file")
     name = name.strip()
     if not isinstance(text, str):
         return Entry(place, fault=f"the transcript of {name} is not text")
+    try:
+        segment = columns.segment(row)
+    except ValueError as reason:
+        return Entry(place, fault=str(reason))
     # A manifest from Windows has backslashes, and macOS writes an accent apart from its letter.
     others = (unicodedata.normalize(form, name.replace("\\", "/")) for form in ("NFC", "NFD"))
     for path in (folder / spelling for spelling in (name, *others) for folder in folders):
         if os.path.isfile(path):
-            return Entry(name, path, " ".join(text.split()))
+            return Entry(name, path, " ".join(text.split()), segment=segment, line=line)
     return Entry(place, fault=f"found no audio at {folders[0] / name}")
 
 
@@ -91,12 +118,17 @@ def _json_rows(text: str, columns: Columns) -> Iterator[Row]:
             continue
         if not isinstance(record, dict) or not (places := columns.find(list(record))):
             yield number, f"it lacks {columns}"
-        elif record.get("offset"):
-            yield number, "it has an offset, but only whole files are scored"
         else:
-            name, transcript = (list(record.values())[place] for place in places)
-            # Hugging Face's datasets nest the path.
-            yield number, (name.get("path") if isinstance(name, dict) else name, transcript)
+            row = _named(list(record), list(record.values()), places)
+            if isinstance(audio := row.path, dict):  # as Hugging Face and SpeechBrain nest it
+                path = audio.get("path", audio.get("file"))
+                row = Cells(path, row.text, [*row.others, *audio.items()])
+            yield number, row
+
+
+def _named(names: list[str], values: Sequence[object], places: tuple[int, int]) -> Cells:
+    others = [cell for i, cell in enumerate(zip(names, values, strict=False)) if i not in places]
+    return Cells(values[places[0]], values[places[1]], others)
 
 
 def _table_rows(text: str, columns: Columns) -> Iterator[Row]:
@@ -126,7 +158,7 @@ def _body(
             yield number, f"it has more cells than the header; quote a text that has {delimiter!r}"
         else:
             cells += [""] * (len(header) - len(cells))
-            yield number, (cells[places[0]], cells[places[1]])
+            yield number, _named(header, cells, places)._replace(decimal_comma=delimiter == ";")
 
 
 def _record(lines: list[str], start: int, delimiter: str, width: int) -> tuple[list[str], int]:

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 import shutil
 import string
 import subprocess
@@ -123,6 +124,54 @@ def test_a_manifest_is_ranked_and_no_cell_is_a_formula_or_breaks_the_table(
     assert "Skipped line 5: found no audio at" in err and "Ranked 3 of 4" in err
     with pytest.raises(SystemExit, match="no header names a path column"):
         run(capsys, tmp_path / "list.csv")
+
+
+def test_a_segment_scores_as_a_file_of_its_own_with_times_in_the_whole_file(
+    tmp_path, model_folder, capsys
+):
+    record(tmp_path / "talk.wav", 48000)
+    audio, _ = soundfile.read(tmp_path / "talk.wav", dtype="int16")
+    segments = {"late": (2.5, 0.1), "first": (0, 0.06), "so": (1, 0.08)}
+    (tmp_path / "cut").mkdir()
+    lines = ["path,offset,duration,text", "talk.wav,7,1,beyond", "talk.wav,,,whole"]
+    for text, (offset, seconds) in segments.items():
+        lines.append(f"talk.wav,{offset},{seconds},{text}")
+        part = audio[round(offset * 16000) :][: round(seconds * 16000)]
+        soundfile.write(tmp_path / f"cut/{text}.wav", part, 16000)
+        (tmp_path / f"cut/{text}.txt").write_text(text)
+    (tmp_path / "list.csv").write_text("\n".join(lines))
+    rows, err = run(capsys, tmp_path / "list.csv", "--model", model_folder, "--max-seconds=1")
+    cut, _ = run(capsys, tmp_path / "cut", "--model", model_folder)
+    assert len(rows) == 3
+    for row, want in zip(rows, cut, strict=True):
+        assert (row["file"], row["word"]) == ("talk.wav", want["word"])
+        for column in "loss", "norm", "cost":
+            assert float(row[column]) == pytest.approx(float(want[column]), 1e-3)
+        for column in "start", "end":
+            in_segment = float(row[column]) - segments[row["transcript"]][0]
+            assert in_segment == pytest.approx(float(want[column]), abs=0.011)
+    assert re.search(r"Skipped talk.wav: its segment from 7 s to 8 s .* \(line 2\)", err)
+    assert "Skipped talk.wav: 3 s is over --max-seconds 1 (line 3)" in err
+
+
+@pytest.mark.parametrize("step", ["prepare", "score"])
+def test_an_unforeseen_error_costs_only_its_own_recording(
+    tmp_path, model_folder, capsys, monkeypatch, step
+):
+    method = getattr(example.Scorer, step)
+
+    def failing(self, given, *args):
+        entries = [given] if step == "prepare" else [each.entry for each in given]
+        if any(entry.name == "b.wav" for entry in entries):
+            raise MemoryError("no room")
+        return method(self, given, *args)
+
+    for name in "abc":
+        record(tmp_path / f"{name}.wav", 900, "fine")
+    monkeypatch.setattr(example.Scorer, step, failing)
+    rows, err = run(capsys, tmp_path, "--model", model_folder, "--no-norm")
+    assert {row["file"] for row in rows} == {"a.wav", "c.wav"}
+    assert err.count("Skipped") == 1 and "Skipped b.wav: MemoryError: no room" in err
 
 
 def test_a_model_that_gives_nan_ranks_nothing(tmp_path, model_folder, capsys):

@@ -1,3 +1,4 @@
+import os
 import string
 
 import numpy as np
@@ -165,10 +166,53 @@ def test_a_truncated_flac_is_refused(tmp_path):
         read_audio(path, 16000)
 
 
-def test_a_flac_that_does_not_say_its_length_is_refused(tmp_path):
-    path = tmp_path / "a.flac"
-    soundfile.write(path, np.full(100, 0.5), 16000)
+SWEEP = np.sin(np.linspace(0.05, 0.5, 80000).cumsum()) / 2  # ten seconds at 8 kHz
+
+
+@pytest.mark.parametrize(
+    ("name", "place", "size"),
+    [("a.flac", 22, bytes(4)), ("a.wav", 40, bytes(4)), ("a.wav", 40, b"\xff" * 4)],
+)
+def test_a_file_that_does_not_say_its_length_is_read_to_its_end(tmp_path, name, place, size):
+    soundfile.write(path := tmp_path / name, SWEEP, 8000)
     data = path.read_bytes()
-    path.write_bytes(data[:22] + bytes(4) + data[26:])
-    with pytest.raises(Unusable, match="no length"):
-        duration(path)
+    path.write_bytes(data[:place] + size + data[place + 4 :])
+    assert duration(path) == 10
+    np.testing.assert_allclose(read_audio(path, 8000), SWEEP, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "coding"),
+    [
+        ("a.wav", "WAV", "PCM_16"),
+        ("a.wav", "WAV", "GSM610"),
+        ("a.gsm", "RAW", "GSM610"),
+        ("a.wav", "WAV", "NMS_ADPCM_32"),
+        ("a.mp3", "MP3", None),
+        ("a.ogg", "OGG", None),
+    ],
+)
+def test_segments_are_read_in_any_order_though_the_format_cannot_seek(tmp_path, name, kind, coding):
+    soundfile.write(tmp_path / name, SWEEP, 8000, coding, format=kind)
+    [path] = Corpus(tmp_path).recordings
+    assert duration(path) == 10
+    for start, end in (8, 9), (3.5, 4), (9, None), (0, None):
+        want = SWEEP[int(start * 8000) : end and end * 8000]
+        assert np.abs(read_audio(path, 8000, start, end) - want).mean() < 0.03
+
+
+def test_a_segment_is_judged_by_its_own_samples(tmp_path):
+    soundfile.write(path := tmp_path / "a.wav", np.repeat([0, 0.5, np.nan], 8000), 8000, "FLOAT")
+    assert (read_audio(path, 8000, 1, 2) == 0.5).all()
+    for start, end, message in (0, 1, "silent"), (2, 3, "not finite"), (1, 4, "breaks off at 3 s"):
+        with pytest.raises(Unusable, match=message):
+            read_audio(path, 8000, start, end)
+
+
+def test_a_file_that_would_take_all_memory_or_time_is_refused(tmp_path):
+    soundfile.write(tmp_path / "a.wav", SWEEP, 1_000_000_007)
+    with pytest.raises(Unusable, match="a rate of 1000000007 Hz"):
+        duration(tmp_path / "a.wav")
+    os.mkfifo(tmp_path / "b.wav")
+    with pytest.raises(Unusable, match="not a regular file"):
+        duration(tmp_path / "b.wav")

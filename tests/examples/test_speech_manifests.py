@@ -74,7 +74,7 @@ def test_columns_may_be_named(read):
         ('{"path": "b.wav"}', "it lacks a path column"),
         ('{"path": null, "text": "hi"}', "it names no audio file"),
         ('{"path": "b.wav", "text": 7}', "the transcript of b.wav is not text"),
-        ('{"path": "b.wav", "text": "hi", "offset": 2.5}', "it has an offset"),
+        ('{"path": "b.wav", "text": "hi", "offset": "soon"}', "its offset 'soon' is not a time"),
     ],
 )
 def test_a_bad_line_is_reported_and_the_others_are_kept(read, line, fault):
@@ -98,3 +98,24 @@ def test_a_bad_line_is_reported_and_the_others_are_kept(read, line, fault):
 def test_a_manifest_whose_columns_are_unclear_is_refused(read, text, message):
     with pytest.raises(Unusable, match=message):
         read(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"audio_filepath": "a.wav", "offset": 1.25, "duration": 2, "text": "hi"}',
+        '{"audio": {"path": "a.wav", "start": 1.25, "end": 3.25}, "text": "hi"}',
+        '{"wav": {"file": "a.wav", "start": 10000, "stop": 26000}, "duration": 2, "text": "hi"}',
+        "path,offset,duration,text\na.wav,1.25,2,hi",
+        "File;Start (s);End (s);Text\na.wav;1,250;3,250;hi",
+        "text\tbegin_time\tend_time\tpath\nhi\t1.25\t3.25\ta.wav",
+        "audio|start_ms|end_ms|text\na.wav|1250|3250|hi",
+    ],
+)
+def test_a_row_of_any_format_may_name_a_segment(tmp_path, text):
+    (tmp_path / "a.wav").touch()
+    (tmp_path / "manifest").write_text(text)
+    [entry] = read_manifest(tmp_path / "manifest", Columns())
+    assert entry.segment.locate(10, 8000) == (1.25, 3.25)
+    [entry] = read_manifest(tmp_path / "manifest", Columns(whole_files=True))
+    assert entry.segment.locate(10, 8000) == (0, None)
