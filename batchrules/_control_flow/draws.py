@@ -2,6 +2,7 @@
 
 "same" starts each pass from the same state. "different" replays the draws that an example made
 before its group was abandoned: drawing afresh would favour the outcomes that cause no split.
+Both rewind only this thread's own streams, which generators.py keeps.
 """
 
 import contextlib
@@ -262,8 +263,9 @@ def _draw_fused(op: OpOverload, /, *args: Any) -> Any:
 
 
 def _hooked() -> Any:
-    with _installing:
-        _install_hooks()
+    if not _install_hooks.cache_info().currsize:  # so that an interrupt rarely meets the lock
+        with _installing:
+            _install_hooks()
     return hooks.ops_hooked()
 
 

@@ -13,6 +13,7 @@ from loop_checks import assert_same, branch, signed, unbatchable
 
 import batchrules
 from batchrules._control_flow import generators, global_generators
+from batchrules._control_flow.draws import Draws
 
 # Most are bound before any call, as by `from random import random`.
 DRAWS = {
@@ -241,3 +242,19 @@ def test_an_interrupt_at_any_line_leaves_the_generators_unhooked(elsewhere):
         assert not generators.is_isolated()
     assert len(places) > 100
     assert all_differ(drawn)
+
+
+@each_draw
+def test_a_trial_inside_a_call_can_undo_its_draws(draw, elsewhere):
+    call, others = Draws("different", []), []
+
+    def run():
+        before = draw()
+        trial = Draws("same", [])
+        tried = draw()
+        others.append(elsewhere(draw))
+        trial.rewind()
+        return before, tried, draw()
+
+    before, tried, after = call.isolated(run)
+    assert tried == after and all_differ([before, after, *others, draw()])
