@@ -172,7 +172,8 @@ class Draws:
 
 
 def _draw(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
-    calls = _following.calls
+    if not (calls := _following.calls):
+        return _from_own_generator(op, *args, **kwargs)
     generator = next((x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator)), None)
     for call in calls:
         call._admit(generator)
