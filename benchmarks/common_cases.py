@@ -68,6 +68,9 @@ def shapes(batch: int, n: int) -> Cases:
     return merged(
         with_gradients(differentiable),
         calls("alias clone detach ones_like zeros_like rand_like randn_like", x),
+        calls("rand_like.generator randn_like.generator", x, generator=None),
+        call("randint_like.generator", x, 9, generator=None),
+        call("randint_like.low_generator_dtype", x, 1, 9, generator=None),
         calls("view view_copy _unsafe_view", x, [n * n]),
         call("_to_copy", x, dtype=torch.float64),
         call("full_like", x, 2),
