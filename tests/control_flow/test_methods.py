@@ -75,3 +75,31 @@ def test_a_subclass_still_sees_the_method_that_it_knows():
 
     assert torch.ones(1).as_subclass(Logged).tolist() == [1]
     assert seen == [Tensor.tolist]
+
+
+class Sevens(Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        if func is Tensor.tolist:
+            return [7, 7]
+        return super().__torch_function__(func, types, args, kwargs or {})
+
+
+class Plain(Tensor):
+    pass
+
+
+READS = {
+    "tolist": lambda x: x * x.tolist()[1] + (x + 1).tolist()[0],
+    "through the class": lambda x: x * Tensor.tolist(x)[1],
+    "numpy": lambda x: torch.from_numpy(x.numpy() * 2),
+}
+
+
+@pytest.mark.parametrize("kind", [Tensor, Plain, Sevens])
+@pytest.mark.parametrize("name", READS)
+def test_compile_takes_the_methods_in_one_graph(name, kind):
+    torch.compiler.reset()
+    x = torch.tensor([2, 3]).as_subclass(kind)
+    found = torch.compile(READS[name], backend="eager", fullgraph=True)(x)
+    assert found.equal(READS[name](x))

@@ -6,6 +6,7 @@ each weight's `data_ptr()`, which raises for a wrapper and dispatches no op that
 
 import functools
 
+import torch
 from torch import Tensor
 from torch.nn import RNNBase
 
@@ -16,7 +17,8 @@ _stock = RNNBase.flatten_parameters
 
 @functools.wraps(_stock)
 def _flatten_plain_parameters(self: RNNBase) -> None:
-    if not any(isinstance(x, Tensor) and transforms.is_wrapped(x) for x in self._flat_weights):
+    weights = () if torch.compiler.is_dynamo_compiling() else self._flat_weights
+    if not any(isinstance(x, Tensor) and transforms.is_wrapped(x) for x in weights):
         _stock(self)
 
 
