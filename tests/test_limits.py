@@ -96,25 +96,12 @@ def test_functionalize_has_the_two_faults_with_rules_on_or_off(rules):
 
     def edited(x):
         y = x.clone()
-        y.t().mul_(torch.tensor([[1.0, 2], [3, 4]]))
-        return y.sum()
+        y.t().contiguous().zero_()
+        return y
 
     with rules():
         with pytest.raises(RuntimeError, match="derivative for aten::copy is not implemented"):
             grad(functionalize(assigned))(torch.ones(3))
         assert functionalize(grad(assigned))(torch.ones(3)).tolist() == [0, 2, 3]
-        wrong = functionalize(grad(edited), remove="mutations_and_views")(torch.ones(2, 2))
-        assert wrong.tolist() == [[1, 2], [3, 4]]
-        assert grad(edited)(torch.ones(2, 2)).tolist() == [[1, 3], [2, 4]]
-
-
-def test_nested_forward_mode_through_a_custom_function_has_the_fault_and_remedy_named():
-    class Cube(torch.autograd.Function):
-        generate_vmap_rule = True
-        forward = staticmethod(lambda x: x**3)
-        setup_context = staticmethod(lambda ctx, inputs, output: ctx.save_for_forward(*inputs))
-        jvp = staticmethod(lambda ctx, tangent: 3 * ctx.saved_tensors[0] ** 2 * tangent)
-
-    x, slope = torch.tensor(2.0), torch.func.jacfwd(Cube.apply)
-    assert torch.func.jacfwd(slope)(x) == 0
-    assert torch.func.jacrev(slope)(x) == 12
+        assert not functionalize(edited, remove="mutations_and_views")(torch.ones(2, 2)).any()
+        assert functionalize(edited)(torch.ones(2, 2)).all()

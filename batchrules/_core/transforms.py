@@ -141,11 +141,32 @@ def may_need_gradient(tensor: Tensor) -> bool:
     return tensor.requires_grad or any(inner.requires_grad for _, inner in _wrappers(tensor, False))
 
 
+def has_derivative(tensor: Tensor) -> bool:
+    """Whether it requires grad, or has a tangent, under one of the transforms."""
+    stack = _stack()
+    for wrapper, _ in _wrappers(tensor, False):
+        level = _functorch.maybe_get_level(wrapper)
+        if wrapper.requires_grad:
+            return True
+        if 0 < level <= len(stack) and stack[level - 1] == _Kind.Jvp:
+            with inner_transforms_hidden(level):
+                if forward_ad.unpack_dual(wrapper).tangent is not None:
+                    return True
+    return False
+
+
 def is_recorded(tensor: Tensor) -> bool:
     """Whether plain autograd, outside all transforms, tracks it."""
     for _, inner in _wrappers(tensor, False):
         tensor = inner
     return tensor.requires_grad
+
+
+def edit_count(tensor: Tensor) -> int:
+    """Goes up with each edit in place, under any transform. Inference mode counts none."""
+    for _, inner in _wrappers(tensor, False):
+        tensor = inner
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def is_readable(tensor: Tensor) -> bool:
@@ -189,6 +210,11 @@ def is_traced() -> bool:
         or _C._is_tracing()
         or _C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.PreDispatch)
     )
+
+
+def is_linearized() -> bool:
+    """Whether forward mode is being traced, as it is by `linearize`."""
+    return forward_ad._current_level >= 0 and _C._get_dispatch_mode(_Mode.PROXY) is not None
 
 
 def current_level() -> int:

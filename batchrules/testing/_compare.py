@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.func import vmap
 
-from batchrules._core import autograd, registry, watch
+from batchrules._core import autograd, custom_ops, registry, watch
 from batchrules._core.plumbing import Taken
 from batchrules.testing import _layouts, _views
 from batchrules.testing._example import ROWS, Example
@@ -249,7 +249,7 @@ def assert_vmap_matches_loop(fn: Callable[..., Any], *args: Any, views: bool = F
         views: Also check that a `.view` that works on the loop's results works under vmap.
     """
     __tracebackhide__ = True
-    with registry.disabled(), warnings.catch_warnings():
+    with registry.disabled(), custom_ops.differentiated(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the trials show those that matter
         example = Example(fn, args)
         if not example.rows or not (example.results or example.mutated):

@@ -1,0 +1,131 @@
+"""Finds the custom ops that have a kernel in Python, and puts a rule before their autograd.
+
+Torch gives such an op a tangent of zero, and refuses its formula from `register_autograd` under
+`grad`. The rule is in `formulas.py`. Ops come and go at any time, so it is no link of a chain.
+"""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._library.autograd import Info, InfoProtocol
+from torch._ops import OpOverload
+from torch.autograd import forward_ad
+from torch.library import Library
+from torch.utils import _pytree as pytree
+
+from batchrules._core import formulas, plumbing, registry, schemas, transforms
+from batchrules._core.autocast import autocast_first
+from batchrules._core.chains import BEFORE_TRANSFORMS
+from batchrules._core.hooks import Patch
+
+# `linearize` is a trace and no transform. Its calls pass this key before they reach autograd.
+_IN_TRACE = "PythonTLSSnapshot"
+_NOT_CUSTOM = "aten", "prims", "batchrules", "_batchrules"
+_AUTOGRAD_KEYS = "Autograd", "AutogradCPU", "AutogradCUDA", "CompositeImplicitAutograd"
+
+_installed: dict[str, Library] = {}  # by the op's name
+
+
+def _formula(op: OpOverload) -> InfoProtocol | None:
+    """What `register_autograd` was given, or None if the op has some other autograd kernel.
+
+    Torch keeps it only in the closure of a class that it makes for the op.
+    """
+    name = f"GeneratedBackwardFor_{op.namespace}_{op._opname}_{op._overloadname}"
+    for function in reversed(torch.autograd.Function.__subclasses__()):
+        if function.__name__ == name:
+            names = inspect.getclosurevars(function.backward).nonlocals
+            if "orig_backward" in names:  # the op takes or returns a list
+                names = inspect.getclosurevars(names["orig_backward"]).nonlocals
+            if names.get("op") is op:
+                return names.get("info")
+    has_kernel = any(schemas.has_kernel(op.name(), key) for key in _AUTOGRAD_KEYS)
+    return None if has_kernel else Info(None, None)
+
+
+def _tensors(args: Any, kwargs: Any) -> list[Tensor]:
+    return [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+
+
+def _has_intercept(op: OpOverload) -> bool:
+    """Such a link of the op's chain gives the derivative instead."""
+    links = registry.chain(op.name()) if registry.is_enabled() else []
+    return any(BEFORE_TRANSFORMS in link.kernels for link in links)
+
+
+def _under_transform(op: OpOverload, rule: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (
+        transforms.is_differentiated()
+        and any(map(transforms.has_derivative, _tensors(args, kwargs)))
+        and not _has_intercept(op)
+    ):
+        return rule(*args, **kwargs)
+    return NotImplemented
+
+
+def _under_linearize(op: OpOverload, rule: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (
+        transforms.is_linearized()
+        and not transforms.kinds()
+        and any(forward_ad.unpack_dual(x).tangent is not None for x in _tensors(args, kwargs))
+    ):
+        return rule(*args, **kwargs)
+    return NotImplemented
+
+
+def _install(name: str) -> None:
+    """Also for an op that has been defined anew, or has gained a kernel."""
+    if name in _installed:
+        _installed.pop(name)._destroy()
+    op = schemas.find(name)
+    if op is None or (formula := _formula(op)) is None:
+        return
+    rule = autocast_first(op, functools.partial(formulas.differentiable_call, op, formula))
+    _installed[name] = library = Library(op.namespace, "IMPL")
+    for key, run in (BEFORE_TRANSFORMS, _under_transform), (_IN_TRACE, _under_linearize):
+        plumbing.install(library, op, key, functools.partial(run, op, rule))
+
+
+def _is_custom_kernel(namespace: str, key: str) -> bool:
+    return namespace not in _NOT_CUSTOM and not key.startswith(("Meta", "FuncTorch", _IN_TRACE))
+
+
+def _impl(
+    stock: Callable[..., None],
+    library: Library,
+    /,
+    op_name: OpOverload | str,
+    fn: Any,
+    dispatch_key: str = "",
+    **options: Any,
+) -> None:
+    stock(library, op_name, fn, dispatch_key, **options)
+    if _is_custom_kernel(library.ns, dispatch_key or library.dispatch_key):
+        name = op_name if isinstance(op_name, str) else op_name.name()
+        _install(f"{library.ns}::{name.rpartition('::')[2]}")
+
+
+def _switch(on: bool) -> None:
+    while _installed:
+        _installed.popitem()[1]._destroy()
+    kernels = [entry.split("/") for entry in torch.library._impls.copy()] if on else []
+    for name in {f"{space}::{op}" for space, op, key in kernels if _is_custom_kernel(space, key)}:
+        _install(name)
+
+
+@contextlib.contextmanager
+def differentiated() -> Iterator[None]:
+    """With the rules off, keeps these derivatives on. Stock's zeros are no reference for a test."""
+    _switch(True)
+    try:
+        yield
+    finally:
+        _switch(registry.is_enabled())
+
+
+registry.followers += _switch, Patch(Library, "impl", _impl).switch

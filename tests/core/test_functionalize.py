@@ -1,0 +1,39 @@
+import pytest
+import torch
+from torch.func import functionalize, grad, jacrev, vmap
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing import assert_close
+
+SCALE = torch.tensor([[1.0, 2], [3, 4]])
+EDITS = {
+    "transposed": lambda y: y.t().mul_(SCALE),
+    "column": lambda y: y[:, 1].mul_(SCALE[1]),
+    "diagonal": lambda y: y.diagonal().sin_(),
+    "base of a view": lambda y: (y.t(), y.mul_(SCALE))[0],
+}
+TRANSFORMS = {
+    "grad": grad,
+    "second": lambda f: jacrev(grad(f)),
+    "vmap": lambda f: lambda x: vmap(grad(f))(torch.stack([x, 2 * x])),
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("edit", EDITS)
+def test_removing_views_keeps_the_gradient_of_an_edit(edit, transform):
+    def f(x):
+        edited = EDITS[edit](y := x.clone())
+        return (edited * SCALE).sum() + y.square().sum()
+
+    derivative, x = TRANSFORMS[transform](f), torch.randn(2, 2)
+    functional = functionalize(derivative, remove="mutations_and_views")
+    assert_close(functional(x), derivative(x))
+    assert_close(make_fx(functional)(-x)(x), derivative(x))
+
+
+@pytest.mark.parametrize("before", [False, True])
+def test_view_replay_is_put_back_after_an_error(before):
+    with torch.autograd._force_original_view_tracking(before):
+        with pytest.raises(ZeroDivisionError):
+            functionalize(lambda x: 1 / 0, remove="mutations_and_views")(SCALE)
+        assert torch._C._is_view_replay_enabled() == before
