@@ -1,8 +1,8 @@
 """Cuts the arguments of a mapped call down to a group of examples, or to one."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,6 +43,17 @@ class Arguments:
     def __post_init__(self) -> None:
         # The place among the leaves, the tensor and the batch dim of each batched argument.
         self.batched = [(i, self.leaves[i], d) for i, d in enumerate(self.dims) if d is not None]
+        self._edits: list[tuple[int, Rows, Tensor, bool]] = []  # see `put_back`
+        self._can_edit: dict[int, bool] = {}
+
+    def why_only_a_loop(self) -> str:
+        """Why vmap cannot wrap these arguments, or "" if it can."""
+        for _, tensor, _ in self.batched:
+            if has_own_functions(tensor):
+                return f"an argument is a {type(tensor).__name__}, and vmap would drop its class"
+            if tensor.layout not in (torch.strided, torch.sparse_coo, torch.jagged):
+                return f"vmap cannot batch a tensor of layout {tensor.layout}"
+        return ""
 
     def of_group(self, rows: Rows) -> list[Tensor]:
         """These rows of each batched argument."""
@@ -53,52 +64,79 @@ class Arguments:
 
     def with_batched(self, tensors: Sequence[Tensor]) -> Any:
         """What to call the function with, given a stand-in for each batched argument."""
+        if len(tensors) == len(self.leaves):
+            return self.rebuild(tensors)
         leaves = self.leaves.copy()
         for (place, _, _), tensor in zip(self.batched, tensors, strict=True):
             leaves[place] = tensor
         return self.rebuild(leaves)
 
-    def of_examples(self, rows: Rows) -> Iterator[Any]:
-        """What to call the function with for each row. An edit reaches the caller's tensor."""
-        columns = [self._examples(number, rows) for number in range(len(self.batched))]
-        all_batched = len(self.batched) == len(self.leaves)
-        return map(self.rebuild if all_batched else self.with_batched, zip(*columns, strict=True))
+    def of_examples(self, rows: Rows) -> Iterator[tuple[Sequence[Tensor], list[bool]]]:
+        """Each row of the batched arguments, and which are copies. An edit reaches the caller's."""
+        copied = [self._needs_copies(number) for number in range(len(self.batched))]
+        columns = [
+            self._copies(number, rows) if copied[number] else map(partial(tensor.select, dim), rows)
+            for number, (_, tensor, dim) in enumerate(self.batched)
+        ]
+        return ((tensors, copied) for tensors in zip(*columns, strict=True))
 
-    def _examples(self, number: int, rows: Rows) -> Iterator[Tensor]:
-        _, tensor, dim = self.batched[number]
+    def _needs_copies(self, number: int) -> bool:
+        """The backward of each select would fill a whole batch, and unbind's cannot be edited."""
+        tensor = self.batched[number][1]
         has_backward = tensor.requires_grad and torch.is_grad_enabled()
-        if not (has_backward and self.can_edit_a_copy(number)):
-            yield from map(functools.partial(tensor.select, dim), rows)
-            return
-        # The backward of each select would fill a whole batch. Unbind's results cannot be edited.
+        return has_backward and not has_own_functions(tensor) and self.can_edit_a_copy(number)
+
+    def _copies(self, number: int, rows: Rows) -> Iterator[Tensor]:
+        _, tensor, dim = self.batched[number]
         taken, version = _take(tensor, dim, as_index(rows)), autograd.version(tensor)
-        copies = [view.clone() for view in taken.unbind(dim)]
+        copies, edits = [view.clone() for view in taken.unbind(dim)], len(self._edits)
         for row, copy in zip(rows, copies, strict=True):
             before = autograd.version(copy)
             yield copy
             if autograd.version(copy) != before:
                 self.put_back(number, [row], copy.unsqueeze(dim))
-        if autograd.version(tensor) != version or transforms.is_transformed() or tensor.is_meta:
+        if len(self._edits) > edits or autograd.version(tensor) != version:
+            return
+        if transforms.is_transformed() or tensor.is_meta:
             return
         # An edit through `.data` or NumPy changes no version.
-        edited = torch.stack([copy.detach() for copy in copies])
-        if not edited.equal(taken.movedim(dim, 0)):
-            tensor.data.movedim(dim, 0)[as_index(rows)] = edited
+        edited = torch.stack([copy.detach() for copy in copies], dim)
+        if not edited.equal(taken):
+            self.put_back(number, rows, edited, through_data=True)
 
     def can_edit_a_copy(self, number: int) -> bool:
         """False if an edit of this batched argument would show in another example or argument."""
+        if number not in self._can_edit:
+            self._can_edit[number] = self._has_own_memory(number)
+        return self._can_edit[number]
+
+    def _has_own_memory(self, number: int) -> bool:
         place, tensor, _ = self.batched[number]
         if tensor.layout != torch.strided:
             return False
         others = self.leaves[:place] + self.leaves[place + 1 :] + pytree.tree_leaves(self.keywords)
         return not transforms.overlaps(tensor, [x for x in others if isinstance(x, Tensor)])
 
-    def put_back(self, number: int, rows: Rows, edited: Tensor) -> None:
-        """Writes an edited copy of some rows into the caller's tensor."""
-        _, tensor, dim = self.batched[number]
-        is_parameter = tensor.requires_grad and tensor.is_leaf  # it was edited under no_grad
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not is_parameter):
-            tensor.movedim(dim, 0)[as_index(rows)] = edited.movedim(dim, 0)
+    def put_back(self, number: int, rows: Rows, edited: Tensor, through_data: bool = False) -> None:
+        """Keeps an edited copy of some rows for `write_edits`, as the call may start again."""
+        self._edits.append((number, rows, edited, through_data))
+
+    def drop_edits(self) -> None:
+        self._edits = []
+
+    def write_edits(self) -> None:
+        for number, rows, edited, through_data in self._edits:
+            _, tensor, dim = self.batched[number]
+            tensor = tensor.data if through_data else tensor
+            is_parameter = tensor.requires_grad and tensor.is_leaf  # it was edited under no_grad
+            with torch.set_grad_enabled(torch.is_grad_enabled() and not is_parameter):
+                tensor.movedim(dim, 0)[as_index(rows)] = edited.movedim(dim, 0)
+        self.drop_edits()
+
+
+def has_own_functions(tensor: Tensor) -> bool:
+    """Whether its class has a `__torch_function__`, which a transform's wrapper would lack."""
+    return type(tensor) is not Tensor and transforms.overrides_functions(type(tensor))
 
 
 def as_index(rows: Rows) -> slice | Tensor:

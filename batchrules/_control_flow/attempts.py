@@ -15,6 +15,8 @@ from batchrules._control_flow.draws import Draws, Tape
 from batchrules._control_flow.hints import Hints
 from batchrules._control_flow.indices import GatherIndices
 from batchrules._control_flow.ragged import Ragged
+from batchrules._control_flow.state.assignments import AssignData
+from batchrules._control_flow.state.keeper import running
 from batchrules._core import autograd, mapping, transforms
 from batchrules._core.attempt import Record, StopRecomputation, Verdict
 from batchrules._core.plumbing import Batched
@@ -49,6 +51,7 @@ class Attempt:
             hints.follows_draws or draws.are_followed()
         )
         self.gather = GatherIndices() if hints.gathers_indices else None
+        self.assigns_data = hints.assigns_data
         self.record = Record(
             batch_size=self.size,
             draws_differ=draws.randomness == "different",
@@ -98,7 +101,6 @@ class Attempt:
         copied = [number in edited for number in range(len(tensors))]
         for number in edited:
             tensors[number] = tensors[number].clone()
-        self.record.set_arguments(tensors, copied)
         grad_mode = torch.is_grad_enabled()
         with mapping.new_level(self.size, self._draws.randomness) as level:
             self.record.level = level
@@ -107,6 +109,8 @@ class Attempt:
                 mapping.add_batch_dim(tensor, dim, level)
                 for tensor, (_, _, dim) in zip(tensors, arguments.batched, strict=True)
             ]
+            self.record.set_arguments(batched, copied)
+            running.keepers[-1].begin_pass(self.record)
             self._call(func, arguments.with_batched(batched), level)
         stop_if_abandoned()
         if self.record.verdict:
@@ -118,13 +122,15 @@ class Attempt:
 
     def _call(self, func: Callable[[Any], Any], args: Any, level: int) -> None:
         # Inside a custom Function's own vmap rule, a level's number may be in use twice.
-        outer, splitters.by_level = splitters.by_level, {**splitters.by_level, level: self}
+        outer = splitters.by_level
         try:
+            splitters.by_level = {**outer, level: self}
             with (
                 self.record,
                 autograd.refusing_checkpoints(),
                 self._draws.following() if self.follows_draws else _NOTHING,
                 self.gather or _NOTHING,
+                AssignData(level, self.refuse) if self.assigns_data else _NOTHING,
             ):
                 leaves, structure = mapping.flatten_result(func(args))
                 self.result = Result([self._unwrap(leaf, level) for leaf in leaves], structure)
@@ -153,6 +159,6 @@ class Attempt:
 
 
 def stop_if_abandoned() -> None:
-    """Inside another call's attempt: do no more work once that one has a verdict."""
-    if splitters.by_level and any(outer.verdict for outer in splitters.by_level.values()):
+    """Inside another call's pass: do no more work once that one has a verdict."""
+    if any(outer.record and outer.record.verdict for outer in running.keepers[:-1]):
         raise Abandoned

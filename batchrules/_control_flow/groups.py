@@ -3,15 +3,19 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
 
 from batchrules import _audit
 from batchrules._control_flow.arguments import Arguments, Rows
 from batchrules._control_flow.attempts import Attempt, Result, stop_if_abandoned
 from batchrules._control_flow.budget import Budget, tiny_group
 from batchrules._control_flow.draws import Draws, Tape, rows_of
+from batchrules._control_flow.examples import Examples
 from batchrules._control_flow.hints import Hints
+from batchrules._control_flow.state.keeper import Keeper, Policy
 from batchrules._core import autograd, transforms
 from batchrules._core.attempt import Record, Verdict
 
@@ -38,7 +42,8 @@ class _Group(NamedTuple):
 class Call:
     """One call of `batchrules.vmap` or of a gradient function.
 
-    `batched` is run under vmap and `looped` on a single example, each with the rebuilt arguments.
+    `batched` is run under vmap, with the rebuilt arguments. `looped` gets one row of each batched
+    argument.
     """
 
     def __init__(
@@ -50,8 +55,10 @@ class Call:
         draws: Draws,
         hints: Hints,
         sink: Sink,
+        keeper: Keeper,
     ) -> None:
-        self._name, self._batched, self._looped = name, batched, looped
+        self._keeper, self._examples = keeper, Examples(looped, arguments, draws, keeper)
+        self._name, self._batched = name, batched
         self._arguments, self._draws, self._sink = arguments, draws, sink
         # Checkpointing runs this call twice, and both must save the same tensors.
         self._hints = Hints(warned=hints.warned) if autograd.saved_tensors_are_hooked() else hints
@@ -60,24 +67,41 @@ class Call:
         self._to_loop: list[_Group] = []
         self._gave_up: _Group | None = None  # once set, all else is looped, for this one's reason
         self._last_stop = _Group([], [])
-        self._tries_gather = self._an_op_failed = False
+        self._must_loop = self._tries_gather = self._an_op_failed = False
 
-    def run(self, chunk_size: int | None) -> None:
-        self._draws.isolated(lambda: self._run(chunk_size))
-
-    def _run(self, chunk_size: int | None) -> None:
-        size = self._arguments.size
+    def run(self, chunk_size: int | None, why_only_a_loop: str = "") -> None:
+        """The caller writes the edits of the arguments, once the call cannot start again."""
+        size, keeper, first = self._arguments.size, self._keeper, 0
+        keeper.is_own = self._arguments.can_edit_a_copy
+        self._arguments.drop_edits()
+        # The groups decide which draws an example gets, so an earlier call must not shape them.
+        if chunk_size or self._draws.randomness == "different":
+            self._hints.most_at_once = None
+        if reason := why_only_a_loop or self._arguments.why_only_a_loop():
+            self._give_up(reason, _audit.users_line())
+        if keeper.policy is Policy.IN_ORDER and keeper.change:
+            what, line = keeper.change
+            self._give_up(f"each example changes {what}, which the next one finds", line)
+        elif keeper.policy is Policy.AFTER_FIRST:
+            self._loop([_Group([0], [])])
+            first = 1
+        elif keeper.policy is Policy.AFTER_DUMMY and not keeper.has_kept_edits:
+            keeper.keep(self._examples.edits_of_dummies(keeps_draws=True))
         step = chunk_size or max(size, 1)
-        for start in range(0, max(size, 1), step):
+        for start in range(first, max(size, 1), step):
             self._run_chunk(range(start, min(start + step, size)))
+            self._examples.check_state()
         self._draws.finish()
+
+    def _give_up(self, reason: str, line: str) -> None:
+        if not self._arguments.size:
+            raise self._empty_batch_error(reason)
+        self._gave_up, self._must_loop = _Group([], [], reason, line), True
 
     def _run_chunk(self, rows: Rows) -> None:
         self._to_loop = []
-        rest = (
-            self._after_a_trial(rows) if self._hints.last_resort and rows[:1] == range(1) else rows
-        )
-        self._run_groups(_Group(rest, []))
+        needs_trial = self._hints.last_resort and rows[:1] == range(1) and not self._must_loop
+        self._run_groups(_Group(self._after_a_trial(rows) if needs_trial else rows, []))
         self._hints.last_resort = None
         if not self._to_loop:
             return
@@ -85,7 +109,7 @@ class Call:
         self._report_loops(len(rows))
         if self._budget.is_spent:
             self._gave_up = self._gave_up or self._to_loop[0]
-        if len(rows) >= _FEWEST_FOR_A_TRIAL and self._mostly_loops(rows):
+        if len(rows) >= _FEWEST_FOR_A_TRIAL and self._mostly_loops(rows) and not self._must_loop:
             self._hints.last_resort = self._to_loop[0].reason, self._to_loop[0].line
 
     def _mostly_loops(self, rows: Rows) -> bool:
@@ -137,6 +161,9 @@ class Call:
         while True:
             attempt = Attempt(group.rows, self._hints, self._draws)
             attempt.run(self._batched, self._arguments, self._edited, group.tape)
+            self._keeper.raise_if_stopped(attempt.record, attempt.line)
+            if attempt.result is None:
+                self._keeper.end_pass(attempt.record, is_complete=False)
             if attempt.verdict == Verdict.TOO_LARGE:
                 self._draws.rewind()
                 return [group]
@@ -145,6 +172,8 @@ class Call:
             self._draws.rewind()
         if attempt.result is not None:
             self._accept(attempt, attempt.result)
+            attempt.result = None
+            self._keeper.end_pass(attempt.record, is_complete=attempt.size > 0)
             return []
         self._raise_if_final(attempt)
         self._budget.abandoned(attempt.record)
@@ -177,6 +206,9 @@ class Call:
         if verdict == Verdict.ARGUMENT_WRITE and self._arguments.can_edit_a_copy(record.argument):
             self._edited.add(record.argument)
             return True
+        if verdict == Verdict.ASSIGNS_DATA and not attempt.assigns_data:
+            hints.assigns_data = True
+            return True
         if verdict == Verdict.SPLIT and record.asked_for_index and hints.gathers_indices is None:
             hints.gathers_indices = self._tries_gather = True
             return True
@@ -205,10 +237,7 @@ class Call:
         if error and transforms.is_traced():  # a loop would bake its examples' paths into the graph
             raise error
         if not rows:
-            raise error or RuntimeError(
-                f"{self._name}: the batch is empty, and only a loop could run the function, so "
-                f"the shape of its result is unknown: {_why_not(attempt)}."
-            )
+            raise error or self._empty_batch_error(_why_not(attempt))
         if error and attempt.verdict == Verdict.FAILED and _BAD_INPUT.search(str(error)):
             if rows[-1] >= len(rows):
                 shown = ", ".join(map(str, rows))
@@ -218,6 +247,12 @@ class Call:
                 )
             raise error
 
+    def _empty_batch_error(self, reason: str) -> RuntimeError:
+        return RuntimeError(
+            f"{self._name}: the batch is empty, and only a loop could run the function, so the "
+            f"shape of its result is unknown: {reason}."
+        )
+
     def _loop(self, groups: list[_Group]) -> None:
         """In the batch's order, so that of several errors the one that a loop meets is raised."""
         tapes = {row: (x.tape, place) for x in groups for place, row in enumerate(x.rows)}
@@ -225,26 +260,28 @@ class Call:
         resets = draws.randomness == "same" or any(group.tape for group in groups)
         follows = resets or draws.randomness == "error"
         with draws.following() if follows else contextlib.nullcontext():
-            for row, args in zip(rows, self._arguments.of_examples(rows), strict=True):
+            for row, example in zip(rows, self._arguments.of_examples(rows), strict=True):
                 if resets:
                     tape, place = tapes[row]
                     draws.begin(tape and rows_of(tape, [place]))
-                self._sink.add_example(row, self._run_example(row, args))
+                record = Record(batch_size=1, draws_differ=draws.randomness == "different")
+                self._sink.add_example(row, self._run_example(row, record, *example))
+                self._keeper.end_pass(record, is_complete=True)
                 if resets:
                     draws.end()
         stop_if_abandoned()
 
-    def _run_example(self, row: int, args: Any) -> Any:
+    def _run_example(
+        self, row: int, record: Record, example: Sequence[Tensor], copied: list[bool]
+    ) -> Any:
         try:
-            if not self._budget.needs_an_example:
-                return self._looped(args)
-            with (record := Record()):
-                result = self._looped(args)
+            result = self._examples.run(record, example, copied)
         except (IndexError, RuntimeError) as error:
             if self._an_op_failed:  # an exception of the user's own is left as it is
                 error.add_note(f"{self._name}: this was raised by example {row} of the batch.")
             raise
-        self._budget.looped(record)
+        if self._budget.needs_an_example:
+            self._budget.looped(record)
         return result
 
     def _report_loops(self, size: int) -> None:
@@ -283,6 +320,8 @@ def _in_parts(group: _Group, most: int) -> list[_Group]:
 def _why_not(attempt: Attempt) -> str:
     if attempt.verdict == Verdict.ARGUMENT_WRITE:
         return "an argument that shares memory is edited in place"
+    if attempt.verdict == Verdict.EDIT:
+        return "a tensor that the examples share is edited in place"
     if attempt.verdict == Verdict.FRESH_WRITE:
         return f"examples write into the one result of {attempt.reason.split()[0]}"
     return attempt.reason

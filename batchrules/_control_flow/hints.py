@@ -13,6 +13,7 @@ class Hints:
     # The ops that make a tensor into which examples write; see Origin in csrc/core/attempt.cpp.
     batched_origins: bytes = b""
     follows_draws: bool = False  # whether it is abandoned after a random draw
+    assigns_data: bool = False  # whether it has `x.data = y`
     gathers_indices: bool | None = None  # whether it has x[label]; None until that is tried
     last_resort: tuple[str, str] | None = None  # why and where, if the last call mostly looped
     calls_to_loop: int = 0  # before batching it is tried again

@@ -12,9 +12,11 @@ from batchrules._control_flow.draws import Draws
 from batchrules._control_flow.groups import Call
 from batchrules._control_flow.hints import hints_for
 from batchrules._control_flow.results import Stack
+from batchrules._control_flow.state.keeper import Keeper, Policy
 from batchrules._core import hooks, mapping, transforms
 
 _NAME = "batchrules.vmap"
+_POLICIES = Policy.PURE, Policy.AFTER_FIRST, Policy.IN_ORDER
 
 
 def vmap(
@@ -78,10 +80,17 @@ def _in_groups(
 ) -> Any:
     size, dims, leaves, structure = mapping.flatten_arguments(in_dims, args, func)
     arguments = Arguments.of_tree(size, leaves, dims, structure, kwargs)
-    stack, draws = Stack(_NAME, size, out_dims), Draws(randomness, leaves)
-    one = lambda args: func(*args, **kwargs)
-    Call(_NAME, one, one, arguments, draws, hints_for(func, _NAME), stack).run(chunk_size)
-    return stack.result()
+    draws, hints, keeper = Draws(randomness, leaves), hints_for(func, _NAME), Keeper(_NAME, func)
+    batched = lambda args: func(*args, **kwargs)
+    looped = lambda row: func(*arguments.with_batched(row), **kwargs)
+
+    def compute() -> Any:
+        stack = Stack(_NAME, size, out_dims)
+        Call(_NAME, batched, looped, arguments, draws, hints, stack, keeper).run(chunk_size)
+        arguments.write_edits()
+        return stack.result()
+
+    return keeper.run(_POLICIES, compute, draws)
 
 
 def check_chunk_size(name: str, size: Any) -> None:

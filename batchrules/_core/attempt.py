@@ -1,8 +1,10 @@
-"""Python's side of csrc/core/attempt.cpp, which watches one batched call of a user's function."""
+"""Python's side of csrc/core/attempt.cpp, which watches each pass of a user's function."""
 
+import contextlib
 import ctypes
 import enum
-from collections.abc import Callable, Sequence
+import struct
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,18 +13,39 @@ from torch.utils import checkpoint
 
 from batchrules._build import loader
 from batchrules._core.hooks import skip_in_higher_order_ops
+from batchrules._core.versions import outside_transforms
 
-_library = loader.library
-_library.batchrules_begin_attempt.restype = _library.batchrules_end_attempt.restype = None
+_C: Any = torch._C  # its stubs lack some of the names used here
+_KEY_NAME = "TESTING_ONLY_GenericMode"  # the key of the watch
+_KEYS = _C.DispatchKeySet(_C._parse_dispatch_key(_KEY_NAME))
 _hooks = torch.library.Library("_batchrules", "IMPL")
-skip_in_higher_order_ops("TESTING_ONLY_GenericMode")  # the key of the watch
+skip_in_higher_order_ops(_KEY_NAME)
+
+
+def _function(name: str, result: Any = None, *arguments: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *arguments)((f"batchrules_{name}", loader.library))
+
+
+_begin, _end = _function("begin_attempt", None, ctypes.c_void_p), _function("end_attempt")
+_reads_example = _function("reads_example", ctypes.c_bool, ctypes.c_void_p)
+_mark_escaped = _function("mark_escaped", None, ctypes.c_void_p)
+_any_wrapper_alive = _function("any_wrapper_alive", ctypes.c_bool)
+
+# A scope is what the passes of one call share. The functions below work on the innermost.
+open_scope = _function("open_scope")
+# Takes how many scopes to leave open, and whether to put the thread back as it was before the rest.
+close_scopes = _function("close_scopes", None, ctypes.c_int64, ctypes.c_bool)
+# From now on, every tensor counts as older than the call.
+forget_storages = _function("forget_storages")
+# Whether a shared tensor that the latest attempt made, and then updated in place, is still alive.
+any_stepped_alive = _function("any_stepped_alive", ctypes.c_bool)
 
 # Checkpointing raises this through the user's code once it has recomputed all that it needs.
 StopRecomputation = checkpoint._StopRecomputationError
 
 
 class Verdict(enum.IntEnum):
-    """Why an attempt must be abandoned."""
+    """Why a pass must be abandoned. csrc/core/record.h describes these, and `Record`'s fields."""
 
     NONE = 0
     SPLIT = 1
@@ -31,7 +54,10 @@ class Verdict(enum.IntEnum):
     FRESH_WRITE = 4
     ARGUMENT_WRITE = 5
     GENERATOR = 6
-    TOO_LARGE = 7  # set by Python alone
+    ASSIGNS_DATA = 7
+    EDIT = 8
+    ESCAPED = 9
+    TOO_LARGE = 10  # set by Python alone
 
 
 class Record(ctypes.Structure):
@@ -42,14 +68,19 @@ class Record(ctypes.Structure):
         ("batch_size", ctypes.c_int64),
         ("draws_differ", ctypes.c_bool),
         ("stop_at_generator", ctypes.c_bool),
+        ("in_order", ctypes.c_bool),
+        ("differentiates", ctypes.c_bool),
+        ("is_private", ctypes.c_bool),
+        ("most_ops", ctypes.c_int64),
         ("batched_origins", ctypes.c_char_p),
         ("argument_count", ctypes.c_int64),
-        ("arguments", ctypes.POINTER(ctypes.c_void_p)),
-        ("copied", ctypes.POINTER(ctypes.c_bool)),
+        ("arguments", ctypes.c_char_p),
+        ("copied", ctypes.c_char_p),
         ("verdict", ctypes.c_int64),
         ("argument", ctypes.c_int64),
         ("asked_for_index", ctypes.c_bool),
         ("may_be_recomputed", ctypes.c_bool),
+        ("read_a_value", ctypes.c_bool),
         ("ops", ctypes.c_int64),
         ("elements", ctypes.c_int64),
         ("text", ctypes.c_char * 256),
@@ -58,14 +89,58 @@ class Record(ctypes.Structure):
     def set_arguments(self, tensors: Sequence[Tensor], copied: Sequence[bool]) -> None:
         """The tensors must outlive the start of the block."""
         self.argument_count = count = len(tensors)
-        self.arguments = (ctypes.c_void_p * count)(*[tensor._cdata for tensor in tensors])
-        self.copied = (ctypes.c_bool * count)(*copied)
+        self.arguments = struct.pack(f"{count}P", *[tensor._cdata for tensor in tensors])
+        self.copied = bytes(copied)
 
     def __enter__(self) -> None:
-        _library.batchrules_begin_attempt(ctypes.byref(self))
+        _begin(ctypes.addressof(self))
 
     def __exit__(self, *_: object) -> None:
-        _library.batchrules_end_attempt()
+        _end()
+
+
+def reads_example(tensor: Tensor) -> bool:
+    """Whether ops have computed its values from an example, or from an example's own draws."""
+    return bool(_reads_example(tensor._cdata))
+
+
+def wrappers_alive() -> list[Tensor]:
+    """Those that the latest pass's transforms made, or were given, and that still exist."""
+    if not _any_wrapper_alive():
+        return []
+    with unseen():
+        return list(torch.ops._batchrules.wrappers_alive())
+
+
+def mark_escaped(tensor: Tensor) -> None:
+    """A later vmap will not take it for one of its own batched tensors."""
+    _mark_escaped(tensor._cdata)
+
+
+def unwatched() -> contextlib.AbstractContextManager[None]:
+    """A block whose ops no pass sees."""
+    return _C._ExcludeDispatchKeyGuard(_KEYS)
+
+
+@contextlib.contextmanager
+def unseen() -> Iterator[None]:
+    """A block whose ops no pass, transform or `__torch_function__` sees."""
+    with unwatched(), outside_transforms(), _C.DisableTorchFunction():
+        yield
+
+
+# What an edited tensor is, if it is not a part of a looped example's argument. A borrowed one is
+# the pass's view of an array, which may or may not be older than the pass.
+SHARED, BORROWED = -1, -2
+
+
+def before_edits(allows: Callable[[Tensor, int, int, bool, bool], bool]) -> None:
+    """Asks `allows` before a pass writes to a tensor that is older than it, or assigns its `.data`.
+
+    It gets the plain tensor, the scope's number, the argument's number or one of the two above,
+    whether the write reads an example, and whether autograd records it.
+    """
+    _hooks.impl("before_edit", allows, "CPU")
 
 
 def on_mask_selection(select: Callable[[Tensor, Tensor, bool], Any]) -> None:

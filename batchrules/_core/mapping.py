@@ -1,6 +1,7 @@
 """The steps of `torch.vmap`, one by one."""
 
 import functools
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -66,10 +67,14 @@ class new_level:
         self._options = batch_size, randomness
 
     def __enter__(self) -> int:
-        return _functorch._vmap_increment_nesting(*self._options)
+        self._level = _functorch._vmap_increment_nesting(*self._options)
+        return self._level
 
-    def __exit__(self, *_: object) -> None:
-        _functorch._vmap_decrement_nesting()
+    def __exit__(self, kind: Any, error: Any, trace: Any) -> None:
+        if _functorch.maybe_current_level() != self._level:
+            # An interrupt has skipped an inner transform's exit, which runs when its frame goes.
+            traceback.clear_frames(trace)
+        _functorch.pop_dynamic_layer_stack_and_undo_to_depth(self._level - 1)
 
 
 def flatten_out_dims(out_dims: Any, structure: pytree.TreeSpec) -> list[Any] | None:

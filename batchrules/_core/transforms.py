@@ -21,6 +21,10 @@ _Mode = _C._TorchDispatchModeKey
 outside_transforms = versions.outside_transforms
 # Whether a tensor is the wrapper of any transform.
 is_wrapped = _functorch.is_functorch_wrapped_tensor
+# Whether a tensor is the wrapper of a `grad` or `jvp` that has returned.
+has_ended = _C._functorch.is_dead_tensor_wrapper
+# Exchanges what two Python objects stand for, and so changes a tensor wherever it is kept.
+exchange = _C._swap_tensor_impl
 
 
 def _wrappers(tensor: Tensor, sync: bool) -> Iterator[tuple[Tensor, Tensor]]:
@@ -61,10 +65,32 @@ def unwrap(tensor: Tensor) -> tuple[Tensor, list[int]]:
 def inside_level(tensor: Tensor, level: int) -> Tensor:
     """The tensor without the wrappers of the transforms that are inside `level`, or have ended."""
     wrappers = _wrappers(tensor, True)
-    has_ended = _C._functorch.is_dead_tensor_wrapper
-    while _functorch.maybe_get_level(tensor) > level or has_ended(tensor):
+    while is_inside(tensor, level):
         _, tensor = next(wrappers)
     return tensor
+
+
+def is_inside(tensor: Tensor, level: int) -> bool:
+    """Whether it is the wrapper of a transform that is inside `level`, or has ended."""
+    return _functorch.maybe_get_level(tensor) > level or has_ended(tensor)
+
+
+def as_constant(tensor: Tensor, level: int) -> Tensor:
+    """A new tensor without the wrappers of the transforms that are inside `level`, or have ended.
+
+    Where one of those is a vmap, it holds the first example's values.
+    """
+    dims = []
+    for wrapper, inner in _wrappers(tensor, True):
+        if not is_inside(wrapper, level):
+            break
+        if _functorch.is_batchedtensor(wrapper):
+            dims.append(_functorch.maybe_get_bdim(wrapper))
+        tensor = inner
+    with inner_transforms_hidden(level):
+        for dim in reversed(dims):
+            tensor = tensor.select(dim, 0).clone()
+        return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach()
 
 
 def batch_levels(tensor: Tensor) -> set[int]:
@@ -248,6 +274,24 @@ def depends_on_inputs(tensor: Tensor) -> bool:
 def share_memory(first: Tensor, second: Tensor) -> bool:
     """For plain tensors: whether they have one storage."""
     return bool(_C._is_alias_of(first, second))
+
+
+def is_same_view(first: Tensor, second: Tensor) -> bool:
+    """For plain tensors. Those that have no strides count as the same."""
+    if first.layout != torch.strided:
+        return True
+    geometry = lambda x: (x.storage_offset(), x.shape, x.stride(), x.dtype)
+    return share_memory(first, second) and geometry(first) == geometry(second)
+
+
+def overrides_functions(kind: type[Tensor]) -> bool:
+    """Whether torch's functions ask a subclass of Tensor first. They do not ask `Parameter`."""
+    return kind.__torch_function__ is not _C._disabled_torch_function_impl
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Equal for plain tensors that share memory."""
+    return int(_C._storage_id(tensor))
 
 
 without_autocast = _C._DisableAutocast

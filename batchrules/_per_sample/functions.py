@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from batchrules._control_flow.arguments import Arguments, Rows
+from batchrules._control_flow.arguments import Arguments, Rows, has_own_functions
 from batchrules._core import hooks
 from batchrules._per_sample import sinks
 from batchrules._per_sample.clipping import Limit, norm_dtype
@@ -18,7 +18,7 @@ from batchrules._per_sample.inputs import (
     flatten_max_norm,
     flatten_params,
 )
-from batchrules._per_sample.job import Job, Randomness, can_read_values
+from batchrules._per_sample.job import Job, Randomness, Walk
 from batchrules._per_sample.measuring import Totals
 from batchrules._per_sample.pairing import all_products
 
@@ -64,10 +64,14 @@ def per_sample_grad(
         weights, examples = flatten_params(job.name, params), flatten_batch(job.name, batch)
         if examples.size == 0:
             return job.with_aux(weights.like([x.new_zeros(0, *x.shape) for x in weights.leaves]))
-        stack = sinks.Stacked(job.name, examples.size, has_aux, keep_layout=chunk_size is None)
-        job.run(weights, examples, stack)
-        aux = stack.aux.result() if has_aux else None
-        return job.with_aux(weights.like(stack.grads.result()), aux)
+
+        def compute(walk: Walk) -> Any:
+            stack = sinks.Stacked(job.name, examples.size, has_aux, keep_layout=chunk_size is None)
+            walk.over(examples, stack)
+            aux = stack.aux.result() if has_aux else None
+            return job.with_aux(weights.like(stack.grads.result()), aux)
+
+        return job.run(weights, [examples], compute)
 
     return hooks.never_compiled(gradients)
 
@@ -101,7 +105,7 @@ def clipped_grad(
         `grads` has the structure and shapes of `params`. `norms`, from before clipping, and
         `losses` are `(B,)`.
     """
-    job = Job("clipped_grad", loss_fn, chunk_size, randomness, progress, has_aux)
+    job = Job("clipped_grad", loss_fn, chunk_size, randomness, progress, has_aux, is_private=True)
     check_max_norm(job.name, max_norm)
 
     def clipped(params: Any, *batch: Any) -> Any:
@@ -163,9 +167,7 @@ def grad_dots(
                 )
         first = flatten_batch(job.name, tuple(batch))
         second = flatten_batch(job.name, tuple(other), called="other")
-        if first.size < second.size:
-            return all_products(job, weights, second, first).T.contiguous()
-        return all_products(job, weights, first, second)
+        return job.run(weights, [first, second], lambda walk: all_products(walk, first, second))
 
     return hooks.never_compiled(products)
 
@@ -174,25 +176,34 @@ def _measure(
     job: Job, params: Params, examples: Arguments, limit: Limit | None
 ) -> tuple[list[Tensor | None], Tensor, Tensor, Any]:
     """The clipped sums, the norms, the losses and the aux."""
-    totals = Totals(params.leaves, limit)
     if examples.size == 0:
         empty = params.leaves[0].new_zeros(0, dtype=norm_dtype(params.leaves))
-        return totals.sums(), empty, empty.clone(), None
+        return [None] * len(params.leaves), empty, empty.clone(), None
 
-    def add(grads: Any, rows: Rows) -> Tensor:
-        return totals.add(grads, len(rows)) if can_read_values() else totals.add_carefully(grads)
+    def compute(walk: Walk) -> tuple[list[Tensor | None], Tensor, Tensor, Any]:
+        totals, can_read_values = Totals(params.leaves, limit), walk.can_read_values
 
-    sink = sinks.Reduced(job.name, examples.size, params.leaves, add)
-    job.run(params, examples, sink)
-    norms, losses, *aux = sink.rest.result()
-    return totals.sums(), norms, losses, aux[0] if aux else ()
+        def add(grads: Any, rows: Rows) -> Tensor:
+            return totals.add(grads, len(rows)) if can_read_values else totals.add_carefully(grads)
+
+        sink = sinks.Reduced(job.name, examples.size, params.leaves, add)
+        walk.over(examples, sink)
+        norms, losses, *aux = sink.rest.result()
+        return totals.sums(), norms, losses, aux[0] if aux else ()
+
+    return job.run(params, [examples], compute)
 
 
 def _laid_out_as(param: Tensor, grad: Tensor | None) -> Tensor:
-    """With the dtype and strides of `param`, which fused optimizers take for granted."""
-    if grad is None:
-        return torch.zeros_like(param)
-    if grad.dtype == param.dtype and grad.stride() == param.stride():
+    """With the strides of `param`, which fused optimizers take for granted.
+
+    The dtype is float32 at least: one example could tip a coarser rounding by more than max_norm.
+    """
+    dtype = torch.promote_types(param.dtype, torch.float32)
+    if grad is not None and grad.dtype == dtype and grad.stride() == param.stride():
         return grad
+    param = param.as_subclass(Tensor) if has_own_functions(param) else param
+    if grad is None:
+        return torch.zeros_like(param, dtype=dtype)
     strides = torch.empty_like(param, device="meta").stride()
-    return grad.new_empty_strided(param.shape, strides, dtype=param.dtype).copy_(grad)
+    return grad.new_empty_strided(param.shape, strides, dtype=dtype).copy_(grad)

@@ -1,7 +1,7 @@
 """One example's gradient: by `torch.func`, which vmap can batch, or by ordinary autograd."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,8 +9,10 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from batchrules._control_flow.agreement import splitters
-from batchrules._core import autograd, chains, swaps, transforms
-from batchrules._core.attempt import Record
+from batchrules._control_flow.arguments import has_own_functions
+from batchrules._control_flow.state.keeper import Keeper, running
+from batchrules._core import autograd, chains, transforms
+from batchrules._core.modules import Swap
 from batchrules._per_sample.factors.graph import Graph
 from batchrules._per_sample.inputs import Params, describe, leaf_name
 from batchrules._per_sample.recomputation import modules_rewound
@@ -24,8 +26,13 @@ Outcome = tuple[list[Any], Tensor, Any]
 FORMED_BYTES = 24 << 20
 
 
+def is_differentiated() -> bool:
+    """Whether an enclosing transform or gradient function takes a derivative of this code."""
+    return transforms.is_differentiated() or any(x.differentiates for x in running.keepers)
+
+
 class Gradient:
-    """Of `loss_fn` at `params`. Each method takes one example, as a tuple of arguments."""
+    """Computes one example's gradient."""
 
     def __init__(
         self,
@@ -33,13 +40,15 @@ class Gradient:
         loss_fn: Callable[..., Any],
         has_aux: bool,
         params: Params,
-        batch: list[Tensor],
+        keeper: Keeper,
+        is_differentiated: bool,
     ) -> None:
         self._name, self._loss_fn, self._has_aux, self._params = name, loss_fn, has_aux, params
         self.params_were_read = False
-        self._is_differentiated = transforms.is_differentiated()
-        self._batch_is_special = any(x.requires_grad or x.is_inference() for x in batch)
+        self._keeper, self._is_differentiated = keeper, is_differentiated
         self._leaves: list[Tensor] = []
+        self._origins: list[Tensor] = []  # the memory that each leaf was given
+        self._params_have_subclasses = any(map(has_own_functions, params.leaves))
         self._keeps_factors = self._limits_memory = False
 
     def keep_factors(self, limit_memory: bool) -> None:
@@ -78,37 +87,58 @@ class Gradient:
         self.params_were_read |= transforms.depends_on_inputs(loss)
         return loss, aux
 
-    def looped(self, example: tuple[Any, ...]) -> Outcome:
-        if transforms.is_transformed():
-            return self._transformed(example)
+    def looped(self, rebuild: Callable[[Sequence[Tensor]], Any], tensors: list[Tensor]) -> Outcome:
+        """`rebuild` makes the example's tuple of arguments from its tensors."""
+        has_subclasses = self._params_have_subclasses or any(map(has_own_functions, tensors))
+        if self._is_differentiated or transforms.is_transformed():
+            if has_subclasses:
+                raise TypeError(
+                    f"{self._name}: inside another transform, a subclass of Tensor in params or "
+                    "the batch would lose its __torch_function__. Make it inside loss_fn."
+                )
+            return self._transformed(rebuild(tensors))
         with (
             torch.inference_mode(False),
             torch.enable_grad(),
             autograd.on_this_thread(),
             chains.looped_example(),
         ):
-            if self._batch_is_special:
-                example = pytree.tree_map_only(Tensor, _cut_off, example)
             self._renew_leaves()
-            with swaps.recorded() as swapped, (watch := Record()):
-                loss, aux = self._loss(self._leaves, example)
+            leaves, record = self._leaves, self._keeper.record
+            assert record is not None
+            loss, aux = self._loss(leaves, rebuild(list(map(_cut_off, tensors))))
             found: list[Any]
-            if self._keeps_factors and not watch.may_be_recomputed:
+            if self._keeps_factors and not (record.may_be_recomputed or has_own_functions(loss)):
                 with torch.no_grad():
-                    found = Graph(loss, self._leaves, examples=1).backward(retain_graph=True)
+                    found = Graph(loss, leaves, examples=1).backward(retain_graph=True)
             else:
-                found = _backward(loss, self._leaves, swapped if watch.may_be_recomputed else None)
+                swaps = self._keeper.swaps.copy() if record.may_be_recomputed else None
+                found = _backward(loss, leaves, swaps)
+            if self._keeper.has_written:
+                self._pass_on_assignments()
         self.params_were_read |= any(grad is not None for grad in found)
-        grads = [x.to_dense() if isinstance(x, Tensor) and x.is_sparse else x for x in found]
+        grads = [_ordinary(x) if isinstance(x, Tensor) else x for x in found]
         if not self._keeps_factors:
-            pairs = zip(self._leaves, grads, strict=True)
-            grads = [torch.zeros_like(leaf) if grad is None else grad for leaf, grad in pairs]
-        return grads, loss.detach(), pytree.tree_map(Tensor.detach, aux) if self._has_aux else aux
+            pairs = zip(leaves, grads, strict=True)
+            grads = [
+                torch.zeros_like(_ordinary(leaf)) if grad is None else grad for leaf, grad in pairs
+            ]
+        aux = pytree.tree_map(Tensor.detach, aux) if self._has_aux else aux
+        return grads, _ordinary(loss.detach()), aux
 
     def _renew_leaves(self) -> None:
-        """Only if the last example left a hook on one: autocast keeps a copy of each new leaf."""
+        """Reuses the leaves unless one has a hook, as autocast keeps a copy of each new leaf."""
         if not self._leaves or any(map(autograd.has_gradient_hooks, self._leaves)):
             self._leaves = [_cut_off(leaf).requires_grad_() for leaf in self._params.leaves]
+            self._origins = [leaf.data for leaf in self._leaves]
+
+    def _pass_on_assignments(self) -> None:
+        """After `leaf.data = x`, it is the parameter that should hold `x`."""
+        for param, leaf, origin in zip(
+            self._params.leaves, self._leaves, self._origins, strict=True
+        ):
+            if not transforms.is_same_view(leaf, origin):
+                param.data, leaf.data, self._leaves = leaf.data, origin, []
 
     def _loss(self, leaves: list[Tensor], example: tuple[Any, ...]) -> tuple[Tensor, Any]:
         loss, aux = self._loss_fn(self._params.like(leaves), *example), ()
@@ -141,11 +171,20 @@ class Gradient:
 def _cut_off(tensor: Tensor) -> Tensor:
     """A leaf with the same values, which autograd may save."""
     leaf = tensor.clone() if tensor.is_inference() else tensor
-    return leaf.detach().requires_grad_(tensor.requires_grad)
+    leaf = leaf.detach().requires_grad_(tensor.requires_grad)
+    if type(leaf) is type(tensor) is not Tensor:
+        leaf.__dict__ = {**vars(tensor), **vars(leaf)}
+    return leaf
+
+
+def _ordinary(tensor: Tensor) -> Tensor:
+    """Dense, and of no subclass that could change our arithmetic."""
+    tensor = tensor.as_subclass(Tensor) if has_own_functions(tensor) else tensor
+    return tensor.to_dense() if tensor.is_sparse else tensor
 
 
 def _backward(
-    loss: Tensor, leaves: list[Tensor], swapped: list[swaps.Swap] | None
+    loss: Tensor, leaves: list[Tensor], swapped: list[Swap] | None
 ) -> list[Tensor | None]:
     """`swapped` is None if no part of the model will run again.
 
@@ -163,7 +202,7 @@ def _backward(
         return list(plainly(loss, leaves))
 
 
-def _within_reach(nodes: list[Any], swapped: list[swaps.Swap]) -> list[Tensor]:
+def _within_reach(nodes: list[Any], swapped: list[Swap]) -> list[Tensor]:
     """The leaves of the graph, and the modules' tensors, which a reentrant checkpoint hides."""
     tensors = [node.variable for node in nodes if autograd.is_accumulator(node)]
     for module in {swap.module for swap in swapped}:

@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from batchrules._control_flow.arguments import Arguments
 from batchrules._core.mapping import flatten_tuple, is_flat
+from batchrules._core.transforms import share_memory
 from batchrules._per_sample.clipping import Limit
 
 
@@ -32,6 +33,11 @@ class Params(NamedTuple):
 
     def name(self, place: int) -> str:
         return leaf_name("params", self.like(self.leaves), place)
+
+    def name_of_memory(self, tensor: Tensor) -> str:
+        """The name of the parameter that shares memory with a plain tensor, or ""."""
+        found = (i for i, leaf in enumerate(self.leaves) if share_memory(leaf, tensor))
+        return next(map(self.name, found), "")
 
 
 def flatten_params(name: str, tree: Any) -> Params:

@@ -6,27 +6,28 @@ import torch
 from torch import Tensor
 
 from batchrules._control_flow.arguments import Arguments, Rows
-from batchrules._control_flow.draws import Draws
 from batchrules._core import transforms
 from batchrules._per_sample import dots, sinks
 from batchrules._per_sample.clipping import norm_dtype
 from batchrules._per_sample.factors.factored import Factored
 from batchrules._per_sample.inputs import Params
-from batchrules._per_sample.job import Job, recording
+from batchrules._per_sample.job import Walk
 from batchrules._per_sample.measuring import Gradients, Totals, redone, some_of
 
 Part = tuple[Rows, Gradients]  # some of a batch's examples
 
 
-def all_products(job: Job, params: Params, streamed: Arguments, held: Arguments) -> Tensor:
+def all_products(walk: Walk, first: Arguments, second: Arguments) -> Tensor:
+    """A row for each example of `first`, and a column for each of `second`."""
+    # The batch that is held runs first.
+    if first.size < second.size or walk.is_in_order:
+        return _products(walk, second, first).T.contiguous()
+    return _products(walk, first, second)
+
+
+def _products(walk: Walk, streamed: Arguments, held: Arguments) -> Tensor:
     """A row for each example of `streamed`, and a column for each of `held`."""
-    draws = Draws(job.randomness, params.leaves + streamed.leaves + held.leaves)
-    return draws.isolated(lambda: _all_products(job, params, streamed, held, draws))
-
-
-def _all_products(
-    job: Job, params: Params, streamed: Arguments, held: Arguments, draws: Draws
-) -> Tensor:
+    job, params = walk.job, walk.params
     like = params.leaves[0].new_zeros((), dtype=norm_dtype(params.leaves))
     if held.size == 0:
         return like.new_zeros(streamed.size, 0)
@@ -49,16 +50,17 @@ def _all_products(
         table = torch.cat([torch.cat([block(a, b) for b in kept], 1) for a in parts])
         return _in_order(_in_order(table, 0, parts), 1, kept)
 
-    job.run(params, held, sinks.Reduced(job.name, held.size, params.leaves, keep), draws)
+    walk.over(held, sinks.Reduced(job.name, held.size, params.leaves, keep))
     is_one_batch = len(streamed.leaves) == len(held.leaves) and all(
         a is b for a, b in zip(streamed.leaves, held.leaves, strict=True)
     )
-    if is_one_batch and streamed.structure == held.structure:
-        with recording(), transforms.without_autocast():
+    would_repeat = job.randomness != "different" and not walk.is_in_order
+    if would_repeat and is_one_batch and streamed.structure == held.structure:
+        with transforms.without_autocast():
             return multiply(kept)
     reduce = lambda grads, rows: multiply([(rows, grads)])
     sink = sinks.Reduced(job.name, streamed.size, params.leaves, reduce)
-    job.run(params, streamed, sink, draws)
+    walk.over(streamed, sink)
     return sink.rest.result()[0]
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from torch.autograd.graph import Node
 
 from batchrules._core import autograd
-from batchrules._core.swaps import Swap
+from batchrules._core.modules import Swap
 
 
 @contextlib.contextmanager

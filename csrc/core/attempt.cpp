@@ -1,9 +1,10 @@
-// Watches one attempt of batchrules.vmap to run a group of examples together.
+// Watches each pass of batchrules.vmap and the gradient functions: an attempt to run a group of
+// examples together, or one example of a loop.
 //
-// An attempt may be abandoned and run again, so it must not write to anything that outlives it. It
-// must also not do what a loop would do differently, and user code must not hide its failures. A
-// dispatcher mode above all transforms sees each op that the user's code calls, stops the attempt
-// before such a write, and keeps the verdict where no `except` can reach it. The mode is C++
+// A pass may be abandoned and run again, so Python must hear of each write to what outlives it. An
+// attempt must also not do what a loop would do differently, and user code must not hide its
+// failures. A dispatcher mode above all transforms sees each op that the user's code calls, stops
+// the pass where it has to, and keeps the verdict where no `except` can reach it. The mode is C++
 // because a Python mode would double the time of small ops.
 
 // Or autograd's headers would declare every op of torch, which takes seconds.
@@ -11,10 +12,13 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/SavedTensorHooks.h>
+#include <ATen/SequenceNumber.h>
+#include <ATen/ThreadLocalState.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/functorch/DynamicLayer.h>
 #include <ATen/ops/_is_all_true.h>
 #include <c10/core/AutogradState.h>
+#include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/library.h>
 
@@ -25,7 +29,9 @@
 #include <vector>
 
 #include "levels.h"
-#include "unwrapped.h"
+#include "record.h"
+#include "storages.h"
+#include "wrappers.h"
 
 namespace batchrules {
 namespace {
@@ -39,35 +45,6 @@ using Arguments = c10::ArrayRef<IValue>;
 // Torch has two keys above functorch's and no use for them. The other one is hooks.py's.
 constexpr DispatchKey kMode = DispatchKey::TESTING_ONLY_GenericMode;
 
-// These two types are mirrored in batchrules/_core/attempt.py.
-enum class Verdict : int64_t {
-  kNone,
-  kSplit,          // the examples disagreed
-  kFailed,         // an op raised, for the reason in `text`
-  kRefused,        // only a loop can do what `text` says
-  kFreshWrite,     // to the shared result of the op that `text` names
-  kArgumentWrite,  // to the batched argument number `argument`
-  kGenerator,      // a draw from a generator of the user's
-};
-
-struct Record {
-  int64_t level;  // of the vmap; 0 only counts the ops of a plain loop
-  int64_t batch_size;
-  bool draws_differ;
-  bool stop_at_generator;
-  const char* batched_origins;  // lines; see Origin::name
-  int64_t argument_count;
-  c10::TensorImpl** arguments;  // the batched ones
-  const bool* copied;           // which of them are copies, and may be written to
-
-  Verdict verdict;
-  int64_t argument;
-  bool asked_for_index;    // the last op read an integer, as x[label] does under grad
-  bool may_be_recomputed;  // an op ran under saved tensor hooks, or in a custom Function
-  int64_t ops, elements;
-  char text[256];
-};
-
 struct Ops {
   static OperatorHandle find(const char* name, const char* overload = "") {
     return c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
@@ -76,7 +53,8 @@ struct Ops {
   OperatorHandle index = find("aten::index", "Tensor"), index_put = find("aten::index_put_"),
                  item = find("aten::item"), lift_fresh = find("aten::lift_fresh"),
                  detach = find("aten::detach_"), masked_select = find("aten::masked_select"),
-                 renorm = find("aten::embedding_renorm_"),
+                 set_data = find("aten::_has_compatible_shallow_copy_type"),
+                 before_edit = find("_batchrules::before_edit"),
                  select_ragged = find("_batchrules::select_ragged");
 };
 
@@ -107,19 +85,41 @@ bool updates_statistics(const c10::FunctionSchema& schema, Arguments args, size_
   return false;
 }
 
+// Whether the op takes only the shape, dtype or device of its argument number `i`.
+bool reads_no_values(const c10::FunctionSchema& schema, size_t i) {
+  const std::string_view name = schema.name();
+  if (!name.starts_with("aten::")) return false;
+  if (i == 0) return name.ends_with("_like") || name.starts_with("aten::new_");
+  return name.ends_with("_as") || name == "aten::to";
+}
+
+// Whether the op's result does not depend on what its target held.
+bool overwrites(const c10::FunctionSchema& schema) {
+  const std::string& name = schema.name();
+  return name == "aten::copy_" || name == "aten::fill_" || name == "aten::zero_";
+}
+
 // One call of an op, before it runs.
 struct Call {
+  struct Input : Unwrapped {
+    size_t position;
+    bool lost_its_graph;  // it needs a gradient in a `grad` that has ended
+  };
+
   Call(const OperatorHandle& op, Arguments args) : op(op), args(args) {
     const c10::FunctionSchema& schema = op.schema();
     for (size_t i = 0; i < args.size(); ++i) {
       has_generator |= args[i].isGenerator();
       for_tensors(args[i], [&](const Tensor& tensor) {
         const Unwrapped input(tensor);
+        const bool needs_grad = tensor.requires_grad();
         levels |= input.levels;
+        requires_grad |= needs_grad;
+        inputs.push_back({input, i, needs_grad && at::functorch::isDeadTensorWrapper(tensor)});
         reads.push_back(input.memory());
         const c10::AliasInfo* alias = schema.arguments()[i].alias_info();
         if ((alias && alias->isWrite()) || updates_statistics(schema, args, i)) {
-          writes.push_back(input);
+          writes.push_back(inputs.back());
         }
       });
     }
@@ -130,12 +130,23 @@ struct Call {
     return writes.empty() && !returns.empty() && returns[0].alias_info();
   }
 
+  // Whether Python gets a number from the op, or a shape that depends on values.
+  bool shows_values() const {
+    const auto& returns = op.schema().returns();
+    if (op.hasTag(at::Tag::dynamic_output_shape)) return true;
+    return returns.size() == 1 && returns[0].type()->kind() != c10::TypeKind::TensorType &&
+           returns[0].type()->kind() != c10::TypeKind::ListType;
+  }
+
+  Place place() const { return {args[0].toTensor(), args[1]}; }
+
   const OperatorHandle& op;
   Arguments args;       // gone once the op has run
   uint64_t levels = 0;  // of the vmaps that batch any argument
-  bool has_generator = false;
+  bool has_generator = false, requires_grad = false;
+  c10::SmallVector<Input, 6> inputs;
   c10::SmallVector<const void*, 6> reads;
-  c10::SmallVector<Unwrapped, 2> writes;
+  c10::SmallVector<Input, 2> writes;
 };
 
 // The index tensors of x[...]. A loop reads a 0-d integer as a number, but vmap cannot.
@@ -159,74 +170,39 @@ struct Indices {
   bool batched_number = false, only_numbers = true, apart = false;
 };
 
-// The op that made a shared tensor.
-struct Origin {
-  OperatorHandle op;
-  at::ScalarType dtype;
-  c10::DimVector sizes;
-
-  // As in "aten::zeros Long 2 [1, 49]". A line of batched_origins may leave the sizes out.
-  std::string name(bool with_sizes) const {
-    const std::string kind = c10::str(op.operator_name(), " ", dtype, " ", sizes.size());
-    return with_sizes ? c10::str(kind, " ", c10::IntArrayRef(sizes)) : kind;
-  }
+// What the passes of one call of batchrules.vmap or of a gradient function share.
+struct Scope {
+  const at::ThreadLocalState thread_before;
+  const int64_t depth = std::ssize(detail::layers());  // the transforms around the call
+  int64_t passes = 0;
+  Storages storages;
+  // What the latest pass made, and must not leave behind.
+  WeakWrappers wrappers;
+  std::vector<c10::weak_intrusive_ptr<c10::intrusive_ptr_target>> stepped;
 };
 
-// The size and stride of each dim, but for those of size 1 that setitem drops from its value.
-std::vector<c10::SymInt> geometry(const Tensor& tensor) {
-  std::vector<c10::SymInt> numbers;
-  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
-    if (tensor.sym_size(dim) == 1) continue;
-    numbers.insert(numbers.end(), {tensor.sym_size(dim), tensor.sym_stride(dim)});
-  }
-  return numbers;
-}
+// The innermost is last.
+thread_local std::vector<std::unique_ptr<Scope>> scopes;
 
-// Which elements an index or index_put_ names. Two calls name the same if these are equal.
-struct Place {
-  Place() = default;
-
-  explicit Place(const Call& call) : memory(call.reads.front()) {
-    const Tensor& tensor = call.args[0].toTensor();
-    numbers = geometry(tensor);
-    numbers.insert(numbers.end(), tensor.sym_sizes().begin(), tensor.sym_sizes().end());
-    numbers.push_back(Unwrapped(tensor).plain->sym_storage_offset());
-    for (const IValue& item : call.args[1].toListRef()) {
-      if (!item.isTensor() || !item.toTensor().defined()) {
-        numbers.emplace_back(-1);
-        continue;
-      }
-      c10::TensorImpl* index = Unwrapped(item.toTensor()).plain;
-      numbers.emplace_back(index->is_inference() ? 0 : index->version_counter().current_version());
-      indices.emplace_back(c10::intrusive_ptr<c10::TensorImpl>::reclaim_copy(index));
-    }
-  }
-
-  bool operator==(const Place&) const = default;
-
-  const void* memory = nullptr;
-  std::vector<c10::SymInt> numbers;  // the tensor's geometry, then the version of each index
-  std::vector<c10::weak_intrusive_ptr<c10::TensorImpl>> indices;
-};
-
-// What an attempt knows of one storage.
-struct Memory {
-  bool fresh = false;  // allocated during the attempt
-  std::optional<Origin> origin;
-  // In a loop x[label] is a view of x, but here it is a copy.
-  Place gathered_from;
-  std::vector<c10::SymInt> geometry;
-  std::vector<const void*> bases;  // x, and whatever x itself was gathered from
-  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> gathers;
+// Unwinds a pass that has its verdict.
+struct Stopped : c10::Error {
+  Stopped() : Error("batchrules has abandoned this call, and will run it again.") {}
 };
 
 class Attempt {
  public:
-  explicit Attempt(Record* record) : record(record) {
+  explicit Attempt(Record* record)
+      : record(record), scope(*scopes.back()), scope_number_(std::ssize(scopes) - 1) {
+    ++scope.passes;
+    scope.wrappers.clear();
+    scope.stepped.clear();
     for (int64_t i = 0; i < record->argument_count; ++i) {
-      const void* memory = Unwrapped(record->arguments[i]).memory();
-      arguments_.push_back(memory);
-      if (record->copied[i]) memory_[memory].fresh = true;
+      const Tensor tensor(c10::intrusive_ptr<c10::TensorImpl>::reclaim_copy(record->arguments[i]));
+      Memory& memory = memory_of(Unwrapped(tensor));
+      memory.argument = i;
+      memory.reads_example = true;
+      memory.pass = record->copied[i] ? scope.passes : 0;
+      made(tensor);
     }
   }
 
@@ -239,10 +215,15 @@ class Attempt {
 
   // Throws if the call must not run. Returns whether a loop would read its indices as numbers.
   bool admit(const Call& call) {
+    if (++record->ops == record->most_ops) record->verdict = Verdict::kRefused;
+    if (record->most_ops && record->ops >= record->most_ops) throw Stopped();
     if (call.has_generator && record->stop_at_generator) stop(Verdict::kGenerator, "");
     if (edited_gather_ && !call.is_view() && !puts_back(call)) stop(Verdict::kRefused, kLostView);
-    for (const Unwrapped& target : call.writes) admit_write(call, target);
-    if (call.op != ops().index && call.op != ops().index_put) return false;
+    admit_reads(call);
+    unlocks_ = false;
+    for (const Call::Input& target : call.writes) admit_write(call, target);
+    if (call.op == ops().set_data) admit_assignment(call);
+    if (!record->level || (call.op != ops().index && call.op != ops().index_put)) return false;
     const Indices indices(call.args[1], record->level);
     if (indices.batched_number && !indices.only_numbers && indices.apart) {
       stop(Verdict::kRefused, "an index has a slice between a 0-d tensor and another tensor");
@@ -250,11 +231,22 @@ class Attempt {
     return indices.batched_number && indices.only_numbers;
   }
 
+  // Whether the call that was just admitted edits a first argument that `grad` would protect.
+  bool unlocks() const { return unlocks_; }
+
+  void made(const Tensor& tensor) {
+    if (wrapper_level(tensor) > scope.depth) scope.wrappers.add(tensor);
+  }
+
   // Takes note of new memory. Returns whether each example needs its own copy of it.
   bool allocated(const OperatorHandle& op, const Tensor& tensor, const Unwrapped& result) {
-    Memory& memory = memory_[result.memory()] = Memory();
-    memory.fresh = true;
-    if (result.batched_at(record->level) || tensor.layout() != at::kStrided) return false;
+    scope.storages.drop_freed();
+    if (!gathers_.empty()) gathers_.erase(result.memory());
+    Memory& memory = memory_of(result) = Memory(result);
+    memory.pass = scope.passes;
+    const bool is_batched = result.batched_at(record->level);
+    memory.reads_example = reads_example_ && (is_batched || !record->level);
+    if (!record->level || is_batched || tensor.layout() != at::kStrided) return false;
     if (tensor.is_nested() || result.plain->has_symbolic_sizes_strides()) return false;
     memory.origin = Origin{op, tensor.scalar_type(), c10::DimVector(tensor.sizes())};
     const std::string_view wanted = record->batched_origins;
@@ -267,15 +259,15 @@ class Attempt {
   void gathered(const Place& source, const Tensor& tensor) {
     const Unwrapped result(tensor);
     if (!result.storage()) return;
-    Memory& memory = memory_[result.memory()];
-    memory.gathered_from = source;
-    memory.geometry = geometry(tensor);
-    memory.bases = memory_[source.memory].bases;
-    memory.bases.push_back(source.memory);
-    for (const void* base : memory.bases) {
-      auto& gathers = memory_[base].gathers;
-      while (!gathers.empty() && gathers.back().expired()) gathers.pop_back();
-      gathers.emplace_back(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(result.storage()));
+    Gathers& gather = gathers_[result.memory()];
+    gather.from = source;
+    gather.geometry = geometry(tensor);
+    gather.bases = gathers_[source.memory].bases;
+    gather.bases.push_back(source.memory);
+    for (const void* base : gather.bases) {
+      auto& copies = gathers_[base].copies;
+      while (!copies.empty() && copies.back().expired()) copies.pop_back();
+      copies.emplace_back(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(result.storage()));
     }
   }
 
@@ -292,72 +284,174 @@ class Attempt {
            layer.batchSize().maybe_as_int() == record->batch_size;
   }
 
+  // Whether the op belongs to a backward pass that this pass has started.
+  bool in_backward() const {
+    return backward_before_ != torch::autograd::get_current_graph_task_id();
+  }
+
   Record* const record;
+  Scope& scope;
   const void* lifted = nullptr;  // the memory of the last op's result, inside torch.tensor
   const c10::impl::LocalDispatchKeySet keys_before = c10::impl::tls_local_dispatch_key_set();
   const bool threads_before = c10::AutogradState::get_tls_state().get_multithreading_enabled();
-  const int backward_before = torch::autograd::get_current_graph_task_id();
 
  private:
+  static constexpr int64_t kShared = -1, kBorrowed = -2;  // see attempt.py
   static constexpr const char* kLostView =
       "x[i] with a 0-d tensor i is a view in a loop, and it or x is edited in place";
 
   [[noreturn]] void stop(Verdict verdict, const std::string& text) {
     judge(verdict, text);
-    TORCH_CHECK(false, "batchrules.vmap has abandoned this call, and will run it again.");
+    throw Stopped();
+  }
+
+  Memory& memory_of(const Unwrapped& tensor) { return scope.storages.of(tensor, record->level); }
+
+  // A storage that cannot be resized is borrowed, as from a NumPy array.
+  bool is_fresh(const Unwrapped& tensor) const {
+    const Memory* memory = scope.storages.find(tensor);
+    return memory && memory->pass == scope.passes &&
+           (!tensor.storage() || tensor.storage()->resizable());
+  }
+
+  bool is_left_over(const Memory& memory) const {
+    return !record->in_order && memory.pass && memory.pass != scope.passes;
   }
 
   // Whether this is the last step of x[label] += y.
   bool puts_back(const Call& call) {
     if (call.op != ops().index_put || call.reads.back() != edited_gather_) return false;
-    const Memory& memory = memory_[edited_gather_];
-    return geometry(call.args[2].toTensor()) == memory.geometry && !call.args[3].toBool() &&
-           memory.gathered_from == Place(call);
+    const Gathers& gather = gathers_[edited_gather_];
+    return geometry(call.args[2].toTensor()) == gather.geometry && !call.args[3].toBool() &&
+           gather.from == call.place();
   }
 
   // Such a write stays inside functionalize's own tensors.
   bool is_functionalized(const Unwrapped& target) const {
     if (!target.plain->key_set().has(DispatchKey::Functionalize)) return false;
     return std::ranges::any_of(detail::layers(), [&](const auto& layer) {
-      return layer.layerId() > record->level &&
+      return layer.layerId() > scope.depth &&
              layer.key() == at::functorch::TransformType::Functionalize;
     });
   }
 
-  void admit_write(const Call& call, const Unwrapped& target) {
-    // Scaling an embedding's rows down to max_norm a second time changes nothing.
-    if (call.op == ops().renorm || is_functionalized(target)) return;
-    const Memory& memory = memory_[target.memory()];
-    const void* put_back = std::exchange(edited_gather_, nullptr);
-    for (const auto& gather : memory.gathers) {
-      if (!gather.expired() && gather._unsafe_get_target() != put_back) {
-        stop(Verdict::kRefused, kLostView);
+  // Finds whether the call reads an example.
+  void admit_reads(const Call& call) {
+    if (call.levels >> kEscapedLevel) stop(Verdict::kEscaped, "");
+    reads_example_ = record->draws_differ && call.op.hasTag(at::Tag::nondeterministic_seeded);
+    for (const Call::Input& input : call.inputs) {
+      if (input.lost_its_graph && record->differentiates && c10::GradMode::is_enabled() &&
+          !in_backward() && !is_fresh(input) && call.op.schema().name() != "aten::detach") {
+        stop(Verdict::kEscaped, "");
       }
+      const Memory* memory = scope.storages.find(input);
+      if (memory && memory->edited_at && record->level && in_backward()) admit_saved(*memory);
+      if (!(memory ? memory->reads_example : input.batched_at(record->level))) continue;
+      if (memory && record->is_private && is_left_over(*memory)) stop(Verdict::kEscaped, "");
+      reads_example_ = reads_example_ || !reads_no_values(call.op.schema(), input.position);
     }
-    if (!memory.bases.empty()) edited_gather_ = target.memory();
+    record->read_a_value = record->read_a_value || (reads_example_ && call.shows_values());
+  }
 
-    const auto refuse = [&](const char* what) {
-      stop(Verdict::kRefused, c10::str(call.op.operator_name(), " ", what));
-    };
-    if (target.batched_at(record->level)) {
-      const auto argument = std::ranges::find(arguments_, target.memory());
-      if (argument == arguments_.end()) return;
-      if (call.op.hasTag(at::Tag::inplace_view)) refuse("reshapes an argument in place");
-      if (record->verdict == Verdict::kNone) record->argument = argument - arguments_.begin();
-      if (!memory.fresh) stop(Verdict::kArgumentWrite, "");
-    } else if (!memory.fresh || (target.storage() && !target.storage()->resizable())) {
-      // A storage that cannot be resized is borrowed, as from a NumPy array.
-      refuse("edits a tensor that the examples share");
-    } else if ((call.levels >> record->level & 1) ||
-               (record->draws_differ && call.op.hasTag(at::Tag::nondeterministic_seeded))) {
-      if (!memory.origin) refuse("writes a batch into one tensor");
-      stop(Verdict::kFreshWrite, memory.origin->name(/*with_sizes=*/true));
+  // `grad` does not notice that a captured tensor was edited after a node saved it. A loop does.
+  void admit_saved(const Memory& memory) {
+    const auto node = torch::autograd::get_current_node();
+    if (node && node->sequence_nr() < memory.edited_at) {
+      stop(Verdict::kRefused, "the backward pass reads a tensor that was edited in place");
     }
   }
 
-  std::vector<const void*> arguments_;
-  std::unordered_map<const void*, Memory> memory_;
+  void admit_write(const Call& call, const Call::Input& target) {
+    if (is_functionalized(target)) return;
+    admit_gather_write(target);
+    Memory& memory = memory_of(target);
+    const auto refuse = [&](const char* what) {
+      stop(Verdict::kRefused, c10::str(call.op.operator_name(), " ", what));
+    };
+    const bool is_batched = target.batched_at(record->level);
+    const bool writes_batch =
+        record->level && (reads_example_ || (call.levels >> record->level & 1));
+    if (is_batched && memory.argument >= 0) {
+      if (call.op.hasTag(at::Tag::inplace_view)) refuse("reshapes an argument in place");
+      if (record->verdict == Verdict::kNone) record->argument = memory.argument;
+      if (!is_fresh(target)) stop(Verdict::kArgumentWrite, "");
+    } else if (!is_batched && !is_fresh(target)) {
+      const bool is_borrowed = memory.pass == scope.passes;
+      if (writes_batch && (is_borrowed || !reads_example_))
+        refuse("writes a batch into one tensor");
+      if (memory.stepped && is_left_over(memory)) stop(Verdict::kEscaped, "");
+      admit_edit(call, target, memory);
+    } else if (!is_batched && writes_batch) {
+      if (!memory.origin) refuse("writes a batch into one tensor");
+      stop(Verdict::kFreshWrite, memory.origin->name(/*with_sizes=*/true));
+    } else if (!is_batched && !reads_example_ && !memory.stepped && !overwrites(call.op.schema())) {
+      memory.stepped = true;
+      if (record->level) scope.stepped.push_back(memory.owner);
+    }
+    memory.reads_example |= reads_example_;
+    unlocks_ |= record->differentiates && target.position == 0 && !is_batched && !is_recorded(call);
+  }
+
+  void admit_gather_write(const Unwrapped& target) {
+    const void* put_back = std::exchange(edited_gather_, nullptr);
+    const auto found = gathers_.find(target.memory());
+    if (found == gathers_.end()) return;
+    for (const auto& copy : found->second.copies) {
+      if (!copy.expired() && copy._unsafe_get_target() != put_back) {
+        stop(Verdict::kRefused, kLostView);
+      }
+    }
+    if (!found->second.bases.empty()) edited_gather_ = target.memory();
+  }
+
+  // Whether autograd records the call, at any level.
+  bool is_recorded(const Call& call) const {
+    const auto is_tracked = [](const Unwrapped& input) { return input.plain->requires_grad(); };
+    if (!c10::GradMode::is_enabled()) return false;
+    return call.requires_grad ||
+           (grad_mode_before_ && std::ranges::any_of(call.inputs, is_tracked));
+  }
+
+  // A write to memory that is older than the pass.
+  void admit_edit(const Call& call, const Call::Input& target, Memory& memory) {
+    if (!memory.saved || call.op.hasTag(at::Tag::inplace_view)) {
+      const int64_t argument = record->level ? kShared : memory.argument;
+      ask_python(target, memory.pass == scope.passes ? kBorrowed : argument, reads_example_,
+                 is_recorded(call));
+      const c10::TensorImpl& plain = *target.plain;
+      memory.saved =
+          record->in_order && target.storage() && plain.is_contiguous() &&
+          plain.sym_numel() * int64_t(plain.itemsize()) == target.storage()->sym_nbytes();
+    }
+    memory.edited_at = at::sequence_number::peek();
+  }
+
+  // `x.data = y` dispatches no op but the one that asks whether the two are compatible.
+  void admit_assignment(const Call& call) {
+    const auto is_wrapped = [&](const IValue& arg) {
+      const Tensor& tensor = arg.toTensor();
+      return wrapper_level(tensor) > scope.depth || at::functorch::isDeadTensorWrapper(tensor);
+    };
+    if (std::ranges::any_of(call.args, is_wrapped)) {
+      if (record->level) stop(Verdict::kAssignsData, "a tensor's .data is assigned to");
+    } else if (const auto& target = call.inputs[0]; !is_fresh(target)) {
+      if (memory_of(target).argument < 0) ask_python(target, kShared, false, false);
+    }
+  }
+
+  void ask_python(const Unwrapped& target, int64_t argument, bool reads_example, bool is_recorded) {
+    const Tensor plain(c10::intrusive_ptr<c10::TensorImpl>::reclaim_copy(target.plain));
+    torch::jit::Stack stack{plain, scope_number_, argument, reads_example, is_recorded};
+    ops().before_edit.callBoxedForDispatchKey(DispatchKey::CPU, stack);
+    if (!stack[0].toBool()) stop(Verdict::kEdit, "");
+  }
+
+  const int64_t scope_number_;
+  const int backward_before_ = torch::autograd::get_current_graph_task_id();
+  const bool grad_mode_before_ = c10::GradMode::is_enabled();
+  std::unordered_map<const void*, Gathers> gathers_;
   const void* edited_gather_ = nullptr;
+  bool reads_example_ = false, unlocks_ = false;  // both of the call that was just admitted
 };
 
 // The innermost is last. Autograd is kept on this thread while there is one.
@@ -381,8 +475,7 @@ bool select_ragged(const Call& call, torch::jit::Stack& stack) {
   if (!mask.isTensor() || !mask.toTensor().defined()) return false;
   if (mask.toTensor().scalar_type() != at::kBool || !Unwrapped(mask.toTensor()).levels)
     return false;
-  if (attempts.back()->backward_before != torch::autograd::get_current_graph_task_id())
-    return false;
+  if (attempts.back()->in_backward()) return false;
   torch::jit::Stack inner{call.args[0], mask, flatten};
   ops().select_ragged.callBoxedForDispatchKey(DispatchKey::CPU, inner);
   if (inner[0].isNone()) return false;
@@ -422,16 +515,18 @@ void run_watched(const OperatorHandle& op, c10::DispatchKeySet keys, torch::jit:
   if (is_lifted && op == ops().detach) return;
   // By position, since a kernel may start an attempt of its own.
   const size_t count = attempts.size();
+  const int64_t levels = std::ssize(detail::layers());
+  int64_t unlocked_above = levels;
   uint64_t gathers = 0;
   for (size_t i = 0; i < count; ++i) {
     Record& record = *attempts[i]->record;
-    ++record.ops;
+    gathers |= uint64_t{attempts[i]->admit(call)} << i;
+    if (attempts[i]->unlocks()) unlocked_above = std::min(unlocked_above, attempts[i]->scope.depth);
     if (!record.level) {
       record.may_be_recomputed |= !c10::AutogradState::get_tls_state().get_fw_grad_mode() ||
                                   !at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
       continue;
     }
-    gathers |= uint64_t{attempts[i]->admit(call)} << i;
     if (record.verdict != Verdict::kNone) continue;
     record.asked_for_index = op == ops().item &&
                              !at::functorch::isBatchedTensor(call.args[0].toTensor()) &&
@@ -444,30 +539,31 @@ void run_watched(const OperatorHandle& op, c10::DispatchKeySet keys, torch::jit:
     value = value.toTensor().to(call.args[0].toTensor().scalar_type());
     gathers = 0;
   }
-  const Place place = gathers ? Place(call) : Place();
+  const Place place = gathers ? call.place() : Place();
+  const bool transformed = keys.has(DispatchKey::FuncTorchDynamicLayerFrontMode);
+  if (transformed && unlocked_above < levels && call.args[0].isTensor()) {
+    IValue& target = torch::jit::peek(stack, 0, call.args.size());
+    target = editable(at::functorch::unwrapIfDead(target.toTensor()), unlocked_above, levels);
+  }
   op.redispatchBoxed(keys, &stack);
 
-  const bool transformed = keys.has(DispatchKey::FuncTorchDynamicLayerFrontMode);
   for (size_t r = stack.size() - op.schema().returns().size(); r < stack.size(); ++r) {
     Tensor replacement;
     for_tensors(stack[r], [&](Tensor tensor) {
       Unwrapped result(tensor);
       // torch.tensor fills its result by hand, and then hands it to lift_fresh.
       const bool is_new = std::ranges::find(call.reads, result.memory()) == call.reads.end();
-      if (!is_new && op != ops().lift_fresh) return;
-      for (size_t i = 0; i < count; ++i) {
+      for (size_t i = 0; i < count && (is_new || op == ops().lift_fresh); ++i) {
         Attempt& attempt = *attempts[i];
         attempt.record->elements += result.plain->sym_numel().maybe_as_int().value_or(0);
-        if (!attempt.record->level) continue;
         const bool wanted = attempt.allocated(op, tensor, result);
         if (gathers >> i & 1) attempt.gathered(place, tensor);
         if (!wanted || !transformed || !stack[r].isTensor() || !attempt.is_on_stack()) continue;
         replacement = tensor = batched_copy(tensor, *attempt.record);
         result = Unwrapped(tensor);
-        for (size_t j = 0; j <= i; ++j) {
-          if (attempts[j]->record->level) attempts[j]->allocated(op, tensor, result);
-        }
+        for (size_t j = 0; j <= i; ++j) attempts[j]->allocated(op, tensor, result);
       }
+      for (size_t i = 0; i < count; ++i) attempts[i]->made(tensor);
     });
     if (replacement.defined()) stack[r] = std::move(replacement);
   }
@@ -490,6 +586,8 @@ void mode(const OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack*
   };
   try {
     run_watched(op, keys, *stack);
+  } catch (const Stopped&) {
+    throw;
   } catch (const c10::Error& error) {
     fail(c10::str(": ", error.what_without_backtrace()));
     throw;
@@ -507,15 +605,52 @@ TORCH_LIBRARY_IMPL(_, TESTING_ONLY_GenericWrapper, m) {
   m.fallback(torch::CppFunction::makeFallthrough());
 }
 
-// A way to call Python from the mode. No graph ever holds it.
+// The ways between the mode and Python. No graph ever holds them.
 TORCH_LIBRARY(_batchrules, m) {
   m.def("select_ragged(Tensor input, Tensor mask, bool flatten) -> Tensor?");
+  m.def(
+      "before_edit(Tensor target, int scope, int argument, bool reads_example, bool is_recorded) "
+      "-> bool");
+  m.def("wrappers_alive() -> Tensor[]", [] { return scopes.back()->wrappers.alive(); });
 }
 
 }  // namespace
 
 // Python calls these through ctypes.
 extern "C" {
+
+C10_EXPORT void batchrules_open_scope() { scopes.push_back(std::make_unique<Scope>()); }
+
+// Closes all scopes but the first `count`. With `restore` the thread is left as it was before them,
+// whatever an interrupt has skipped.
+C10_EXPORT void batchrules_close_scopes(int64_t count, bool restore) {
+  for (; std::ssize(scopes) > count; scopes.pop_back()) {
+    const Scope& scope = *scopes.back();
+    if (!attempts.empty() && &attempts.back()->scope == &scope) attempts.pop_back();
+    if (!restore) continue;
+    while (std::ssize(detail::layers()) > scope.depth) {
+      at::functorch::popDynamicLayerAndDeleteMetadata();
+    }
+    at::ThreadLocalState::setThreadLocalState(scope.thread_before);
+  }
+}
+
+// From now on, all memory counts as older than the call.
+C10_EXPORT void batchrules_forget_storages() { scopes.back()->storages.clear(); }
+
+C10_EXPORT bool batchrules_reads_example(c10::TensorImpl* tensor) {
+  return scopes.back()->storages.reads_example(Unwrapped(tensor), scopes.back()->depth + 1);
+}
+
+C10_EXPORT bool batchrules_any_wrapper_alive() { return scopes.back()->wrappers.any_alive(); }
+
+C10_EXPORT bool batchrules_any_stepped_alive() {
+  return !std::ranges::all_of(scopes.back()->stepped, [](const auto& x) { return x.expired(); });
+}
+
+C10_EXPORT void batchrules_mark_escaped(c10::TensorImpl* tensor) {
+  mark_escaped(tensor, scopes.back()->depth);
+}
 
 C10_EXPORT void batchrules_begin_attempt(void* record) {
   attempts.push_back(std::make_unique<Attempt>(static_cast<Record*>(record)));

@@ -36,7 +36,9 @@ def test_norms_and_clipping_hold_at_any_scale(dtype, exponent):
         assert norms.dtype == torch.promote_types(dtype, torch.float32)
         assert norms.tolist() == pytest.approx([5 * scale, 0][:size], rel=1e-6, abs=0)
         want = torch.tensor([3.0, 4, 0], dtype=torch.float64) * min(scale, 0.2)
-        assert_close(torch.cat(grads), want.to(dtype), rtol=torch.finfo(dtype).eps, atol=0)
+        assert_close(
+            torch.cat(grads), want.to(norms.dtype), rtol=torch.finfo(norms.dtype).eps, atol=0
+        )
 
 
 def test_a_norm_past_the_range_of_its_dtype_saturates_and_still_clips():
@@ -59,7 +61,7 @@ def test_the_float32_norm_of_millions_of_entries_is_accurate():
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision_sums_do_not_stall_between_chunks(dtype):
     gradients = torch.tensor([4096.0] + [1] * 32, dtype=dtype)[:, None]
-    assert_close(clip([gradients], math.inf, 1).grads, [gradients.sum(0)], rtol=0, atol=0)
+    assert_close(clip([gradients], math.inf, 1).grads, [gradients.float().sum(0)], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
@@ -84,7 +86,7 @@ def test_dtypes_may_be_mixed_or_complex(scale):
     ]
     grads, norms, _ = clip(gradients, 1.0)
     assert_close(norms, gradients[2] * 1.25)
-    assert_close(grads, [gradients[0][0], *(g[0] / (5 * scale) for g in gradients[1:])])
+    assert_close(grads, [gradients[0][0].float(), *(g[0] / (5 * scale) for g in gradients[1:])])
 
 
 @pytest.mark.parametrize("order", [(0, 2, 3, 1), (0, 3, 1, 2), (2, 0, 1, 3), (3, 2, 1, 0)])

@@ -266,7 +266,10 @@ def test_no_example_exceeds_max_norm_when_positions_that_cancel_are_repeated(gap
 def test_a_factor_may_be_a_buffer_that_the_next_examples_refill(count, factors):
     buffer = torch.zeros(3, 4).double()
     loss_fn = lambda params, x, kind: ((buffer.fill_(int(kind)) @ params[0]) * x).sin().sum()
-    check(loss_fn, [R(4, 4).double()], R(count, 3, 4).double(), torch.arange(count) % 3 + 1)
+    params, batch = [R(4, 4).double()], (R(count, 3, 4).double(), torch.arange(count) % 3 + 1)
+    (rows,) = looped(loss_fn, params, *batch)
+    assert_close(grad_dots(loss_fn)(params, batch, batch), rows @ rows.T)
+    assert_close(grad_norms(loss_fn)(params, *batch), rows.norm(dim=1))
 
 
 @pytest.mark.filterwarnings("ignore:.*one at a time")

@@ -1,0 +1,30 @@
+"""Made-up examples, which show whether an edit of state depends on the example.
+
+Once Python has read one of an example's values, any later edit may follow from it, and no op shows
+that. So the function also runs on these. An edit that they all make as well reveals nothing.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+# The scale of the floats, and the value of the integers, of which 0 and 1 are most often valid.
+_FILLS = (0.0, 0), (1.0, 1), (1e3, 1), (-1e3, 0)
+
+
+def dummies_like(example: list[Tensor]) -> Iterator[list[Tensor]]:
+    for scale, integer in _FILLS:
+        yield [_filled(tensor.detach(), scale, integer) for tensor in example]
+
+
+def _filled(like: Tensor, scale: float, integer: int) -> Tensor:
+    if like.layout != torch.strided or like.is_nested:
+        return like * scale
+    if like.is_floating_point() or like.is_complex():
+        ramp = torch.linspace(scale / 2, scale, like.numel(), device=like.device)
+        return torch.empty_like(like).copy_(ramp.view(like.shape))
+    if like.is_cpu or not like.numel():
+        return torch.full_like(like, integer)
+    # On a GPU an index that is out of range would end the process's use of the device.
+    return torch.empty_like(like).copy_(like.amax().long().clamp(0, integer))

@@ -1,0 +1,47 @@
+// What the watch in attempt.cpp is told about one pass, and what it finds.
+// batchrules/_core/attempt.py mirrors these types.
+#pragma once
+
+#include <c10/core/TensorImpl.h>
+
+#include <cstdint>
+
+namespace batchrules {
+
+enum class Verdict : int64_t {
+  kNone,
+  kSplit,          // the examples disagreed
+  kFailed,         // an op raised, for the reason in `text`
+  kRefused,        // only a loop can do what `text` says
+  kFreshWrite,     // to the shared result of the op that `text` names
+  kArgumentWrite,  // to the batched argument number `argument`
+  kGenerator,      // a draw from a generator of the user's
+  kAssignsData,    // `x.data = y`, where a transform wraps either
+  kEdit,           // Python did not allow an edit of a tensor that is older than the pass
+  kEscaped,        // an op used what an earlier pass left in a place that cannot be put back
+};
+
+struct Record {
+  int64_t level;  // of the vmap, or 0 for one example of a loop
+  int64_t batch_size;
+  bool draws_differ;
+  bool stop_at_generator;
+  bool in_order;        // this is a plain loop, in which an example sees the edits of the last
+  bool differentiates;  // the pass belongs to a gradient function
+  bool is_private;      // no example may read what another has computed
+  int64_t most_ops;     // or 0 for no limit
+  const char* batched_origins;  // lines; see Origin::name
+  int64_t argument_count;
+  c10::TensorImpl** arguments;  // those that hold the examples
+  const bool* copied;           // which of them are copies, and may be written to
+
+  Verdict verdict;
+  int64_t argument;
+  bool asked_for_index;    // the last op read an integer, as x[label] does under grad
+  bool may_be_recomputed;  // an op ran under saved tensor hooks, or in a custom Function
+  bool read_a_value;       // Python may have learned something about an example
+  int64_t ops, elements;
+  char text[256];
+};
+
+}  // namespace batchrules

@@ -1,0 +1,125 @@
+// What one call of batchrules.vmap or of a gradient function knows about each storage: which pass
+// made it, and whether its values depend on an example.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <algorithm>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "unwrapped.h"
+
+namespace batchrules {
+
+// The op that made a shared tensor.
+struct Origin {
+  c10::OperatorHandle op;
+  at::ScalarType dtype;
+  c10::DimVector sizes;
+
+  // As in "aten::zeros Long 2 [1, 49]". A line of batched_origins may leave the sizes out.
+  std::string name(bool with_sizes) const {
+    const std::string kind = c10::str(op.operator_name(), " ", dtype, " ", sizes.size());
+    return with_sizes ? c10::str(kind, " ", c10::IntArrayRef(sizes)) : kind;
+  }
+};
+
+// The size and stride of each dim, but for those of size 1 that setitem drops from its value.
+inline std::vector<c10::SymInt> geometry(const at::Tensor& tensor) {
+  std::vector<c10::SymInt> numbers;
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    if (tensor.sym_size(dim) == 1) continue;
+    numbers.insert(numbers.end(), {tensor.sym_size(dim), tensor.sym_stride(dim)});
+  }
+  return numbers;
+}
+
+// Which elements an index or index_put_ names. Two calls name the same if these are equal.
+struct Place {
+  Place() = default;
+
+  Place(const at::Tensor& tensor, const c10::IValue& index_list)
+      : memory(Unwrapped(tensor).memory()), numbers(geometry(tensor)) {
+    numbers.insert(numbers.end(), tensor.sym_sizes().begin(), tensor.sym_sizes().end());
+    numbers.push_back(Unwrapped(tensor).plain->sym_storage_offset());
+    for (const c10::IValue& item : index_list.toListRef()) {
+      if (!item.isTensor() || !item.toTensor().defined()) {
+        numbers.emplace_back(-1);
+        continue;
+      }
+      c10::TensorImpl* index = Unwrapped(item.toTensor()).plain;
+      numbers.emplace_back(index->is_inference() ? 0 : index->version_counter().current_version());
+      indices.emplace_back(c10::intrusive_ptr<c10::TensorImpl>::reclaim_copy(index));
+    }
+  }
+
+  bool operator==(const Place&) const = default;
+
+  const void* memory = nullptr;
+  std::vector<c10::SymInt> numbers;  // the tensor's geometry, then the version of each index
+  std::vector<c10::weak_intrusive_ptr<c10::TensorImpl>> indices;
+};
+
+// In a loop x[label] is a view of x, but under vmap it is a copy. These fields hold for one pass.
+struct Gathers {
+  Place from;
+  std::vector<c10::SymInt> geometry;
+  std::vector<const void*> bases;  // x, and whatever x itself was gathered from
+  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> copies;  // that were taken from this
+};
+
+struct Memory {
+  using Owner = c10::intrusive_ptr<c10::intrusive_ptr_target>;
+
+  explicit Memory(const Unwrapped& tensor)
+      : owner(tensor.storage() ? Owner::reclaim_copy(tensor.storage())
+                               : Owner::reclaim_copy(tensor.plain)) {}
+
+  // The weak reference keeps the address from being used again.
+  c10::weak_intrusive_ptr<c10::intrusive_ptr_target> owner;
+  int64_t pass = 0;       // that allocated it, or 0 if none did
+  int64_t argument = -1;  // the number of the argument that it holds
+  bool reads_example = false;
+  bool stepped = false;    // its own pass updated it in place, and read no example to do so
+  bool saved = false;      // Python has a copy of all of it
+  uint64_t edited_at = 0;  // the number of the first autograd node made after the last edit
+  std::optional<Origin> origin;
+};
+
+class Storages {
+ public:
+  // Memory that is not known yet is taken to read an example if the vmap at `level` batches it.
+  Memory& of(const Unwrapped& tensor, int64_t level) {
+    const auto [place, is_new] = known_.try_emplace(tensor.memory(), tensor);
+    if (is_new) place->second.reads_example = tensor.batched_at(level);
+    return place->second;
+  }
+
+  const Memory* find(const Unwrapped& tensor) const {
+    const auto place = known_.find(tensor.memory());
+    return place == known_.end() ? nullptr : &place->second;
+  }
+
+  bool reads_example(const Unwrapped& tensor, int64_t level) const {
+    const Memory* memory = find(tensor);
+    return memory ? memory->reads_example : tensor.batched_at(level);
+  }
+
+  // Keeps the table within twice the number of storages that are alive.
+  void drop_freed() {
+    if (known_.size() < limit_) return;
+    std::erase_if(known_, [](const auto& entry) { return entry.second.owner.expired(); });
+    limit_ = std::max(limit_, 2 * known_.size());
+  }
+
+  void clear() { known_.clear(); }
+
+ private:
+  std::unordered_map<const void*, Memory> known_;
+  size_t limit_ = 256;
+};
+
+}  // namespace batchrules
