@@ -53,6 +53,18 @@ class Counted:
         return self.func(*args, **kwargs)
 
 
+def thread_state():
+    return (
+        torch._C._dispatch_tls_local_include_set().raw_repr(),
+        torch._C._dispatch_tls_local_exclude_set().raw_repr(),
+        torch._C._functorch.maybe_current_level(),
+        torch._C._len_torch_function_stack(),
+        torch._C._autograd._saved_tensors_hooks_is_enabled(),
+        torch.autograd.is_multithreading_enabled(),
+        torch.is_grad_enabled(),
+    )
+
+
 def assert_same(actual, expected):
     assert_close(actual, expected, equal_nan=True)
 

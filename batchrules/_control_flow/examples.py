@@ -9,7 +9,7 @@ from batchrules import _audit
 from batchrules._control_flow.arguments import Arguments
 from batchrules._control_flow.attempts import Abandoned
 from batchrules._control_flow.draws import Draws
-from batchrules._control_flow.state.dummies import dummies_like
+from batchrules._control_flow.state.dummies import Dummy, dummies_like
 from batchrules._control_flow.state.keeper import Edits, Keeper, raise_unless_equal
 from batchrules._core.attempt import Record, Verdict
 
@@ -44,7 +44,7 @@ class Examples:
         if keeper.has_escapes and not self._has_checked_escapes:
             self._has_checked_escapes = True
             # This raises if the function uses what it has left behind, and does not only log it.
-            self._agreed_edits([[tensor.detach().clone() for tensor in self._first()]])
+            self._agreed_edits([Dummy([tensor.detach().clone() for tensor in self._first()])])
         if keeper.may_follow_a_branch and not self._has_checked_branches:
             self._has_checked_branches = True
             keeper.confirm(self.edits_of_dummies())
@@ -55,7 +55,7 @@ class Examples:
     def _first(self) -> list[Tensor]:
         return [tensor.select(dim, 0) for _, tensor, dim in self._arguments.batched]
 
-    def _agreed_edits(self, examples: Iterable[list[Tensor]], keeps_draws: bool = False) -> Edits:
+    def _agreed_edits(self, examples: Iterable[Dummy], keeps_draws: bool = False) -> Edits:
         """The edits that all the examples make, given the same draws. None are made yet.
 
         There are none if the function raises for each example.
@@ -75,12 +75,13 @@ class Examples:
 
         return draws.isolated(run_each)
 
-    def _edits_of(self, example: list[Tensor], draws: Draws) -> Edits | None:
+    def _edits_of(self, example: Dummy, draws: Draws) -> Edits | None:
         """None if the function raises, or does not end."""
-        record = Record(batch_size=1, most_ops=_SPARE_OPS + 10 * self._keeper.most_ops)
+        record = Record(batch_size=1, contradicts=example.contradicts)
+        record.most_ops = _SPARE_OPS + 10 * self._keeper.most_ops
         draws.begin([])
         try:
-            self.run(record, example, [True] * len(example))
+            self.run(record, example.tensors, [True] * len(example.tensors))
         except Exception:
             if record.verdict == Verdict.ESCAPED:
                 raise

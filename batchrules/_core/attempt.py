@@ -71,6 +71,7 @@ class Record(ctypes.Structure):
         ("in_order", ctypes.c_bool),
         ("differentiates", ctypes.c_bool),
         ("is_private", ctypes.c_bool),
+        ("contradicts", ctypes.c_bool),
         ("most_ops", ctypes.c_int64),
         ("batched_origins", ctypes.c_char_p),
         ("argument_count", ctypes.c_int64),
@@ -129,15 +130,16 @@ def unseen() -> Iterator[None]:
         yield
 
 
-# What an edited tensor is, if it is not a part of a looped example's argument. A borrowed one is
-# the pass's view of an array, which may or may not be older than the pass.
-SHARED, BORROWED = -1, -2
+# What kind of edit is made, if it is not one of a looped example's argument.
+SHARED = -1  # of values
+BORROWED = -2  # of the pass's view of an array, which may or may not be older than the pass
+ASSIGNED = -3  # of `.data`
 
 
 def before_edits(allows: Callable[[Tensor, int, int, bool, bool], bool]) -> None:
     """Asks `allows` before a pass writes to a tensor that is older than it, or assigns its `.data`.
 
-    It gets the plain tensor, the scope's number, the argument's number or one of the two above,
+    It gets the plain tensor, the scope's number, the argument's number or one of the kinds above,
     whether the write reads an example, and whether autograd records it.
     """
     _hooks.impl("before_edit", allows, "CPU")

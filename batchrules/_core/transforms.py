@@ -277,10 +277,8 @@ def share_memory(first: Tensor, second: Tensor) -> bool:
 
 
 def is_same_view(first: Tensor, second: Tensor) -> bool:
-    """For plain tensors. Those that have no strides count as the same."""
-    if first.layout != torch.strided:
-        return True
-    geometry = lambda x: (x.storage_offset(), x.shape, x.stride(), x.dtype)
+    """Whether two plain tensors have the same elements of one storage."""
+    geometry = lambda x: (x.storage_offset(), x.size(), x.stride(), x.dtype)
     return share_memory(first, second) and geometry(first) == geometry(second)
 
 

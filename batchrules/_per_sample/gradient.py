@@ -137,7 +137,7 @@ class Gradient:
         for param, leaf, origin in zip(
             self._params.leaves, self._leaves, self._origins, strict=True
         ):
-            if not transforms.is_same_view(leaf, origin):
+            if leaf.layout == torch.strided and not transforms.is_same_view(leaf, origin):
                 param.data, leaf.data, self._leaves = leaf.data, origin, []
 
     def _loss(self, leaves: list[Tensor], example: tuple[Any, ...]) -> tuple[Tensor, Any]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.utils import _pytree as pytree
 
 from batchrules._control_flow.arguments import Arguments
@@ -54,6 +55,11 @@ def flatten_params(name: str, tree: Any) -> Params:
             raise TypeError(
                 f"{name}: {params.name(place)} is {describe(leaf)}, but params may hold only "
                 "floating-point or complex tensors, as dict(model.named_parameters()) does."
+            )
+        if is_lazy(leaf):
+            raise ValueError(
+                f"{name}: {params.name(place)} is not initialised, so its gradient has no shape. "
+                "Call the lazy model once first, on an example that is not private."
             )
     if not any(leaf.numel() for leaf in params.leaves):
         raise ValueError(f"{name}: params is empty, so there is nothing to differentiate.")

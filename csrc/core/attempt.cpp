@@ -51,8 +51,9 @@ struct Ops {
   }
 
   OperatorHandle index = find("aten::index", "Tensor"), index_put = find("aten::index_put_"),
-                 item = find("aten::item"), lift_fresh = find("aten::lift_fresh"),
-                 detach = find("aten::detach_"), masked_select = find("aten::masked_select"),
+                 item = find("aten::item"), is_nonzero = find("aten::is_nonzero"),
+                 lift_fresh = find("aten::lift_fresh"), detach = find("aten::detach_"),
+                 masked_select = find("aten::masked_select"),
                  set_data = find("aten::_has_compatible_shallow_copy_type"),
                  before_edit = find("_batchrules::before_edit"),
                  select_ragged = find("_batchrules::select_ragged");
@@ -234,6 +235,8 @@ class Attempt {
   // Whether the call that was just admitted edits a first argument that `grad` would protect.
   bool unlocks() const { return unlocks_; }
 
+  bool contradicts() const { return record->contradicts && reads_example_; }
+
   void made(const Tensor& tensor) {
     if (wrapper_level(tensor) > scope.depth) scope.wrappers.add(tensor);
   }
@@ -296,7 +299,7 @@ class Attempt {
   const bool threads_before = c10::AutogradState::get_tls_state().get_multithreading_enabled();
 
  private:
-  static constexpr int64_t kShared = -1, kBorrowed = -2;  // see attempt.py
+  static constexpr int64_t kShared = -1, kBorrowed = -2, kAssigned = -3;  // see attempt.py
   static constexpr const char* kLostView =
       "x[i] with a 0-d tensor i is a view in a loop, and it or x is edited in place";
 
@@ -412,9 +415,14 @@ class Attempt {
            (grad_mode_before_ && std::ranges::any_of(call.inputs, is_tracked));
   }
 
+  // To undo a plain loop, it is enough to drop what its earlier examples made.
+  bool needs_saving(const Memory& memory) const {
+    return !record->in_order || !memory.pass || memory.pass == scope.passes;
+  }
+
   // A write to memory that is older than the pass.
   void admit_edit(const Call& call, const Call::Input& target, Memory& memory) {
-    if (!memory.saved || call.op.hasTag(at::Tag::inplace_view)) {
+    if (needs_saving(memory) && (!memory.saved || call.op.hasTag(at::Tag::inplace_view))) {
       const int64_t argument = record->level ? kShared : memory.argument;
       ask_python(target, memory.pass == scope.passes ? kBorrowed : argument, reads_example_,
                  is_recorded(call));
@@ -435,7 +443,11 @@ class Attempt {
     if (std::ranges::any_of(call.args, is_wrapped)) {
       if (record->level) stop(Verdict::kAssignsData, "a tensor's .data is assigned to");
     } else if (const auto& target = call.inputs[0]; !is_fresh(target)) {
-      if (memory_of(target).argument < 0) ask_python(target, kShared, false, false);
+      const Memory& memory = memory_of(target);
+      const bool changes = target.plain != call.inputs[1].plain;
+      if (changes && memory.argument < 0 && needs_saving(memory)) {
+        ask_python(target, kAssigned, false, false);
+      }
     }
   }
 
@@ -546,6 +558,10 @@ void run_watched(const OperatorHandle& op, c10::DispatchKeySet keys, torch::jit:
     target = editable(at::functorch::unwrapIfDead(target.toTensor()), unlocked_above, levels);
   }
   op.redispatchBoxed(keys, &stack);
+  const bool is_question = op == ops().is_nonzero || op == ops().item;
+  if (is_question && stack.back().isBool() && attempts.back()->contradicts()) {
+    stack.back() = !stack.back().toBool();
+  }
 
   for (size_t r = stack.size() - op.schema().returns().size(); r < stack.size(); ++r) {
     Tensor replacement;

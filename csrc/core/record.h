@@ -29,6 +29,7 @@ struct Record {
   bool in_order;        // this is a plain loop, in which an example sees the edits of the last
   bool differentiates;  // the pass belongs to a gradient function
   bool is_private;      // no example may read what another has computed
+  bool contradicts;     // each truth value that is asked of the example is given inverted
   int64_t most_ops;     // or 0 for no limit
   const char* batched_origins;  // lines; see Origin::name
   int64_t argument_count;

@@ -4,7 +4,16 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from loop_checks import assert_same, branch, check, check_gradients, looped, signed, unbatchable
+from loop_checks import (
+    assert_same,
+    branch,
+    check,
+    check_gradients,
+    looped,
+    signed,
+    thread_state,
+    unbatchable,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -199,18 +208,6 @@ def test_the_users_exception_arrives_as_it_was_raised(kind, recwarn):
         batchrules.vmap(f)(signed(3))
     assert caught.value is error and error.args == ("mine",)
     assert error.__context__ is None and not hasattr(error, "__notes__") and not recwarn
-
-
-def thread_state():
-    return (
-        torch._C._dispatch_tls_local_include_set().raw_repr(),
-        torch._C._dispatch_tls_local_exclude_set().raw_repr(),
-        torch._C._functorch.maybe_current_level(),
-        torch._C._len_torch_function_stack(),
-        torch._C._autograd._saved_tensors_hooks_is_enabled(),
-        torch.autograd.is_multithreading_enabled(),
-        torch.is_grad_enabled(),
-    )
 
 
 @pytest.mark.parametrize("kind", [ValueError, KeyboardInterrupt])

@@ -40,6 +40,9 @@ class AssignData(TorchFunctionMode):
             value = transforms.as_constant(value, self._level - 1)
         if transforms.is_wrapped(inner) or transforms.is_wrapped(value):
             self._refuse("a tensor's .data is assigned to inside another transform")
+        with attempt.unseen():
+            if transforms.is_same_view(inner, value):
+                return
         # A wrapper keeps its own shape, and shares the tensor inside with what autograd has saved.
         if inner is not target and not (target.is_leaf and _layout(inner) == _layout(value)):
             self._refuse("the .data of a tensor in the graph is assigned to")

@@ -5,17 +5,24 @@ that. So the function also runs on these. An edit that they all make as well rev
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-# The scale of the floats, and the value of the integers, of which 0 and 1 are most often valid.
-_FILLS = (0.0, 0), (1.0, 1), (1e3, 1), (-1e3, 0)
+# The scale of the floats; the value of the integers, of which 0 and 1 are most often valid; and
+# whether each `if` on the dummy's values takes the other side.
+_DUMMIES = (0.0, 0, False), (1.0, 1, False), (1e3, 1, False), (-1e3, 0, False), (1.0, 1, True)
 
 
-def dummies_like(example: list[Tensor]) -> Iterator[list[Tensor]]:
-    for scale, integer in _FILLS:
-        yield [_filled(tensor.detach(), scale, integer) for tensor in example]
+class Dummy(NamedTuple):
+    tensors: list[Tensor]
+    contradicts: bool = False
+
+
+def dummies_like(example: list[Tensor]) -> Iterator[Dummy]:
+    for scale, integer, contradicts in _DUMMIES:
+        yield Dummy([_filled(tensor.detach(), scale, integer) for tensor in example], contradicts)
 
 
 def _filled(like: Tensor, scale: float, integer: int) -> Tensor:

@@ -50,7 +50,7 @@ class Journal:
         self._bindings: dict[int, tuple[weakref.ref[Tensor], _Binding]] = {}
 
     def __bool__(self) -> bool:
-        return bool(self._values)
+        return bool(self._bindings)
 
     def save(self, tensor: Tensor, values: Tensor | None = None) -> None:
         """`values` are the old ones, if it has been edited already."""
@@ -58,12 +58,22 @@ class Journal:
             view = tensor.data
             if (place := _place(view)) not in self._values:
                 self._values[place] = view, view.clone() if values is None else values
+        self.save_binding(tensor)
+
+    def save_binding(self, tensor: Tensor) -> None:
         if id(tensor) not in self._bindings or self._bindings[id(tensor)][0]() is None:
-            self._bindings[id(tensor)] = weakref.ref(tensor), _Binding(view, type(tensor))
+            with attempt.unseen():
+                self._bindings[id(tensor)] = (
+                    weakref.ref(tensor),
+                    _Binding(tensor.data, type(tensor)),
+                )
 
     def has(self, tensor: Tensor) -> bool:
-        """Whether any part of its storage is saved."""
-        return any(transforms.share_memory(tensor, view) for view, _ in self._values.values())
+        """Whether it, or any part of its storage, is saved."""
+        views = (view for view, _ in self._values.values())
+        return id(tensor) in self._bindings or any(
+            transforms.share_memory(tensor, x) for x in views
+        )
 
     def _rebound(self) -> list[tuple[Tensor, _Binding, _Binding]]:
         found = []

@@ -181,6 +181,9 @@ class Keeper:
         self, target: Tensor, argument: int, reads_example: bool, is_recorded: bool
     ) -> bool:
         """Saves the tensor if the pass may go on to edit it. See `attempt.before_edits`."""
+        if argument == attempt.ASSIGNED and journal.can_save(target):
+            self._store.journal.save_binding(target)  # the new value is judged after the pass
+            return True
         if argument == attempt.BORROWED and self._is_private:
             # The array is the pass's own unless another pass edits it too, as a dummy's then will.
             is_own = self._borrowed.setdefault(target.data_ptr(), self.record) is self.record

@@ -1,0 +1,101 @@
+"""An interrupt at any line leaves no level, mode, patch or edit behind."""
+
+import gc
+import itertools
+import sys
+
+import pytest
+import torch
+from loop_checks import thread_state
+from state_models import INNOCENT, LEAKY, WIDTH, state_of
+from torch import nn
+from torch.func import functional_call
+from torch.nn.utils._named_member_accessor import NamedMemberAccessor
+from torch.testing import assert_close
+
+import batchrules
+from batchrules._control_flow.agreement import splitters
+from batchrules._control_flow.draws import Draws
+from batchrules._control_flow.state.keeper import running
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*one at a time")
+TRIES = 60
+
+
+def everything():
+    patches = nn.Module._call_impl, NamedMemberAccessor.swap_tensors_dict, torch.default_generator
+    return thread_state(), patches, splitters.by_level, running.keepers, Draws.are_followed()
+
+
+def interrupted(call, at):
+    """Raises at the `at`th line that runs. Returns how many lines ran if there are fewer."""
+    lines = itertools.count()
+
+    def trace(frame, event, arg):
+        if event == "line" and next(lines) == at:
+            raise KeyboardInterrupt
+        return trace
+
+    before = sys.gettrace()
+    try:
+        sys.settrace(trace)
+        call()
+    finally:
+        sys.settrace(before)
+    return next(lines)
+
+
+def forward(model, x):
+    x = torch.dropout(model(x), 0.1, True)
+    return x.sum() if x[0, 0] > 0 else x.sin().sum()
+
+
+CALLS = {
+    "vmap": lambda model, xs: batchrules.vmap(lambda x: forward(model, x), randomness="same")(xs),
+    **{
+        function.__name__: lambda model, xs, function=function: function(
+            lambda params, x: forward(lambda x: functional_call(model, params, x), x),
+            randomness="different",
+        )(dict(model.named_parameters()), xs)
+        for function in (batchrules.per_sample_grad, batchrules.grad_norms)
+    },
+}
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize(
+    ("entry", "make"),
+    [
+        ("vmap", INNOCENT["caches_a_table"]),
+        ("per_sample_grad", LEAKY["averages_in_place"][0]),
+        ("grad_norms", INNOCENT["counts_through_data"]),
+    ],
+)
+def test_an_interrupt_leaves_nothing_behind(entry, make):
+    def prepared():
+        torch.manual_seed(0)
+        model, xs = make(), torch.randn(5, 2, WIDTH, dtype=torch.double)
+        return model, lambda: CALLS[entry](model, xs)
+
+    model, call = prepared()
+    start, want, end = state_of(model), call(), state_of(model)
+    before, lines = everything(), interrupted(prepared()[1], -1)
+    gc.freeze()  # a collection then takes no time
+    try:
+        for at in range(0, lines, max(lines // TRIES, 1)):
+            model, call = prepared()
+            params = list(model.parameters())
+            try:
+                interrupted(call, at)
+            except KeyboardInterrupt:
+                assert everything() == before, at
+            gc.collect()
+            assert everything() == before, at
+            assert all(a is b for a, b in zip(params, model.parameters(), strict=True))
+            try:
+                assert_close(state_of(model), start)
+            except (AssertionError, TypeError):  # the call had all but returned
+                assert_close(state_of(model), end)
+    finally:
+        gc.unfreeze()
+    assert_close(prepared()[1](), want)
