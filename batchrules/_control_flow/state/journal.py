@@ -100,7 +100,7 @@ class Journal:
     def undo(self) -> None:
         for tensor, old, _ in self._rebound():
             _bind(tensor, old)
-        for view, old in reversed(self._values.values()):  # views may overlap
-            if not have_equal_values(view, old):  # an op that raised may not be able to write it
-                _write(view, old)
+        for view, values in reversed(self._values.values()):  # views may overlap
+            if not have_equal_values(view, values):  # it may be read-only, if its op raised
+                _write(view, values)
         self._values, self._bindings = {}, {}

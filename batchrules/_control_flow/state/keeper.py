@@ -61,6 +61,7 @@ class Keeper:
     """
 
     policy: Policy
+    _agreed: Edits | None  # the edits of the passes so far
 
     def __init__(
         self, name: str, func: Any, differentiates: bool = False, is_private: bool = False
@@ -129,7 +130,7 @@ class Keeper:
         cache = modules.parametrization_cache()
         self._store = Store(_modules_of(self._func) + ([] if cache is None else [cache]))
         self._stores.append(self._store)
-        self._agreed: Edits | None = None  # the edits of the passes so far
+        self._agreed = None
         self._refused: Changed | None = None
         self._borrowed: dict[int, Record | None] = {}  # the pass that edited each address
         self._swapped: dict[int, Tensor] = {}

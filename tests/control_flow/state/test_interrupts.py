@@ -3,6 +3,7 @@
 import gc
 import itertools
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -72,6 +73,12 @@ CALLS = {
     ],
 )
 def test_an_interrupt_leaves_nothing_behind(entry, make):
+    # An interrupt that is raised by a trace function may stay the thread's current exception.
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(interrupt_at_many_lines, entry, make).result()
+
+
+def interrupt_at_many_lines(entry, make):
     def prepared():
         torch.manual_seed(0)
         model, xs = make(), torch.randn(5, 2, WIDTH, dtype=torch.double)
