@@ -2,14 +2,16 @@
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from batchrules._core import transforms
 from batchrules._per_sample.clipping import in_blocks, memory_order, row_products
 from batchrules._per_sample.factors.factored import MEMORY_COST, Factored, Piece
 from batchrules._per_sample.factors.terms import Lookup, Product
-from batchrules._per_sample.measuring import Grad, Gradients
+from batchrules._per_sample.measuring import MOST_CANCELLATION, Grad, Gradients, some_of
 
 # Elements of one operand, or of one matrix of products between positions, that are held at once.
 ELEMENTS_AT_ONCE = 1 << 24
@@ -24,21 +26,64 @@ def cheaper_by_factors(first: Gradients, second: Gradients) -> list[int]:
     return [i for i, pair in enumerate(zip(first, second, strict=True)) if _pairs_of_pieces(*pair)]
 
 
+def are_precise(grads: list[Factored]) -> Tensor:
+    """For each example: whether products of its factors neither cancel nor leave their range.
+
+    If that holds for each of two examples with itself, it holds for the two together.
+    """
+    device, limits = grads[0].param.device, torch.finfo(grads[0].dtype)
+    pairs = [torch.stack(grad.squares()).to(device) for grad in grads]
+    squares, sizes = functools.reduce(torch.add, pairs)
+    most = (MOST_CANCELLATION * squares).clamp_(max=limits.max)
+    precise = sizes.clamp(min=limits.tiny / limits.eps) <= most
+    if precise.all():
+        return precise
+    return precise | torch.stack([grad.is_zero().to(device) for grad in grads]).all(0)
+
+
 def inner_products(first: Gradients, second: Gradients, zeros: Tensor, among: set[int]) -> Tensor:
     """`zeros` has the result's shape and dtype: a row for each example of `first`.
 
-    Only the parameters `among` may go without being formed.
+    Only the parameters `among` may go without being formed, and `are_precise` must hold for them.
     """
+    table, limits = _summed(first, second, zeros, among), torch.finfo(zeros.dtype)
+    if zeros.dtype == torch.float64 or transforms.is_transformed() or transforms.is_traced():
+        return table
+    # A sum that is not finite, or is tiny, may have had terms that were out of range.
+    sizes = table.abs()
+    doubtful = (sizes.clamp(limits.tiny / limits.eps, limits.max) != sizes) & (sizes != 0)
+    if not doubtful.any():
+        return table
+    rows, columns = (doubtful.any(dim).nonzero()[:, 0] for dim in (1, 0))
+    first, second = some_of_each(first, rows), some_of_each(second, columns)
+    again = _summed(first, second, zeros.new_zeros(len(rows), len(columns)).double(), among)
+    return table.index_put((rows[:, None], columns), again.to(table.dtype))
+
+
+def some_of_each(grads: Gradients, rows: Tensor) -> Gradients:
+    return [None if grad is None else some_of(grad, rows) for grad in grads]
+
+
+def in_dtype(grad: Any, dtype: torch.dtype) -> Any:
+    """Factors will then be multiplied in `dtype`. Any other gradient stays as it is."""
+    is_ready = not isinstance(grad, Factored) or grad.dtype == dtype
+    return grad if is_ready else grad.rows(slice(None), dtype)
+
+
+def _summed(first: Gradients, second: Gradients, zeros: Tensor, among: set[int]) -> Tensor:
     total = zeros
     for i, (a, b) in enumerate(zip(first, second, strict=True)):
         if a is None or b is None:
             continue
+        is_wide = any(isinstance(x, Factored) and x.dtype == torch.float64 for x in (a, b))
+        dtype = torch.float64 if is_wide else zeros.dtype
+        a, b = in_dtype(a, dtype), in_dtype(b, dtype)
         if i in among and (pairs := _pairs_of_pieces(a, b)):
             products = [_of_pieces(x, y, len(a), len(b)) for x, y in pairs]
         else:
-            products = [_by_forming(a, b, zeros.dtype)]
+            products = [_by_forming(a, b, dtype)]
         total = sum((x.to(zeros.device) for x in products), total)
-    return total
+    return total.to(zeros.dtype)
 
 
 def _by_forming(a: Tensor | Factored, b: Tensor | Factored, dtype: torch.dtype) -> Tensor:

@@ -68,7 +68,7 @@ class Totals:
 
     def add(self, grads: Gradients, count: int) -> Tensor:
         """Returns the norms of these `count` examples."""
-        norms, trusted = self.measure(self._bundled(grads, count), count)
+        norms, trusted = self._measure(self._bundled(grads, count), count)
         for rows, exact in () if trusted is None else redone(grads, trusted):
             norms[rows] = self.add_carefully(exact)
         return norms
@@ -86,7 +86,7 @@ class Totals:
             self._dtype
         )
 
-    def measure(self, grads: Gradients, count: int) -> tuple[Tensor, Tensor | None]:
+    def _measure(self, grads: Gradients, count: int) -> tuple[Tensor, Tensor | None]:
         """The norms, and which of them can be trusted, or None for all. Only those are added."""
         device = self._params[0].device
         present = {i: grad for i, grad in enumerate(grads) if grad is not None}

@@ -10,9 +10,8 @@ from batchrules._core import transforms
 from batchrules._per_sample import dots, sinks
 from batchrules._per_sample.clipping import norm_dtype
 from batchrules._per_sample.factors.factored import Factored
-from batchrules._per_sample.inputs import Params
 from batchrules._per_sample.job import Walk
-from batchrules._per_sample.measuring import Gradients, Totals, redone, some_of
+from batchrules._per_sample.measuring import Gradients, redone
 
 Part = tuple[Rows, Gradients]  # some of a batch's examples
 
@@ -40,9 +39,9 @@ def _products(walk: Walk, streamed: Arguments, held: Arguments) -> Tensor:
 
     def multiply(parts: list[Part]) -> Tensor:
         factored = {i for _, a in parts for _, b in kept for i in dots.cheaper_by_factors(a, b)}
-        kept[:] = _precise_parts(params, kept, factored - checked)
+        kept[:] = _precise_parts(kept, factored - checked)
         checked.update(factored)
-        parts = parts if parts is kept else _precise_parts(params, parts, factored)
+        parts = parts if parts is kept else _precise_parts(parts, factored)
 
         def block(a: Part, b: Part) -> Tensor:
             return dots.inner_products(a[1], b[1], like.expand(len(a[0]), len(b[0])), factored)
@@ -64,29 +63,31 @@ def _products(walk: Walk, streamed: Arguments, held: Arguments) -> Tensor:
     return sink.rest.result()[0]
 
 
-def _precise_parts(params: Params, parts: list[Part], among: set[int]) -> list[Part]:
-    """An example whose positions nearly cancel becomes a part of its own, formed in float64.
+def _precise_parts(parts: list[Part], among: set[int]) -> list[Part]:
+    """Sets apart the examples whose factors cannot be multiplied as they are.
 
-    It looks only at the parameters `among`. The others' gradients will be formed, which is safe.
+    Those with huge or tiny factors get float64. One whose positions nearly cancel is also formed.
+    Only the parameters `among` count. The others' gradients will be formed, which is safe.
     """
-    return [part for rows, grads in parts for part in _split(params, rows, grads, among)]
+    return [part for rows, grads in parts for part in _split(rows, grads, among)]
 
 
-def _split(params: Params, rows: Rows, grads: Gradients, among: set[int]) -> list[Part]:
-    risky: Gradients = [
-        x if i in among and isinstance(x, Factored) and x.may_cancel else None
-        for i, x in enumerate(grads)
-    ]
-    if not any(risky):
+def _split(rows: Rows, grads: Gradients, among: set[int]) -> list[Part]:
+    factored = [x for i in among if isinstance(x := grads[i], Factored) and x.pieces]
+    if not factored or (precise := dots.are_precise(factored)).all():
         return [(rows, grads)]
-    trusted = Totals(params.leaves, None).measure(risky, len(rows))[1]
-    if trusted is None:
-        return [(rows, grads)]
-    parts: list[tuple[Rows, Any]] = [(rows[at], exact) for at, exact in redone(grads, trusted)]
-    if len(places := trusted.nonzero()[:, 0]):
-        others = [None if grad is None else some_of(grad, places) for grad in grads]
-        parts.append(([rows[place] for place in places.tolist()], others))
-    return parts
+
+    def part(chosen: Tensor) -> Part:
+        places = chosen.nonzero()[:, 0]
+        return [rows[place] for place in places.tolist()], dots.some_of_each(grads, places)
+
+    others: list[tuple[Rows, Any]]
+    if factored[0].dtype == torch.float64:
+        others = [(rows[at], formed) for at, formed in redone(grads, precise)]
+    else:
+        other_rows, narrow = part(~precise)
+        others = _split(other_rows, [dots.in_dtype(x, torch.float64) for x in narrow], among)
+    return [*others, part(precise)] if precise.any() else others
 
 
 def _in_order(table: Tensor, dim: int, parts: list[Part]) -> Tensor:

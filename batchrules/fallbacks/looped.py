@@ -1,8 +1,8 @@
 """Our rules for an example that a gradient function runs alone, where torch's own op differs.
 
 Whether an example runs alone depends on the others in its batch. If that changed its gradient, one
-example could move a clipped sum by more than its own share. The links for CTC, fused attention and
-`grid_sample` are in C++.
+example could move a clipped sum by more than its own share. The links for CTC, fused attention,
+convolutions and `grid_sample` are in C++.
 """
 
 from collections.abc import Callable
@@ -19,14 +19,18 @@ from batchrules.fallbacks import embeddings, linalg, norms, transformer, views
 from batchrules.fallbacks._aten import aten
 
 
-def _batch_of_one(op: OpOverload, rule: Callable[..., Any]) -> when_looped:
-    """Runs a batch rule on one example. Plain autograd records the ops that the rule calls."""
+def _batch_of_one(op: OpOverload, rule: Callable[..., Any], batched: int = 0) -> when_looped:
+    """Runs a batch rule on one example. Plain autograd records the ops that the rule calls.
+
+    The rule sees its first `batched` arguments as batched, and the others as shared.
+    """
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        shared = (Batched(x, None, 1) if isinstance(x, Tensor) else x for x in args)
-        result = rule(op, *shared, **kwargs)
+        own = (Batched(x[None], 0, 1) for x in args[:batched])
+        shared = (Batched(x, None, 1) if isinstance(x, Tensor) else x for x in args[batched:])
+        result = rule(op, *own, *shared, **kwargs)
         if isinstance(result, tuple):
-            return tuple(x.squeeze(0) for x in result)
+            return tuple(None if x is None else x.squeeze(0) for x in result)
         return result if result is NotImplemented else result.squeeze(0)
 
     return when_looped(run)
@@ -53,6 +57,10 @@ RULES = {
         when_looped(transformer.encoder_layer), stock_fails="unusual_mask"
     ),
     aten._nested_tensor_from_mask_left_aligned.default: when_looped(transformer.keep_padded),
+    aten.native_layer_norm_backward.default: only_if(
+        _batch_of_one(aten.native_layer_norm_backward.default, norms.layer_norm_backward, 2),
+        stock_fails="narrow_on_cpu",
+    ),
     aten._weight_norm_differentiable_backward.default: when_looped(norms.weight_norm_backward),
     aten.fill_diagonal_.default: only_if(when_looped(views.fill_diagonal_), any_of=("wrap",)),
     aten.linalg_ldl_solve.default: _batch_of_one(aten.linalg_ldl_solve.default, linalg.ldl_solve),

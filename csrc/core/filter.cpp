@@ -5,6 +5,9 @@
 namespace batchrules {
 namespace {
 
+// In half precision an example's size alone chooses the route, as if there were so many examples.
+constexpr int64_t kUsualExamples = 32;
+
 bool is_vmap(const at::functorch::DynamicLayer& layer) {
   return layer.key() == at::functorch::TransformType::Vmap;
 }
@@ -55,6 +58,10 @@ bool OpCall::has_tangent() const {
       [](const Tensor& x) { return plain_tensor(x)._fw_grad(/*level=*/0).defined(); });
 }
 
+bool OpCall::is_half_precision() const {
+  return any_tensor([](const Tensor& x) { return c10::isReducedFloatingType(x.scalar_type()); });
+}
+
 bool OpCall::draws() const {
   if (!op.hasTag(at::Tag::nondeterministic_seeded)) return false;
   const auto is_off = [&](const char* name) {
@@ -85,7 +92,8 @@ bool Condition::holds(const OpCall& call) const {
   }
   if (!chosen || (!min_elements_ && !stock_fails_)) return chosen;
   const auto is_large = [&](const Tensor& x) {
-    const auto count = x.sym_numel().maybe_as_int(), examples = OpCall::examples();
+    const auto count = x.sym_numel().maybe_as_int();
+    const auto examples = call.is_half_precision() ? kUsualExamples : OpCall::examples();
     return !count || !examples || double(*count) * double(*examples) >= double(min_elements_);
   };
   return (min_elements_ && (any_size || call.any_tensor(is_large))) ||

@@ -38,6 +38,10 @@ struct OpCall {
   bool is_recorded() const;
   bool has_tangent() const;
 
+  // In half precision a rule and torch's kernel round differently enough for a clipped sum to show
+  // it. So there the number of examples must not choose between them.
+  bool is_half_precision() const;
+
   // Whether it draws random numbers.
   bool draws() const;
 

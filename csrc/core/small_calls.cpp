@@ -42,7 +42,7 @@ bool is_dense_cpu(const c10::TensorImpl& x) {
 
 bool is_small(const OpCall& call, int64_t most_examples) {
   if (!OpCall::has_only_vmaps() || OpCall::examples().value_or(0) == 0) return false;
-  if (OpCall::examples() > most_examples) return false;
+  if (OpCall::examples() > most_examples || call.is_half_precision()) return false;
   // An op with an index may touch little of the tensor that it indexes.
   const bool indexes = call["index"].isTensor() || call["indices"].isTensor();
   const Tensor* indexed = indexes ? &call.args[0].toTensor() : nullptr;

@@ -23,6 +23,21 @@ bool repeat_short_lists(const c10::OperatorHandle& op, Stack& stack) {
   return false;
 }
 
+// A lone image may have any stride in dim 0. With some, the CPU's kernel takes one group of a
+// channels-last image for contiguous, and the weight's gradient is wrong.
+bool restride_lone_image(const c10::OperatorHandle& op, Stack& stack) {
+  if (argument(op, stack, "groups").toSymInt() == 1) return false;
+  for (const char* name : {"grad_output", "input"}) {
+    c10::IValue& arg = argument(op, stack, name);
+    const Tensor x = arg.toTensor();
+    if (x.is_cpu() && x.layout() == at::kStrided && x.dim() > 0 && x.sym_size(0) == 1 &&
+        x.sym_stride(0) < x.sym_numel() && !x.is_contiguous()) {
+      arg = x.contiguous();
+    }
+  }
+  return false;
+}
+
 // Stock's rules gather by the labels, which may not be bytes.
 bool widen_labels(const c10::OperatorHandle& op, Stack& stack) {
   c10::IValue& target = argument(op, stack, "target");
@@ -63,6 +78,7 @@ const Family family(
     "arguments",
     {
         decompose<repeat_short_lists>("convolution convolution_backward"),
+        intercept<restride_lone_image>("convolution_backward", {kLooped}),
         decompose<widen_labels>("nll_loss_forward nll_loss_backward"),
         decompose<squeeze_from_the_front>("squeeze.dim squeeze.dims squeeze_.dim squeeze_.dims"),
         intercept<replace_nan_in_grid>("grid_sampler_2d_backward",

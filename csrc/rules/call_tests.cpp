@@ -162,8 +162,13 @@ bool unusual_mask(const OpCall& call) {
 // cuDNN's have no backward in eval mode.
 bool narrow_or_off_cpu(const OpCall& call) {
   const Tensor& input = call.args[0].toTensor();
-  return !input.is_cpu() || input.element_size() < 4 ||
+  return !input.is_cpu() || call.is_half_precision() ||
          !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastCPU);
+}
+
+// The CPU's kernel adds up a layer norm's weight gradient in the dtype of the input.
+bool narrow_on_cpu(const OpCall& call) {
+  return call.args[0].toTensor().is_cpu() && call.is_half_precision();
 }
 
 // csrc/rules/shared_operands.cpp has a quick path for the others.
@@ -352,6 +357,7 @@ CallTest find_call_test(std::string_view name) {
       {"may_be_channels_last", may_be_channels_last},
       {"moving_weights", moving_weights},
       {"moving_weights_or_tangent", moving_weights_or_tangent},
+      {"narrow_on_cpu", narrow_on_cpu},
       {"narrow_or_off_cpu", narrow_or_off_cpu},
       {"one_hot", one_hot},
       {"partly_unpacked", partly_unpacked},

@@ -142,16 +142,40 @@ Result mm_rule(Batched a, Batched b) {
   return at_front(result.squeeze(1).mT().contiguous());
 }
 
-// A linear layer. Stock adds the bias in a pass of its own, into fresh memory.
+// A linear layer. Stock adds the bias in a pass of its own, into fresh memory. In half precision
+// that also rounds twice where a loop rounds once, so there it is worth a copy of the rows.
 Result addmm_rule(Batched bias, Batched x, Batched weight, const at::Scalar& beta,
                   const at::Scalar& alpha) {
   if (bias.bdim || weight.bdim || bias.rank() != 1 || !multipliable(x, weight, 2)) {
     return std::nullopt;
   }
-  if (bias.value.dtype() != x.value.dtype() || !rows_stack(x)) return std::nullopt;
+  if (bias.value.dtype() != x.value.dtype()) return std::nullopt;
+  if (!rows_stack(x) && !c10::isReducedFloatingType(x.value.scalar_type())) return std::nullopt;
   const Tensor rows = x.aligned();
   const Tensor result = bias.value.addmm(rows.flatten(0, 1), weight.value, beta, alpha);
   return at_front(result.unflatten(0, {rows.size(0), rows.size(1)}));
+}
+
+// Outside transforms, a contiguous input of any rank goes to addmm. Under them only two ranks do,
+// and the others round twice in half precision.
+bool linear(const c10::OperatorHandle& op, Stack& stack) {
+  if (sparse_tangent(op, stack)) return true;
+  const c10::IValue* args = arguments(op, stack);
+  const Tensor x = args[0].toTensor(), weight = args[1].toTensor();
+  if (!c10::isReducedFloatingType(x.scalar_type()) || !args[2].isTensor()) return false;
+  const Tensor bias = args[2].toTensor();
+  if (!bias.defined() || bias.dim() != 1 || weight.dim() != 2 || x.dim() == 0 || x.is_nested() ||
+      x.layout() != at::kStrided || weight.layout() != at::kStrided ||
+      x.unsafeGetTensorImpl()->has_symbolic_sizes_strides() || x.numel() == 0 ||
+      !x.is_contiguous()) {
+    return false;
+  }
+  at::DimVector sizes(x.sizes());
+  sizes.back() = -1;
+  const Tensor result = bias.addmm(x.reshape({-1, x.size(-1)}), weight.t()).view(sizes);
+  torch::jit::drop(stack, 3);
+  stack.emplace_back(result);
+  return true;
 }
 
 // With integer tensors the kernels truncate beta and alpha. Stock's rules would return floats.
@@ -180,7 +204,7 @@ bool ignore_bias(const c10::OperatorHandle& op, Stack& stack) {
 }
 
 // With the composite ops, as jvp takes those apart where no intercept sees their parts.
-constexpr const char* kSparseProducts = "_sparse_addmm _sparse_mm addmm linear matmul mm mv";
+constexpr const char* kSparseProducts = "_sparse_addmm _sparse_mm addmm matmul mm mv";
 
 const Family family("products", {
                                     decompose<ignore_bias>("addmm"),
@@ -191,6 +215,7 @@ const Family family("products", {
                                     batch_rule<sparse_mm_rule>("mm", {Stage::kOlderVmap}),
                                     batch_rule<sparse_mv_rule>("mv", {Stage::kOlderVmap}),
                                     intercept<sparse_tangent>(kSparseProducts),
+                                    intercept<linear>("linear"),
                                 });
 
 }  // namespace

@@ -50,6 +50,23 @@ bool autocast_first_or_never(const c10::OperatorHandle& op, Stack& stack) {
   return true;
 }
 
+// For `inner` and `tensordot`, which are `dot` if their result has one element, and otherwise `mm`.
+bool as_dot_or_mm(const c10::OperatorHandle& op, Stack& stack) {
+  if (!autocast_key(op, stack)) return false;
+  const c10::IValue* args = arguments(op, stack);
+  const bool is_inner = op.schema().arguments().size() == 2;
+  for (const int side : {0, 1}) {
+    const Tensor& x = args[side].toTensor();
+    if (x.dim() == 0) return autocast_first(op, stack);
+    SymInt contracted = 1;
+    for (const int64_t dim : is_inner ? std::vector<int64_t>{-1} : args[2 + side].toIntVector()) {
+      contracted *= x.sym_size(dim);
+    }
+    if (contracted != x.sym_numel()) return autocast_first(op, stack);
+  }
+  return autocast_first_or_never(op, stack);
+}
+
 constexpr const char* kAutocastOps =
     // Products, which autocast narrows.
     "addbmm addmm baddbmm bmm conv1d conv1d.padding conv2d conv2d.padding conv3d conv3d.padding "
@@ -70,7 +87,7 @@ constexpr const char* kAutocastOps =
     // Ops that only CUDA's autocast casts. The rules of `sum`, and of pointwise ops of one tensor,
     // just call them again, which is soon enough.
     "addcdiv addcmul addr atan2 bilinear chain_matmul convolution _convolution cross einsum "
-    "grid_sampler linalg_multi_dot scatter_add tensordot "
+    "grid_sampler linalg_multi_dot scatter_add "
     "cosine_similarity dist frobenius_norm.dim group_norm layer_norm linalg_matrix_norm "
     "linalg_matrix_norm.str_ord linalg_vector_norm native_layer_norm norm.Scalar "
     "norm.ScalarOpt_dim nuclear_norm nuclear_norm.dim pdist renorm rms_norm "
@@ -84,6 +101,7 @@ const Family family("autocast",
                         intercept<autocast_first>(kAutocastOps, {Stage::kAutocast}),
                         intercept<autocast_first_or_never>("addmv convolution_backward dot mv vdot",
                                                            {Stage::kAutocast}),
+                        intercept<as_dot_or_mm>("inner tensordot", {Stage::kAutocast}),
                     });
 
 }  // namespace

@@ -319,3 +319,17 @@ def test_a_small_gradient_of_a_table_takes_batch_dims_anywhere(dims):
     indices = own(5, 3, 3) if dims[1] is not None else own(5, 3)
     fn = lambda grad, i: aten.embedding_dense_backward(grad, i, 5, -1, False).view(-1)
     assert_close(vmap(fn, dims)(grads, indices), looped(fn, dims)(grads, indices))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda w, x: F.soft_margin_loss(w * x, x.sign()),
+        lambda w, x: (F.embedding((x[:, 0] > 0).long(), w) * x).sum(),
+    ],
+    ids=["a small call", "min_elements"],
+)
+def test_in_half_precision_the_number_of_examples_does_not_choose_the_route(loss):
+    w, xs = torch.randn(16, 8).bfloat16(), torch.randn(300, 16, 8).bfloat16()
+    each = vmap(grad(loss), (None, 0))
+    assert each(w, xs[:3]).equal(each(w, xs)[:3])

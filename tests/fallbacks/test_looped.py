@@ -119,6 +119,28 @@ def test_recurrent_layers_round_as_in_a_batch(kind, packs, dtype):
     assert_alike(loss, dict(layer.named_parameters()), torch.randn(3, 20, 2, 4, dtype=dtype))
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x, w, b: F.linear(x[0], w, b),
+        lambda x, w, b: F.linear(x.view(2, 4, 8, 8), w, b),
+        lambda x, w, b: F.linear(x.view(8, 64).T, w, b),
+        lambda x, w, b: F.layer_norm(x, (8,), w[0], b),
+    ],
+    ids=["vector", "four dims", "transposed", "layer norm"],
+)
+def test_common_layers_round_as_in_a_batch(layer):
+    loss = lambda params, x: layer(x, *params).float().sin().sum()
+    params = torch.randn(8, 8).bfloat16(), torch.randn(8).bfloat16()
+    assert_alike(loss, params, torch.randn(3, 64, 8).bfloat16())
+
+
+def test_a_grouped_convolution_of_one_permuted_image():
+    loss = lambda w, x: F.conv2d(x.permute(2, 0, 1)[None], w, groups=2).sin().sum()
+    weight = torch.randn(4, 2, 3, 3).double().contiguous(memory_format=torch.channels_last)
+    assert_alike(loss, weight, torch.randn(3, 6, 6, 4).double())
+
+
 def test_grid_sample_survives_nan_in_the_grid():
     grids = torch.rand(3, 1, 2, 2, 2).index_fill(2, torch.tensor([0]), math.nan)
     options = {"padding_mode": "border", "align_corners": False}

@@ -103,6 +103,7 @@ FACTORED = {
     "chunks": lambda w, x, ids: (x @ w.chunk(2)[0].T).cos() * (x @ w.chunk(2)[1].T),
     "one row": lambda w, x, ids: x @ w[-1][:, None],
     "twice": lambda w, x, ids: (x @ w.T).tanh() @ w,
+    "empty": lambda w, x, ids: (x[:0] @ w.T).sum() + x @ w.T,
     "squared": lambda w, x, ids: x @ (w.T @ w),
     "embedding": lambda w, x, ids: F.embedding(ids, w) * x,
     "padded": lambda w, x, ids: F.embedding(ids, w, padding_idx=1) * x,
@@ -129,8 +130,7 @@ ORDINARY = {
     "by frequency": lambda w, x, ids: F.embedding(ids, w, scale_grad_by_freq=True) * x,
     "max bag": lambda w, x, ids: bag(w, ids, mode="max") * x,
     "repeated row": lambda w, x, ids: x @ w[0, :, None].expand(4, 4),
-    "complex": lambda w, x, ids: (torch.complex(x, x.sin()) @ w.T.cdouble()).abs(),
-    "empty": lambda w, x, ids: (x[:0] @ w.T).sum() + x @ w.T,
+    "complex": lambda w, x, ids: (torch.complex(x, x.sin()) @ w.T.to(x.dtype.to_complex())).abs(),
     "copied and viewed": lambda w, x, ids: x @ w.T.reshape(-1).view(4, 6),
 }
 USES = FACTORED | ORDINARY
@@ -303,6 +303,44 @@ def test_factors_may_have_any_scale(left, right, factors):
     )
 
 
+SCALED = {
+    "product": lambda w, x, g: ((x @ w) * g).sum(),
+    "convolution": lambda w, x, g: (F.conv1d(x.T, w[..., None]).T * g).sum(),
+    "tied": lambda w, x, g: ((x @ w) * g).sum() + (w[torch.arange(2)] * (x * g).detach()).sum(),
+}
+
+
+@pytest.mark.parametrize("name", SCALED)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("powers", [(80, -80), (-75, 20), (30, -75), (0, -55), (70, -15)])
+def test_products_do_not_depend_on_how_the_factors_share_their_scale(name, dtype, powers, factors):
+    """The first example is ordinary, and in the last the two positions are out of balance too."""
+    scales = 2.0 ** (torch.tensor(powers, dtype=dtype) * (8 if dtype == torch.float64 else 1))
+    x, g = (R(4, 2, 4, dtype=dtype) for _ in range(2))
+    x[1:], g[1:] = x[1:] * scales[0], g[1:] * scales[1]
+    x[3, 0], g[3, 0] = g[3, 0].clone(), x[3, 0].clone()
+    loss_fn, params = lambda params, x, g: SCALED[name](*params, x, g), [R(4, 4, dtype=dtype)]
+    (rows,) = looped(loss_fn, params, x, g)
+    got = grad_dots(loss_fn)(params, (x, g), (x[:3], g[:3]))
+    sizes = rows.norm(dim=1)[:, None] * rows[:3].norm(dim=1)
+    assert got.dtype == dtype
+    assert_close(got / sizes, rows @ rows[:3].T / sizes, rtol=0, atol=100 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [lambda w, x: w * x, lambda w, x: w[torch.arange(2)] * x, lambda w, x: x @ w.T * torch.eye(2)],
+    ids=["formed", "lookup", "product"],
+)
+def test_a_product_may_have_terms_that_are_out_of_range(use, factors):
+    products = grad_dots(lambda w, x: use(w, x).sum())
+    huge = torch.tensor([[1.0, 1, 1, 0], [1, -1, 2**-20, 0], [0, 0, 0, 0]]).view(3, 2, 2) * 2.0**70
+    assert products(torch.zeros(2, 2), (huge[1:],), (huge[:1],)).tolist() == [[2.0**120], [0]]
+    tiny = torch.full((2, 2, 50_000), 1.3 * 2.0**-71)
+    got = products(torch.zeros(2, 50_000), (tiny,), (tiny[:1],))
+    assert_close(got.double(), tiny.double().square().sum((1, 2))[:, None], rtol=1e-5, atol=0)
+
+
 @pytest.mark.parametrize("factors", ["gram"], indirect=True)
 @pytest.mark.parametrize(
     "use",
@@ -378,6 +416,15 @@ def test_under_autocast_the_bound_holds_and_the_norms_are_the_loops(factors):
     assert {(8, 4, 2), (5, 2)} <= set(factors)
     assert_close(norms, torch.stack([*map(nn.utils.get_total_norm, rows)]), rtol=2e-2, atol=0)
     assert nn.utils.get_total_norm(grads.values()).item() == pytest.approx(0.01, rel=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(1, 1), (3, 40), (8192, 1)], ids=["tiny", "long", "many"])
+def test_in_half_precision_a_weights_gradient_is_never_rounded(dtype, shape):
+    loss_fn = lambda w, x, g: ((x @ w.bfloat16()) * g).sum()
+    x, g = R(2, *shape, 4).bfloat16()
+    want = (x.double().mT @ g.double()).norm(dim=(1, 2)).float()
+    assert_close(grad_norms(loss_fn)(R(4, 4, dtype=dtype), x, g), want, rtol=1e-6, atol=0)
 
 
 def test_large_weights_have_factors_by_default_and_small_ones_do_not(monkeypatch):

@@ -29,10 +29,10 @@ PAIRS_DISCOUNT = 8
 
 
 class Piece:
-    """The terms that share one place of shape (H, m, n)."""
+    """The terms that share one place of shape (H, m, n). All arithmetic on them is in `dtype`."""
 
-    def __init__(self, place: Place, terms: list[Term]) -> None:
-        self.place = place
+    def __init__(self, place: Place, terms: list[Term], dtype: torch.dtype) -> None:
+        self.place, self._dtype = place, dtype
         products = [term for term in terms if isinstance(term, Product)]
         lookups = [term for term in terms if isinstance(term, Lookup)]
         self.dense: list[Product | Convolution] = [x for x in terms if isinstance(x, Convolution)]
@@ -42,7 +42,7 @@ class Piece:
         self.lookup = None
         if lookups:
             indices, values = zip(*((x.indices, x.values) for x in lookups), strict=True)
-            *factors, self._lookup_squares = merged(_cat(indices, 1), _cat(values, 1))
+            *factors, self._lookup_squares = merged(_cat(indices, 1), _cat(values, 1).to(dtype))
             self.lookup = Lookup(place, *factors)
         self.steps = sum(term.steps for term in self.dense)
 
@@ -52,13 +52,15 @@ class Piece:
 
     def sides(self, rows: slice) -> tuple[Tensor, Tensor]:
         """Of all but the lookups: (examples, H, T, m) and (examples, H, T, n)."""
-        pairs = [with_tensors(x, lambda tensor: tensor[rows]).sides() for x in self.dense]
+        pairs = [rows_of(x, rows, self._dtype).sides() for x in self.dense]
         return _cat([left for left, _ in pairs], 2), _cat([right for _, right in pairs], 2)
 
     def blocks(self, count: int) -> list[slice]:
         """Of examples, whose sides and Gram matrices take little memory."""
         stacked, m, n = self.place.sizes
-        made = m + n if len(self.dense) > 1 or isinstance(self.dense[0], Convolution) else 0
+        first, *others = self.dense
+        is_ready = not others and isinstance(first, Product) and first.left.dtype == self._dtype
+        made = 0 if is_ready else m + n
         step = max(1, WINDOWS_AT_ONCE // (stacked * self.steps * (made + self.steps) or 1))
         return in_blocks(count, step)
 
@@ -108,13 +110,12 @@ def _gram(side: Tensor) -> Tensor:
 
 
 class Factored:
-    """`terms` have `count` examples in dim 0. Their factors are widened to `dtype`."""
+    """`terms` have `count` examples in dim 0. A factor is widened to `dtype` when it is used."""
 
     def __init__(self, param: Tensor, terms: list[Term], count: int, dtype: torch.dtype) -> None:
         self.param, self.count, self.dtype = param, count, dtype
-        self._given = terms
-        self.terms = [rows_of(term, None, dtype) for term in terms]
-        self.pieces = _pieces(self.terms)
+        self._given = self.terms = terms
+        self.pieces = _pieces(terms, dtype)
         if self.pieces is not None:
             self.terms = [term for piece in self.pieces for term in piece.terms]
 
@@ -122,7 +123,7 @@ class Factored:
         return self.count
 
     def rows(self, rows: slice | Tensor, dtype: torch.dtype | None = None) -> "Factored":
-        terms = [rows_of(term, rows, dtype or self.dtype) for term in self._given]
+        terms = [with_tensors(term, lambda tensor: tensor[rows]) for term in self._given]
         return Factored(self.param, terms, len(terms[0][-1]), dtype or self.dtype)
 
     def kept(self) -> "Factored":
@@ -144,13 +145,6 @@ class Factored:
         if self.pieces is None:
             return True
         return sum(piece.gram_cost for piece in self.pieces) > MEMORY_COST * self.param.numel()
-
-    @property
-    def may_cancel(self) -> bool:
-        """Whether it has several positions, and Gram matrices that are worth taking."""
-        return not self.is_cheaper_formed and any(
-            piece.steps + bool(piece.lookup) > 1 for piece in self.pieces or ()
-        )
 
     def squares(self) -> tuple[Tensor, Tensor]:
         """As `Piece.squares`, in float64. Rounding errs by a share of the second result."""
@@ -185,7 +179,8 @@ class Factored:
             total = make(self.param.shape, dtype=self.dtype)
         total, scales = total.contiguous(), scales.to(self.param.device, self.dtype)
         for term in self.terms:
-            term.add_to(term.place.of(total.view(-1)), scales, overwrite)
+            view = term.place.of(total.view(-1))
+            rows_of(term, None, self.dtype).add_to(view, scales, overwrite)
             overwrite = False
         return total
 
@@ -202,7 +197,7 @@ class Factored:
         return place == whole(place.sizes) and place.numel() == self.param.numel()
 
 
-def _pieces(terms: list[Term]) -> list[Piece] | None:
+def _pieces(terms: list[Term], dtype: torch.dtype) -> list[Piece] | None:
     """None if two terms overlap without having the same place."""
     by_place = defaultdict(list)
     for term in terms:
@@ -212,4 +207,4 @@ def _pieces(terms: list[Term]) -> list[Piece] | None:
     places = sorted(by_place, key=lambda place: place.offset)
     if any(first.end > second.offset for first, second in itertools.pairwise(places)):
         return None
-    return [Piece(place, by_place[place]) for place in places]
+    return [Piece(place, by_place[place], dtype) for place in places]

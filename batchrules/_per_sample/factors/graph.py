@@ -2,6 +2,10 @@
 
 It reads the graph that the forward pass has recorded, so the model runs exactly as it is. Asked for
 the gradients of some ops' results and not for their weights', autograd skips the weights' products.
+
+In half precision autograd rounds the gradient that it forms, while factors give it exactly. The
+choice would then change an example's gradient, so it must not depend on how many examples there
+are, or how far they are padded. There every weight keeps its factors, whatever that costs.
 """
 
 import math
@@ -36,19 +40,29 @@ class Graph:
         # For each node: those that use its results, with which argument and which result.
         self._users: dict[Node, list[tuple[Node, int, int]]] = defaultdict(list)
         accumulators = self._walk(loss.grad_fn)
+        is_narrow = self._has_half_precision()
+        fewest = 0 if is_narrow else FEWEST_FACTORED
         for position, leaf in enumerate(leaves):
             node = accumulators.get(id(leaf))
             if node is None:
                 continue
             elements = leaf.numel()
-            is_worth_a_look = elements * examples >= FEWEST_FACTORED and leaf.is_floating_point()
+            is_worth_a_look = elements * examples >= fewest and leaf.is_floating_point()
             uses = self._uses_of(node, 0, whole(leaf.shape)) if is_worth_a_look else None
-            if uses is None or not all(x.size for x in uses) or autograd.has_gradient_hooks(leaf):
+            uses = [use for use in uses or () if use.size]
+            if not uses or autograd.has_gradient_hooks(leaf):
                 self.unfactorable_bytes += elements * leaf.element_size()
-            elif _factors_pay(elements, uses):
+            elif is_narrow or _factors_pay(elements, uses):
                 self._uses[position] = uses
         self._layers = {use.node for uses in self._uses.values() for use in uses}
-        self._form_what_is_quicker(examples)
+        if not is_narrow:
+            self._form_what_is_quicker(examples)
+
+    def _has_half_precision(self) -> bool:
+        """Whether a parameter is in half precision, or the graph holds a cast to it."""
+        casts = (node for node in self._users if node.name() == "ToCopyBackward0")
+        dtypes = {leaf.dtype for leaf in self._leaves}.union(map(autograd.result_dtype, casts))
+        return any(dtype.itemsize < 4 for dtype in dtypes)
 
     def _form_what_is_quicker(self, examples: int) -> None:
         """Gram matrices of many steps take longer than the gradient itself, if there is room."""

@@ -131,6 +131,8 @@ class Convolution(NamedTuple):
         return left.reshape(shape).mT, right.reshape(shape).mT
 
     def formed(self) -> Tensor:
+        if len(self.grad) == 1:  # vmap takes longer to start than one example's gradient
+            return self._weight_gradient(self.grad[0], self.input[0])[None]
         return torch.vmap(self._weight_gradient)(self.grad, self.input)
 
     def add_to(self, total: Tensor, scales: Tensor, overwrite: bool) -> None:
