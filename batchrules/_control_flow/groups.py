@@ -58,7 +58,7 @@ class Call:
         keeper: Keeper,
     ) -> None:
         self._keeper, self._examples = keeper, Examples(looped, arguments, draws, keeper)
-        self._name, self._batched = name, batched
+        self._name, self._batched, self._looped = name, batched, looped
         self._arguments, self._draws, self._sink = arguments, draws, sink
         # Checkpointing runs this call twice, and both must save the same tensors.
         self._hints = Hints(warned=hints.warned) if autograd.saved_tensors_are_hooked() else hints
@@ -264,25 +264,31 @@ class Call:
                 if resets:
                     tape, place = tapes[row]
                     draws.begin(tape and rows_of(tape, [place]))
-                record = Record(batch_size=1, draws_differ=draws.randomness == "different")
-                self._sink.add_example(row, self._run_example(row, record, *example))
-                self._keeper.end_pass(record, is_complete=True)
+                self._run_example(row, *example)
+                if row == rows[0] and row + len(rows) == self._arguments.size:
+                    self._keeper.leave_to_loop()
                 if resets:
                     draws.end()
         stop_if_abandoned()
 
-    def _run_example(
-        self, row: int, record: Record, example: Sequence[Tensor], copied: list[bool]
-    ) -> Any:
+    def _run_example(self, row: int, tensors: Sequence[Tensor], copied: list[bool]) -> None:
+        record = None
         try:
-            result = self._examples.run(record, example, copied)
+            if self._keeper.is_watching:
+                record = Record(batch_size=1, draws_differ=self._draws.randomness == "different")
+                result = self._examples.run(record, tensors, copied)
+            else:
+                result = self._looped(tensors)
         except (IndexError, RuntimeError) as error:
             if self._an_op_failed:  # an exception of the user's own is left as it is
                 error.add_note(f"{self._name}: this was raised by example {row} of the batch.")
             raise
-        if self._budget.needs_an_example:
-            self._budget.looped(record)
-        return result
+        self._sink.add_example(row, result)
+        del result
+        if record is not None:
+            self._keeper.end_pass(record, is_complete=True)
+            if self._budget.needs_an_example:
+                self._budget.looped(record)
 
     def _report_loops(self, size: int) -> None:
         """A few examples that agree with no others are part of splitting, and no last resort."""

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import enum
+import operator
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -27,6 +28,7 @@ def _function(name: str, result: Any = None, *arguments: Any) -> Any:
 
 
 _begin, _end = _function("begin_attempt", None, ctypes.c_void_p), _function("end_attempt")
+_address = operator.attrgetter("_cdata")
 _reads_example = _function("reads_example", ctypes.c_bool, ctypes.c_void_p)
 _mark_escaped = _function("mark_escaped", None, ctypes.c_void_p)
 _any_wrapper_alive = _function("any_wrapper_alive", ctypes.c_bool)
@@ -90,7 +92,7 @@ class Record(ctypes.Structure):
     def set_arguments(self, tensors: Sequence[Tensor], copied: Sequence[bool]) -> None:
         """The tensors must outlive the start of the block."""
         self.argument_count = count = len(tensors)
-        self.arguments = struct.pack(f"{count}P", *[tensor._cdata for tensor in tensors])
+        self.arguments = struct.pack("P" * count, *map(_address, tensors))
         self.copied = bytes(copied)
 
     def __enter__(self) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -105,9 +106,8 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
-def version(tensor: Tensor) -> int:
-    """Goes up with each edit in place."""
-    return tensor._version
+# A tensor's version goes up with each edit in place.
+version: Callable[[Tensor], int] = operator.attrgetter("_version")
 
 
 @doesnt_support_saved_tensors_hooks

@@ -38,6 +38,7 @@ class Swap(NamedTuple):
 
 class Listener(Protocol):
     swaps: list[Swap]  # each is appended once it is made
+    known: set[int]  # the ids of modules that it need not meet again
 
     def meet(self, module: nn.Module) -> None:
         """The module is about to be called, or to have its tensors swapped."""
@@ -54,7 +55,8 @@ def _swap_and_tell(
         return _swap(self, named_tensors, allow_missing)
     listeners = _listeners.get(threading.get_ident(), ())
     for listener in listeners:
-        listener.meet(self.module)
+        if id(self.module) not in listener.known:
+            _tell(listener, self.module)
     old, missing = _swap(self, named_tensors, allow_missing)
     swap = Swap(autograd.next_node_number(), self, dict(old), dict(named_tensors))
     for listener in listeners:
@@ -64,13 +66,14 @@ def _swap_and_tell(
 
 def _tell_and_call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if not torch.compiler.is_dynamo_compiling():
-        _tell(self)
+        for listener in _listeners.get(threading.get_ident(), ()):
+            if id(self) not in listener.known:
+                _tell(listener, self)
     return _call(self, *args, **kwargs)
 
 
-def _tell(module: nn.Module) -> None:
-    for listener in _listeners.get(threading.get_ident(), ()):
-        listener.meet(module)
+def _tell(listener: Listener, module: nn.Module) -> None:
+    listener.meet(module)
 
 
 def _never_compile(function: Any, callees: Any) -> None:

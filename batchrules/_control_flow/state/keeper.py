@@ -61,6 +61,7 @@ class Keeper:
     """
 
     policy: Policy
+    known: set[int]  # the ids of the modules whose state is saved
     _agreed: Edits | None  # the edits of the passes so far
 
     def __init__(
@@ -69,6 +70,7 @@ class Keeper:
         self._name, self._func = name, func
         self.differentiates, self._is_private = differentiates, is_private
         self.change: tuple[str, str] | None = None  # what ended the first policy, and the line
+        self.known = set()
         self.record: Record | None = None  # of the pass that is running
         self.swaps: list[modules.Swap] = []  # that functional_call has made in that pass
         # Whether no other example or argument shares the memory of the argument with this number.
@@ -130,17 +132,17 @@ class Keeper:
         cache = modules.parametrization_cache()
         self._store = Store(_modules_of(self._func) + ([] if cache is None else [cache]))
         self._stores.append(self._store)
+        self.known = self._store.known
         self._agreed = None
         self._refused: Changed | None = None
         self._borrowed: dict[int, Record | None] = {}  # the pass that edited each address
-        self._swapped: dict[int, Tensor] = {}
         self._is_first = self.policy is Policy.AFTER_FIRST and len(self._stores) == 1
         self.may_follow_a_branch = self.has_escapes = False
         self.most_ops = 0
         attempt.forget_storages()
 
     def _put_back(self, starts_again: bool) -> None:
-        self.record, self.swaps, self._swapped, self._agreed = None, [], {}, None
+        self.record, self.swaps, self._agreed = None, [], None
         while self._stores:
             if starts_again:  # after an error, an example's edits of itself stay, as in a loop
                 self._stores[-1].own.undo()
@@ -161,16 +163,26 @@ class Keeper:
         _apply(edits)
         self._start()
 
+    @property
+    def is_watching(self) -> bool:
+        return bool(self._stores)
+
+    def leave_to_loop(self) -> None:
+        """All examples that are left will run in order, so under PURE they need no watching."""
+        if self.policy is Policy.PURE and not self.has_escapes:
+            _apply(self._agreed or {})
+            self._stores, self._agreed = [], None
+
     # What follows is called during a pass.
 
     def begin_pass(self, record: Record) -> None:
         record.in_order = self.policy is Policy.IN_ORDER
         record.differentiates, record.is_private = self.differentiates, self._is_private
         self._store.begin_pass(is_alone=not record.level)
-        self.record = record
+        self.record, self.swaps = record, []
 
     def meet(self, module: nn.Module) -> None:
-        if self.record is not None:
+        if self.record is not None:  # between passes the modules are in no danger
             self._store.meet(module)
 
     @property
@@ -192,9 +204,8 @@ class Keeper:
         else:
             is_own = argument >= 0 and self.is_own(argument)
         # A gradient function's examples are detached, so that the batch gets no history.
-        can_undo = journal.can_save(target) and (
-            not is_recorded or (is_own and self.differentiates)
-        )
+        adds_history = is_recorded and not (is_own and self.differentiates)
+        can_undo = journal.can_save(target) and not adds_history
         is_allowed = is_own or self._is_first or (argument == attempt.SHARED and not reads_example)
         if self.policy is not Policy.IN_ORDER and not (can_undo and is_allowed):
             self._refused = self._refused or Changed(target)
@@ -232,7 +243,6 @@ class Keeper:
     def end_pass(self, record: Record, is_complete: bool) -> None:
         """Undoes the pass's edits. Its results must have been used, and its wrappers let go."""
         if self.policy is Policy.IN_ORDER:
-            self._swapped, self.swaps = _swapped_in(self.swaps), []
             self._store.save_unseen_edits()
             self._store.let_go_if_unchanged()
             return
@@ -257,11 +267,10 @@ class Keeper:
                 f"{self._name}: compiled code has edited {self._name_of(lost)} in place, "
                 "which cannot be undone. Pass the model as it was before torch.compile."
             )
-        self._swapped, self.swaps = _swapped_in(self.swaps), []
         if is_complete:
             edits = self._take_edits(self._is_first)
         else:
-            edits, self._swapped = {}, {}
+            edits, self.swaps = {}, []
             self._store.take_edits()
         escapes = leftovers.release_wrappers(self._level, is_empty=not record.batch_size)
         if is_complete and (escapes or (not self.differentiates and attempt.any_stepped_alive())):
@@ -269,16 +278,18 @@ class Keeper:
         return edits
 
     def _take_edits(self, may_read_example: bool) -> Edits:
-        edits = self._store.take_edits()
-        edits = edits and leftovers.lasting_edits(edits, set(self._swapped), self._has_graph)
-        self._swapped = {}
+        edits, swaps, self.swaps = self._store.take_edits(), self.swaps, []
+        if not edits:
+            return {}
+        swapped = {id(tensor) for swap in swaps for tensor in swap.new.values()}
+        del swaps  # they hold modules that may be the pass's own
+        edits = leftovers.lasting_edits(edits, swapped, self._has_graph)
         for edit in edits:
             for tensor in tensors_in(edit.new):
                 if not may_read_example and attempt.reads_example(tensor):
                     raise Changed(edit.target, edit.name)
-                if (has_graph := self._has_graph(tensor)) or transforms.is_inside(
-                    tensor, self._level
-                ):
+                has_graph = self._has_graph(tensor)
+                if has_graph or transforms.is_inside(tensor, self._level):
                     leftovers.make_constant(tensor, self._level, detach=has_graph)
         # A value that equals the old one is still worth keeping for its graph.
         is_new = lambda edit: isinstance(edit.new, Tensor) and edit.new.grad_fn is not None
@@ -319,10 +330,6 @@ def _leave(outer: tuple[Keeper, ...], restore: bool) -> None:
     attempt.close_scopes(len(outer), restore)
     modules.listen(outer)
     running.keepers = outer
-
-
-def _swapped_in(swaps: list[modules.Swap]) -> dict[int, Tensor]:
-    return {id(tensor): tensor for swap in swaps for tensor in swap.new.values()}
 
 
 def _modules_of(func: Any) -> list[Any]:

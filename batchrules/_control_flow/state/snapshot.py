@@ -9,8 +9,8 @@ import itertools
 import operator
 import sys
 import weakref
-from collections import deque
-from collections.abc import Iterator
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -25,27 +25,23 @@ _LARGEST_SPARE = 16 << 20  # bytes
 _LEAF, _DICT, _SEQUENCE, _TUPLE, _ARRAY, _MODULE, _OBJECT = range(7)
 
 
-class _Kinds(dict[type, int]):
-    def __missing__(self, kind: type) -> int:
-        array = getattr(sys.modules.get("numpy"), "ndarray", ())
-        bases: list[Any] = [dict, (list, set, deque), tuple, array, nn.Module]
-        found = (number for number, base in enumerate(bases, _DICT) if issubclass(kind, base))
-        if len(self) > 4096:  # classes may be made without end, and this would keep them all
-            self.clear()
-        self[kind] = next(found, _OBJECT if has_state(kind) else _LEAF)
-        return self[kind]
+def _classify(kind: type) -> int:
+    array = getattr(sys.modules.get("numpy"), "ndarray", ())
+    bases: list[Any] = [dict, (list, set, deque), tuple, array, nn.Module]
+    found = (number for number, base in enumerate(bases, _DICT) if issubclass(kind, base))
+    return next(found, _OBJECT if has_state(kind) else _LEAF)
 
 
-_kinds = _Kinds()
+_kind_of: Callable[[type], int] = functools.lru_cache(maxsize=1024)(_classify)
 _chained = itertools.chain.from_iterable
 
 
 class Snapshot:
-    """It leaves out what `other` has."""
+    """`known` has the ids of what any snapshot of the call has taken in. This adds to it."""
 
-    def __init__(self, other: "Snapshot | None" = None) -> None:
-        self._elsewhere = other.known if other else ()
-        self.known: set[int] = set()  # the ids of the modules, objects and containers that it has
+    def __init__(self, known: set[int]) -> None:
+        self._known = known
+        self.ids: set[int] = set()  # of the modules, objects and containers in this one
         self.roots: list[nn.Module] = []  # modules that were not found inside another
         self._modules: list[nn.Module] = []
         self._classes: list[type] = []
@@ -65,50 +61,50 @@ class Snapshot:
         """Takes in a module with those inside it, or a container."""
         if isinstance(root, nn.Module):
             self.roots.append(root)
-        known, pending = self.known, [(root, None, True)]
-        for holder, module, is_direct in pending:
-            if id(holder) in known or id(holder) in self._elsewhere:
+        pending: list[tuple[Any, int, nn.Module | None, bool]]
+        known, ids, pending = self._known, self.ids, [(root, _kind_of(type(root)), None, True)]
+        empty = self._empty
+        for holder, kind, module, is_direct in pending:
+            if (key := id(holder)) in known or key in ids or (kind == _OBJECT and not is_direct):
                 continue
-            kind = _kinds[type(holder)]
+            if kind == _MODULE:
+                self._modules.append(module := holder)
+                self._classes.append(type(holder))
+            if kind != _TUPLE:  # nothing here keeps a tuple alive
+                ids.add(key)
             if kind >= _MODULE:
-                if kind == _MODULE:
-                    self._modules.append(module := holder)
-                    self._classes.append(type(holder))
-                elif not is_direct:
-                    continue
-                known.add(id(holder))
                 is_direct, holder, kind = kind == _MODULE, vars(holder), _DICT
-            known.add(id(holder))
+                ids.add(id(holder))
             for value in self._copy(holder, kind, module):
-                if inner := _kinds[type(value)]:
-                    if inner <= _SEQUENCE and not value:
-                        self._empty.append(value)
-                    else:
-                        pending.append((value, module, is_direct))
+                # Most values are a module's empty tables of hooks.
+                inner = _DICT if type(value) is OrderedDict else _kind_of(type(value))
+                if _LEAF < inner <= _SEQUENCE and not value:
+                    empty.append(value)
+                elif inner:
+                    pending.append((value, inner, module, is_direct))
+        known |= ids
 
     def _copy(self, holder: Any, kind: int, module: nn.Module | None) -> Any:
         """Returns the values inside it."""
-        if kind == _TUPLE:
-            self.known.discard(id(holder))  # nothing here keeps it alive
-            return holder
-        if kind == _ARRAY:
-            if holder.nbytes <= _LARGEST_ARRAY and holder.flags.writeable:
-                self._arrays.append((holder, holder.copy(), module))
-            return ()
         if kind == _DICT:
             self._dicts.append((holder, dict(holder), module))
             holder = holder.values()
-        else:
+        elif kind == _SEQUENCE:
             self._sequences.append((holder, list(holder), module))
+        elif kind == _TUPLE:
+            return holder
+        else:
+            if holder.nbytes <= _LARGEST_ARRAY and holder.flags.writeable:
+                self._arrays.append((holder, holder.copy(), module))
+            return ()
         self._views.append(holder)
         self._held += holder
         return holder
 
     def has_changed(self) -> bool:
-        now = list(_chained(self._views))
-        if len(now) != len(self._held) or any(map(operator.is_not, now, self._held)):
+        if any(self._empty) or _differ(list(_chained(self._views)), self._held):
             return True
-        return any(self._empty) or any(a.tobytes() != b.tobytes() for a, b, _ in self._arrays)
+        return bool(self._arrays) and any(a.tobytes() != b.tobytes() for a, b, _ in self._arrays)
 
     def _changed(self) -> Iterator[tuple[Any, Any, nn.Module | None]]:
         """Each container that has changed, with its old contents and its module."""
@@ -205,7 +201,7 @@ def name_of(roots: list[nn.Module], target: Any, key: Any = None) -> str | None:
 def _holds(value: Any, target: Any, depth: int) -> bool:
     if isinstance(value, Tensor) and isinstance(target, Tensor):
         return value is target or transforms.share_memory(value, target)
-    kind = _kinds[type(value)]
+    kind = _kind_of(type(value))
     if value is target or not depth or kind in (_LEAF, _ARRAY, _MODULE):
         return value is target
     inside = [vars(value)] if kind == _OBJECT else value.values() if kind == _DICT else value
@@ -228,7 +224,7 @@ def _assign(holder: dict[Any, Any], key: Any, value: Any) -> None:
 
 
 def _refill(holder: Any, contents: Any) -> None:
-    if _kinds[type(holder)] == _ARRAY:
+    if _kind_of(type(holder)) == _ARRAY:
         holder[...] = contents
         return
     holder.clear()

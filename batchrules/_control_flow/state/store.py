@@ -18,7 +18,8 @@ class Store:
         # Edits of an example's own memory stay when its pass ends. Only a new start undoes them.
         self.own = Journal()
         # A module that only one pass has met may be that pass's own, and must be let go after it.
-        self._lasting = Snapshot()
+        self.known: set[int] = set()
+        self._lasting = Snapshot(self.known)
         self._recent: Snapshot | None = None
         self._met: dict[int, weakref.ref[nn.Module]] = {}
         self._is_alone = False
@@ -26,18 +27,18 @@ class Store:
             self._lasting.add(root)
 
     def begin_pass(self, is_alone: bool) -> None:
-        self._is_alone = is_alone
-        if is_alone:
-            self._lasting.unseen_edits()  # the watch has seen those of earlier passes
+        if is_alone and not self._is_alone:
+            self._lasting.unseen_edits()  # the watch has seen those of the batched passes
             self._lasting.keep_spares()
+        self._is_alone = is_alone
 
     def meet(self, module: nn.Module) -> None:
         key, snapshot = id(module), self._lasting
-        if key in snapshot.known or (self._recent and key in self._recent.known):
+        if key in self.known:
             return
         if self._recent or key not in self._met or self._met[key]() is not module:
             self._met[key] = weakref.ref(module)
-            snapshot = self._recent = self._recent or Snapshot(self._lasting)
+            snapshot = self._recent = self._recent or Snapshot(self.known)
         snapshot.add(module)
         if self._is_alone:
             snapshot.keep_spares()
@@ -60,6 +61,11 @@ class Store:
 
     def let_go_if_unchanged(self) -> None:
         if self._recent and not self._recent.has_changed():
+            self._let_go()
+
+    def _let_go(self) -> None:
+        if self._recent:
+            self.known -= self._recent.ids
             self._recent = None
 
     def take_edits(self) -> list[Edit]:
@@ -72,7 +78,7 @@ class Store:
             if snapshot.has_changed():
                 edits += snapshot.edits()
                 snapshot.restore()
-        self._recent = None
+        self._let_go()
         return edits
 
     def undo(self) -> None:
