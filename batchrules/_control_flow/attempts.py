@@ -1,6 +1,7 @@
 """One attempt to run a group of examples in a single batched call."""
 
 import contextlib
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
@@ -122,7 +123,7 @@ class Attempt:
 
     def _call(self, func: Callable[[Any], Any], args: Any, level: int) -> None:
         # Inside a custom Function's own vmap rule, a level's number may be in use twice.
-        outer = splitters.by_level
+        outer, handled = splitters.by_level, sys.exception()
         try:
             splitters.by_level = {**outer, level: self}
             with (
@@ -139,6 +140,7 @@ class Attempt:
         except StopRecomputation:
             raise
         except Exception as error:
+            _raise_hidden_interrupt(error, handled)
             if self.record.verdict in (Verdict.NONE, Verdict.FAILED):
                 self._keep(error)
             self.line = self.line or _audit.users_line(error)
@@ -156,6 +158,17 @@ class Attempt:
         if isinstance(leaf, Ragged):
             leaf = leaf.unpadded()
         return Batched(*mapping.remove_batch_dim(leaf, level), self.size)
+
+
+def _raise_hidden_interrupt(error: BaseException | None, handled: BaseException | None) -> None:
+    """A transform whose inner one was interrupted raises an error of its own as it exits.
+
+    `handled` is the exception that the caller is handling, if any.
+    """
+    while error is not None and error is not handled:
+        if isinstance(error, KeyboardInterrupt):
+            raise error
+        error = error.__context__
 
 
 def stop_if_abandoned() -> None:

@@ -78,7 +78,7 @@ def is_inside(tensor: Tensor, level: int) -> bool:
 def as_constant(tensor: Tensor, level: int) -> Tensor:
     """A new tensor without the wrappers of the transforms that are inside `level`, or have ended.
 
-    Where one of those is a vmap, it holds the first example's values.
+    Where one of those is a vmap, it holds the first example's values. None of them may be active.
     """
     dims = []
     for wrapper, inner in _wrappers(tensor, True):
@@ -87,10 +87,9 @@ def as_constant(tensor: Tensor, level: int) -> Tensor:
         if _functorch.is_batchedtensor(wrapper):
             dims.append(_functorch.maybe_get_bdim(wrapper))
         tensor = inner
-    with inner_transforms_hidden(level):
-        for dim in reversed(dims):
-            tensor = tensor.select(dim, 0).clone()
-        return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach()
+    for dim in reversed(dims):
+        tensor = tensor.select(dim, 0).clone()
+    return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach()
 
 
 def batch_levels(tensor: Tensor) -> set[int]:

@@ -33,14 +33,13 @@ class AssignData(TorchFunctionMode):
         return None
 
     def _assign(self, target: Tensor, value: Tensor) -> None:
-        inner = transforms.inside_level(target, self._level - 1)
+        inner, source = (transforms.inside_level(x, self._level - 1) for x in (target, value))
         if transforms.batch_levels(target) or attempt.reads_example(value):
             self._refuse("a tensor's .data is assigned to for each example")
-        with attempt.unwatched():
-            value = transforms.as_constant(value, self._level - 1)
-        if transforms.is_wrapped(inner) or transforms.is_wrapped(value):
+        if transforms.is_wrapped(inner) or transforms.is_wrapped(source):
             self._refuse("a tensor's .data is assigned to inside another transform")
         with attempt.unseen():
+            value = transforms.as_constant(value, 0)
             if transforms.is_same_view(inner, value):
                 return
         # A wrapper keeps its own shape, and shares the tensor inside with what autograd has saved.
