@@ -10,7 +10,7 @@ from batchrules import _audit
 
 @dataclass
 class Hints:
-    # The ops that make a tensor into which examples write; see Origin in csrc/core/attempt.cpp.
+    # The ops that make a tensor into which examples write; see Origin in csrc/core/storages.h.
     batched_origins: bytes = b""
     follows_draws: bool = False  # whether it is abandoned after a random draw
     assigns_data: bool = False  # whether it has `x.data = y`

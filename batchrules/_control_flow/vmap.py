@@ -31,7 +31,7 @@ def vmap(
 
     Where the examples disagree about a value or a shape, `func` runs again on each group that
     agrees, and code that cannot be batched runs one example at a time. So `func` may be called
-    several times, and its side effects on Python objects may repeat.
+    several times. Modules and tensors end as after the loop, but other side effects may repeat.
 
     `torch.compile` leaves the call uncompiled. With `fullgraph=True`, and under `make_fx` or
     `torch.export`, this is `torch.vmap`.

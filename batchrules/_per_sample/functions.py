@@ -42,7 +42,8 @@ def per_sample_grad(
     """Make a function of `(params, *batch)` that returns each example's gradient.
 
     The result is what a loop of ordinary backward passes gives, for any model: the batch is split
-    as by `batchrules.vmap`. Autograd records no graph for it, which saves time and memory.
+    as by `batchrules.vmap`. Autograd records no graph for it, which saves time and memory. An edit
+    of the model that reads no example, such as spectral norm's power step, is made once for a call.
 
     Args:
         loss_fn: Takes `(params, *example)` and returns a scalar. `params` is a tensor or a pytree
@@ -92,6 +93,9 @@ def clipped_grad(
     and its norm is inf or NaN. An empty batch gives zeros. It costs little more than one
     ordinary backward pass, because a large weight's gradient is never formed for each example.
 
+    It raises for a model that an example changes, as BatchNorm in train mode does, and leaves that
+    model as it was.
+
     Args:
         max_norm: Each example's gradient is scaled down to at most this L2 norm, taken over all of
             `params`; `math.inf` clips nothing. A pytree of numbers like `params` clips each
@@ -102,8 +106,8 @@ def clipped_grad(
 
     Returns:
         A function that takes `params` and a batch of `(B, ...)` tensors, and returns a named tuple.
-        `grads` has the structure and shapes of `params`. `norms`, from before clipping, and
-        `losses` are `(B,)`.
+        `grads` has the structure and shapes of `params`, and is in float32 for half-precision
+        parameters. `norms`, from before clipping, and `losses` are `(B,)`.
     """
     job = Job("clipped_grad", loss_fn, chunk_size, randomness, progress, has_aux, is_private=True)
     check_max_norm(job.name, max_norm)

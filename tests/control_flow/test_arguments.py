@@ -114,3 +114,42 @@ def test_an_error_in_every_example_edits_only_the_first():
 def test_a_group_keeps_the_layout_of_its_examples(dim):
     xs = signed(3, 4).mT.movedim(0, dim)
     check(lambda x: branch(x.T.view(-1)), xs, in_dims=dim, calls=3)
+
+
+class Degrees(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        if func is torch.cos:
+            return args[0].as_subclass(torch.Tensor).deg2rad().cos()
+        if func is torch.Tensor.__matmul__:
+            raise AssertionError("our own arithmetic must not reach the subclass")
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+@pytest.mark.filterwarnings("ignore:.*one at a time")
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_subclass_keeps_its_functions(requires_grad):
+    xs, w = (signed(3) * 90).requires_grad_(requires_grad), signed(3)[0] * 90
+    cosines, angles = xs.deg2rad().cos(), xs.as_subclass(Degrees)
+    assert_same(batchrules.vmap(lambda row: torch.cos(row["x"]))({"x": angles}), cosines)
+    loss = lambda w, x: (torch.cos(x) * w).sum()
+    assert_same(batchrules.per_sample_grad(loss)(w, angles), cosines)
+    slopes = -w.deg2rad().sin().deg2rad() * xs.detach()
+    got = batchrules.clipped_grad(lambda w, x: loss(x, w), torch.inf)(w.as_subclass(Degrees), xs)
+    assert_same((got.grads, got.norms), (slopes.sum(0), slopes.norm(dim=1)))
+
+
+def test_a_subclass_that_another_transform_would_strip_is_an_error():
+    each = batchrules.per_sample_grad(lambda w, x: (torch.cos(x) * w).sum())
+    with pytest.raises(TypeError, match="would lose its __torch_function__"):
+        torch.func.grad(lambda w: each(w, signed(3).as_subclass(Degrees)).sum())(signed(3)[0])
+
+
+@pytest.mark.filterwarnings("ignore:.*one at a time", "ignore:Sparse .* beta")
+@pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_csc])
+def test_a_batch_of_compressed_matrices_runs_in_the_loop(layout):
+    dense, w = signed(3, 3).triu(), signed(3, 2)[0]
+    matrices = dense.to_sparse(layout=layout)
+    assert_same(batchrules.vmap(lambda a: a @ w)(matrices), dense @ w)
+    got = batchrules.clipped_grad(lambda w, a: (a @ w).sum(), torch.inf)(w, matrices).grads
+    assert_same(got, dense.sum((0, 1))[:, None].expand(3, 2))

@@ -372,3 +372,52 @@ def test_a_compiled_caller_follows_new_data(make):
         w = rand(3)
         with batchrules.audit():
             assert_close(compiled(w, x), step(w, x))
+
+
+@pytest.mark.filterwarnings("ignore:.*one at a time")
+def test_an_inner_gradient_function_is_differentiated_however_the_batch_is_grouped():
+    inner = lambda w, x: (w * x).sin().sum()
+
+    def adapted(gradients, w, xs, shots):
+        return inner(w - 0.3 * gradients(w, xs[:shots]).mean(0), xs[-1])
+
+    ours = lambda *args: adapted(per_sample_grad(inner), *args)
+    exact = lambda *args: adapted(lambda w, xs: (w * xs).cos() * xs, *args)
+    w, xs = torch.randn(3).double(), torch.randn(5, 4, 3).double()
+    for shots in (torch.tensor([2] * 5), torch.tensor([1, 2, 2, 2, 3])):
+        want = [torch.func.grad(exact)(w, *row) for row in zip(xs, shots, strict=True)]
+        assert_close(per_sample_grad(ours)(w, xs, shots), torch.stack(want))
+
+
+@pytest.mark.parametrize("chunk_size", [None, 40])
+def test_a_seeded_result_does_not_depend_on_earlier_calls(chunk_size):
+    loss = lambda w, x: F.dropout(F.dropout(x) @ w.sin()).square().sum()
+    w, xs = torch.randn(400, 500), torch.randn(40, 400)  # too large to form for all at once
+
+    def run(chunk_size, randomness="different"):
+        torch.manual_seed(1)
+        return batchrules.grad_norms(loss, chunk_size, randomness=randomness)(w, xs)
+
+    first = run(chunk_size)
+    run(None, "same")
+    assert_close(run(chunk_size), first, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("randomness", ["different", "same"])
+def test_seeded_products_do_not_depend_on_which_object_holds_the_batch(randomness):
+    dots = batchrules.grad_dots(lambda w, x: (F.dropout(x) @ w).sin().sum(), randomness=randomness)
+    w, xs = torch.randn(20, 3), torch.randn(4, 20)
+
+    def run(other):
+        torch.manual_seed(1)
+        return dots(w, (xs,), (other,))
+
+    assert_close(run(xs), run(xs.clone()))
+
+
+@pytest.mark.parametrize("count", [0, 601])
+def test_the_sum_for_half_precision_parameters_is_not_rounded(count):
+    params = [torch.zeros(2, dtype=torch.bfloat16), torch.zeros(2, dtype=torch.half)]
+    loss = lambda params, x: (params[0] * x).sum()
+    got = clipped_grad(loss, 9.0)(params, torch.ones(count, 2).bfloat16()).grads
+    assert_close(got, [torch.full((2,), float(count)), torch.zeros(2)], rtol=0, atol=0)
