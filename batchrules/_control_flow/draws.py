@@ -2,7 +2,7 @@
 
 "same" starts each pass from the same state. "different" replays the draws that an example made
 before its group was abandoned: drawing afresh would favour the outcomes that cause no split.
-Both rewind only this thread's own streams, which generators.py keeps.
+generators.py keeps what is rewound apart from the draws of other threads.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from torch._ops import OpOverload
 
 from batchrules._control_flow import generators
 from batchrules._control_flow.generators import States
-from batchrules._core import autograd, hooks, transforms
+from batchrules._core import autograd, hooks, schemas, transforms
 from batchrules.fallbacks import elementwise
 
 aten = torch.ops.aten
@@ -65,7 +65,7 @@ class Draws:
         if self.randomness == "error":
             return func()
         with _hooked():
-            return generators.isolated(func)
+            return generators.isolated(func, with_globals=self.randomness == "same")
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
@@ -90,7 +90,7 @@ class Draws:
         if self.randomness == "same":
             self._start.restore()
         elif self.randomness == "different" and level:
-            self._start = States(self._devices)
+            self._start, self._globals = States(self._devices), generators.global_positions()
 
     def rewind(self) -> None:
         """Undo an attempt's draws."""
@@ -108,7 +108,7 @@ class Draws:
 
     def others_have_drawn(self) -> bool:
         """Whether the attempt drew from NumPy or `random`, once for all its examples."""
-        return self.randomness == "different" and self._start.others_have_moved()
+        return self.randomness == "different" and self._globals != generators.global_positions()
 
     def end(self) -> None:
         """A pass has given its result."""
@@ -192,25 +192,16 @@ def _draw(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
 
 def _from_own_generator(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     """Calls the op, with this thread's generator in place of the CPU's default one."""
-    device = kwargs.get("device") or next((x.device for x in args if isinstance(x, Tensor)), None)
-    if (device is None or device.type == "cpu") and (seeded := _with_generator(op)):
-        twin, place = seeded
+    if device := kwargs.get("device"):
+        on_cpu = device.type == "cpu"
+    else:
+        on_cpu = all(x.is_cpu for x in args if isinstance(x, Tensor))
+    if on_cpu and (twin := schemas.with_generator(op)):
+        place = schemas.argument_position(twin, "generator")
         given = args[place] if place < len(args) else kwargs.get("generator")
         if generators.is_default(given) and (own := generators.own_generator()):
             return twin(*args[:place], **kwargs | {"generator": own})
     return op(*args, **kwargs)
-
-
-@functools.cache
-def _with_generator(op: OpOverload) -> tuple[OpOverload, int] | None:
-    """The overload that takes the same arguments and a generator, and the place of the latter."""
-    wanted = [(x.name, x.type) for x in op._schema.arguments if x.name != "generator"]
-    for twin in _overloads(op.overloadpacket):
-        arguments = [(x.name, x.type) for x in twin._schema.arguments]
-        names = [name for name, _ in arguments]
-        if "generator" in names and [x for x in arguments if x[0] != "generator"] == wanted:
-            return twin, names.index("generator")
-    return None
 
 
 def _in_logical_order(calls: list[Draws]) -> bool:
@@ -256,7 +247,7 @@ _FUSED: dict[OpOverload, Callable[..., Any]] = {
 
 def _draw_fused(op: OpOverload, /, *args: Any) -> Any:
     followed = any(call.randomness == "error" or call._mimics_vmap() for call in _following.calls)
-    if followed or (args[0].is_cpu and not _with_generator(op)):
+    if followed or (args[0].is_cpu and not schemas.with_generator(op)):
         result = _FUSED[op](*args)
         if result is not NotImplemented:
             return result
@@ -272,11 +263,7 @@ def _hooked() -> Any:
 
 @functools.cache
 def _install_hooks() -> None:
-    named = lambda names: [op for name in names.split() for op in _overloads(getattr(aten, name))]
+    named = lambda names: [op for x in names.split() for op in schemas.overloads(getattr(aten, x))]
     hooks.hook_ops(named(_PRIMITIVES), _draw)
     hooks.hook_ops(_FUSED, _draw_fused)
     hooks.hook_ops(named("rrelu_with_noise rrelu_with_noise_"), _from_own_generator)
-
-
-def _overloads(packet: Any) -> list[OpOverload]:
-    return [getattr(packet, name) for name in packet.overloads()]

@@ -1,39 +1,33 @@
 """Saves and restores the random generators that a function uses, unseen by other threads.
 
-The process-wide generators are never rewound. When a thread inside `isolated` first uses one, the
-thread takes the stream for itself, and the generator goes on with a new stream for the others. At
-the end the generator gets the first stream back, unless another thread has begun on the new one.
-So a program with one thread draws what it would draw without all this.
+A process-wide generator's stream goes to the thread that uses it first, and the others get a new
+one until the call ends. So a generator that only one thread uses gives its usual numbers.
 """
 
+import contextlib
 import ctypes
 import functools
 import hashlib
-import operator
 import pickle
+import random
+import sys
 import threading
+import zlib
 from collections.abc import Callable, Iterable
-from functools import partial
+from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from batchrules._control_flow import global_generators
-from batchrules._control_flow.global_generators import (
-    COMMON,
-    GlobalGenerator,
-    Pointer,
-    keep_for_good,
-)
 from batchrules._core import hooks
 from batchrules._core.transforms import is_traced
 
 T = TypeVar("T")
 
 _DEFAULT: Any = torch.default_generator
-# The state of a CPU generator has its seed and position, these bytes, and spare normal draws.
-_TWISTER = slice(24, 24 + 624 * 8)
+_pythons_state = random.getstate
+_TWISTER_BYTES = 625 * 4
 
 
 class _Source(NamedTuple):
@@ -42,12 +36,12 @@ class _Source(NamedTuple):
     device: torch.device | None = None  # None if it is not torch's
 
 
-def _of_generator(generator: torch.Generator) -> _Source:
+def _of_generator(generator: Any) -> _Source:
+    if hasattr(generator, "getstate"):
+        return _Source(generator.getstate, generator.setstate)
+    if not isinstance(generator, torch.Generator):
+        return _Source(functools.partial(generator.get_state, legacy=False), generator.set_state)
     return _Source(generator.get_state, generator.set_state, generator.device)
-
-
-def _of_stream(generator: GlobalGenerator, stream: int | None) -> _Source:
-    return _Source(partial(generator.get_state, stream), partial(generator.set_state, stream))
 
 
 @functools.cache
@@ -70,121 +64,99 @@ def _alike(first: Any, second: Any) -> bool:
     return first == second if isinstance(first, tuple) else _bytes(first) == _bytes(second)
 
 
-def _unrelated_to(state: Tensor) -> Tensor:
-    """Overwrites a CPU generator's state with a new stream. A seed would have only 32 bits."""
-    words = hashlib.shake_128(_bytes(state)).digest(_TWISTER.stop - _TWISTER.start)
-    rest = words.ljust(state.nbytes - _TWISTER.start, b"\0")
-    ctypes.memmove(state.data_ptr() + _TWISTER.start, rest, len(rest))
-    return state
+def _numpys() -> Any:
+    """Imports `numpy.random` now, as NumPy would otherwise do in the middle of a call."""
+    return getattr(sys.modules.get("numpy"), "random", None)
 
 
-class _Fork:
-    """One thread's hold on the stream of a process-wide generator."""
-
-    def __init__(self, common: _Source, own: _Source, unrelated_to: Callable[[Any], Any]) -> None:
-        replace = partial(common.set_state, unrelated_to(common.get_state()))
-        # No bytecode runs between these calls, so no other thread gets the interpreter.
-        steps: list[Callable[[], Any]] = [common.get_state, replace, common.get_state]
-        self.origin, _, self._left_at = map(operator.call, steps)
-        self._common, self.own = common, own
-        own.set_state(self.origin)
-
-    def join(self) -> None:
-        if _alike(self._common.get_state(), self._left_at):
-            self._common.set_state(self.own.get_state())
+def global_positions() -> list[Any]:
+    """A value that changes with each draw from the global generators of `random` and NumPy."""
+    if not (numpy := _numpys()):
+        return [_pythons_state()]
+    if isinstance(bits := numpy.get_bit_generator(), numpy.MT19937):  # its `state` is slow
+        return [_pythons_state(), ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)]
+    return [_pythons_state(), _bytes(bits.state)]
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.forks: dict[object, _Fork] = {}  # by the process-wide generator
-        self.generator: Any = torch.Generator()  # stands in for torch's
+        self.generator: Any = torch.Generator()  # stands in for torch's default one
+        self.source = _of_generator(self.generator)
+        # The generators that this thread may rewind, with the states in which it got them.
+        self.origins: dict[_Source, Any] = {}
 
 
 _thread = _Thread()
 _isolated: set[int] = set()  # the threads
-_hooked: set[GlobalGenerator] = set()
-_switching = threading.RLock()
+_lock = threading.RLock()
 
 
 def is_isolated() -> bool:
     return threading.get_ident() in _isolated
 
 
-def isolated(func: Callable[[], T]) -> T:
-    """Runs `func` with generators that `States` can restore. Its draws must be hooked."""
-    if is_isolated():
-        return func()
+def isolated(func: Callable[[], T], with_globals: bool) -> T:
+    """Runs `func` with generators that `States` can restore. Its draws must be hooked.
+
+    The global generators of `random` and NumPy are among them only `with_globals`.
+    """
+    me = threading.get_ident()
+    if me not in _isolated:
+        return _between(_isolate, lambda: isolated(func, with_globals), _rejoin)
+    if with_globals and not (random in _loans and me in _loans[random].borrowers):
+        return _between(_borrow, func, _give_back)
+    return func()
+
+
+def _between(start: Callable[[], None], func: Callable[[], T], end: Callable[[], None]) -> T:
+    """After an interrupt, `end` may follow a part of `start` or a part of itself."""
     try:
-        _isolate()
+        start()
         result = func()
-        _rejoin()
+        end()
     except BaseException:
-        _rejoin()
+        end()
         raise
     return result
 
 
 def _isolate() -> None:
-    with _switching:
-        _isolated.add(threading.get_ident())
-        _set_default(_ALIAS)
-        for generator in global_generators.in_use(_stream_of_thread):
-            _hooked.add(generator)
-            generator.switch(True)
+    _isolated.add(threading.get_ident())
+    vars(torch)["default_generator"] = vars(torch.random)["default_generator"] = _ALIAS
 
 
 def _rejoin() -> None:
-    """It may be called again after an interrupt."""
-    thread = threading.get_ident()
-    global_generators.release(_switching)
-    with _switching:
-        for generator in _hooked:
-            generator.recover()
-        while _thread.forks:
-            _thread.forks.popitem()[1].join()
-        for generator in _hooked:
-            generator.drop(thread)
-        _isolated.discard(thread)
-        if not _isolated:
-            for generator in _hooked:
-                generator.switch(False)
-            _hooked.clear()
-            _set_default(_DEFAULT)
-
-
-def _stream_of_thread(generator: GlobalGenerator) -> int | None:
-    if (thread := threading.get_ident()) not in _isolated:
-        return COMMON
-    if generator not in _thread.forks:
-        common, own = _of_stream(generator, COMMON), _of_stream(generator, thread)
-        _thread.forks[generator] = _Fork(common, own, generator.unrelated_to)
-    return thread
+    # The others' stream stays if they have seeded it, or if they alone have moved on.
+    origin = _thread.origins.get(_thread.source)
+    if origin is not None and _DEFAULT.initial_seed() == (seed := zlib.crc32(_bytes(origin))):
+        own, fresh = _thread.generator.get_state(), torch.Generator().manual_seed(seed)
+        if not _alike(own, origin) or _alike(fresh.get_state(), _DEFAULT.get_state()):
+            _DEFAULT.set_state(own)
+    _thread.origins.clear()
+    _isolated.discard(threading.get_ident())
+    for names in vars(torch), vars(torch.random):
+        names["default_generator"] = _ALIAS if _isolated else _DEFAULT
 
 
 def own_generator() -> torch.Generator | None:
     """The generator that stands in for the CPU's default one here, if any does."""
     if not is_isolated() or is_traced():
         return None
-    if _DEFAULT not in _thread.forks:
-        common, own = _of_generator(_DEFAULT), _of_generator(_thread.generator)
-        _thread.forks[_DEFAULT] = _Fork(common, own, _unrelated_to)
+    if _thread.source not in _thread.origins:
+        origin = _DEFAULT.get_state()
+        _thread.generator.set_state(origin)
+        _thread.origins[_thread.source] = origin
+        _DEFAULT.manual_seed(zlib.crc32(_bytes(origin)))
     return _thread.generator
 
 
 def is_default(generator: Any) -> bool:
     """Whether an op's `generator` argument means the default one. It may have a new wrapper."""
-    return generator is None or generator._cdata in (_DEFAULT._cdata, _thread.generator._cdata)
+    return generator is None or generator._cdata in (*_DEFAULTS, _thread.generator._cdata)
 
 
 class _Alias(torch.Generator):
-    """It is the default generator to an op, and the thread's own one to Python.
-
-    So `manual_seed`, `fork_rng` and checkpointing act on the generator that is drawn from.
-    """
-
-    def __init__(self) -> None:
-        Pointer(self, super().__getattribute__("_cdata"), _DEFAULT._cdata).switch(True)
-        keep_for_good(self)
+    """Sends `manual_seed`, `fork_rng` and checkpointing to the generator that is drawn from."""
 
     def __getattribute__(self, name: str) -> Any:
         own = own_generator() if hooks.ops_are_hooked() else None
@@ -192,14 +164,99 @@ class _Alias(torch.Generator):
 
 
 _ALIAS = _Alias()
+torch.Generator.seed(_ALIAS)  # another thread may pass it to an op, which then draws from it
+_DEFAULTS = _DEFAULT._cdata, object.__getattribute__(_ALIAS, "_cdata")
 
 
-def _set_default(generator: torch.Generator) -> None:
-    vars(torch)["default_generator"] = vars(torch.random)["default_generator"] = generator
+class _Loan:
+    """Replaces the functions of `random` or `numpy.random` by ones that ask which thread calls.
+
+    The first borrower gets the real generator, which `from random import random` reaches too. A
+    later one gets a new generator, and the threads that borrow none share one more.
+    """
+
+    def __init__(self, module: ModuleType) -> None:
+        kind = random.Random if module is random else module.RandomState
+        self._module = module
+        self._functions = {x: getattr(module, x) for x in module.__all__ if hasattr(kind, x)}
+        self._real = SimpleNamespace(**self._functions)
+        self.borrowers: dict[int, tuple[Any, Any]] = {}  # by thread
+        self._origin: Any = None  # the real generator's first state
+        self._shared: Any = None
+        self._is_used = False
+
+    def lend(self) -> None:
+        vars(self._module).update({x: functools.partial(self._call, x) for x in self._functions})
+        generator = self._new_generator() if self.borrowers else self._real
+        # A rewind goes through `_call`, so that it counts as a use.
+        source = _Source(_of_generator(generator).get_state, _of_generator(self._module).set_state)
+        origin = source.get_state()
+        self._origin = self._origin or origin
+        self.borrowers[threading.get_ident()] = generator, source
+        _thread.origins[source] = origin
+
+    def take_back(self) -> None:
+        if borrowed := self.borrowers.get(threading.get_ident()):
+            _thread.origins.pop(borrowed[1], None)
+            del self.borrowers[threading.get_ident()]
+        if self.borrowers:
+            return
+        vars(self._module).update(self._functions)
+        if self._shared and self._has_been_used():
+            self._real.seed()  # so that no draw of either generator comes again
+        elif self._shared:
+            _of_generator(self._real).set_state(_of_generator(self._shared).get_state())
+        del _loans[self._module]
+
+    def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        with _lock:
+            return getattr(self._generator(), name)(*args, **kwargs)
+
+    def _generator(self) -> Any:
+        if not self.borrowers:  # the caller has kept this function
+            return self._real
+        generator, source = self.borrowers.get(threading.get_ident(), (self._shared, None))
+        if generator is self._real:
+            if self._shared and not self._has_been_used():  # the others have taken the stream
+                self._real.seed()
+                _thread.origins[source] = source.get_state()
+            self._is_used = True
+        elif generator is None:
+            generator = self._shared = self._new_generator()
+            if not self._has_been_used():
+                _of_generator(generator).set_state(self._origin)
+        return generator
+
+    def _has_been_used(self) -> bool:
+        return self._is_used or not _alike(self._origin, _of_generator(self._real).get_state())
+
+    def _new_generator(self) -> Any:
+        if self._module is random:
+            return random.Random()
+        return self._module.RandomState(type(self._module.get_bit_generator())())
+
+
+_loans: dict[ModuleType, _Loan] = {}
+
+
+def _borrow() -> None:
+    with _lock:
+        for module in filter(None, (random, _numpys())):
+            if module not in _loans:
+                _loans[module] = _Loan(module)
+            _loans[module].lend()
+
+
+def _give_back() -> None:
+    with contextlib.suppress(RuntimeError):  # an interrupt may have left the lock taken
+        _lock.release()
+    with _lock:
+        for loan in list(_loans.values()):
+            loan.take_back()
 
 
 class States:
-    """The present states of this thread's forks, and of the accelerators' default generators.
+    """The present states of this thread's generators, and of the accelerators' default ones.
 
     The latter are rewound in place, because fused kernels draw from them and take no other.
     """
@@ -208,13 +265,14 @@ class States:
         sources = {_of_device(x) for x in devices if x.type not in ("cpu", "meta")}
         if torch.cuda.is_initialized():  # the function may move its arguments there
             sources.add(_of_device(torch.device("cuda", torch.cuda.current_device())))
-        sources.update(fork.own for fork in _thread.forks.values())
         self._saved = {source: source.get_state() for source in sources}
+        for source, origin in _thread.origins.items():
+            if not _alike(state := source.get_state(), origin):
+                self._saved[source] = state
 
     @property
     def _states(self) -> dict[_Source, Any]:
-        """A generator that was forked since then was at its fork's origin."""
-        return {fork.own: fork.origin for fork in _thread.forks.values()} | self._saved
+        return _thread.origins | self._saved
 
     def add(self, generator: torch.Generator) -> None:
         """Take in a generator of the user's, before its first draw."""
@@ -223,8 +281,8 @@ class States:
 
     def now(self) -> "States":
         """The present states of the same generators."""
-        states = object.__new__(States)
-        states._saved = {source: source.get_state() for source in self._states}
+        states = States(())
+        states._saved |= {source: source.get_state() for source in self._saved}
         return states
 
     def restore(self) -> None:
@@ -235,9 +293,6 @@ class States:
 
     def torch_has_moved(self) -> bool:
         return any(not _alike(at, x.get_state()) for x, at in self._states.items() if x.device)
-
-    def others_have_moved(self) -> bool:
-        return any(not _alike(at, x.get_state()) for x, at in self._states.items() if not x.device)
 
     def _unlike(self, other: "States") -> list[_Source]:
         mine, its = self._states, other._states

@@ -76,6 +76,18 @@ def argument_position(op: OpOverload, name: str) -> int:
     return argument_names(op).index(name)
 
 
+def overloads(packet: Any) -> list[OpOverload]:
+    return [getattr(packet, name) for name in packet.overloads()]
+
+
+@functools.cache
+def with_generator(op: OpOverload) -> OpOverload | None:
+    """The overload that takes the same arguments and a generator. It may be `op` itself."""
+    others = lambda op: [(x.name, x.type) for x in op._schema.arguments if x.name != "generator"]
+    twins = (x for x in overloads(op.overloadpacket) if "generator" in argument_names(x))
+    return next((x for x in twins if others(x) == others(op)), None)
+
+
 def aliases_an_argument(op: OpOverload) -> bool:
     """Whether it writes to an argument or returns a view of one."""
     return any(argument.alias_info for argument in op._schema.arguments)
