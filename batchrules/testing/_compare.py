@@ -1,6 +1,7 @@
 """Compares vmap with a Python loop over stock torch."""
 
 import contextlib
+import itertools
 import re
 import warnings
 from collections import Counter
@@ -14,7 +15,7 @@ from torch.func import vmap
 
 from batchrules._core import autograd, custom_ops, registry, watch
 from batchrules._core.plumbing import Taken
-from batchrules.testing import _layouts, _views
+from batchrules.testing import _conditions, _layouts, _views
 from batchrules.testing._example import ROWS, Example
 from batchrules.testing._layouts import Layout, Level
 from batchrules.testing._outcomes import FAILURES, OUTCOMES, Result
@@ -23,7 +24,8 @@ from batchrules.testing._transforms import TRANSFORMS, Function, Problem
 # Relative to each element's size plus the result's typical size: a small element may be a sum of
 # large terms, and carry their rounding error.
 _TOLERANCES = {torch.float64: 1e-8, torch.float32: 5e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
-_IN_PLACE = re.compile(r"in.?place|out-of-place", re.IGNORECASE)
+_IN_PLACE = re.compile(r"^(?!.*modified by an inplace).*(in.?place|out-of-place)", re.IGNORECASE)
+_RANDOM = re.compile(r"randomness error mode|random operation")
 _EMPTY_LOOP = re.compile(r"not implemented for (\S+)\. The fallback path .* size 0")
 
 
@@ -34,7 +36,7 @@ class Trial:
     problem: Problem
     layout: Layout
     expected: Sequence[Tensor]
-    _merges: _views.Merges | None = field(default=None, init=False)  # once vmap's values are right
+    _actual: Sequence[Tensor] | None = field(default=None, init=False)  # once its values are right
 
     def run(self) -> Result:
         result = self._compare()
@@ -44,10 +46,21 @@ class Trial:
             # An op that refuses every batch gives its reason only if there is an example.
             single = replace(self, layout=(self.layout[0]._replace(size=1),))._compare()
             result = single if single.outcome == "error" else result
+        example = self.problem.example
         excused = result.outcome in ("error", "wrong") and (
-            self._writes_batch_into_shared(result) or self._fails_on_strided_example()
+            writes_batch_into_shared(result, example, self.layout, self._shares_tangent)
+            or self._fails_on_strided_example()
         )
         return Result("n/a") if excused else result
+
+    def conditions(self) -> frozenset[str]:
+        in_place = bool(self.problem.example.mutated)
+        return _conditions.of_batch(self.layout, in_place, self._shares_tangent)
+
+    @property
+    def _shares_tangent(self) -> bool:
+        dims = [dim for level in self.layout for dim in level.in_dims[self.problem.primals :]]
+        return self.problem.has_tangents and None in dims
 
     def run_and_grow(self) -> tuple[Result, list[str]]:
         """As `run`, and also returns the ops that were dispatched.
@@ -78,9 +91,10 @@ class Trial:
         dims. So if one is not first, only the views that stock's vmap allows are required. The
         rules must be off.
         """
-        if self._merges is None:
+        if self._actual is None:
             return Result("n/a")
-        lost = _views.merges(self.problem.reference((0,) * len(self.problem.rows))) - self._merges
+        lost = _views.merges(self.problem.reference((0,) * len(self.problem.rows)))
+        lost -= _views.merges(self._actual, len(self.layout))
         if lost and self._has_strided_example():
             try:
                 stock = self._mapped()(*self._arguments(self.layout))
@@ -88,7 +102,11 @@ class Trial:
                 lost &= _views.merges(self.problem.build()(*self._first_example()))
             except Exception:
                 return Result("n/a")
-        return Result("wrong", _views.describe(lost)) if lost else Result("ok")
+        if not lost:
+            return Result("ok")
+        if others := lost - _views.parted_by_batch(lost, self._actual, len(self.layout)):
+            return Result("wrong", _views.describe(others))
+        return Result("wrong", f"{_views.describe(lost)}; only the batch lies between such dims")
 
     def _compare(self) -> Result:
         looped: list[str] = []
@@ -106,7 +124,7 @@ class Trial:
         if detail := difference(actual, self.expected):
             return Result("wrong", detail)
         if all(level.size for level in self.layout):
-            self._merges = _views.merges(actual, len(self.layout))
+            self._actual = actual
         if looped:
             return Result("fallback", f"vmap looped over {', '.join(sorted(set(looped)))}")
         return Result("ok")
@@ -142,12 +160,6 @@ class Trial:
             fn = vmap(fn, level.in_dims)
         return fn
 
-    def _writes_batch_into_shared(self, result: Result) -> bool:
-        """Whether the function's own code writes a batch to a shared tensor. No rule can help."""
-        shared = any(None in level.in_dims for level in self.layout)
-        writes = self.problem.example.calls_in_place or self.problem.example.mutated
-        return bool(shared and writes and _IN_PLACE.search(result.detail))
-
     def _fails_on_strided_example(self) -> bool:
         """Whether the function fails without vmap too, given an example with the same strides.
 
@@ -162,6 +174,23 @@ class Trial:
                 return bool(difference(self.problem.build()(*example), expected))
             except Exception:
                 return True
+
+
+def writes_batch_into_shared(
+    result: Result, example: Example, levels: Sequence[Level], shared_tangent: bool
+) -> bool:
+    """Whether vmap refused because the function writes to a shared tensor. No rule can help."""
+    if result.outcome != "error" or not _IN_PLACE.search(result.detail):
+        return False
+    shared = {i for level in levels for i, dim in enumerate(level.in_dims) if dim is None}
+    if example.writes_own_tensor:  # which may be computed from any argument
+        return bool(shared) or shared_tangent
+    return any(shared_tangent or i in shared for i in example.mutated)
+
+
+def refuses_random_op(result: Result, example: Example) -> bool:
+    """Whether vmap refused, as it must without `randomness`, a function that is random."""
+    return result.outcome == "error" and bool(_RANDOM.search(result.detail)) and example.is_random
 
 
 def replaces_derivative(ops: Iterable[str], taken: Taken) -> bool:
@@ -202,29 +231,62 @@ def pose(example: Example, transform: str) -> Problem | None:
 
 
 def difference(actual: Sequence[Tensor], expected: Sequence[Tensor], slack: float = 0.0) -> str:
-    """Empty if there is none. `slack` is the least tolerance for floating-point results."""
+    """Describes the first one, and is empty if there is none.
+
+    If all of the differences are of one narrow kind, the text ends by saying so. A ledger entry can
+    then excuse that kind and no other. `slack` is the least tolerance for floating-point results.
+    """
     if len(actual) != len(expected):
         return f"vmap gave {len(actual)} results and the loop {len(expected)}"
-    for i, (got, want) in enumerate(zip(actual, expected, strict=True)):
-        if (got.shape, got.dtype) != (want.shape, want.dtype):
-            return (
-                f"result {i} is {got.dtype} {tuple(got.shape)}, "
-                f"but the loop's is {want.dtype} {tuple(want.shape)}"
-            )
-        tolerance = _TOLERANCES.get(want.dtype.to_real(), 0.0)
-        tolerance = tolerance and max(tolerance, slack)
-        got, want = _comparable(got), _comparable(want)
-        if got.equal(want):
-            continue
-        scale = float(want.abs().nan_to_num(0, 0).median().clamp(min=1)) if tolerance else 0.0
-        close = got.isclose(want, tolerance, tolerance * scale, equal_nan=True)
-        if not close.all():
-            place = tuple((~close).nonzero()[0].tolist())
-            return (
-                f"result {i} differs in {int((~close).sum())} of {close.numel()} elements: "
-                f"at {place} vmap gave {got[place].item()} and the loop {want[place].item()}"
-            )
-    return ""
+    pairs = enumerate(zip(actual, expected, strict=True))
+    found = [(i, *each) for i, (got, want) in pairs if (each := _differs(got, want, slack))]
+    if not found:
+        return ""
+    number, text, kinds = found[0]
+    common = [kind for kind in kinds if all(x.get(kind) for _, _, x in found)]
+    return f"result {number} {text}" + (f"; they differ only {common[0]}" if common else "")
+
+
+def _differs(got: Tensor, want: Tensor, slack: float) -> tuple[str, dict[str, bool]] | None:
+    """How one result differs, and whether that is of each narrow kind, the narrowest first."""
+    if (got.shape, got.dtype) != (want.shape, want.dtype):
+        sizes = itertools.zip_longest(got.shape, want.shape)
+        kinds = {
+            "in sizes that vmap left at 0": all(size in (0, other) for size, other in sizes),
+            "in sizes": got.dim() == want.dim(),
+        }
+        return (
+            f"is {got.dtype} {tuple(got.shape)}, "
+            f"but the loop's is {want.dtype} {tuple(want.shape)}",
+            kinds if got.dtype == want.dtype else {},
+        )
+    wrong = mismatches(got, want, slack)
+    if not wrong.any():
+        return None
+    got, want = _comparable(got), _comparable(want)
+    place = tuple(wrong.nonzero()[0].tolist())
+    regions = {
+        "where vmap gave NaN": got.isnan(),
+        "where vmap gave inf and the loop NaN": got.isinf() & want.isnan(),
+        "where the loop gave NaN": want.isnan(),
+        "where the loop gave 0": want == 0,
+    }
+    return (
+        f"differs in {int(wrong.sum())} of {wrong.numel()} elements: "
+        f"at {place} vmap gave {got[place].item()} and the loop {want[place].item()}",
+        {kind: bool(region[wrong].all()) for kind, region in regions.items()},
+    )
+
+
+def mismatches(got: Tensor, want: Tensor, slack: float = 0.0) -> Tensor:
+    """Marks the elements that differ by more than rounding. The shapes must be equal."""
+    tolerance = _TOLERANCES.get(want.dtype.to_real(), 0.0)
+    tolerance = tolerance and max(tolerance, slack)
+    got, want = _comparable(got), _comparable(want)
+    if got.equal(want):
+        return torch.zeros(got.shape, dtype=torch.bool)
+    scale = float(want.abs().nan_to_num(0, 0).median().clamp(min=1)) if tolerance else 0.0
+    return ~got.isclose(want, tolerance, tolerance * scale, equal_nan=True)
 
 
 def _comparable(tensor: Tensor) -> Tensor:

@@ -1,11 +1,13 @@
 """Turns one call of a function into several that differ: the rows of a batch."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_unflatten
 
 from batchrules._core import autograd
@@ -39,7 +41,7 @@ class Example:
         copies = [tensor.clone() for tensor in given]
         with _InPlaceSpy() as spy:
             self.results = self._run(copies)
-        self.calls_in_place = spy.seen
+        self.writes_own_tensor = not {id(x) for x in spy.written} <= {id(x) for x in copies}
         # Batch norm writes to its statistics without counting a version.
         self.mutated = [
             i
@@ -52,6 +54,13 @@ class Example:
         """The tensors that `fn` returns, then the arguments that it writes to."""
         own = [t.clone() if i in self.mutated else t for i, t in enumerate(tensors)]
         return self._run(own) + [own[i] for i in self.mutated]
+
+    @functools.cached_property
+    def is_random(self) -> bool:
+        """Whether `fn` calls a random op. It may restore the generator, as OpInfo's entries do."""
+        with _RandomSpy() as spy:
+            self(*(rows[0] for rows in self.rows))
+        return spy.seen
 
     def _run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         leaves = list(self._leaves)
@@ -96,13 +105,24 @@ class Example:
 
 
 class _InPlaceSpy(TorchFunctionMode):
-    """Sees whether a function's own Python calls an in-place op."""
+    """Collects the tensors on which a function's own Python calls an in-place op."""
 
-    seen = False
+    def __init__(self) -> None:
+        super().__init__()
+        self.written: list[Any] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "").partition(".")[0]
-        self.seen |= name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
+            self.written.append(tree_leaves((args, kwargs))[0])
+        return func(*args, **(kwargs or {}))
+
+
+class _RandomSpy(TorchDispatchMode):
+    seen = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen |= torch.Tag.nondeterministic_seeded in func.tags
         return func(*args, **(kwargs or {}))
 
 

@@ -20,6 +20,13 @@ _CHECKS = (*TRANSFORMS, *DERIVATIVES)
 _HEADER = "# The failures that the OpInfo harness expects. See docs/coverage.md."
 
 
+def matches(match: str, finding: Finding) -> bool:
+    """`match` is text in the finding's message. Conditions may come first, as in "a, b: text"."""
+    head, colon, text = match.partition(": ")
+    is_limited = colon and finding.conditions.issuperset(head.split(", "))
+    return (text if is_limited else match) in finding.detail
+
+
 @dataclass(frozen=True)
 class Xfail:
     """One expected failure, under one transform. The file groups those that differ only in that."""
@@ -36,7 +43,7 @@ class Xfail:
 
     def explains(self, finding: Finding) -> bool:
         same_kind = (self.transform, self.outcome) == (finding.transform, finding.outcome)
-        return same_kind and self.match in finding.detail
+        return same_kind and matches(self.match, finding)
 
 
 @dataclass(frozen=True)
@@ -66,7 +73,10 @@ class Ledger:
         """Each way in which the findings for an op differ from what is listed."""
         stale, new = self._compare(op, findings, version)
         lines = [f"{op}: {x.transform}: no longer {x.outcome}: {x.reason}" for x in stale]
-        return lines + [f"{op}: {finding}" for finding in new]
+        first: dict[tuple[str, str, str], Finding] = {}
+        for finding in new:
+            first.setdefault(finding.kind, finding)
+        return lines + [f"{op}: {finding}" for finding in first.values()]
 
     def updated(self, results: Mapping[str, list[Finding]], version: str = TORCH) -> Self:
         """The ledger that these results would pass, leaving other ops and versions as they are."""
@@ -83,7 +93,7 @@ class Ledger:
                 if others := set(xfail.torch or versions) - {version}:
                     xfails.append(limited(xfail, others))
             first = {(f.transform, f.outcome): f for f in reversed(new)}
-            for transform, outcome, detail, _ in first.values():
+            for transform, outcome, detail, *_ in first.values():
                 xfail = Xfail(op, transform, outcome, UNEXPLAINED + detail)
                 xfails.append(limited(xfail, [version]))
         return type(self)(versions, tuple(xfails))

@@ -18,10 +18,10 @@ from torch.utils._pytree import tree_leaves
 
 from batchrules._core import registry, versions
 from batchrules._core.chains import Link, Stage
-from batchrules.testing import _derivatives, _layouts
-from batchrules.testing._compare import Trial, plan, pose
+from batchrules.testing import _conditions, _derivatives, _layouts
+from batchrules.testing._compare import Trial, plan, pose, refuses_random_op
 from batchrules.testing._example import Example
-from batchrules.testing._outcomes import Finding, Result
+from batchrules.testing._outcomes import FAILURES, Finding, Result
 
 T = TypeVar("T")
 
@@ -33,11 +33,19 @@ _DERIVATIVE_SAMPLES = 4  # the same limit for the checks against finite differen
 _REPEATS = 6  # the least number of samples that each harder layout is tried on
 # Families whose rules do not depend on which arguments are batched.
 _ALIKE_FOR_ALL = "empty_batch", "counters", "zero_tangents"
-# What vmap refuses by design: a random op that was given no `randomness`, and a result whose shape
-# depends on the data.
-_BY_DESIGN = re.compile(
-    r"randomness error mode|random operation|dynamic shape|differently shaped|aten::nonzero_numpy"
-)
+# Stock refuses by design a result whose shape depends on the data. Our rules must not.
+_DYNAMIC_SHAPE = re.compile(r"dynamic shape|differently shaped|aten::nonzero_numpy")
+
+
+@dataclass
+class _Sample:
+    label: str
+    example: Example
+    options: frozenset[str]
+
+    @functools.cached_property
+    def conditions(self) -> frozenset[str]:
+        return self.options | _conditions.of_values([rows[0] for rows in self.example.rows])
 
 
 @dataclass
@@ -45,15 +53,15 @@ class _Case:
     """One sample under one transform, in one layout."""
 
     transform: str
-    label: str
+    sample: _Sample
     trial: Trial
 
     def in_layouts(self, layouts: list[_layouts.Layout]) -> list[Self]:
         return [replace(self, trial=trial) for trial in plan(self.trial.problem, layouts)]
 
     def finding(self, result: Result, note: str = "") -> Finding:
-        where = f"{self.label}, {_layouts.describe(self.trial.layout)}{note}"
-        return _finding(self.transform, result, where)
+        where = f"{self.sample.label}, {_layouts.describe(self.trial.layout)}{note}"
+        return _finding(self.transform, result, self.sample, where, self.trial)
 
 
 def names() -> list[str]:
@@ -64,7 +72,11 @@ def survey(name: str, transforms: Sequence[str], stock: bool) -> list[Finding]:
     """A basic check, fair to both stock and our rules: real samples, every tensor batched."""
     cases = _survey_cases(name, tuple(transforms))
     with registry.disabled() if stock else registry.at_any_size():
-        return _distinct(case.finding(case.trial.run()) for case in cases)
+        findings = [case.finding(case.trial.run()) for case in cases]
+    return _distinct(
+        x._replace(outcome="n/a") if stock and _DYNAMIC_SHAPE.search(x.detail) else x
+        for x in findings
+    )
 
 
 @functools.lru_cache(maxsize=1)  # stock and our rules are compared with the same results
@@ -104,7 +116,8 @@ def _run(cases: list[_Case], findings: list[Finding]) -> list[_Case]:
         with registry.at_any_size():
             result, ops = case.trial.run_and_grow()
         findings.append(case.finding(result))
-        if _batched_by_us().intersection(ops):
+        is_refused = findings[-1].outcome == "n/a"  # as random, which it is in every layout
+        if not is_refused and _batched_by_us().intersection(ops):
             reaching.append(case)
         if result.outcome == "ok" and _batched_if_large().intersection(ops):
             sized.append(replace(case, trial=replace(case.trial)))
@@ -145,38 +158,45 @@ def check_derivatives(name: str, derivatives: Sequence[str]) -> list[Finding]:
         examples = _examples("", op, samples, _DERIVATIVE_SAMPLES)
         turns = range(max(len(examples), len(_derivatives.SPECIAL_VALUES)) if examples else 0)
         cases = {
-            f"{label} {variant}": differences
-            for turn, (label, example) in zip(turns, itertools.cycle(examples))
-            for variant, differences in _derivatives.variants(example, turn)
+            f"{sample.label} {variant}": (sample, differences)
+            for turn, sample in zip(turns, itertools.cycle(examples))
+            for variant, differences in _derivatives.variants(sample.example, turn)
         }
     return _distinct(
-        _finding(derivative, differences.check(derivative), where)
-        for where, differences in cases.items()
+        _finding(derivative, differences.check(derivative), sample, where)
+        for where, (sample, differences) in cases.items()
         for derivative in derivatives
     )
 
 
-def _finding(transform: str, result: Result, where: str) -> Finding:
-    if result.outcome == "error" and _BY_DESIGN.search(result.detail):
+def _finding(
+    transform: str, result: Result, sample: _Sample, where: str, trial: Trial | None = None
+) -> Finding:
+    if refuses_random_op(result, sample.example):
         result = Result("n/a")
-    return Finding(transform, result.outcome, result.detail.partition("\n")[0], where)
+    finding = Finding(transform, result.outcome, result.detail.partition("\n")[0], where)
+    if result.outcome not in FAILURES:
+        return finding
+    return finding._replace(conditions=sample.conditions.union(trial.conditions() if trial else ()))
 
 
 def _distinct(findings: Iterable[Finding]) -> list[Finding]:
-    """The first of each kind. Messages that differ only in their numbers are of one kind."""
-    kinds: dict[tuple[str, str, str], Finding] = {}
-    for finding in findings:
-        words = re.sub(r"\(.*?\)|\[.*?\]|-?\b\d[\d.e+-]*", "", finding.detail)
-        kinds.setdefault((finding.transform, finding.outcome, words), finding)
-    return list(kinds.values())
+    """Drops only repeats, so that a failure which the ledger lists hides no other.
+
+    An empty batch has no values to get wrong, so the first of each kind is enough for it.
+    """
+    first: dict[object, Finding] = {}
+    for x in findings:
+        first.setdefault(x.kind if "batch size 0" in x.conditions else x._replace(where=""), x)
+    return list(first.values())
 
 
-def _cases(examples: Iterable[tuple[str, Example]], transforms: Sequence[str]) -> list[_Case]:
+def _cases(samples: Iterable[_Sample], transforms: Sequence[str]) -> list[_Case]:
     return [
-        _Case(transform, label, trial)
-        for label, example in examples
+        _Case(transform, sample, trial)
+        for sample in samples
         for transform in transforms
-        if (problem := pose(example, transform))
+        if (problem := pose(sample.example, transform))
         for trial in plan(problem, [_layouts.basic(problem)])
     ]
 
@@ -190,18 +210,18 @@ def _harder(cases: list[_Case], repeats: int = _REPEATS) -> Iterator[_Case]:
             yield from case.in_layouts(_layouts.harder(case.trial.problem)[i % stride :: stride])
 
 
-def _real_examples(entry: Any) -> list[tuple[str, Example]]:
+def _real_examples(entry: Any) -> list[_Sample]:
     return _examples("", entry.op, _samples(entry, _real_dtype(entry)), _SAMPLES)
 
 
-def _in_place_examples(entry: Any) -> list[tuple[str, Example]]:
+def _in_place_examples(entry: Any) -> list[_Sample]:
     if entry.inplace_variant is None:
         return []
     samples = [each for each in _samples(entry, _real_dtype(entry)) if not each[1].broadcasts_input]
     return _examples("in-place ", entry.inplace_variant, samples, _VARIANT_SAMPLES)
 
 
-def _complex_examples(entry: Any) -> list[tuple[str, Example]]:
+def _complex_examples(entry: Any) -> list[_Sample]:
     return _examples("complex ", entry.op, _samples(entry, torch.complex128), _VARIANT_SAMPLES)
 
 
@@ -212,7 +232,7 @@ def _real_dtype(entry: Any) -> torch.dtype:
 
 def _examples(
     kind: str, op: Callable[..., Any], samples: list[tuple[int, Any]], limit: int
-) -> list[tuple[str, Example]]:
+) -> list[_Sample]:
     def call(first: Any, args: Any, kwargs: Any) -> Any:
         return op(first, *args, **kwargs)
 
@@ -220,7 +240,8 @@ def _examples(
     for number, sample in _random_subset(samples, limit):
         with contextlib.suppress(Exception):  # a view that reaches outside its input, say
             example = Example(call, (sample.input, sample.args, sample.kwargs))
-            examples.append((f"{kind}sample {number}", example))
+            options = _conditions.of_options((sample.input, *sample.args), sample.kwargs)
+            examples.append(_Sample(f"{kind}sample {number}", example, options))
     return examples
 
 

@@ -1,5 +1,6 @@
 """What a check can find."""
 
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -16,15 +17,23 @@ class Result(NamedTuple):
 
 
 class Finding(NamedTuple):
-    """A kind of result that an OpInfo entry gave, and the first sample to give it."""
+    """A result that an OpInfo entry gave, and the first sample to give it."""
 
     transform: str
     outcome: str
     detail: str = ""
     where: str = ""
+    conditions: frozenset[str] = frozenset()  # see _conditions.py
+
+    @property
+    def kind(self) -> tuple[str, str, str]:
+        """Messages that differ only in their numbers are of one kind."""
+        words = re.sub(r"\(.*?\)|\[.*?\]|-?\b\d[\d.e+-]*", "", self.detail)
+        return self.transform, self.outcome, words
 
     def __str__(self) -> str:
-        return f"{self.transform}: {self.outcome}: {self.detail} [{self.where}]"
+        conditions = f"; conditions: {', '.join(sorted(self.conditions))}" * bool(self.conditions)
+        return f"{self.transform}: {self.outcome}: {self.detail} [{self.where}{conditions}]"
 
 
 def worst(outcomes: Iterable[str]) -> str:

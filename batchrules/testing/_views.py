@@ -25,6 +25,20 @@ def merges(results: Sequence[Tensor], batch_dims: int = 0) -> Merges:
     return found
 
 
+def parted_by_batch(lost: Merges, results: Sequence[Tensor], batch_dims: int) -> Merges:
+    """The pairs that only the batch keeps apart: it lies between their two dims in memory."""
+
+    def is_parted(result: Tensor, outer: int, inner: int) -> bool:
+        sizes, strides = result.shape, result.stride()
+        reach = sizes[batch_dims + inner] * strides[batch_dims + inner]
+        for dim in sorted(range(batch_dims), key=strides.__getitem__):
+            if strides[dim] == reach:
+                reach *= sizes[dim]
+        return strides[batch_dims + outer] == reach
+
+    return {pair for pair in lost if is_parted(results[pair[0]], *pair[1:])}
+
+
 def describe(lost: Merges) -> str:
     number, outer, inner = min(lost)
     return f"view can merge dims {outer} and {inner} of result {number} in the loop, not under vmap"

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import batchrules
 from batchrules._core.versions import is_nondeterministic
+from batchrules.testing import _conditions
 from batchrules.testing._compare import difference
 
 ENTRIES = {
@@ -62,6 +63,7 @@ class Call:
     op: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    options: frozenset[str] = frozenset()  # as the sample spelt them
 
     def results(self) -> list[Tensor]:
         args, kwargs = tree_map_only(Tensor, torch.clone, (self.args, self.kwargs))
@@ -85,6 +87,7 @@ def draw_call(name: str, rng: random.Random) -> Call:
     (dtype,) = rng.choices(dtypes, [DTYPES[x] for x in dtypes])
     calls = _samples(name, dtype)
     call = max(rng.choices(calls, k=2), key=lambda call: min(_size(call), 8))  # few tiny ones
+    call = replace(call, options=_conditions.of_options(call.args, call.kwargs))
     if entry and rng.random() < 0.5:
         call = _variant(call, entry, rng)
     results = call.results()

@@ -1,25 +1,43 @@
-"""Wrong rules for `flip`, which the differential test must find."""
+"""Wrong rules, which the differential test must find."""
 
 import torch
 from differential import runs
 
 from batchrules import fallbacks
 
-
-def _flip(x, dims):
-    return x.front().flip([dim % x.rank + 1 for dim in dims])
+aten = torch.ops.aten
 
 
+def _flip(spoil):
+    def rule(op, x, dims):
+        if x.rank < 2:
+            return NotImplemented
+        return spoil(x.front().flip([dim % x.rank + 1 for dim in dims]))
+
+    return "flip", aten.flip.default, rule, 30
+
+
+def _refuse(op, *args):
+    raise RuntimeError("vmap: this would write in-place to a tensor that is not batched")
+
+
+def _bincount(op, x, weights, minlength):
+    if weights is not None:
+        return NotImplemented
+    return torch.stack([op(row, None, minlength) for row in x.front()]) + 1
+
+
+# Each has the name of the draws, the op, its rule, and the number of seeds to try.
 FAULTS = {
-    "drops NaN": lambda x, dims: _flip(x, dims).nan_to_num(),
-    "loses the layout": lambda x, dims: _flip(x, dims).mT.contiguous().mT,
-    "has no derivative": lambda x, dims: _flip(x, dims).detach(),
+    "drops NaN": _flip(torch.nan_to_num),
+    "loses the layout": _flip(lambda y: y.mT.contiguous().mT),
+    "has no derivative": _flip(torch.detach),
+    "refuses to work in place": ("tril", aten.tril_.default, _refuse, 30),
+    "is wrong for an op in the ledger": ("bincount", aten.bincount.default, _bincount, 10),
 }
 
 
 def check(fault, keys):
-    def rule(op, x, dims):
-        return FAULTS[fault](x, dims) if x.rank > 1 else NotImplemented
-
-    with fallbacks.register(torch.ops.aten.flip.default, rule):
+    _, op, rule, _ = FAULTS[fault]
+    with fallbacks.register(op, rule):
         return runs.in_worker("check", keys)

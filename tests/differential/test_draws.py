@@ -18,20 +18,24 @@ def worker():
         yield worker
 
 
-@pytest.mark.parametrize("first", range(FIRST, LAST + 1, BLOCK))
-def test_drawn_calls_equal_a_loop_of_stock(worker, first):
-    seeds = range(first, min(first + BLOCK, LAST + 1))
-    keys = worker.call(runs.in_worker, "choose", seeds, NAME)
-    results = runs.run(worker, keys)
-    if failures := list(runs.failures(keys, results)):
+def test_drawn_calls_equal_a_loop_of_stock(worker):
+    keys = worker.call(runs.in_worker, "choose", range(FIRST, LAST + 1), NAME)
+    blocks = (keys[i : i + BLOCK] for i in range(0, len(keys), BLOCK))
+    results = [result for block in blocks for result in runs.run(worker, block)]
+    not_judged = runs.not_judged(results)
+    print(f"Of {len(keys)} draws, {not_judged.total()} were not judged:")
+    print(*(f"{count:6}  {reason}" for reason, count in not_judged.most_common()), sep="\n")
+    excesses = [] if NAME else runs.excesses(results)  # one op has shares of its own
+    if failures := [*runs.failures(keys, results), *excesses]:
         pytest.fail("\n".join(failures), pytrace=False)
-    if not NAME and len(seeds) == BLOCK:  # else a fault in the drawing could pass for success
-        assert sum(result.outcome == "ok" for result, _ in results) > BLOCK * 2 // 3
+    if not_judged.total() == len(keys):
+        pytest.skip(f"no draw was judged: {results[0][0].detail}")
 
 
 @pytest.mark.skipif("BATCHRULES_DRAWS" in os.environ, reason="only the named draws run")
 @pytest.mark.parametrize("fault", faulty_rules.FAULTS)
 def test_it_finds_a_rule_that(worker, fault):
-    keys = [("flip", seed) for seed in range(30)]
+    name, _, _, seeds = faulty_rules.FAULTS[fault]
+    keys = [(name, seed) for seed in range(seeds)]
     results = worker.call(faulty_rules.check, fault, keys)
-    assert any("BATCHRULES_DRAWS=flip:" in each for each in runs.failures(keys, results))
+    assert any(f"BATCHRULES_DRAWS={name}:" in each for each in runs.failures(keys, results))

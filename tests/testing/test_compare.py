@@ -7,7 +7,7 @@ from custom_ops import define
 
 import batchrules
 from batchrules.testing import _layouts, assert_vmap_matches_loop
-from batchrules.testing._compare import plan, pose
+from batchrules.testing._compare import difference, plan, pose
 from batchrules.testing._example import Example
 
 X = torch.linspace(-1, 2, 12, dtype=torch.float64).reshape(3, 4)
@@ -149,6 +149,33 @@ def test_the_harness_counts_a_loop_inside_a_rule_as_a_fallback(rule, outcome):
     problem = pose(Example(centre_with(rule), (X,)), "vmap")
     (trial,) = plan(problem, [_layouts.basic(problem)])
     assert trial.run_and_grow()[0].outcome == outcome
+
+
+def test_an_in_place_error_counts_if_the_written_tensor_is_batched():
+    def rule(op, x, y):
+        if y.bdim is None:
+            raise RuntimeError("cannot write in place")
+        return NotImplemented
+
+    with (
+        batchrules.fallbacks.register(torch.ops.aten.mul_.Tensor, rule),
+        pytest.raises(AssertionError, match=r"^vmap: .* in place\n.*in_dims=\(0, None\)"),
+    ):
+        assert_vmap_matches_loop(torch.Tensor.mul_, X, X)
+
+
+@pytest.mark.parametrize(
+    ("actual", "ending"),
+    [
+        ([X.where(X > 0, torch.nan), X], "; they differ only where vmap gave NaN"),
+        ([X[:0], X[:, :0]], "; they differ only in sizes that vmap left at 0"),
+        ([X[:0], X[:1]], "; they differ only in sizes"),
+        ([X[:0], X[:0].float()], "(3, 4)"),
+        ([X.where(X > 0, torch.nan), X + 1], "the loop -1.0"),
+    ],
+)
+def test_a_difference_is_called_narrow_only_if_all_of_it_is(actual, ending):
+    assert difference(actual, [X, X]).endswith(ending)
 
 
 def test_checking_does_not_import_opinfo():

@@ -1,7 +1,9 @@
 from pathlib import Path
 
 import pytest
+import torch
 
+from batchrules.testing._compare import difference
 from batchrules.testing._ledger import PATH, Ledger, Xfail
 from batchrules.testing._outcomes import Finding
 
@@ -52,6 +54,36 @@ def test_another_outcome_is_a_change(ledger):
 def test_an_expected_failure_hides_no_other(ledger, other):
     (change,) = ledger.changes(EMBEDDING, [*SPARSE, Finding("jacrev", *other)])
     assert ": ".join(other) in change
+
+
+@pytest.mark.parametrize(
+    ("conditions", "detail", "is_explained"),
+    [
+        ({"batch size 0", "sparse=True", "in place"}, "RuntimeError: no strides", True),
+        ({"batch size 0"}, "RuntimeError: no strides", False),
+        ({"batch size 0", "sparse=True"}, "RuntimeError: no storage", False),
+    ],
+)
+def test_a_match_may_start_with_conditions_that_must_all_hold(conditions, detail, is_explained):
+    xfail = Xfail("take", "vmap", "error", "why", "batch size 0, sparse=True: no strides")
+    finding = Finding("vmap", "error", detail, conditions=frozenset(conditions))
+    assert xfail.explains(finding) == is_explained
+
+
+@pytest.mark.parametrize(("match", "is_explained"), [("Error: no", True), ("sparse", False)])
+def test_any_other_match_is_text_in_the_message_alone(match, is_explained):
+    finding = Finding("vmap", "error", "Error: no strides", conditions=frozenset({"sparse=True"}))
+    assert Xfail("take", "vmap", "error", "why", match).explains(finding) == is_explained
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda y: y + 1, lambda y: y * torch.nan, lambda y: y[:, :0], lambda y: y.float()]
+)
+def test_no_shipped_entry_excuses_a_wrong_result_of_an_ordinary_call(spoil):
+    loop = torch.ones(3, 2, dtype=torch.float64)
+    detail = difference([spoil(loop)], [loop])
+    xfails = Ledger.load().xfails
+    assert [x for x in xfails if x.explains(Finding(x.transform, "wrong", detail))] == []
 
 
 def test_an_entry_holds_only_on_its_torch_versions(ledger):

@@ -1,6 +1,7 @@
 """The harness: one test for each OpInfo entry. Run one with `-k "entry[take]"`."""
 
 import coverage_table
+import planted_faults
 import pytest
 
 from batchrules._core import versions
@@ -37,6 +38,34 @@ def test_the_ledger_names_only_opinfo_entries():
 
 def test_every_expected_failure_is_explained():
     assert [xfail.op for xfail in LEDGER.xfails if xfail.reason.startswith(UNEXPLAINED)] == []
+
+
+def test_every_expected_failure_names_its_message():
+    assert [xfail.op for xfail in LEDGER.xfails if not xfail.match] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "transform", "fault"),
+    [
+        ("argwhere", "vmap", "wrong values"),
+        ("bincount", "vmap", "wrong values"),
+        ("repeat_interleave", "vmap", "wrong values"),
+        ("repeat_interleave", "vmap_jvp", "NaN"),
+        ("linalg.lstsq", "vmap", "wrong values"),
+        ("bincount", "vmap", "a wrong shape"),
+        ("masked_select", "vmap", "a wrong dtype"),
+        ("masked.mean", "vmap_jvp", "NaN"),
+        ("nn.functional.embedding_bag", "vmap_vjp", "NaN"),
+        ("nn.functional.conv2d", "vmap", "a wrong layout"),
+        ("istft", "vmap", "a data pointer error"),
+        ("nonzero", "vmap", "a dynamic shape error"),
+        ("sin", "vmap", "a randomness error"),
+    ],
+)
+def test_nothing_excuses_a_planted_fault(worker, name, transform, fault):
+    findings = worker.call(planted_faults.check, name, transform, fault)
+    changes = LEDGER.changes(name, [x for x in findings if "batch size 3" in x.where])
+    assert [change for change in changes if "no longer" not in change]
 
 
 @pytest.mark.parametrize("name", ["sin", "select", "nn.functional.linear", "linalg.cholesky"])

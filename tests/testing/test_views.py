@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from batchrules.testing._views import merges
+from batchrules.testing._views import merges, parted_by_batch
 
 X = torch.zeros(2, 3, 4)
 
@@ -18,3 +18,10 @@ def test_the_merges_are_those_that_view_allows(x):
         if moved.flatten(0, 1).data_ptr() == x.data_ptr():
             allowed.add((0, outer, inner))
     assert merges([x]) == allowed == merges([x[None]], batch_dims=1)
+
+
+def test_only_a_pair_with_the_batch_between_its_dims_is_parted_by_it():
+    lost = {(0, 0, 1), (0, 1, 2)}
+    among_channels = torch.zeros(2, 5, 3, 4).movedim(1, 0)
+    assert parted_by_batch(lost, [among_channels], 1) == {(0, 0, 1)}
+    assert parted_by_batch(lost, [torch.zeros(5, 2, 4, 3).mT], 1) == set()
