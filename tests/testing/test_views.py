@@ -21,7 +21,7 @@ def test_the_merges_are_those_that_view_allows(x):
 
 
 def test_only_a_pair_with_the_batch_between_its_dims_is_parted_by_it():
-    lost = {(0, 0, 1), (0, 1, 2)}
     among_channels = torch.zeros(2, 5, 3, 4).movedim(1, 0)
-    assert parted_by_batch(lost, [among_channels], 1) == {(0, 0, 1)}
-    assert parted_by_batch(lost, [torch.zeros(5, 2, 4, 3).mT], 1) == set()
+    transposed = torch.zeros(5, 2, 4, 3).mT
+    lost = {(0, 0, 1), (1, 0, 1), (1, 1, 2)}
+    assert parted_by_batch(lost, [among_channels, transposed], 1) == {(0, 0, 1)}
