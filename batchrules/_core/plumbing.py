@@ -235,6 +235,8 @@ def run_batched(
             f"{op.name()}: a tensor has escaped from inside a vmap. "
             "Return it from the mapped function instead of storing it."
         )
+    if interpreter.key() != _functorch.TransformType.Vmap:
+        return NotImplemented  # `torch.tensor` reads a list's items without leaving an inner grad
     level = interpreter.level()
     batch_size = _functorch.CVmapInterpreterPtr(interpreter).batchSize()
     any_batched = False

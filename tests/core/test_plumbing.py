@@ -24,3 +24,10 @@ def test_the_batch_dim_does_not_reorder_dims_that_broadcast():
     x, y = torch.rand(4, 1), torch.rand(5, 3)
     fn = lambda x, y: torch.isclose(x, y, atol=0.3).view(-1)
     assert_close(vmap(fn, (None, 1))(x, y), looped(fn, (None, 1))(x, y))
+
+
+@pytest.mark.filterwarnings("ignore:Converting a tensor")
+def test_a_list_of_batched_numbers_under_grad_gets_stocks_error():
+    loss = lambda x: (torch.tensor([x[0], x[1]]) * x).sum()
+    with pytest.raises(RuntimeError, match=r"calling \.item\(\) on a Tensor"):
+        vmap(torch.func.grad(loss))(torch.rand(3, 2))
