@@ -9,6 +9,7 @@ from batchrules._core import custom_functions as _custom_functions  # noqa: F401
 from batchrules._core import custom_ops as _custom_ops  # noqa: F401 (likewise)
 from batchrules._core import functionalize as _functionalize  # noqa: F401 (likewise)
 from batchrules._core import interrupts as _interrupts  # noqa: F401 (for Ctrl-C in kernels)
+from batchrules._core import linearize as _linearize  # noqa: F401 (it follows the switch)
 from batchrules._core import out_variants as _out_variants  # noqa: F401 (it tags our ops)
 from batchrules._core.registry import disable, disabled, enable, is_enabled, rules
 from batchrules._ops.alignment import forced_align

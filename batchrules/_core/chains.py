@@ -53,6 +53,7 @@ class Stage(enum.IntEnum):
     FORWARD_MODE = 9  # outside transforms, if an argument has a tangent
     DERIVATIVE = 10  # for each grad or jvp, if torch's formula would fail it; Python only
     LOOPED = 11  # outside transforms, inside `looped_example()`
+    ZERO_TANGENT = 12  # if an argument is a tangent that torch knows to be zero; C++ only
 
 
 _KEYS = {
@@ -65,6 +66,7 @@ _KEYS = {
     Stage.RANDOM: (_IN_RANDOM_OP,),
     Stage.OLDER_VMAP: (_IN_OLDER_VMAP,),
     Stage.DERIVATIVE: _ON_EITHER_DEVICE,
+    Stage.ZERO_TANGENT: ("ZeroTensor",),
 }
 
 

@@ -1,12 +1,15 @@
 """Reads the stack of transforms, and the wrappers that they put around a tensor."""
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import _functorch
+from torch._functorch import eager_transforms
+from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
 
 from batchrules._core import versions
@@ -25,6 +28,10 @@ is_wrapped = _functorch.is_functorch_wrapped_tensor
 has_ended = _C._functorch.is_dead_tensor_wrapper
 # Exchanges what two Python objects stand for, and so changes a tensor wherever it is kept.
 exchange = _C._swap_tensor_impl
+# Torch has one level of forward mode. A compiled graph enters it without telling `forward_ad`,
+# whose functions then see no tangent unless they are given the level.
+unpack_dual = functools.partial(forward_ad.unpack_dual, level=0)
+make_dual = functools.partial(forward_ad.make_dual, level=0)
 
 
 def _wrappers(tensor: Tensor, sync: bool) -> Iterator[tuple[Tensor, Tensor]]:
@@ -58,7 +65,7 @@ def unwrap(tensor: Tensor) -> tuple[Tensor, list[int]]:
         tensor = inner
     with outside_transforms():
         front = list(range(len(dims)))
-        plain = tensor.data if tensor.requires_grad else tensor
+        plain = tensor.data if tensor.requires_grad or _is_in_forward_ad() else tensor
         return plain if dims == front else plain.movedim(dims, front), levels
 
 
@@ -119,23 +126,36 @@ def batches_and_derivative(tensor: Tensor) -> tuple[tuple[tuple[int, int], ...],
 
 
 def tangent_of(tensor: Tensor) -> Tensor | None:
-    """In a `differentiate_as`: its tangent in the innermost `jvp` that has one, as a constant."""
-    stack, batches = _stack(), []
-    for wrapper, _ in _wrappers(tensor, False):
-        level = _functorch.maybe_get_level(wrapper)
-        if (bdim := _functorch.maybe_get_bdim(wrapper)) != -1:
-            batches.append((bdim, level))
-        elif 0 < level <= len(stack) and stack[level - 1] == _Kind.Jvp:
+    """In a `differentiate_as`: its tangent in the innermost forward mode that has one.
+
+    The tangent is a constant to the transforms inside that one, but not to those outside.
+    """
+    stack, by_forward_ad = _stack(), _is_in_forward_ad()
+    passed: list[tuple[Any, ...]] = []
+    for layer in (tensor, *(inner for _, inner in _wrappers(tensor, False))):
+        level, bdim = max(_functorch.maybe_get_level(layer), 0), _functorch.maybe_get_bdim(layer)
+        kind = stack[level - 1] if 0 < level <= len(stack) else None
+        is_plain = not is_wrapped(layer)
+        if kind == _Kind.Jvp or (by_forward_ad and (kind == _Kind.Grad or is_plain)):
             # The innermost transform has already been entered, but an outer one has not.
             entering = _C._SetExcludeDispatchKeyGuard(_ENTRY, level == len(stack))
             with inner_transforms_hidden(level), entering:
-                tangent = forward_ad.unpack_dual(wrapper).tangent
-                tangent = None if tangent is None else tangent.detach()
+                tangent = unpack_dual(layer).tangent
             if tangent is not None:
-                for bdim, level in reversed(batches):
-                    tangent = _functorch._add_batch_dim(tangent, bdim, level)
+                for wrap, *where in reversed(passed):
+                    tangent = wrap(tangent, *where)
                 return tangent
+        if bdim != -1:
+            passed.append((_functorch._add_batch_dim, bdim, level))
+        elif kind in (_Kind.Grad, _Kind.Jvp):
+            passed.append((_functorch._wrap_for_grad, level))
     return None
+
+
+def tracked_by_level(tensor: Tensor) -> dict[int, Tensor]:
+    """The tensor as it is seen by each transform that records its gradient."""
+    wrappers = (wrapper for wrapper, _ in _wrappers(tensor, False))
+    return {_functorch.maybe_get_level(x): x for x in wrappers if x.requires_grad}
 
 
 @contextlib.contextmanager
@@ -212,6 +232,17 @@ def kinds() -> list[str]:
     return [_KIND_NAMES[kind] for kind in _stack()]
 
 
+def _is_in_forward_ad() -> bool:
+    """Whether forward mode is active that is not `jvp`'s, as under `torch.func.linearize`."""
+    return forward_ad._current_level >= 0 and not eager_transforms.JVP_NESTING
+
+
+def derivative_kinds() -> list[str]:
+    """In a `differentiate_as`: the "Grad" and "Jvp" of `kinds`, after a "Jvp" for `forward_ad`."""
+    found = [kind for kind in kinds() if kind in ("Grad", "Jvp")]
+    return ["Jvp", *found] if _is_in_forward_ad() or not found else found
+
+
 def is_vmapped() -> bool:
     """Whether a vmap is active, even with other transforms inside it."""
     return _Kind.Vmap in _stack()
@@ -240,6 +271,11 @@ def is_traced() -> bool:
 def is_linearized() -> bool:
     """Whether forward mode is being traced, as it is by `linearize`."""
     return forward_ad._current_level >= 0 and _C._get_dispatch_mode(_Mode.PROXY) is not None
+
+
+def has_values(plain: Tensor) -> bool:
+    """Whether Python can branch on this unwrapped tensor, if need be by waiting for its device."""
+    return not (plain.is_meta or isinstance(plain, FakeTensor) or is_traced())
 
 
 def current_level() -> int:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.autograd import forward_ad
 
 from batchrules._core import transforms
 from batchrules._core.plumbing import Taken, differentiate_as
+from batchrules._core.transforms import make_dual, unpack_dual
 
 # For an op that has neither forward mode nor a second derivative.
 BEYOND_GRADIENT = Taken.FORWARD | Taken.OVER_REVERSE
@@ -33,7 +33,7 @@ def variation(x: Tensor) -> Tensor:
 
 def highest_order() -> int:
     """How many times a result may be differentiated: by each transform, and by plain autograd."""
-    return 1 + sum(kind in ("Grad", "Jvp") for kind in transforms.kinds())
+    return 1 + len(transforms.derivative_kinds())
 
 
 def has_lone_tangent(x: Tensor) -> bool:
@@ -45,13 +45,13 @@ def has_lone_tangent(x: Tensor) -> bool:
 
 def is_reverse(*args: Any) -> bool:
     """Whether the transform that meets this call takes only its gradient."""
-    return transforms.kinds()[-1] == "Grad" and all(
-        forward_ad.unpack_dual(x).tangent is None for x in args if isinstance(x, Tensor)
+    return transforms.derivative_kinds()[-1] == "Grad" and all(
+        unpack_dual(x).tangent is None for x in args if isinstance(x, Tensor)
     )
 
 
 def is_only_reverse() -> bool:
-    return "Jvp" not in transforms.kinds()
+    return "Jvp" not in transforms.derivative_kinds()
 
 
 def is_fixed(*args: Any) -> bool:
@@ -72,16 +72,27 @@ def has_lone_gradient(x: Tensor) -> bool:
     """Whether one `grad` is the only transform that differentiates. Plain autograd may follow it,
     but seldom does, so a rule must then cost little.
     """
-    return highest_order() == 2 and forward_ad.unpack_dual(x).tangent is None
+    return highest_order() == 2 and unpack_dual(x).tangent is None
 
 
 def holds_everywhere(test: Callable[[Tensor], Tensor], x: Tensor) -> bool:
-    """Of the values of all examples, whose dims come first. False if they cannot be read."""
+    """Of the values of all examples, whose dims come first.
+
+    False if they cannot be read, as in a trace, so ask whether a shortcut is safe.
+    """
     plain, _ = transforms.unwrap(x)
-    if plain.is_meta or transforms.is_traced():
+    if not transforms.has_values(plain):
         return False
     with transforms.outside_transforms():
         return bool(test(plain).all())
+
+
+def refuse_unless(ok: Tensor, message: str) -> None:
+    """Raises unless `ok` holds in every example. A traced graph checks that whenever it runs."""
+    if not transforms.has_values(transforms.unwrap(ok)[0]):
+        torch._assert_async(torch._is_all_true(ok), message)
+    elif not holds_everywhere(Tensor.all, ok):
+        raise RuntimeError(message)
 
 
 def widened(x: Tensor) -> Tensor:
@@ -118,11 +129,11 @@ def with_tangent(
     """
 
     def fn(dual: Tensor, *args: Any) -> Any:
-        x, tangent = forward_ad.unpack_dual(dual)
+        x, tangent = unpack_dual(dual)
         if tangent is None or x.is_complex() or not is_fixed(*args):
             return otherwise.fn(dual, *args)
         result = op(x, *args)
-        return forward_ad.make_dual(result, tangent_of(result, tangent, x, *args).to(result.dtype))
+        return make_dual(result, tangent_of(result, tangent, x, *args).to(result.dtype))
 
     return differentiate_as(fn, otherwise.when, otherwise.stock_fails)
 

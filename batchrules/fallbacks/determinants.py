@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from batchrules._core.plumbing import Taken, differentiate_as
+from batchrules._core.transforms import make_dual, unpack_dual
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._derivatives import (
     BEYOND_GRADIENT,
@@ -77,7 +77,7 @@ def _polynomial_change(a: Tensor) -> Tensor:
 
 def _with_lone_tangent(a: Tensor) -> tuple[Tensor, ...] | None:
     """None if a pivot is zero. One that is merely tiny cancels, as the same factors give both."""
-    primal, tangent = forward_ad.unpack_dual(a)
+    primal, tangent = unpack_dual(a)
     if tangent is None:
         return None
     # The op factors the transpose of a contiguous matrix. Given the transpose, it always does.
@@ -85,7 +85,7 @@ def _with_lone_tangent(a: Tensor) -> tuple[Tensor, ...] | None:
     slope = value * torch.linalg.lu_solve(lu, pivots, tangent.mT).diagonal(0, -2, -1).sum(-1)
     if not holds_everywhere(torch.isfinite, slope):
         return None
-    return forward_ad.make_dual(value, slope), lu, pivots
+    return make_dual(value, slope), lu, pivots
 
 
 def det(a: Tensor) -> Any:

@@ -8,9 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.autograd import forward_ad
 
-from batchrules._core import transforms
 from batchrules._core.plumbing import (
     Batched,
     Taken,
@@ -18,15 +16,18 @@ from batchrules._core.plumbing import (
     decompose,
     differentiate_as,
 )
+from batchrules._core.transforms import make_dual, unpack_dual
 from batchrules._core.versions import FILL_READS_STORAGE
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._composites import composites, under_vmap
 from batchrules.fallbacks._derivatives import (
+    BEYOND_GRADIENT,
     SECOND_ORDER,
     formula,
     highest_order,
     holds_everywhere,
     in_place,
+    is_fixed,
     is_only_reverse,
     safe_exponent,
     unless,
@@ -142,16 +143,23 @@ def _is_far_from_the_ends(self: Tensor, eps: float | None) -> bool:
     return is_only_reverse() and holds_everywhere(lambda x: (x > least) & (x < 1), self)
 
 
+def as_complex(op: OpOverload, *args: Any) -> Any:
+    """Torch's tangent of a real argument is computed as its gradient is, with no imaginary part."""
+    dtype = torch.promote_types(torch.result_type(*args[:2]), torch.complex32)
+    return op(*(x.to(dtype) if isinstance(x, Tensor) else x for x in args))
+
+
 def power(base: Tensor, exponent: Tensor) -> Any:
     """Torch's formulas put a constant 0 where either is 0. Its derivatives are wrong, or NaN."""
-    if base.is_complex() or exponent.is_complex():
-        return NotImplemented
-    order = highest_order()
-    by_logs = (exponent == 0) & (base > 0) & base.isfinite()
-    is_whole = (exponent >= 0) & (exponent == exponent.floor())
-    by_products = (base == 0) & (is_whole | (exponent >= order))
+    order, is_complex = highest_order(), base.is_complex() or exponent.is_complex()
+    if is_complex:
+        dtype = torch.result_type(base, exponent)
+        base, exponent = base.to(dtype), exponent.to(dtype)
+    by_logs = (exponent == 0) & (base != 0 if is_complex else base > 0) & base.isfinite()
+    is_whole = (exponent.real >= 0) & (exponent == exponent.real.floor())
+    by_products = (base == 0) & (is_whole | (exponent.real >= order))
     others = base.where(~by_products, 1)
-    if transforms.may_need_gradient(exponent) or transforms.tangent_of(exponent) is not None:
+    if is_complex or not is_fixed(exponent):
         result = others.pow(exponent)
     else:  # the tangent would take the logarithm of a negative base, even so
         signs = torch.ones_like(others).where(others >= 0, -1)
@@ -176,10 +184,10 @@ def _tangent_of_second(op: OpOverload, slope: Callable[..., Tensor]) -> differen
     """For an op with a gradient for its second argument only, and no forward mode."""
 
     def fn(a: Tensor, dual: Tensor) -> Any:
-        if forward_ad.unpack_dual(a).tangent is not None:
+        if unpack_dual(a).tangent is not None:
             return NotImplemented
-        x, tangent = forward_ad.unpack_dual(dual)
-        return forward_ad.make_dual(op(a, x), tangent * slope(a, x))
+        x, tangent = unpack_dual(dual)
+        return make_dual(op(a, x), tangent * slope(a, x))
 
     return differentiate_as(fn, Taken.FORWARD)
 
@@ -260,7 +268,7 @@ RULES = {
 _HARDSIGMOID = differentiate_as(hardsigmoid, SECOND_ORDER)
 _MISH = differentiate_as(mish, SECOND_ORDER)
 _POWER = differentiate_as(
-    declining_own_calls(power), SECOND_ORDER | Taken.AUTOGRAD_OVER_REVERSE, "power_with_zero"
+    declining_own_calls(power), BEYOND_GRADIENT | Taken.AUTOGRAD_OVER_REVERSE, "unusual_power"
 )
 _SINC = formula(aten.sinc.default, sinc_formula, SECOND_ORDER, "has_zero")
 _LOGIT = with_tangent(
@@ -278,6 +286,10 @@ DERIVATIVES = {
     aten.sinc_.default: in_place(_SINC),
     aten.pow.Tensor_Tensor: _POWER,
     aten.pow_.Tensor: in_place(_POWER),
+    **{
+        op: differentiate_as(partial(as_complex, op), Taken.FORWARD, "real_tangent_among_complex")
+        for op in (aten.pow.Tensor_Scalar, aten.pow.Scalar, aten.rsub.Scalar)
+    },
     **{op: _tangent_of_second(op, slope) for op, slope in _SLOPES.items()},
     aten.native_dropout_backward.default: differentiate_as(dropout_gradient, Taken.FORWARD),
     # `hessian` meets this one under no_grad.

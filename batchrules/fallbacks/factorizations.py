@@ -18,7 +18,7 @@ from batchrules.fallbacks._derivatives import (
     needing_grad_mode,
     variation,
 )
-from batchrules.fallbacks.spectra import has_repeats
+from batchrules.fallbacks.spectra import may_repeat
 
 
 def solve(a: Tensor, b: Tensor, *, left: bool, check_errors: bool) -> Any:
@@ -110,7 +110,7 @@ def matrix_norm(a: Tensor, order: str, dim: list[int], keepdim: bool, *, dtype: 
     is_lone = has_lone_gradient(a)
     if is_lone or (a.is_cpu and highest_order() <= 3):
         values = torch.linalg.svdvals(matrices)
-        if not has_repeats(values) if is_lone else holds_everywhere(_are_distinct, values):
+        if not may_repeat(values) if is_lone else holds_everywhere(_are_distinct, values):
             return values.sum(-1) if dtype is None and not keepdim else NotImplemented
     op = aten.linalg_matrix_norm.str_ord
     value = constant(op, a, order, dim, keepdim, dtype=dtype)

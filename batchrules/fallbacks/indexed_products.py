@@ -36,11 +36,8 @@ def _product(product: Reduction, total: Reduction, *factors: Tensor) -> Tensor:
 
 
 def _stock_mishandles_zeros(reduce: str, *factors: Tensor) -> bool:
-    """Stock is right, and faster, under a lone `grad` or where no factor is zero."""
+    """Stock is right, and faster, where no factor is zero."""
     if reduce != "prod" or not factors[1].is_floating_point():
-        return False
-    kinds = transforms.kinds()
-    if "Grad" not in kinds or len(kinds) == 1:
         return False
     if transforms.is_traced() or not all(map(transforms.is_readable, factors)):
         return True

@@ -22,7 +22,7 @@ from batchrules._core.plumbing import (
     looped_if_small,
     only_if,
 )
-from batchrules._core.transforms import is_constant, kinds
+from batchrules._core.transforms import derivative_kinds, is_constant
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._composites import composites
 from batchrules.fallbacks._derivatives import BEYOND_GRADIENT, formula, formulas, widened
@@ -338,7 +338,7 @@ def _batch_norm_rule(op: OpOverload, position: int = 0, *missing: Any) -> differ
     replaced = formula(op, fn, BEYOND_GRADIENT).fn
 
     def unless_stock_is_right(*args: Any) -> Any:
-        is_reverse_twice = [kind for kind in kinds() if kind != "Vmap"] == ["Grad", "Grad"]
+        is_reverse_twice = derivative_kinds() == ["Grad", "Grad"]
         return NotImplemented if is_reverse_twice else replaced(*args)
 
     return differentiate_as(unless_stock_is_right, BEYOND_GRADIENT, "second_order_or_moving_data")

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.autograd import forward_ad
 
 from batchrules._core.plumbing import Batched, Taken, decompose, differentiate_as, never_looped
+from batchrules._core.transforms import make_dual, unpack_dual
 from batchrules._core.versions import unless_in_stock
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require, require_range
@@ -99,10 +99,10 @@ def renorm_formula(self: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
 
 def safe_softmax(self: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
     """Torch's tangent has a gradient of NaN if a whole row is masked."""
-    x, tangent = forward_ad.unpack_dual(self)
+    x, tangent = unpack_dual(self)
     shares = aten._safe_softmax.default(x, dim, dtype)
     moved = shares * tangent.to(shares.dtype).masked_fill(x == -torch.inf, 0)
-    return forward_ad.make_dual(shares, moved - shares * moved.sum(dim, keepdim=True))
+    return make_dual(shares, moved - shares * moved.sum(dim, keepdim=True))
 
 
 def count_nonzero(self: Tensor, dim: int | None) -> Tensor:

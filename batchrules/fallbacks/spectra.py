@@ -5,22 +5,25 @@ they differ by rounding it gives any number. A symmetric function of them is sti
 second derivative along two directions comes out right in a basis that makes either direction
 diagonal within each cluster of equal values, and forward mode tells us one direction in advance.
 Reverse mode alone does not, so it serves only the values that stand alone, and refuses the others.
+
+A traced graph cannot choose by the values, so it always holds these formulas and their checks.
 """
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from batchrules._core import transforms
 from batchrules._core.plumbing import Taken, declining_own_calls, differentiate_as
+from batchrules._core.transforms import make_dual, unpack_dual
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._derivatives import (
     SECOND_ORDER,
     has_lone_gradient,
     highest_order,
     holds_everywhere,
+    refuse_unless,
     variation,
 )
 
@@ -36,9 +39,9 @@ def _repeats(values: Tensor) -> Tensor:
     return values.diff().abs() <= _rounding(values)
 
 
-def has_repeats(values: Tensor) -> bool:
-    """In any example."""
-    return values.numel() > 0 and holds_everywhere(lambda x: _repeats(x).any(), values)
+def may_repeat(values: Tensor) -> bool:
+    """Whether values repeat in any example, or may do so when a traced graph runs."""
+    return values.numel() > 0 and not holds_everywhere(lambda x: ~_repeats(x), values)
 
 
 def _stands_alone(repeats: Tensor) -> Tensor:
@@ -77,8 +80,8 @@ def _perturbed(
         change = basis.mH @ change @ basis
     gaps = (values.unsqueeze(-2) - values.unsqueeze(-1)).masked_fill(together, 1)
     # Each round of perturbation theory makes one more derivative right.
-    mixing = torch.zeros_like(change)
-    for _ in range(highest_order()):
+    mixing = (change / gaps).masked_fill(together, 0)
+    for _ in range(highest_order() - 1):
         moved = change + change @ mixing
         mixing = ((moved - mixing @ moved.where(together, 0)) / gaps).masked_fill(together, 0)
     lengths = (1 + (mixing * mixing.conj()).real.sum(-2, keepdim=True)).sqrt()
@@ -86,7 +89,8 @@ def _perturbed(
 
 
 def _known_direction(change: Tensor) -> Tensor | None:
-    return transforms.tangent_of(change) if highest_order() <= 3 else None
+    tangent = transforms.tangent_of(change) if highest_order() <= 3 else None
+    return None if tangent is None else tangent.detach()
 
 
 def _in_double(x: Tensor) -> Tensor:
@@ -94,32 +98,36 @@ def _in_double(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float64))
 
 
-def _refuse(name: str) -> NoReturn:
-    raise RuntimeError(
+def _refuse_unless(ok: Tensor, name: str) -> None:
+    refuse_unless(
+        ok,
         f"{name}: two values are equal, and the derivatives that are asked of them would be wrong. "
-        "Take second derivatives with torch.func.hessian, or with jvp as one of the two transforms."
+        "Take second derivatives with torch.func.hessian, or with jvp as one of two transforms.",
     )
 
 
-def _is_lost(values: Tensor, repeats: Tensor, grad: Tensor | None) -> bool:
+def _is_lost(values: Tensor, repeats: Tensor, grad: Tensor) -> Tensor:
     """Torch divides the difference of two gradients by the gap, and both need some digits."""
-    if grad is None:
-        return False
     grad = grad.detach()
     gaps, sizes, noise = values.diff().abs(), grad.abs(), 4 * _rounding(grad)
     sizes = sizes[..., 1:].maximum(sizes[..., :-1])
     no_gap = gaps <= ROUNDINGS * torch.finfo(values.dtype).eps * values[..., 1:].abs()
     no_difference = (grad.diff().abs() <= noise) & (sizes > noise)
-    lost = (gaps == 0) | (no_gap & (sizes > 0)) | (repeats & no_difference)
-    return holds_everywhere(Tensor.any, lost)
+    return (gaps == 0) | (no_gap & (sizes > 0)) | (repeats & no_difference)
 
 
 def _refuse_if_used(name: str, values: Tensor, repeats: Tensor) -> None:
     """Raises now, or in the backward pass if the result turns out to depend on repeated values."""
-    if not values.requires_grad:
-        _refuse(name)
     fixed = values.detach()
-    values.register_hook(lambda grad: _refuse(name) if _is_lost(fixed, repeats, grad) else None)
+
+    def check(grad: Tensor | None) -> None:
+        if grad is not None:
+            _refuse_unless(~_is_lost(fixed, repeats, grad), name)
+
+    if values.requires_grad:
+        values.register_hook(check)
+    else:
+        _refuse_unless(~repeats, name)
 
 
 def _refuse_second_backward(name: str, values: Tensor, position: int) -> None:
@@ -132,27 +140,44 @@ def _refuse_second_backward(name: str, values: Tensor, position: int) -> None:
     def check(results: tuple[Tensor | None, ...], grads: tuple[Tensor | None, ...]) -> None:
         if results[0] is None or not transforms.is_recorded(results[0]):
             return
-        uses_vectors = any(x is not None for i, x in enumerate(grads) if i != position)
-        if uses_vectors or _is_lost(fixed, _repeats(fixed), grads[position]):
-            transforms.inside_level(results[0], 0).register_hook(lambda _: _refuse(name))
+        lost, grad = _repeats(fixed), grads[position]
+        if grad is not None and sum(x is not None for x in grads) == 1:  # no vector is used
+            lost = _is_lost(fixed, lost, grad)
+        ok = transforms.inside_level(torch._is_all_true(~lost), 0)
+        # By reading the cotangent, the check stays in the backward half of a compiled function.
+        refuse = lambda grad: None if grad is None else _refuse_unless(ok | (grad == 0), name)
+        transforms.inside_level(results[0], 0).register_hook(refuse)
 
     assert values.grad_fn is not None
     values.grad_fn.register_hook(check)
 
 
+def _tangents(values: Tensor, vectors: Tensor, rotated: Tensor) -> tuple[Tensor, Tensor]:
+    """The tangents of eigenvalues and eigenvectors, from the matrix's in the basis of the vectors.
+
+    Torch's formula divides the diagonal by zero and then overwrites it, so its gradient is NaN.
+    """
+    diagonal = torch.eye(values.shape[-1], dtype=torch.bool, device=values.device)
+    gaps = (values.unsqueeze(-2) - values.unsqueeze(-1)).masked_fill(diagonal, 1)
+    return rotated.diagonal(0, -2, -1), vectors @ (rotated / gaps).masked_fill(diagonal, 0)
+
+
+def eig(a: Tensor) -> Any:
+    primal, tangent = unpack_dual(a)
+    values, vectors = aten.linalg_eig.default(primal)
+    rotated = torch.linalg.solve_ex(vectors, tangent.to(vectors.dtype) @ vectors).result
+    shifts, turns = _tangents(values, vectors, rotated)
+    turns = turns - vectors * (vectors.conj() * turns).real.sum(-2, keepdim=True)  # keeps lengths
+    return make_dual(values, shifts.clone()), make_dual(vectors, turns)
+
+
 def _eigh_with_finite_tangents(a: Tensor, triangle: str) -> tuple[Tensor, Tensor]:
-    """Torch's tangent divides the diagonal by zero and then overwrites it: its gradient is NaN."""
-    primal, tangent = forward_ad.unpack_dual(a)
+    primal, tangent = unpack_dual(a)
     values, vectors = aten._linalg_eigh.default(primal, triangle, True)
     if tangent is None:
         return values, vectors
-    rotated = vectors.mH @ tangent @ vectors
-    diagonal = torch.eye(a.shape[-1], dtype=torch.bool, device=a.device)
-    gaps = (values.unsqueeze(-2) - values.unsqueeze(-1)).masked_fill(diagonal, 1)
-    return (
-        forward_ad.make_dual(values, rotated.diagonal(0, -2, -1).real.clone()),
-        forward_ad.make_dual(vectors, vectors @ (rotated / gaps).masked_fill(diagonal, 0)),
-    )
+    shifts, turns = _tangents(values, vectors, vectors.mH @ tangent @ vectors)
+    return make_dual(values, shifts.real.clone()), make_dual(vectors, turns)
 
 
 def eigh(a: Tensor, triangle: str, compute_v: bool) -> Any:
@@ -162,7 +187,7 @@ def eigh(a: Tensor, triangle: str, compute_v: bool) -> Any:
         values, vectors = _eigh_with_finite_tangents(a, triangle)
     else:
         values, vectors = aten._linalg_eigh.default(a, triangle, True)
-    if not has_repeats(values):
+    if not may_repeat(values):
         return values, vectors
     if has_lone_gradient(a):
         _refuse_second_backward("eigh", values, 0)
@@ -176,7 +201,14 @@ def eigh(a: Tensor, triangle: str, compute_v: bool) -> Any:
     values = fixed + shifts.to(fixed.dtype)
     if direction is None:
         _refuse_if_used("eigh", values, repeats)
-    return values, _replaced(vectors, _in_double(basis) @ columns, _stands_alone(repeats))
+    vectors = _replaced(vectors, _in_double(basis) @ columns, _stands_alone(repeats))
+    # Torch's derivatives differ from these along a tangent that is not Hermitian, so a matrix with
+    # no repeats keeps torch's, whatever the other examples are.
+    awkward = repeats.any(-1, keepdim=True)
+    harmless = torch.arange(a.shape[-1], device=a.device).diag().to(a.dtype)
+    ordinary = _eigh_with_finite_tangents(harmless.where(awkward[..., None], a), triangle)
+    columns = vectors.mT.where(awkward[..., None], ordinary[1].mT).contiguous().mT
+    return values.where(awkward, ordinary[0]), columns
 
 
 def _replaced(vectors: Tensor, moved: Tensor, chosen: Tensor) -> Tensor:
@@ -192,12 +224,12 @@ def svd(a: Tensor, full_matrices: bool, compute_uv: bool, *, driver: str | None)
         return NotImplemented
     u, values, vh = aten._linalg_svd.default(a, full_matrices, True, driver=driver)
     if has_lone_gradient(a):
-        if has_repeats(values):
+        if may_repeat(values):
             _refuse_second_backward("svd", values, 1)
         return u, values, vh
     # Unless the matrix is square, torch divides by the values too.
-    has_zero = a.shape[-2] != a.shape[-1] and holds_everywhere(lambda x: (x == 0).any(), values)
-    if not (has_zero or has_repeats(values)):
+    can_divide = a.shape[-2] == a.shape[-1] or holds_everywhere(lambda x: x != 0, values)
+    if a.numel() == 0 or (can_divide and not may_repeat(values)):
         return u, values, vh
     if a.shape[-2] >= a.shape[-1]:
         u, values, v = _moved_svd(u, values.detach(), vh.mH, variation(a))
@@ -238,6 +270,7 @@ def _moved_svd(u: Tensor, values: Tensor, v: Tensor, e: Tensor) -> tuple[Tensor,
 _WHEN = SECOND_ORDER | Taken.AUTOGRAD_OVER_REVERSE
 
 DERIVATIVES = {
+    aten.linalg_eig.default: differentiate_as(eig, Taken.OVER_FORWARD),
     aten._linalg_eigh.default: differentiate_as(declining_own_calls(eigh), _WHEN),
     aten._linalg_svd.default: differentiate_as(declining_own_calls(svd), _WHEN),
 }

@@ -194,16 +194,33 @@ bool may_be_channels_last(const OpCall& call) {
 bool may_have_zero(const Tensor& x, bool or_less = false) {
   const Tensor all = plain_tensor(x);
   if (!is_readable(all) || !all.is_non_overlapping_and_dense()) return true;
-  const auto holds_zero = [&](const auto* data) {
-    return std::any_of(data, data + all.numel(), [&](auto x) { return or_less ? x <= 0 : x == 0; });
+  const auto holds_zero = [&]<class T>(const T* data) {
+    return std::any_of(data, data + all.numel(), [&](T x) {
+      if constexpr (c10::is_complex<T>::value) {
+        return x == T(0);
+      } else {
+        return or_less ? x <= 0 : x == 0;
+      }
+    });
   };
-  if (all.dtype() == at::kFloat) return holds_zero(all.const_data_ptr<float>());
-  return all.dtype() != at::kDouble || holds_zero(all.const_data_ptr<double>());
+  switch (all.scalar_type()) {
+    case at::kFloat:
+      return holds_zero(all.const_data_ptr<float>());
+    case at::kDouble:
+      return holds_zero(all.const_data_ptr<double>());
+    case at::kComplexFloat:
+      return holds_zero(all.const_data_ptr<c10::complex<float>>());
+    case at::kComplexDouble:
+      return holds_zero(all.const_data_ptr<c10::complex<double>>());
+    default:
+      return true;
+  }
 }
 
 bool product_of_zeros(const OpCall& call) {
   const auto is_grad = [](const auto& x) { return x.key() == at::functorch::TransformType::Grad; };
-  return call["reduce"].toStringRef() == "prod" && detail::layers().size() > 1 &&
+  return call["reduce"].toStringRef() == "prod" &&
+         (detail::layers().size() > 1 || call.is_recorded() || call.has_tangent()) &&
          std::ranges::any_of(detail::layers(), is_grad) &&
          (may_have_zero(call.args[0].toTensor()) || may_have_zero(call.args[3].toTensor()));
 }
@@ -306,15 +323,28 @@ bool second_order_or_moving_data(const OpCall& call) {
 
 bool has_zero(const OpCall& call) { return may_have_zero(call["self"].toTensor()); }
 
+// Whether a real tensor with a tangent meets a complex number or tensor.
+bool real_tangent_among_complex(const OpCall& call) {
+  const auto is_complex = [](const IValue& arg) {
+    return arg.isComplexDouble() || (is_given(arg) && arg.toTensor().is_complex());
+  };
+  return std::ranges::any_of(call.args, is_complex) && call.any_tensor([](const Tensor& x) {
+    return !x.is_complex() && x._fw_grad(/*level=*/0).defined();
+  });
+}
+
 // If only plain autograd may follow, it spares the calls that would give NaN and not a wrong
 // number.
-bool power_with_zero(const OpCall& call) {
+bool unusual_power(const OpCall& call) {
+  if (real_tangent_among_complex(call)) return true;
   const Tensor& exponent = call["exponent"].toTensor();
   const int64_t taken = derivatives_taken(call.args);
-  if (!(taken & (kOverForward | kOverReverse)))
-    return Unwrapped(exponent).plain->requires_grad() && may_have_zero(exponent);
+  if (!(taken & (kOverForward | kOverReverse))) {
+    return taken & kAutogradOverReverse && Unwrapped(exponent).plain->requires_grad() &&
+           may_have_zero(exponent);
+  }
   return may_have_zero(call["self"].toTensor(), /*or_less=*/taken & kOverForward) ||
-         (exponent.is_floating_point() && may_have_zero(exponent));
+         ((exponent.is_floating_point() || exponent.is_complex()) && may_have_zero(exponent));
 }
 
 // A quick form of the check in batchrules/fallbacks/scans.py, which spares a lone tangent Python.
@@ -361,8 +391,8 @@ CallTest find_call_test(std::string_view name) {
       {"narrow_or_off_cpu", narrow_or_off_cpu},
       {"one_hot", one_hot},
       {"partly_unpacked", partly_unpacked},
-      {"power_with_zero", power_with_zero},
       {"product_of_zeros", product_of_zeros},
+      {"real_tangent_among_complex", real_tangent_among_complex},
       {"recorded", recorded},
       {"resizes", resizes},
       {"scores_far_apart", scores_far_apart},
@@ -377,6 +407,7 @@ CallTest find_call_test(std::string_view name) {
       {"unusual_lookups", unusual_lookups},
       {"unusual_mask", unusual_mask},
       {"unusual_norm", unusual_norm},
+      {"unusual_power", unusual_power},
   };
   const auto found = tests.find(name);
   TORCH_CHECK(found != tests.end(), "csrc/rules/call_tests.cpp has no test named ", name);

@@ -1,5 +1,7 @@
 // A tangent that torch knows to be zero has no memory, so an in-place op cannot write to it. That
 // of `x.sgn()` is one, and so is the tangent of the tangent of `x * c`.
+#include <ATen/core/LegacyTypeDispatch.h>
+
 #include "core/plumbing.h"
 #include "core/unwrapped.h"
 
@@ -15,8 +17,28 @@ std::optional<bool> has_same_storage_numel(const Tensor& tangent, const Tensor& 
   return std::nullopt;
 }
 
+// Torch makes a view of such a zero without asking its subclass. Under torch.compile the view of a
+// fake tensor is then a plain one on the meta device, and the next op raises.
+bool view_by_subclass(const c10::OperatorHandle& op, Stack& stack) {
+  using c10::DispatchKey;
+  if (!arguments(op, stack)->toTensor().key_set().has(DispatchKey::Python) ||
+      c10::impl::tls_is_dispatch_key_excluded(DispatchKey::Python)) {
+    return false;
+  }
+  const c10::impl::ExcludeDispatchKeyGuard past(DispatchKey::ZeroTensor);
+  const at::AutoDispatchBelowADInplaceOrView below;
+  op.callBoxed(stack);
+  return true;
+}
+
+constexpr Stage kZeroTangent{12};  // as in batchrules/_core/chains.py
+
 const Family family("zero_tangents",
-                    {decompose<has_same_storage_numel>("_has_same_storage_numel")});
+                    {
+                        decompose<has_same_storage_numel>("_has_same_storage_numel"),
+                        intercept<view_by_subclass>("view as_strided _reshape_alias",
+                                                    {kZeroTangent}),
+                    });
 
 }  // namespace
 }  // namespace batchrules

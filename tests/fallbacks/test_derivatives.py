@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from derivative_checks import assert_derivatives, rand, tensor
 from torch.autograd import forward_ad
-from torch.func import grad, hessian, jacfwd, jacrev, jvp
+from torch.func import grad, hessian, jacfwd, jacrev, jvp, linearize
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -15,6 +15,7 @@ from batchrules._core import watch
 LABELS, INDEX = torch.tensor([2, 0, 2]), torch.tensor([0, 0, 1, 0])
 SIGNS, BAGS = tensor([1, -1, 1]), torch.tensor([0, 2, 2])
 FAR_APART = tensor([-800, 0.5, 800])
+TURNS = SIGNS + 2j
 MASK = tensor([[0, -torch.inf, 0], [-torch.inf] * 3])
 
 # name: a function, and the shapes or values of its arguments
@@ -48,6 +49,12 @@ CASES = {
     "pow": (lambda x, y: (x**y, x.clone().pow_(y)), tensor([1.5, 2, 3]), tensor([0, 1, 0])),
     "pow at zero": (lambda x: (x ** tensor([0, 1, 2, 3]), x ** torch.tensor(2)), tensor([0] * 4)),
     "pow of negative numbers": (lambda x: x ** tensor([0, 1, 2, -3]), tensor([-1, -2, -3, -0.5])),
+    "pow, real and complex": (
+        lambda x: (x**1.5j, (1 + 2j) ** x, x**TURNS, TURNS**x, (TURNS * x).pow_(x), x ** TURNS[0]),
+        tensor([0.5, 1.5, 2]),
+    ),
+    "complex pow at an exponent of zero": (lambda x: (1 + 1j * x) ** (1j * x), tensor([0, 1])),
+    "rsub from a complex number": (lambda x: (1j - x, torch.rsub(x, 1j, alpha=2j)), (3,)),
     "renorm": (lambda x: x.renorm(2, 0, 1.5), tensor([[0, 0], [1, 0.5], [3, 0]])),
     "segments of zeros": (
         lambda x: torch.segment_reduce(x, "prod", lengths=torch.tensor([3, 2])),
@@ -149,3 +156,53 @@ def test_a_formula_that_reads_a_tangent_runs_under_a_dispatch_mode(squares):
     with FlopCounterMode(display=False):
         _, got = jvp(grad(lambda x: squares(x).sum()), (x,), (v,))
     assert_close(got, 2 * v)
+
+
+def test_backward_through_the_gradient_of_a_scattered_product_is_right_at_two_zeros():
+    x, index = tensor([0, 0, 2]).requires_grad_(), torch.zeros(3, dtype=torch.long)
+    grad(lambda x: tensor([1]).scatter_reduce(0, index, x, "prod").sum())(x)[0].backward()
+    assert_close(x.grad, tensor([0, 2, 0]))
+
+
+# Stock's forward mode is wrong or missing for each.
+LINEARIZED = {
+    "logcumsumexp": lambda x: (400 * x).logcumsumexp(0)[1],
+    "pow": lambda x: ((x + 1) ** 1j).imag.sum(),
+    "cdist": lambda x: torch.cdist(x[:, None], x[:, None] + 5).sin().sum(),
+}
+
+
+@pytest.mark.parametrize("f", LINEARIZED.values(), ids=LINEARIZED)
+def test_linearize_takes_our_formulas(f):
+    x, v = tensor([0, 0.001, 2]), rand(3)
+    assert_close(linearize(f, x)[1](v), torch.autograd.functional.jacobian(f, x) @ v)
+
+
+def test_forward_mode_around_grad_takes_our_formulas():
+    slope = grad(lambda x: torch.linalg.svdvals(x).pow(4).sum())
+    x, v = tensor([2, 2, 1]).diag(), rand(3, 3)
+    _, expected = torch.autograd.functional.jvp(lambda x: 4 * x @ x.T @ x, x, v)
+    assert_close(linearize(slope, x)[1](v), expected)
+    with forward_ad.dual_level():
+        assert_close(forward_ad.unpack_dual(slope(forward_ad.make_dual(x, v))).tangent, expected)
+
+
+def test_forward_mode_outside_transforms_keeps_stocks_tangent():
+    def tangent():
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(forward_ad.make_dual(SIGNS + 2, SIGNS) ** 1j).tangent
+
+    with batchrules.disabled():
+        expected = tangent()
+    assert tangent().equal(expected)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [lambda x: torch.igamma(SIGNS + 2, x).sum(), lambda x: x.sinc().sum()],
+    ids=["a tangent by hand", "a view of a zero tangent"],
+)
+def test_a_formula_can_be_compiled(f):
+    x = tensor([0.5, 1.5, 2])
+    compiled = torch.compile(jacfwd(jacfwd(f)), backend="eager", fullgraph=True)
+    assert_close(compiled(x), torch.autograd.functional.hessian(f, x))

@@ -2,6 +2,7 @@ import pytest
 import torch
 from derivative_checks import assert_derivatives, rand, tensor
 from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.linalg import eigh, eigvalsh, svd, svdvals
 from torch.testing import assert_close
 
@@ -184,3 +185,60 @@ def test_backward_through_the_nuclear_norms_gradient_is_right(values):
     expected = (slope(a + 1e-6 * v) - slope(a - 1e-6 * v)) / 2e-6
     (found,) = torch.autograd.grad(slope(a.requires_grad_()), a, v)
     assert_close(found, expected)
+
+
+def along(f, v):
+    return lambda a: jvp(grad(f), (a,), (v,))[1]
+
+
+def fourth_powers(a):
+    return svdvals(a).pow(4).sum()
+
+
+@pytest.mark.parametrize(
+    ("f", "reference"),
+    [(by_values, by_products), (fourth_powers, lambda a: (a.T @ a).square().sum())],
+    ids=["eigh", "svd"],
+)
+def test_a_graph_that_was_traced_at_distinct_values_is_right_at_repeated_ones(f, reference):
+    ordinary, v = hermitian([1, 2, 3]), rand(3, 3)
+    graph = make_fx(along(f, v))(ordinary)
+    for a in (ordinary, hermitian([1, 1, 2]), tensor([2, 2, 2]).diag()):
+        assert_close(graph(a), torch.autograd.functional.hvp(reference, a, v)[1])
+
+
+def test_a_compiled_hessian_is_right_at_repeated_values():
+    a = hermitian([1, 1, 2])
+    compiled = torch.compile(hessian(by_values), backend="aot_eager", fullgraph=True)
+    assert_close(compiled(a), torch.autograd.functional.hessian(by_products, a))
+
+
+def test_a_traced_graph_refuses_repeated_values_when_it_runs():
+    twice, ordinary = grad(lambda a: grad(fourth_powers)(a).sum()), hermitian([1, 2, 3])
+    graph = make_fx(twice)(ordinary)
+    assert_close(graph(ordinary), twice(ordinary))
+    with pytest.raises(RuntimeError, match="two values are equal"):
+        graph(hermitian([1, 1, 2]))
+
+
+def test_a_compiled_gradient_at_repeated_values_is_refused_only_by_backward():
+    a = hermitian([1, 1, 2]).requires_grad_()
+    found = torch.compile(grad(fourth_powers), backend="aot_eager", fullgraph=True)(a)
+    assert_close(found, 4 * a @ a @ a)
+    with pytest.raises(RuntimeError, match="two values are equal"):
+        found.sum().backward()
+
+
+def test_an_example_does_not_depend_on_whether_another_repeats_values():
+    product = along(lambda a: eigvalsh(a).exp().sum(), rand(3, 3))  # not a symmetric tangent
+    batch = torch.stack([hermitian([1, 2, 3]), hermitian([1, 1, 2])])
+    assert_close(vmap(product)(batch)[0], product(batch[0]))
+
+
+@pytest.mark.parametrize("dtype", [torch.double, torch.cdouble])
+def test_eig_has_its_derivatives(dtype):
+    def fn(a):
+        values, vectors = torch.linalg.eig(a)
+        return values, vectors.abs()
+
+    assert_derivatives(fn, rand(2, 3, 3, dtype=dtype))
