@@ -18,6 +18,7 @@ def _refuse(message):
 
 FAULTS = {
     "wrong values": lambda y: y + 1,
+    "wrong vectors": lambda y: y + 1 if y.dim() == 1 else y,
     "NaN": lambda y: y * torch.nan,
     "a wrong shape": lambda y: y[None][:0],
     "a wrong dtype": lambda y: y.to(torch.complex64),

@@ -51,7 +51,7 @@ def test_every_expected_failure_names_its_message():
         ("bincount", "vmap", "wrong values"),
         ("repeat_interleave", "vmap", "wrong values"),
         ("repeat_interleave", "vmap_jvp", "NaN"),
-        ("linalg.lstsq", "vmap", "wrong values"),
+        ("linalg.lstsq", "vmap", "wrong vectors"),
         ("bincount", "vmap", "a wrong shape"),
         ("masked_select", "vmap", "a wrong dtype"),
         ("masked.mean", "vmap_jvp", "NaN"),
