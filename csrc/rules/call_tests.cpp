@@ -226,9 +226,11 @@ bool product_of_zeros(const OpCall& call) {
 }
 
 // Stock's rules for norms are right up to a first derivative, in one dtype of full precision.
-// They update a copy of batched running statistics, unless those are contiguous.
+// They update a copy of batched running statistics, unless those are contiguous. Group norm's rule
+// passes on a batch with gaps between its examples, which the kernel refuses.
 bool unusual_norm(const OpCall& call) {
   const Tensor& x = call["input"].toTensor();
+  if (call["group"].isInt() && !Unwrapped(x).plain->is_contiguous()) return true;
   if (!is_batched(x) && is_given(call["mean"]) && is_batched(call["mean"].toTensor())) return true;
   for (const char* name : {"running_mean", "running_var"}) {
     if (!is_given(call[name]) || !is_batched(call[name].toTensor())) continue;

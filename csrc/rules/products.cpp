@@ -188,6 +188,19 @@ bool truncate_factors(const c10::OperatorHandle& op, Stack& stack) {
   return false;
 }
 
+// Stock's rule for addbmm sums narrow integers into int64. Casting back wraps as the kernel does.
+bool keep_integer_dtype(const c10::OperatorHandle& op, Stack& stack) {
+  truncate_factors(op, stack);
+  c10::IValue* args = arguments(op, stack);  // bias, two factors, beta, alpha
+  const at::ScalarType dtype = args[0].toTensor().scalar_type();
+  if (!c10::isIntegralType(dtype, /*includeBool=*/false) || dtype == at::kLong) return false;
+  if (args[1].toTensor().scalar_type() != dtype) return false;
+  args[0] = args[0].toTensor().to(at::kLong);
+  op.callBoxed(stack);
+  stack.back() = stack.back().toTensor().to(dtype);
+  return true;
+}
+
 // With beta=0, addmm ignores its first argument. Stock multiplies it by 0, which keeps NaN. Zeros
 // take its place, and its gradient stays zero.
 bool ignore_bias(const c10::OperatorHandle& op, Stack& stack) {
@@ -208,7 +221,8 @@ constexpr const char* kSparseProducts = "_sparse_addmm _sparse_mm addmm matmul m
 
 const Family family("products", {
                                     decompose<ignore_bias>("addmm"),
-                                    decompose<truncate_factors>("addbmm addmv baddbmm"),
+                                    decompose<keep_integer_dtype>("addbmm"),
+                                    decompose<truncate_factors>("addmv baddbmm"),
                                     batch_rule<addmm_rule>("addmm"),
                                     batch_rule<bmm_rule>("bmm"),
                                     batch_rule<mm_rule>("mm"),

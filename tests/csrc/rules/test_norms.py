@@ -13,6 +13,13 @@ def test_group_norm_takes_channels_last_input(in_dims):
     assert_matches_stock(itself, norm, in_dims, x, *affine)
 
 
+def test_group_norm_takes_every_other_example_of_a_batch():
+    x, weight = randn(6, 1, 4)[::2], randn(4)
+    loss = lambda x: F.group_norm(x, 2, weight).sin().sum()
+    for fn in (loss, torch.func.grad(loss)):
+        torch.testing.assert_close(torch.vmap(fn)(x), torch.stack([fn(each) for each in x]))
+
+
 def test_batch_norm_off_the_cpu_is_given_contiguous_input(monkeypatch):
     """Before it calls cuDNN, torch asks a channels-last input a question that vmap refuses."""
     op, seen = torch.ops.aten.native_batch_norm.default, []

@@ -124,6 +124,7 @@ def test_a_constant_sparse_matrix_times_a_batch_equals_the_dense_product(product
         (torch.baddbmm, [(2, 3, 2), (2, 3, 4), (2, 4, 2)]),
     ],
 )
-def test_a_product_of_integers_stays_integer_with_float_factors(op, shapes):
-    operands = [torch.randint(9, shape) for shape in shapes]
+@pytest.mark.parametrize("dtype", [torch.int64, torch.uint8])
+def test_a_product_of_integers_keeps_its_dtype_with_float_factors(op, shapes, dtype):
+    operands = [torch.randint(9, shape, dtype=dtype) for shape in shapes]
     assert_vmap_matches_loop(partial(op, beta=2.0, alpha=3.5), *operands)
