@@ -129,7 +129,7 @@ class Gradient:
     def _renew_leaves(self) -> None:
         """Reuses the leaves unless one has a hook, as autocast keeps a copy of each new leaf."""
         if not self._leaves or any(map(autograd.has_gradient_hooks, self._leaves)):
-            self._leaves = [_cut_off(leaf).requires_grad_() for leaf in self._params.leaves]
+            self._leaves = [_new_leaf(param) for param in self._params.leaves]
             self._origins = [leaf.data for leaf in self._leaves]
 
     def _pass_on_assignments(self) -> None:
@@ -166,6 +166,18 @@ class Gradient:
                     "aux may hold only tensors."
                 )
         return result
+
+
+def _new_leaf(param: Tensor) -> Tensor:
+    """Autocast casts a leaf once for all its uses, whose gradients then add up in half precision.
+
+    In a batch it casts for each use, as it does for a view. So a bias is made a view. A weight's
+    factors are the same either way.
+    """
+    leaf = _cut_off(param)
+    if type(leaf) is Tensor and leaf.dim() < 2 and leaf.layout == torch.strided:
+        leaf = leaf.detach().view(leaf.shape)
+    return leaf.requires_grad_()
 
 
 def _cut_off(tensor: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*one at a time", "ignore:.*nest
 NO_LAST_CLASS = torch.tensor([0, 0, 0, 0, -math.inf])
 
 
-def assert_alike(loss, params, *batch, tolerance=1e-5):
+def assert_alike(loss, params, *batch):
     def alone(params, x, *rest):
         x.detach().float().numpy()  # only a loop can do this
         return loss(params, x, *rest)
@@ -28,8 +28,7 @@ def assert_alike(loss, params, *batch, tolerance=1e-5):
     with batchrules.audit(strict=True):
         want = batchrules.per_sample_grad(loss)(params, *batch)
     got = batchrules.per_sample_grad(alone)(params, *batch)
-    assert_close(got, want, rtol=tolerance, atol=tolerance)  # NaN fails too
-    return got
+    assert_close(got, want, rtol=1e-5, atol=1e-5)  # NaN fails too
 
 
 def masked_ctc(w, x):
@@ -133,6 +132,16 @@ def test_common_layers_round_as_in_a_batch(layer):
     loss = lambda params, x: layer(x, *params).float().sin().sum()
     params = torch.randn(8, 8).bfloat16(), torch.randn(8).bfloat16()
     assert_alike(loss, params, torch.randn(3, 64, 8).bfloat16())
+
+
+def test_a_bias_that_autocast_narrows_for_several_uses():
+    def loss(bias, x):
+        with torch.autocast("cpu"):
+            for _ in range(5):
+                x = F.linear(x, torch.eye(8), bias).tanh()
+        return x.float().sum()
+
+    assert_alike(loss, torch.randn(8), torch.randn(3, 4, 8))
 
 
 def test_a_grouped_convolution_of_one_permuted_image():
