@@ -7,7 +7,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from batchrules._per_sample.clipping import in_blocks, row_products
+from batchrules._per_sample.clipping import in_blocks, row_products, squared_norms
 from batchrules._per_sample.factors.lookups import merged
 from batchrules._per_sample.factors.places import Place, whole
 from batchrules._per_sample.factors.terms import (
@@ -82,7 +82,7 @@ class Piece:
 
     def _dense_squares(self, rows: slice) -> tuple[Tensor, Tensor]:
         left, right = self.sides(rows)
-        first, second = (_gram(x).double() for x in (left, right))
+        first, second = _gram(left), _gram(right)
         pairs = first * second
         squares = pairs.sum((1, 2, 3))
         first, second = first.diagonal(dim1=2, dim2=3), second.diagonal(dim1=2, dim2=3)
@@ -104,9 +104,10 @@ def _cat(tensors: tuple[Tensor, ...] | list[Tensor], dim: int) -> Tensor:
 
 
 def _gram(side: Tensor) -> Tensor:
+    """In float64, from products in the side's own dtype."""
     if side.shape[2] == 1:
-        return side.square().sum(3, keepdim=True)
-    return row_products(side, side)
+        return squared_norms(side.flatten(0, 2), side.dtype).view(*side.shape[:3], 1)
+    return row_products(side, side).double()
 
 
 class Factored:
