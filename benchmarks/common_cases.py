@@ -106,6 +106,7 @@ def matrices(batch: int, n: int) -> Cases:
         call("linalg_matrix_norm", a, 1),
         call("nuclear_norm", a),
         call("nuclear_norm.dim", a, [0, 1]),
+        call("inner", v, v),
         call("tensordot", a, x, [1], [0]),
         {"linalg_multi_dot": (lambda a: torch.linalg.multi_dot([a, a, a]), a)},
         call("linalg_matrix_rank.atol_rtol_float", a),

@@ -36,6 +36,16 @@ def _batch_of_one(op: OpOverload, rule: Callable[..., Any], batched: int = 0) ->
     return when_looped(run)
 
 
+def _bag(op: OpOverload, table: Batched, *args: Any) -> Any:
+    """One overload has no `padding_idx`. In the other it may be None, or count from the end."""
+    options: list[Any] = [*args, None][:8]
+    padding = options[-1]
+    if table.rank != 2 or not (padding is None or -table.shape[0] <= padding < table.shape[0]):
+        return NotImplemented
+    options[-1] = embeddings.NO_PADDING if padding is None else padding % table.shape[0]
+    return embeddings.bag(op, table, *options)
+
+
 RULES = {
     **{
         op: only_if(when_looped(partial(layers, cell)), stock_fails="narrow_or_off_cpu")
@@ -44,11 +54,11 @@ RULES = {
     },
     **{
         op: only_if(
-            _batch_of_one(op, embeddings.bag),
+            _batch_of_one(op, _bag),
             any_of=("scale_grad_by_freq", "include_last_offset"),
             stock_fails="bad_bags",
         )
-        for op in (aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+        for op in (aten.embedding_bag.default, aten.embedding_bag.padding_idx)
     },
     aten._native_multi_head_attention.default: only_if(
         when_looped(transformer.multi_head_attention), stock_fails="unusual_mask"

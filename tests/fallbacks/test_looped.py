@@ -11,6 +11,7 @@ from torch.func import functional_call
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import batchrules
 from batchrules._core import chains
@@ -71,9 +72,14 @@ def test_other_threads_and_later_code_keep_torchs_ops():
 
 @pytest.mark.parametrize("mode", ["sum", "mean"])
 @pytest.mark.parametrize("option", ["scale_grad_by_freq", "include_last_offset"])
-def test_bags_count_as_in_a_batch(mode, option):
-    offsets = torch.tensor([0, 3, 6])
-    loss = lambda w, ids: F.embedding_bag(ids, w, offsets, mode=mode, **{option: True}).sin().sum()
+@pytest.mark.parametrize("padding", [None, -1])
+def test_bags_count_as_in_a_batch(mode, option, padding):
+    offsets, options = torch.tensor([0, 3, 6]), {"mode": mode, option: True, "padding_idx": padding}
+
+    def loss(w, ids):
+        with FlopCounterMode(display=False):  # a dispatch mode changes how Python kernels are found
+            return F.embedding_bag(ids, w, offsets, **options).sin().sum()
+
     assert_alike(loss, torch.randn(5, 3), torch.randint(5, (4, 9)))
 
 
