@@ -15,20 +15,19 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from batchrules._core import transforms
-from batchrules._core.plumbing import differentiate_as
+from batchrules._core.plumbing import declining_own_calls, differentiate_as
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._derivatives import (
     BEYOND_GRADIENT,
     SECOND_ORDER,
     constant,
-    formula,
     formulas,
     has_lone_tangent,
     highest_order,
     holds_everywhere,
     is_only_reverse,
+    is_reverse,
     refuse_unless,
-    unless,
     variation,
     widened,
 )
@@ -40,9 +39,14 @@ _REFUSAL = (
 )
 
 
-def _refuse_parting(gaps: Tensor) -> Tensor:
-    """Returns zeros. A second backward pass through them raises if it changes one of `gaps`."""
-    gaps = gaps.clone()
+def _refuse_parting(equal: Tensor, gaps_of: Callable[[], Tensor]) -> Tensor | int:
+    """Returns zeros. A second backward pass through them raises if it parts an equal pair.
+
+    `gaps_of` gives each pair's difference along one axis.
+    """
+    if transforms.derivative_kinds().count("Grad") < 2:
+        return 0
+    gaps = gaps_of().where(equal, 0)
     tracked = transforms.tracked_by_level(gaps)
 
     def check(change: Tensor | None) -> None:
@@ -68,7 +72,7 @@ def _along_tangent(
     differences in the two.
     """
     tangent = None if has_lone_tangent(points) else transforms.tangent_of(points)
-    if tangent is None:
+    if tangent is None or holds_everywhere(torch.logical_not, equal):
         return 0
     squares = product(tangent, tangent)
     parts = equal & (squares > 0)
@@ -77,37 +81,38 @@ def _along_tangent(
         return 0
     if holds_everywhere(torch.logical_not, parts):
         return 0
-    lengths = (product(variation(points), tangent) / squares.where(parts, 1).sqrt()).where(parts, 0)
-    if lengths.requires_grad:  # the gradient itself stays 0, as torch's is
+    lengths = (variation(product(points, tangent)) / squares.where(parts, 1).sqrt()).where(parts, 0)
+    if is_reverse(points) and lengths.requires_grad:  # the gradient itself stays 0, as torch's is
         lengths.register_hook(lambda grad: None if grad is None else variation(grad))
     return lengths
+
+
+def _roots(squares: Tensor, equal: Tensor, at_zero: Tensor | int) -> Tensor:
+    return squares.masked_fill(equal, 1).sqrt().where(~equal, at_zero)
 
 
 def _inner_products(a: Tensor, b: Tensor) -> Tensor:
     return (a * b.conj()).real.sum(-1)
 
 
+def _projected(x: Tensor) -> Tensor:
+    """Onto an axis that no usual difference of points is perpendicular to."""
+    axis = torch.arange(1, x.shape[-1] + 1, dtype=x.dtype, device=x.device).cos()
+    return (x * axis).sum(-1)
+
+
 def _lengths(differences: Tensor, p: float) -> Tensor:
     if differences.shape[-1] == 0:
         return differences.sum(-1)
-    equal = (differences == 0).all(-1)
-    apart = differences.masked_fill(equal[..., None], 1)
-    # `vector_norm` would meet the rule below again.
-    lengths = (
-        _inner_products(apart, apart).sqrt() if p == 2 else torch.linalg.vector_norm(apart, p, -1)
-    )
-    # The square of another norm has a kink too.
-    is_euclidean = p == 2 or (p > 0 and differences.shape[-1] == 1)
-    if not is_euclidean or holds_everywhere(torch.logical_not, equal):
-        return lengths.masked_fill(equal, 0)
-    at_zero = _along_tangent(equal, differences, _inner_products)
-    if _is_reversed_twice():
-        at_zero = at_zero + _refuse_parting(differences.where(equal[..., None], 0)).real.sum(-1)
-    return lengths.where(~equal, at_zero)
-
-
-def _is_reversed_twice() -> bool:
-    return transforms.derivative_kinds().count("Grad") > 1
+    if p == 2 or (p > 0 and differences.shape[-1] == 1):
+        squares = differences.square().sum(-1)
+        equal = squares == 0
+        at_zero = _along_tangent(equal, differences, _inner_products)
+        at_zero = at_zero + _refuse_parting(equal, lambda: _projected(differences))
+        return _roots(squares, equal, at_zero)
+    # The square of another norm has a kink too, so every derivative at 0 is 0.
+    apart = (differences != 0).any(-1)
+    return torch.linalg.vector_norm(differences.where(apart[..., None], 1), p, -1).where(apart, 0)
 
 
 def cdist(x1: Tensor, x2: Tensor, p: float, compute_mode: int | None) -> Tensor:
@@ -120,45 +125,39 @@ def pdist(self: Tensor, p: float) -> Tensor:
 
 
 def _pair_sums(rows: Tensor, columns: Tensor) -> Tensor:
-    return rows.sum(-1).unsqueeze(-1) + columns.sum(-1).unsqueeze(-2)
+    return rows.unsqueeze(-1) + columns.unsqueeze(-2)
 
 
 def _pair_products(count: int, a: Tensor, b: Tensor) -> Tensor:
     """For `_along_tangent`. Each of the first `count` points is paired with each of the others."""
     (a1, a2), (b1, b2) = (x.tensor_split([count], -2) for x in (a, b))
-    own = _pair_sums(a1 * b1, a2 * b2)
-    products = own - a1 @ b2.mT - b1 @ a2.mT
+    own = _pair_sums(_inner_products(a1, b1), _inner_products(a2, b2))
     if a is not b:
-        return products
-    return products.where(products > 4 * torch.finfo(a.dtype).eps * own, 0)  # less is rounding
+        return own - a1 @ b2.mT - b1 @ a2.mT
+    squares = own - 2 * a1 @ a2.mT
+    return squares.where(squares > 4 * torch.finfo(a.dtype).eps * own, 0)  # any less is rounding
 
 
 def euclidean_dist(x1: Tensor, x2: Tensor) -> Tensor:
     """By a matrix product, as the op is, which takes no memory for each pair's differences."""
-    found = constant(_EUCLIDEAN, x1, x2)
-    norms = _pair_sums(x1.square(), x2.square())
+    # Torch's gradient can be differentiated in reverse, but it has no forward mode.
+    by_torch = is_only_reverse()
+    lengths = _EUCLIDEAN(x1, x2) if by_torch else constant(_EUCLIDEAN, x1, x2)
+    found = lengths.detach()
+    rounding = 4 * torch.finfo(found.dtype).eps ** 0.5 * x1.detach().norm(dim=-1, keepdim=True)
+    if by_torch and holds_everywhere(Tensor.all, found > rounding):
+        return lengths
     # The op leaves some rounding error between equal points, but not between their projections.
-    axis = torch.arange(1, x1.shape[-1] + 1, dtype=x1.dtype, device=x1.device).cos()
-    gaps = _pair_sums(x1 * axis, x2 * -axis)
-    is_tiny = found.square() <= 8 * torch.finfo(found.dtype).eps * norms
-    equal = (found == 0) | (is_tiny & (gaps == 0))
-    # The result's derivatives must divide by the same distances that the op has returned.
-    squares = found.square() + variation(norms - 2 * x1 @ x2.mT)
-    batches = (x.expand(*found.shape[:-2], *x.shape[-2:]) for x in (x1, x2))
-    product = partial(_pair_products, x1.shape[-2])
-    at_zero = _along_tangent(equal, torch.cat(list(batches), -2), product)
-    if _is_reversed_twice():
-        at_zero = at_zero + _refuse_parting(gaps.where(equal, 0))
-    return squares.masked_fill(equal, 1).sqrt().where(~equal, at_zero)
-
-
-def _are_all_apart(x1: Tensor, x2: Tensor) -> bool:
-    """Then torch's gradient, which divides by the distances, can be differentiated in reverse."""
-    if not (is_only_reverse() and x1.numel() and x2.numel()):
-        return False
-    norms = sum(x.detach().square().sum(-1).amax() for x in (x1, x2))
-    least = constant(_EUCLIDEAN, x1, x2).amin().square()
-    return holds_everywhere(lambda gap: gap > 0, least - 4 * torch.finfo(x1.dtype).eps * norms)
+    p1, p2 = _projected(x1), _projected(x2)
+    equal = found <= rounding.where(p1.unsqueeze(-1) == p2.unsqueeze(-2), 0)
+    at_zero = found + _refuse_parting(equal, lambda: _pair_sums(p1, -p2))
+    if by_torch:
+        return at_zero.where(equal, lengths)
+    points = torch.cat([x.expand(*found.shape[:-2], *x.shape[-2:]) for x in (x1, x2)], -2)
+    at_zero = at_zero + _along_tangent(equal, points, partial(_pair_products, x1.shape[-2]))
+    moving = _pair_sums(x1.square().sum(-1), x2.square().sum(-1)) - 2 * x1 @ x2.mT
+    # The derivatives must divide by the very distances that the op has returned.
+    return _roots(found.square() + variation(moving), equal, at_zero)
 
 
 def _rows(x: Tensor, dims: list[int] | None) -> Tensor:
@@ -197,8 +196,10 @@ def _as_lengths(op: OpOverload, rows_of: Callable[..., Any], test: str = "") -> 
         if has_no_zero or (rows := rows_of(x, *args, **kwargs)) is None:
             return NotImplemented
         rows = rows.to(torch.promote_types(rows.dtype, widened(value).dtype))
-        rows = rows.where(value.reshape(*rows.shape[:-1], 1) != 0, variation(rows))
-        return value + variation(_lengths(rows, 2)).reshape(value.shape).to(value.dtype)
+        is_zero = (value == 0).reshape(rows.shape[:-1])
+        at_zero = _along_tangent(is_zero, rows, _inner_products)
+        lengths = _roots(_inner_products(rows, rows), is_zero, at_zero)
+        return value + variation(lengths).reshape(value.shape).to(value.dtype)
 
     return differentiate_as(fn, SECOND_ORDER, test)
 
@@ -216,7 +217,7 @@ DERIVATIVES = {
         (aten._cdist_forward.default, cdist, BEYOND_GRADIENT),
         (aten._pdist_forward.default, pdist, BEYOND_GRADIENT),
     ),
-    _EUCLIDEAN: unless(_are_all_apart, formula(_EUCLIDEAN, euclidean_dist, BEYOND_GRADIENT)),
+    _EUCLIDEAN: differentiate_as(declining_own_calls(euclidean_dist), BEYOND_GRADIENT),
     **{
         op: _as_lengths(op, _norm_rows, "has_zero")
         for op in (aten.linalg_vector_norm.default, aten.norm.ScalarOpt_dim)

@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from derivative_checks import assert_derivatives, rand
+from torch.autograd import forward_ad
 from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -86,6 +87,16 @@ def test_a_graph_that_was_traced_at_distinct_points_is_right_at_equal_ones(name)
     assert_close(graph(x), torch.autograd.functional.hvp(without_roots(name), x, v)[1])
 
 
+def test_forward_mode_inside_grad_is_right_at_equal_points():
+    x, v = with_a_duplicate(), rand(3, 3)
+
+    def tangent(x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(gaussian("cdist")(forward_ad.make_dual(x, v))).tangent
+
+    assert_close(grad(tangent)(x), torch.autograd.functional.hvp(without_roots("cdist"), x, v)[1])
+
+
 @pytest.mark.parametrize("name", DISTANCES)
 def test_a_tangent_leaves_the_gradient_at_a_kink_alone(name):
     x, total = with_a_duplicate(), lambda x: DISTANCES[name](x).sum()
@@ -95,7 +106,13 @@ def test_a_tangent_leaves_the_gradient_at_a_kink_alone(name):
 
 @pytest.mark.parametrize("name", OF_TORCH)
 @pytest.mark.parametrize(
-    "transform", [lambda f: jacrev(jacrev(f)), lambda f: jacfwd(hessian(f))], ids=["twice", "third"]
+    "transform",
+    [
+        lambda f: jacrev(jacrev(f)),
+        lambda f: jacfwd(hessian(f)),
+        lambda f: jacrev(jacrev(jacrev(f))),
+    ],
+    ids=["reverse twice", "third", "reverse three times"],
 )
 def test_other_derivatives_refuse_to_part_equal_points_but_not_a_point_from_itself(name, transform):
     x = rand(3, 3)
