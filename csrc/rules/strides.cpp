@@ -48,8 +48,27 @@ bool reaches_other_examples(const Tensor& batch, SymIntArrayRef size, SymIntArra
   return low < 0 || high >= run;
 }
 
-// Only checks the view, and leaves the call to stock's rule. Copying the batch to make the view
-// valid would lose any writes through it.
+// Gives each example memory of its own, with the strides that they shared.
+Tensor copy_for_each_example(const Tensor& shared) {
+  const SymIntArrayRef strides = shared.sym_strides().slice(1);
+  if (std::ranges::any_of(strides, [](const SymInt& step) { return step == 0; })) {
+    return shared.clone(at::MemoryFormat::Contiguous);
+  }
+  return shared.new_empty_strided_symint(shared.sym_sizes(), prepend(example_span(shared), strides))
+      .copy_(shared);
+}
+
+// Under any of the transforms, or outside them all.
+bool may_need_gradient(const Tensor& x) {
+  if (x.requires_grad()) return true;
+  if (const auto* batched = at::functorch::maybeGetBatchedImpl(x))
+    return may_need_gradient(batched->value());
+  const auto* wrapper = at::functorch::maybeGetTensorWrapper(x);
+  return wrapper && may_need_gradient(wrapper->value());
+}
+
+// Checks the view, and leaves most calls to stock's rule. Copying the batch to make the view valid
+// would lose any writes through it.
 std::optional<Batched> as_strided_rule(Batched self, SymIntArrayRef size, SymIntArrayRef stride,
                                        std::optional<SymInt> storage_offset) {
   const Tensor base = self.front();
@@ -59,17 +78,19 @@ std::optional<Batched> as_strided_rule(Batched self, SymIntArrayRef size, SymInt
               " would reach other examples, as this tensor's strides are ",
               base.sym_strides().slice(1),
               ". Call .contiguous() first, or take the strides from .stride().");
-  return std::nullopt;
-}
-
-// Gives each example memory of its own, with the strides that they shared.
-Tensor copy_for_each_example(const Tensor& shared) {
-  const SymIntArrayRef strides = shared.sym_strides().slice(1);
-  if (std::ranges::any_of(strides, [](const SymInt& step) { return step == 0; })) {
-    return shared.clone(at::MemoryFormat::Contiguous);
-  }
-  return shared.new_empty_strided_symint(shared.sym_sizes(), prepend(example_span(shared), strides))
-      .copy_(shared);
+  // Autograd would share one gradient evenly among examples that share memory. Nothing can be
+  // written through a view of those, so here a copy does no harm.
+  if (base.sym_stride(0) != 0 || base.sym_size(0) < 2 || !may_need_gradient(base))
+    return std::nullopt;
+  const SymInt length = example_span(base);
+  const bool is_dense = length * base.sym_size(0) == base.sym_numel() &&
+                        std::ranges::none_of(base.sym_strides().slice(1),
+                                             [](const SymInt& step) { return step == 0; });
+  if (!is_dense || offset < 0 || offset + span(size, stride) > length) return std::nullopt;
+  const Tensor own = copy_for_each_example(base);
+  return at_front(own.as_strided_symint(prepend(self.batch_size(), size),
+                                        prepend(own.sym_stride(0), stride),
+                                        offset + own.sym_storage_offset()));
 }
 
 Batched as_strided_scatter_rule(Batched self, Batched src, SymIntArrayRef size,

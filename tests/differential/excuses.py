@@ -86,12 +86,6 @@ KNOWN = [
         "torch lays a tangent out as its primal",
     ),
     Known(
-        "stft",
-        "wrong",
-        "a derivative of vmap, reverse mode, an expanded input: differs in",
-        "elements that share memory share a gradient",
-    ),
-    Known(
         ".*gaussian_nll_loss",
         "error",
         "a batched scalar, a shared argument: aten::clamp_.Tensor would write in-place",

@@ -153,7 +153,6 @@ def test_a_ledger_entry_holds_only_under_its_transforms_and_conditions(layers, o
         ("special.hermite_polynomial_h", [VMAP], INF),
         ("linspace", [GRAD, VMAP], X),
         ("signal.windows.gaussian", [VMAP, JVP], X),
-        ("stft", [VMAP, GRAD], EXPANDED),
         ("lstm", [VMAP, GRAD], EXPANDED),
     ],
 )

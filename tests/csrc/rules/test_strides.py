@@ -60,3 +60,24 @@ def test_an_antidiagonal_of_interleaved_examples_is_read_and_written(layout):
     if layout != "overlapping":
         cleared = vmap(lambda x: x.as_strided_scatter(x.new_zeros(3), *antidiagonal(x)))(xs)
         assert cleared.equal(xs * (1 - torch.eye(3).flip(1)))
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: x.as_strided((3, 2), (2, 1)),
+        lambda x: x[2:].as_strided((2, 2), (1, 1)),
+        lambda x: torch.stft(x, 4, window=torch.ones(4), center=False, return_complex=True).real,
+    ],
+    ids=["as_strided", "with an offset", "stft"],
+)
+@pytest.mark.parametrize("batch", [(3,), (2, 3)], ids=["one vmap", "two"])
+def test_examples_that_share_memory_get_their_own_gradients(f, batch):
+    for _ in batch:
+        f = torch.vmap(f)
+    xs = torch.randn(8).expand(*batch, 8)
+    weights = torch.randn_like(f(xs))
+    loss = lambda xs: (f(xs) * weights).sum()
+    expected = torch.func.grad(loss)(xs.contiguous())
+    torch.testing.assert_close(torch.func.grad(loss)(xs), expected)
+    torch.testing.assert_close(torch.autograd.grad(loss(xs.requires_grad_()), xs)[0], expected)
