@@ -44,7 +44,7 @@ class Arguments:
         # The place among the leaves, the tensor and the batch dim of each batched argument.
         self.batched = [(i, self.leaves[i], d) for i, d in enumerate(self.dims) if d is not None]
         self._edits: list[tuple[int, Rows, Tensor, bool]] = []  # see `put_back`
-        self._can_edit: dict[int, bool] = {}
+        self._has_own_rows: dict[int, bool] = {}
 
     def why_only_a_loop(self) -> str:
         """Why vmap cannot wrap these arguments, or "" if it can."""
@@ -106,16 +106,34 @@ class Arguments:
 
     def can_edit_a_copy(self, number: int) -> bool:
         """False if an edit of this batched argument would show in another example or argument."""
-        if number not in self._can_edit:
-            self._can_edit[number] = self._has_own_memory(number)
-        return self._can_edit[number]
-
-    def _has_own_memory(self, number: int) -> bool:
         place, tensor, _ = self.batched[number]
         if tensor.layout != torch.strided:
             return False
         others = self.leaves[:place] + self.leaves[place + 1 :] + pytree.tree_leaves(self.keywords)
         return not transforms.overlaps(tensor, [x for x in others if isinstance(x, Tensor)])
+
+    def has_own_rows(self, number: int) -> bool:
+        """Whether an edit of one row of this batched argument would show in no other example."""
+        if number not in self._has_own_rows:
+            is_own = self.can_edit_a_copy(number) or self._shares_only_within_rows(number)
+            self._has_own_rows[number] = is_own
+        return self._has_own_rows[number]
+
+    def _shares_only_within_rows(self, number: int) -> bool:
+        """As `ids[:, :-1]` and `ids[:, 1:]` do."""
+        _, tensor, dim = self.batched[number]
+        if tensor.layout != torch.strided or transforms.is_wrapped(tensor):
+            return False
+        step, starts, ends = tensor.stride(dim), [], []
+        for leaf, at in zip(self.leaves, self.dims, strict=True):
+            if isinstance(leaf, Tensor) and transforms.share_memory(leaf, tensor):
+                if at is None or leaf.stride(at) != step or leaf.dtype != tensor.dtype:
+                    return False
+                row = leaf.select(at, 0)
+                reach = sum((size - 1) * x for size, x in zip(row.shape, row.stride(), strict=True))
+                starts.append(row.storage_offset())
+                ends.append(starts[-1] + reach)
+        return max(ends) - min(starts) < step
 
     def put_back(self, number: int, rows: Rows, edited: Tensor, through_data: bool = False) -> None:
         """Keeps an edited copy of some rows for `write_edits`, as the call may start again."""

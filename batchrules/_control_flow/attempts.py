@@ -2,10 +2,10 @@
 
 import contextlib
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
-import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
@@ -19,7 +19,7 @@ from batchrules._control_flow.ragged import Ragged
 from batchrules._control_flow.state.assignments import AssignData
 from batchrules._control_flow.state.keeper import running
 from batchrules._core import autograd, mapping, transforms
-from batchrules._core.attempt import Record, StopRecomputation, Verdict
+from batchrules._core.attempt import Record, StopRecomputation, Verdict, mark_thread, recover_thread
 from batchrules._core.plumbing import Batched
 
 _NOTHING = contextlib.nullcontext()
@@ -102,7 +102,7 @@ class Attempt:
         copied = [number in edited for number in range(len(tensors))]
         for number in edited:
             tensors[number] = tensors[number].clone()
-        grad_mode = torch.is_grad_enabled()
+        mark_thread()
         with mapping.new_level(self.size, self._draws.randomness) as level:
             self.record.level = level
             self._draws.begin(tape, level)
@@ -113,9 +113,10 @@ class Attempt:
             self.record.set_arguments(batched, copied)
             running.keepers[-1].begin_pass(self.record)
             self._call(func, arguments.with_batched(batched), level)
+        if self.record.verdict:
+            recover_thread()  # the function may have been about to switch a mode back
         stop_if_abandoned()
         if self.record.verdict:
-            torch.set_grad_enabled(grad_mode)  # the function may have been about to switch it back
             self.result = None
             return
         for number in edited if self.size else ():
@@ -144,6 +145,7 @@ class Attempt:
             if self.record.verdict in (Verdict.NONE, Verdict.FAILED):
                 self._keep(error)
             self.line = self.line or _audit.users_line(error)
+            traceback.clear_frames(error.__traceback__)  # they hold wrappers, and perhaps a `with`
         finally:
             splitters.by_level = outer
 

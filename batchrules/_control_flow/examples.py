@@ -11,7 +11,7 @@ from batchrules._control_flow.attempts import Abandoned
 from batchrules._control_flow.draws import Draws
 from batchrules._control_flow.state.dummies import Dummy, dummies_like
 from batchrules._control_flow.state.keeper import Edits, Keeper, raise_unless_equal
-from batchrules._core.attempt import Record, Verdict
+from batchrules._core.attempt import Record, Verdict, mark_thread, recover_thread
 
 _SPARE_OPS = 10_000  # that a dummy may take, beyond ten times those of a real example
 
@@ -40,14 +40,14 @@ class Examples:
 
     def check_state(self) -> None:
         """Runs the function a few more times, if what it has done so far leaves a doubt."""
-        keeper = self._keeper
-        if keeper.has_escapes and not self._has_checked_escapes:
+        findings = self._keeper.findings
+        if findings.has_escapes and not self._has_checked_escapes:
             self._has_checked_escapes = True
             # This raises if the function uses what it has left behind, and does not only log it.
             self._agreed_edits([Dummy([tensor.detach().clone() for tensor in self._first()])])
-        if keeper.may_follow_a_branch and not self._has_checked_branches:
+        if findings.may_follow_a_branch and not self._has_checked_branches:
             self._has_checked_branches = True
-            keeper.confirm(self.edits_of_dummies())
+            self._keeper.confirm(self.edits_of_dummies())
 
     def edits_of_dummies(self, keeps_draws: bool = False) -> Edits:
         return self._agreed_edits(dummies_like(self._first()), keeps_draws)
@@ -78,15 +78,19 @@ class Examples:
     def _edits_of(self, example: Dummy, draws: Draws) -> Edits | None:
         """None if the function raises, or does not end."""
         record = Record(batch_size=1, contradicts=example.contradicts)
-        record.most_ops = _SPARE_OPS + 10 * self._keeper.most_ops
+        record.most_ops = _SPARE_OPS + 10 * self._keeper.findings.most_ops
         draws.begin([])
+        mark_thread()
         try:
             self.run(record, example.tensors, [True] * len(example.tensors))
         except Exception:
             if record.verdict == Verdict.ESCAPED:
                 raise
             record.verdict = Verdict.FAILED
-        if not record.verdict and draws is not self._draws:
+            recover_thread()
+        if record.verdict:
+            self._keeper.discard(record)
+            return None
+        if draws is not self._draws:
             draws.end()
-        edits = self._keeper.finish_pass(record, is_complete=not record.verdict)
-        return None if record.verdict else edits
+        return self._keeper.edits_of(record)

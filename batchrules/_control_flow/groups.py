@@ -72,7 +72,7 @@ class Call:
     def run(self, chunk_size: int | None, why_only_a_loop: str = "") -> None:
         """The caller writes the edits of the arguments, once the call cannot start again."""
         size, keeper, first = self._arguments.size, self._keeper, 0
-        keeper.is_own = self._arguments.can_edit_a_copy
+        keeper.has_own_rows = self._arguments.has_own_rows
         self._arguments.drop_edits()
         # The groups decide which draws an example gets, so an earlier call must not shape them.
         if chunk_size or self._draws.randomness == "different":
@@ -85,7 +85,7 @@ class Call:
         elif keeper.policy is Policy.AFTER_FIRST:
             self._loop([_Group([0], [])])
             first = 1
-        elif keeper.policy is Policy.AFTER_DUMMY and not keeper.has_kept_edits:
+        elif keeper.policy is Policy.AFTER_DUMMY:
             keeper.keep(self._examples.edits_of_dummies(keeps_draws=True))
         step = chunk_size or max(size, 1)
         for start in range(first, max(size, 1), step):
@@ -163,7 +163,7 @@ class Call:
             attempt.run(self._batched, self._arguments, self._edited, group.tape)
             self._keeper.raise_if_stopped(attempt.record, attempt.line)
             if attempt.result is None:
-                self._keeper.end_pass(attempt.record, is_complete=False)
+                self._keeper.discard(attempt.record)
             if attempt.verdict == Verdict.TOO_LARGE:
                 self._draws.rewind()
                 return [group]
@@ -173,7 +173,7 @@ class Call:
         if attempt.result is not None:
             self._accept(attempt, attempt.result)
             attempt.result = None
-            self._keeper.end_pass(attempt.record, is_complete=attempt.size > 0)
+            (self._keeper.accept if attempt.size else self._keeper.discard)(attempt.record)
             return []
         self._raise_if_final(attempt)
         self._budget.abandoned(attempt.record)
@@ -286,7 +286,7 @@ class Call:
         self._sink.add_example(row, result)
         del result
         if record is not None:
-            self._keeper.end_pass(record, is_complete=True)
+            self._keeper.accept(record)
             if self._budget.needs_an_example:
                 self._budget.looped(record)
 

@@ -13,6 +13,7 @@ from batchrules._control_flow.groups import Call
 from batchrules._control_flow.hints import hints_for
 from batchrules._control_flow.results import Stack
 from batchrules._control_flow.state.keeper import Keeper, Policy
+from batchrules._control_flow.state.store import named_by
 from batchrules._core import hooks, mapping, transforms
 
 _NAME = "batchrules.vmap"
@@ -80,7 +81,8 @@ def _in_groups(
 ) -> Any:
     size, dims, leaves, structure = mapping.flatten_arguments(in_dims, args, func)
     arguments = Arguments.of_tree(size, leaves, dims, structure, kwargs)
-    draws, hints, keeper = Draws(randomness, leaves), hints_for(func, _NAME), Keeper(_NAME, func)
+    draws, hints = Draws(randomness, leaves), hints_for(func, _NAME)
+    keeper = Keeper(_NAME, [*named_by(func), *leaves, *kwargs.values()])
     batched = lambda args: func(*args, **kwargs)
     looped = lambda row: func(*arguments.with_batched(row), **kwargs)
 

@@ -37,6 +37,8 @@ _any_wrapper_alive = _function("any_wrapper_alive", ctypes.c_bool)
 open_scope = _function("open_scope")
 # Takes how many scopes to leave open, and whether to put the thread back as it was before the rest.
 close_scopes = _function("close_scopes", None, ctypes.c_int64, ctypes.c_bool)
+# The second puts the thread back as it was at the first, and ends the pass that began in between.
+mark_thread, recover_thread = _function("mark_thread"), _function("recover_thread")
 # From now on, every tensor counts as older than the call.
 forget_storages = _function("forget_storages")
 # Whether a shared tensor that the latest attempt made, and then updated in place, is still alive.

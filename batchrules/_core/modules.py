@@ -1,10 +1,13 @@
-"""Sees a module being called, and `functional_call` put tensors into one and take them out again.
+"""Sees a module being called or assigned to, and `functional_call` swap its tensors.
 
-Torch has no hook for the second. Global module hooks slow every module down, and make a compiled
-one warn and compile again. So two methods are replaced for as long as anyone listens.
+Torch has no hook for most of this, and its global forward hooks slow every module down and make a
+compiled one warn. So three methods are replaced for as long as anyone listens.
 """
 
+import inspect
+import sys
 import threading
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -15,7 +18,6 @@ from torch.nn.utils._named_member_accessor import NamedMemberAccessor
 from batchrules._core import autograd
 
 _frames: Any = torch._C._dynamo.eval_frame
-_swap, _call = NamedMemberAccessor.swap_tensors_dict, nn.Module._call_impl
 
 
 class Swap(NamedTuple):
@@ -30,50 +32,64 @@ class Swap(NamedTuple):
 
     def undo(self) -> None:
         # In reverse, as two names may lead to one place.
-        _swap(self.accessor, dict(reversed(self.old.items())), allow_missing=True)
+        torchs_swap(self.accessor, dict(reversed(self.old.items())), allow_missing=True)
 
     def redo(self) -> None:
-        _swap(self.accessor, self.new, allow_missing=True)
+        torchs_swap(self.accessor, self.new, allow_missing=True)
 
 
 class Listener(Protocol):
-    swaps: list[Swap]  # each is appended once it is made
     known: set[int]  # the ids of modules that it need not meet again
 
     def meet(self, module: nn.Module) -> None:
-        """The module is about to be called, or to have its tensors swapped."""
+        """The module is about to be called, assigned to, or to have its tensors swapped."""
+
+    def swapped(self, swap: Swap) -> None: ...
 
 
 _lock = threading.Lock()
 _listeners: dict[int, tuple[Listener, ...]] = {}  # by thread
 
 
-def _swap_and_tell(
-    self: NamedMemberAccessor, named_tensors: dict[str, Tensor], allow_missing: bool = False
-) -> tuple[dict[str, Tensor], list[str]]:
-    if torch.compiler.is_dynamo_compiling():  # a compiled graph holds its own parameters
-        return _swap(self, named_tensors, allow_missing)
-    listeners = _listeners.get(threading.get_ident(), ())
-    for listener in listeners:
-        if id(self.module) not in listener.known:
-            _tell(listener, self.module)
-    old, missing = _swap(self, named_tensors, allow_missing)
-    swap = Swap(autograd.next_node_number(), self, dict(old), dict(named_tensors))
-    for listener in listeners:
-        listener.swaps.append(swap)
+def tell(module: nn.Module) -> None:
+    for listener in _listeners.get(threading.get_ident(), ()):
+        if id(module) not in listener.known:
+            listener.meet(module)
+
+
+# The methods below run with the globals of torch's modules, where they find this one by this name.
+_batchrules: Any = sys.modules[__name__]
+
+
+class _Replacements:
+    """Each has the signature of torch's method, which the compiler remembers."""
+
+    def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            _batchrules.tell(self)
+        return _batchrules.torchs_call(self, *args, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            _batchrules.tell(self)
+        _batchrules.torchs_setattr(self, name, value)
+        _ = super  # torch's method uses it, and so has a cell that this code must have too
+
+    def swap_tensors_dict(self: Any, named_tensors: dict[str, Tensor], allow_missing: bool) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # a compiled graph holds its own parameters
+            return _batchrules.torchs_swap(self, named_tensors, allow_missing)
+        return _batchrules.swap_and_tell(self, named_tensors, allow_missing)
+
+
+def swap_and_tell(
+    accessor: NamedMemberAccessor, new: dict[str, Tensor], allow_missing: bool
+) -> Any:
+    tell(accessor.module)
+    old, missing = torchs_swap(accessor, new, allow_missing)
+    swap = Swap(autograd.next_node_number(), accessor, dict(old), dict(new))
+    for listener in _listeners.get(threading.get_ident(), ()):
+        listener.swapped(swap)
     return old, missing
-
-
-def _tell_and_call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if not torch.compiler.is_dynamo_compiling():
-        for listener in _listeners.get(threading.get_ident(), ()):
-            if id(self) not in listener.known:
-                _tell(listener, self)
-    return _call(self, *args, **kwargs)
-
-
-def _tell(listener: Listener, module: nn.Module) -> None:
-    listener.meet(module)
 
 
 def _never_compile(function: Any, callees: Any) -> None:
@@ -82,9 +98,30 @@ def _never_compile(function: Any, callees: Any) -> None:
     _frames.set_code_exec_strategy(function.__code__, strategy)
 
 
-_never_compile(_swap_and_tell, _frames._FrameAction.SKIP)
-_never_compile(_tell, _frames._FrameAction.SKIP)
-_never_compile(_tell_and_call, _frames._FrameAction.DEFAULT)
+_never_compile(tell, _frames._FrameAction.SKIP)
+_never_compile(swap_and_tell, _frames._FrameAction.SKIP)
+_codes: dict[Any, tuple[CodeType, CodeType]] = {}  # by torch's method: its own code, and ours
+
+
+def _replaceable(owner: type, name: str) -> Any:
+    """Returns a copy of the method that keeps its code.
+
+    It is the code that gets replaced. To set the attribute of the class would have Python update
+    every subclass of Module, which takes 0.3 ms.
+    """
+    method, ours = inspect.unwrap(vars(owner)[name]), vars(_Replacements)[name]
+    if method.__code__.co_freevars == ours.__code__.co_freevars:  # else someone has replaced it
+        method.__globals__["_batchrules"] = _batchrules
+        _never_compile(ours, _frames._FrameAction.DEFAULT)
+        _codes[method] = method.__code__, ours.__code__
+    return FunctionType(
+        method.__code__, method.__globals__, name, method.__defaults__, method.__closure__
+    )
+
+
+torchs_call = _replaceable(nn.Module, "_call_impl")
+torchs_setattr = _replaceable(nn.Module, "__setattr__")
+torchs_swap = _replaceable(NamedMemberAccessor, "swap_tensors_dict")
 
 
 def listen(listeners: tuple[Listener, ...]) -> None:
@@ -93,14 +130,8 @@ def listen(listeners: tuple[Listener, ...]) -> None:
         _listeners[threading.get_ident()] = listeners
         if not listeners:
             del _listeners[threading.get_ident()]
-        _replace(nn.Module, "_call_impl", _call, _tell_and_call)
-        _replace(NamedMemberAccessor, "swap_tensors_dict", _swap, _swap_and_tell)
-
-
-def _replace(owner: type, name: str, original: Any, ours: Any) -> None:
-    """Leaves the method alone if someone else has replaced it."""
-    if vars(owner)[name] is (original if _listeners else ours):
-        setattr(owner, name, ours if _listeners else original)
+        for method, (its_own, ours) in _codes.items():
+            method.__code__ = ours if _listeners else its_own
 
 
 def parametrization_cache() -> dict[Any, Any] | None:

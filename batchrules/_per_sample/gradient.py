@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.utils import _pytree as pytree
 
 from batchrules._control_flow.agreement import splitters
@@ -141,9 +142,14 @@ class Gradient:
                 param.data, leaf.data, self._leaves = leaf.data, origin, []
 
     def _loss(self, leaves: list[Tensor], example: tuple[Any, ...]) -> tuple[Tensor, Any]:
+        for leaf, param in zip(leaves, self._params.leaves, strict=True):
+            if type(param) in (Tensor, Parameter):  # a model may keep state on its weights
+                leaf.__dict__ = param.__dict__
         loss, aux = self._loss_fn(self._params.like(leaves), *example), ()
         if self._has_aux:
             loss, aux = self._checked_pair(loss)
+            if self._keeper.has_written:  # it may hold a buffer, whose edits will be undone
+                aux = pytree.tree_map(Tensor.clone, aux)
         if not (isinstance(loss, Tensor) and loss.dim() == 0 and loss.is_floating_point()):
             is_pair = isinstance(loss, tuple) and len(loss) == 2 and not self._has_aux
             advice = " To return (loss, aux), pass has_aux=True." if is_pair else ""

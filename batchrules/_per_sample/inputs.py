@@ -35,10 +35,19 @@ class Params(NamedTuple):
     def name(self, place: int) -> str:
         return leaf_name("params", self.like(self.leaves), place)
 
-    def name_of_memory(self, tensor: Tensor) -> str:
-        """The name of the parameter that shares memory with a plain tensor, or ""."""
-        found = (i for i, leaf in enumerate(self.leaves) if share_memory(leaf, tensor))
-        return next(map(self.name, found), "")
+
+def name_of_memory(
+    params: Params, batches: list[Arguments], named: list[Any], tensor: Tensor
+) -> str:
+    """Finds a plain tensor among the parameters, the batches and the dicts in `named`."""
+    names = {params.name(place): leaf for place, leaf in enumerate(params.leaves)}
+    for batch in batches:
+        if any(share_memory(leaf, tensor) for leaf in batch.leaves):
+            return "the batch, in memory that the examples share"
+    for each in named:
+        names |= each if type(each) is dict else {}
+    found = (k for k, x in names.items() if isinstance(x, Tensor) and share_memory(x, tensor))
+    return str(next(found, ""))
 
 
 def flatten_params(name: str, tree: Any) -> Params:

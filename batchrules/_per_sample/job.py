@@ -13,11 +13,12 @@ from batchrules._control_flow.draws import Draws
 from batchrules._control_flow.groups import Call, Sink
 from batchrules._control_flow.hints import hints_for
 from batchrules._control_flow.state.keeper import Keeper, Policy
+from batchrules._control_flow.state.store import named_by
 from batchrules._control_flow.vmap import check_chunk_size
 from batchrules._core import transforms
 from batchrules._per_sample import advice, sinks
 from batchrules._per_sample.gradient import Gradient, is_differentiated
-from batchrules._per_sample.inputs import Params, describe
+from batchrules._per_sample.inputs import Params, describe, name_of_memory
 
 Randomness = Literal["error", "different", "same"]
 T = TypeVar("T")
@@ -99,8 +100,9 @@ class Job:
         """`compute` starts again if the model's state asks for it, so it makes its own sinks."""
         tensors = params.leaves + [leaf for batch in batches for leaf in batch.leaves]
         draws = Draws(self.randomness, tensors)
-        keeper = Keeper(self.name, self.loss_fn, differentiates=True, is_private=self.is_private)
-        keeper.name_of = params.name_of_memory
+        named = named_by(self.loss_fn)
+        name_of = functools.partial(name_of_memory, params, batches, named)
+        keeper = Keeper(self.name, named, True, self.is_private, name_of)
         walk = Walk(self, params, keeper, draws, is_differentiated())
         policies = [Policy.ONCE]
         if self.randomness == "different":  # a lazy module draws its weights, but only once

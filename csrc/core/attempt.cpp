@@ -174,6 +174,7 @@ struct Indices {
 // What the passes of one call of batchrules.vmap or of a gradient function share.
 struct Scope {
   const at::ThreadLocalState thread_before;
+  std::optional<at::ThreadLocalState> thread_before_pass;
   const int64_t depth = std::ssize(detail::layers());  // the transforms around the call
   int64_t passes = 0;
   Storages storages;
@@ -350,6 +351,8 @@ class Attempt {
       const Memory* memory = scope.storages.find(input);
       if (memory && memory->edited_at && record->level && in_backward()) admit_saved(*memory);
       if (!(memory ? memory->reads_example : input.batched_at(record->level))) continue;
+      // Python has taken the wrappers off, as `tolist` does.
+      if (record->level && !input.batched_at(record->level)) record->read_a_value = true;
       if (memory && record->is_private && is_left_over(*memory)) stop(Verdict::kEscaped, "");
       reads_example_ = reads_example_ || !reads_no_values(call.op.schema(), input.position);
     }
@@ -379,9 +382,7 @@ class Attempt {
       if (record->verdict == Verdict::kNone) record->argument = memory.argument;
       if (!is_fresh(target)) stop(Verdict::kArgumentWrite, "");
     } else if (!is_batched && !is_fresh(target)) {
-      const bool is_borrowed = memory.pass == scope.passes;
-      if (writes_batch && (is_borrowed || !reads_example_))
-        refuse("writes a batch into one tensor");
+      if (writes_batch) refuse("edits a tensor that the examples share");
       if (memory.stepped && is_left_over(memory)) stop(Verdict::kEscaped, "");
       admit_edit(call, target, memory);
     } else if (!is_batched && writes_batch) {
@@ -468,6 +469,20 @@ class Attempt {
 
 // The innermost is last. Autograd is kept on this thread while there is one.
 thread_local std::vector<std::unique_ptr<Attempt>> attempts;
+
+// An interrupt may have skipped the end of the scope's pass.
+void drop_pass(const Scope& scope) {
+  if (!attempts.empty() && &attempts.back()->scope == &scope) attempts.pop_back();
+}
+
+// Puts the thread back as it was in `scope` when it had no pass, whatever was left undone.
+void restore_thread(const Scope& scope, const at::ThreadLocalState& state) {
+  drop_pass(scope);
+  while (std::ssize(detail::layers()) > scope.depth) {
+    at::functorch::popDynamicLayerAndDeleteMetadata();
+  }
+  at::ThreadLocalState::setThreadLocalState(state);
+}
 
 // A copy of `tensor` for each example of the attempt.
 Tensor batched_copy(const Tensor& tensor, const Record& record) {
@@ -642,13 +657,14 @@ C10_EXPORT void batchrules_open_scope() { scopes.push_back(std::make_unique<Scop
 C10_EXPORT void batchrules_close_scopes(int64_t count, bool restore) {
   for (; std::ssize(scopes) > count; scopes.pop_back()) {
     const Scope& scope = *scopes.back();
-    if (!attempts.empty() && &attempts.back()->scope == &scope) attempts.pop_back();
-    if (!restore) continue;
-    while (std::ssize(detail::layers()) > scope.depth) {
-      at::functorch::popDynamicLayerAndDeleteMetadata();
-    }
-    at::ThreadLocalState::setThreadLocalState(scope.thread_before);
+    restore ? restore_thread(scope, scope.thread_before) : drop_pass(scope);
   }
+}
+
+C10_EXPORT void batchrules_mark_thread() { scopes.back()->thread_before_pass.emplace(); }
+
+C10_EXPORT void batchrules_recover_thread() {
+  restore_thread(*scopes.back(), *scopes.back()->thread_before_pass);
 }
 
 // From now on, all memory counts as older than the call.

@@ -1,14 +1,14 @@
 """One edit of state, and how to tell whether two passes made the same."""
 
-import sys
 import weakref
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator
-from types import FunctionType, MethodType, SimpleNamespace
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from batchrules._control_flow.state.holders import Kind, attributes_of, has_hook_ids, kind_of
 from batchrules._core import attempt, transforms
 
 
@@ -23,22 +23,9 @@ class Edit(NamedTuple):
     replaces_buffer: bool = False  # or a parameter
 
 
-def has_state(kind: type) -> bool:
-    """Whether its instances keep a model's state in their attributes.
-
-    Those of torch and of Python's library, such as a logger, keep only their own.
-    """
-    if kind is SimpleNamespace or issubclass(kind, nn.Module):
-        return True
-    package = str(kind.__module__).partition(".")[0]
-    if package == "torch" or package in sys.stdlib_module_names or issubclass(kind, Tensor | type):
-        return False
-    return kind.__dictoffset__ != 0
-
-
 def parts(value: Any) -> Iterator[Any]:
     """The value taken apart into tensors, other leaves and marks of its structure."""
-    pending, seen = [value], set()
+    pending, seen = [value], {}
     while pending:
         value = pending.pop()
         if isinstance(value, weakref.ref):
@@ -46,7 +33,7 @@ def parts(value: Any) -> Iterator[Any]:
         if (inside := _contents(value)) is None:
             yield value
         elif id(value) not in seen:
-            seen.add(id(value))
+            seen[id(value)] = value  # which keeps its id from being used again
             yield type(value), len(inside)
             pending += inside
 
@@ -60,14 +47,8 @@ def _contents(value: Any) -> list[Any] | None:
         return [value.__code__]
     if isinstance(value, MethodType):
         return [value.__func__, value.__self__]
-    return [vars(value)] if has_state(type(value)) else None
-
-
-def has_hook_ids(holder: Any) -> bool:
-    """A module keeps its hooks by numbers that differ from one pass to the next."""
-    if type(holder) is not OrderedDict:
-        return False
-    return all(type(key) is int and not isinstance(x, Tensor) for key, x in holder.items())
+    has_state = kind_of(type(value)) in (Kind.MODULE, Kind.OBJECT)
+    return [dict(attributes_of(value))] if has_state else None
 
 
 def tensors_in(value: Any) -> list[Tensor]:

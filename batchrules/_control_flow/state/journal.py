@@ -86,7 +86,7 @@ class Journal:
         return found
 
     def edits(self) -> list[Edit]:
-        """Their `old` values are right after `undo`."""
+        """The `old` of each is a view, which has the old values once `undo` has run."""
         edits = [
             Edit(id(tensor), old, new, functools.partial(_bind, tensor, new), tensor)
             for tensor, old, new in self._rebound()

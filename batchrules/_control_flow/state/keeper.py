@@ -4,13 +4,11 @@ A call tries one policy after another, and starts again from the state that it f
 function does what a policy cannot give.
 """
 
+import dataclasses
 import enum
-import functools
-import gc
 import threading
 import traceback
 from collections.abc import Callable, Hashable, Sequence
-from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -31,8 +29,8 @@ Edits = dict[Hashable, Edit]
 class Policy(enum.Enum):
     PURE = enum.auto()  # no pass may edit state
     ONCE = enum.auto()  # every pass starts from the same state, and must make the same edits
-    AFTER_FIRST = enum.auto()  # the first example runs alone and may edit; the rest is as PURE
-    AFTER_DUMMY = enum.auto()  # a dummy runs first and may edit; the rest is as PURE
+    AFTER_FIRST = enum.auto()  # the first example runs alone and may edit; then comes PURE
+    AFTER_DUMMY = enum.auto()  # a dummy runs first and may edit; then comes PURE
     IN_ORDER = enum.auto()  # a plain loop
 
 
@@ -42,6 +40,20 @@ class Changed(BaseException):
     def __init__(self, target: Any, key: Any = None) -> None:
         """`target` and `key` are those of an `Edit`."""
         self.target, self.key, self.line = target, key, _audit.users_line()
+
+
+@dataclasses.dataclass
+class Findings:
+    """What the passes under one policy have shown."""
+
+    agreed: Edits | None = None  # the edits that each has made
+    most_ops: int = 0
+    may_follow_a_branch: bool = False  # an edit might differ for another example
+    has_escapes: bool = False  # a tensor of an example is kept outside the modules
+    stopped_by: Changed | None = None
+    # The writes of an example's values in the running pass. Each counts if it changes anything.
+    suspects: list[Changed] = dataclasses.field(default_factory=list)
+    borrowed: dict[int, Record | None] = dataclasses.field(default_factory=dict)  # see `_is_own`
 
 
 class _Running(threading.local):
@@ -55,30 +67,31 @@ class Keeper:
     """Keeps the state of one call of `batchrules.vmap` or of a gradient function.
 
     Args:
-        func: The user's function.
-        differentiates: Whether that is the loss of a gradient function.
+        named: Objects that the user's function is known to reach.
+        differentiates: Whether that function is the loss of a gradient function.
         is_private: Whether no example may reach another.
+        name_of: Gives the name of a tensor that is in no module, or "".
     """
 
-    policy: Policy
-    known: set[int]  # the ids of the modules whose state is saved
-    _agreed: Edits | None  # the edits of the passes so far
-
     def __init__(
-        self, name: str, func: Any, differentiates: bool = False, is_private: bool = False
+        self,
+        name: str,
+        named: list[Any],
+        differentiates: bool = False,
+        is_private: bool = False,
+        name_of: Callable[[Tensor], str] = lambda _: "",
     ) -> None:
-        self._name, self._func = name, func
+        self._name, self._named, self._name_of_tensor = name, named, name_of
         self.differentiates, self._is_private = differentiates, is_private
+        self._level, self._first_node = transforms.current_level(), autograd.next_node_number()
+        self.policy, self.findings = Policy.PURE, Findings()
         self.change: tuple[str, str] | None = None  # what ended the first policy, and the line
-        self.known = set()
+        self._stores: list[Store] = []  # the last is in use, and the others' edits have been made
+        self.known: set[int] = set()  # the ids of the modules that the last one has
         self.record: Record | None = None  # of the pass that is running
         self.swaps: list[modules.Swap] = []  # that functional_call has made in that pass
-        # Whether no other example or argument shares the memory of the argument with this number.
-        self.is_own: Callable[[int], bool] = lambda _: False
-        # The name of a tensor that is in no module, or "".
-        self.name_of: Callable[[Tensor], str] = lambda _: ""
-        self._level, self._first_node = transforms.current_level(), autograd.next_node_number()
-        self._stores: list[Store] = []  # the last is in use, and the others' edits have been kept
+        # Whether no other example shares the memory of the argument with this number.
+        self.has_own_rows: Callable[[int], bool] = lambda _: False
 
     def run(self, policies: Sequence[Policy], compute: Callable[[], T], draws: Draws) -> T:
         """`compute` runs the passes, and is called again for each policy that is tried.
@@ -103,19 +116,19 @@ class Keeper:
             raise
 
     def _try_each(self, policies: Sequence[Policy], compute: Callable[[], T], draws: Draws) -> T:
-        for self.policy in policies:
-            self._start()
+        for policy in policies:
+            store = self._start(policy)
             try:
                 result = compute()
             except Changed as change:
                 target, key, line = change.target, change.key, change.line
             else:
-                if self.policy is Policy.IN_ORDER:
-                    self._agreed = self._take_edits(may_read_example=True)
-                _apply(self._agreed or {})
+                if policy is Policy.IN_ORDER:
+                    self.findings.agreed = self._undo_pass(may_read_example=True)
+                self._make(self.findings.agreed)
                 return result
             self._put_back(starts_again=True)
-            self.change = self.change or (self._name_of(target, key), line)
+            self.change = self.change or (self._name_of(store, target, key), line)
             leftovers.release_wrappers(self._level, is_empty=False)
             draws.restart()
         assert self.change
@@ -127,101 +140,99 @@ class Keeper:
             "the model on an example that is not private."
         )
 
-    def _start(self) -> None:
+    def _start(self, policy: Policy) -> Store:
         """Takes the present state as the one that each pass starts from."""
-        cache = modules.parametrization_cache()
-        self._store = Store(_modules_of(self._func) + ([] if cache is None else [cache]))
-        self._stores.append(self._store)
-        self.known = self._store.known
-        self._agreed = None
-        self._refused: Changed | None = None
-        self._borrowed: dict[int, Record | None] = {}  # the pass that edited each address
-        self._is_first = self.policy is Policy.AFTER_FIRST and len(self._stores) == 1
-        self.may_follow_a_branch = self.has_escapes = False
-        self.most_ops = 0
+        store = Store(self._named)
+        self._stores.append(store)
+        self.policy, self.findings, self.known = policy, Findings(), store.known
         attempt.forget_storages()
+        return store
+
+    def _make(self, edits: Edits | None) -> None:
+        if edits:
+            self._stores[-1].apply(list(edits.values()))
 
     def _put_back(self, starts_again: bool) -> None:
-        self.record, self.swaps, self._agreed = None, [], None
+        self.record, self.swaps, self.findings = None, [], Findings()
         while self._stores:
             if starts_again:  # after an error, an example's edits of itself stay, as in a loop
                 self._stores[-1].own.undo()
             self._stores[-1].undo()
             self._stores.pop()
 
-    @property
-    def has_kept_edits(self) -> bool:
-        return len(self._stores) > 1
+    def _name_of(self, store: Store, target: Any, key: Any = None) -> str:
+        """The modules must hold their own tensors, and not those of `functional_call`."""
+        with attempt.unseen():
+            if name := store.name_of(target, key):
+                return name
+            if not isinstance(target, Tensor):
+                return key if isinstance(key, str) else "a module's attribute"
+            return self._name_of_tensor(target) or f"a tensor of shape {tuple(target.shape)}"
 
     def keep(self, edits: Edits) -> None:
         """Makes these edits now. Later passes start from the result, and may make none."""
-        for edit in edits.values():
-            if isinstance(edit.target, Tensor):
-                self._store.journal.save(edit.target)
-            elif edit.module and (module := edit.module()) is not None:
-                self._store.meet(module)
-        _apply(edits)
-        self._start()
+        self._make(edits)
+        self._start(Policy.PURE)
 
     @property
     def is_watching(self) -> bool:
         return bool(self._stores)
 
     def leave_to_loop(self) -> None:
-        """All examples that are left will run in order, so under PURE they need no watching."""
-        if self.policy is Policy.PURE and not self.has_escapes:
-            _apply(self._agreed or {})
-            self._stores, self._agreed = [], None
+        """All examples that are left will run in order, which is all that `vmap` promises."""
+        if self.policy is Policy.PURE and not (self.differentiates or self.findings.has_escapes):
+            self._make(self.findings.agreed)
+            self._stores, self.findings = [], Findings()
 
     # What follows is called during a pass.
 
     def begin_pass(self, record: Record) -> None:
         record.in_order = self.policy is Policy.IN_ORDER
         record.differentiates, record.is_private = self.differentiates, self._is_private
-        self._store.begin_pass(is_alone=not record.level)
-        self.record, self.swaps = record, []
+        self._stores[-1].begin_pass(is_alone=not record.level)
+        self.record, self.swaps, self.findings.suspects = record, [], []
 
     def meet(self, module: nn.Module) -> None:
-        if self.record is not None:  # between passes the modules are in no danger
-            self._store.meet(module)
+        if self.record is not None:
+            self._stores[-1].meet(module)
+
+    def swapped(self, swap: modules.Swap) -> None:
+        if self.record is not None:
+            self.swaps.append(swap)
+            self._stores[-1].meet_tensors(swap.new)
 
     @property
     def has_written(self) -> bool:
         """Whether a tensor has been edited, or has had its `.data` assigned to."""
-        return bool(self._store.journal)
+        return bool(self._stores[-1].journal)
 
     def allows_edit(
-        self, target: Tensor, argument: int, reads_example: bool, is_recorded: bool
+        self, target: Tensor, kind: int, reads_example: bool, is_recorded: bool
     ) -> bool:
         """Saves the tensor if the pass may go on to edit it. See `attempt.before_edits`."""
-        if argument == attempt.ASSIGNED and journal.can_save(target):
-            self._store.journal.save_binding(target)  # the new value is judged after the pass
-            return True
-        if argument == attempt.BORROWED and self._is_private:
-            # The array is the pass's own unless another pass edits it too, as a dummy's then will.
-            is_own = self._borrowed.setdefault(target.data_ptr(), self.record) is self.record
-            self.may_follow_a_branch = True
-        else:
-            is_own = argument >= 0 and self.is_own(argument)
+        store, is_own = self._stores[-1], self._is_own(target, kind)
         # A gradient function's examples are detached, so that the batch gets no history.
         adds_history = is_recorded and not (is_own and self.differentiates)
-        can_undo = journal.can_save(target) and not adds_history
-        is_allowed = is_own or self._is_first or (argument == attempt.SHARED and not reads_example)
-        if self.policy is not Policy.IN_ORDER and not (can_undo and is_allowed):
-            self._refused = self._refused or Changed(target)
-            return False
-        if can_undo:
-            (self._store.own if is_own else self._store.journal).save(target)
+        if adds_history or not journal.can_save(target):
+            if self.policy is not Policy.IN_ORDER:
+                self.findings.stopped_by = self.findings.stopped_by or Changed(target)
+            return self.policy is Policy.IN_ORDER
+        if kind == attempt.ASSIGNED:
+            store.journal.save_binding(target)
+        else:
+            (store.own if is_own else store.journal).save(target)
+        if not is_own and (reads_example or kind >= 0) and self.policy is not Policy.IN_ORDER:
+            self.findings.suspects.append(Changed(target))
         return True
 
-    def _name_of(self, target: Any, key: Any = None) -> str:
-        """The modules must hold their own tensors, and not those of `functional_call`."""
-        with attempt.unseen():
-            if name := self._store.name_of(target, key):
-                return name
-            if not isinstance(target, Tensor):
-                return "a module's attribute"
-            return self.name_of(target) or f"a tensor of shape {tuple(target.shape)}"
+    def _is_own(self, target: Tensor, kind: int) -> bool:
+        """Whether the memory belongs to the running example alone."""
+        if kind != attempt.BORROWED or not self._is_private:
+            return kind >= 0 and self.has_own_rows(kind)
+        # An array that the function has just made has a new address in each pass. One that outlives
+        # the pass has the same. The dummies see to it that there is a second pass to tell by.
+        self.findings.may_follow_a_branch = True
+        return self.findings.borrowed.setdefault(target.data_ptr(), self.record) is self.record
 
     # What follows is called after one.
 
@@ -237,48 +248,57 @@ class Keeper:
                 "has_aux=True."
             )
         if record.verdict == Verdict.EDIT and record.batch_size:
-            assert self._refused
-            raise self._refused
+            assert self.findings.stopped_by
+            raise self.findings.stopped_by
 
-    def end_pass(self, record: Record, is_complete: bool) -> None:
-        """Undoes the pass's edits. Its results must have been used, and its wrappers let go."""
+    def accept(self, record: Record) -> None:
+        """Ends a pass whose results count. They must have been used, and its wrappers let go."""
         if self.policy is Policy.IN_ORDER:
-            self._store.save_unseen_edits()
-            self._store.let_go_if_unchanged()
+            self._stores[-1].save_unseen_edits()
+            self._stores[-1].let_go_if_unchanged()
             return
-        is_first, edits = self._is_first, self.finish_pass(record, is_complete)
-        if not is_complete:
-            return
-        if is_first:
+        findings, edits = self.findings, self.edits_of(record)
+        if self.policy is Policy.AFTER_FIRST:
             self.keep(edits)
             return
-        self.most_ops = max(self.most_ops, record.ops)
-        if edits or self._agreed:
+        findings.most_ops = max(findings.most_ops, record.ops)
+        if edits or findings.suspects or findings.agreed:
             self._agree(edits)
-            self.may_follow_a_branch |= self.policy is Policy.ONCE and (
-                record.read_a_value or not record.level
-            )
-        self._agreed = edits
+            is_known = record.read_a_value or not record.level  # to Python
+            findings.may_follow_a_branch |= self.differentiates and is_known
+        findings.agreed = edits
 
-    def finish_pass(self, record: Record, is_complete: bool) -> Edits:
-        """Undoes the pass's edits, and returns them if it is complete."""
-        if not record.level and (lost := self._store.save_unseen_edits()) is not None:
-            raise RuntimeError(
-                f"{self._name}: compiled code has edited {self._name_of(lost)} in place, "
-                "which cannot be undone. Pass the model as it was before torch.compile."
-            )
-        if is_complete:
-            edits = self._take_edits(self._is_first)
-        else:
-            edits, self.swaps = {}, []
-            self._store.take_edits()
-        escapes = leftovers.release_wrappers(self._level, is_empty=not record.batch_size)
-        if is_complete and (escapes or (not self.differentiates and attempt.any_stepped_alive())):
-            self.has_escapes = True
+    def discard(self, record: Record) -> None:
+        """Ends a pass that was abandoned."""
+        self._save_unseen_edits(record)
+        self.swaps = []
+        self._stores[-1].undo()
+        leftovers.release_wrappers(self._level, is_empty=not record.batch_size)
+
+    def edits_of(self, record: Record) -> Edits:
+        """Ends a pass that ran to its end. Returns its edits, which it has undone."""
+        self._save_unseen_edits(record)
+        edits = self._undo_pass(may_read_example=self.policy is Policy.AFTER_FIRST)
+        has_escapes = leftovers.release_wrappers(self._level, is_empty=False)
+        if has_escapes or (not self.differentiates and attempt.any_stepped_alive()):
+            self.findings.has_escapes = True
         return edits
 
-    def _take_edits(self, may_read_example: bool) -> Edits:
-        edits, swaps, self.swaps = self._store.take_edits(), self.swaps, []
+    def confirm(self, dummies: Edits) -> None:
+        """Takes the edits of the dummies in place of the examples' own, which must equal them."""
+        self._agree(dummies)
+        self.findings.agreed = dummies
+
+    def _save_unseen_edits(self, record: Record) -> None:
+        store = self._stores[-1]
+        if not record.level and (lost := store.save_unseen_edits()) is not None:
+            raise RuntimeError(
+                f"{self._name}: compiled code has edited {self._name_of(store, lost)} in place, "
+                "which cannot be undone. Pass the model as it was before torch.compile."
+            )
+
+    def _undo_pass(self, may_read_example: bool) -> Edits:
+        edits, swaps, self.swaps = self._stores[-1].undo(), self.swaps, []
         if not edits:
             return {}
         swapped = {id(tensor) for swap in swaps for tensor in swap.new.values()}
@@ -293,7 +313,11 @@ class Keeper:
                     leftovers.make_constant(tensor, self._level, detach=has_graph)
         # A value that equals the old one is still worth keeping for its graph.
         is_new = lambda edit: isinstance(edit.new, Tensor) and edit.new.grad_fn is not None
-        return {edit.key: edit for edit in edits if leftovers.matters(edit) or is_new(edit)}
+        edits = [edit for edit in edits if leftovers.matters(edit) or is_new(edit)]
+        for suspect in () if may_read_example else self.findings.suspects:
+            if any(leftovers.is_of_memory(edit, suspect.target) for edit in edits):
+                raise suspect
+        return {edit.key: edit for edit in edits}
 
     def _has_graph(self, tensor: Tensor) -> bool:
         """Whether it has a graph that ends with its pass."""
@@ -306,13 +330,8 @@ class Keeper:
         """Raises unless the policy allows a pass to make these edits."""
         if self.policy is not Policy.ONCE:
             raise_unless_equal({}, {k: x for k, x in edits.items() if leftovers.matters(x)})
-        elif self._agreed is not None:
-            raise_unless_equal(self._agreed, edits)
-
-    def confirm(self, dummies: Edits) -> None:
-        """Takes the edits of the dummies in place of the examples' own, which must equal them."""
-        self._agree(dummies)
-        self._agreed = dummies
+        elif self.findings.agreed is not None:
+            raise_unless_equal(self.findings.agreed, edits)
 
 
 def raise_unless_equal(first: Edits, second: Edits) -> None:
@@ -321,28 +340,10 @@ def raise_unless_equal(first: Edits, second: Edits) -> None:
             raise Changed(edit.target, edit.name)
 
 
-def _apply(edits: Edits) -> None:
-    for edit in edits.values():
-        edit.apply()
-
-
 def _leave(outer: tuple[Keeper, ...], restore: bool) -> None:
     attempt.close_scopes(len(outer), restore)
     modules.listen(outer)
     running.keepers = outer
-
-
-def _modules_of(func: Any) -> list[Any]:
-    """Those that the function is, or names. A method that it calls on one gives no other sign."""
-    found = [func]
-    if isinstance(func, functools.partial):
-        found += *func.args, *func.keywords.values(), (func := func.func)
-    if isinstance(func, MethodType):
-        found += func.__self__, (func := func.__func__)
-    if isinstance(func, FunctionType):
-        found += map(func.__globals__.get, func.__code__.co_names)
-        found += gc.get_referents(*func.__closure__ or ())
-    return [each for each in found if isinstance(each, nn.Module)]
 
 
 attempt.before_edits(lambda target, scope, *edit: running.keepers[scope].allows_edit(target, *edit))

@@ -11,24 +11,28 @@ from batchrules._core import attempt, transforms
 def lasting_edits(
     edits: list[Edit], swapped: set[int], has_graph: Callable[[Tensor], bool]
 ) -> list[Edit]:
-    """Leaves out the edits that belong to the pass and not to the model.
+    """Leaves out the edits that belong to the pass and not to the model. There are three kinds.
 
-    Args:
-        swapped: The ids of the tensors that `functional_call` put in, of which an RNN keeps a list.
-        has_graph: Whether a tensor needs the pass's graph. A module that has cached one would give
-            no gradient from then on, so it gets back all its attributes, the cache's flags too.
+    - Those of a module that the pass made for itself, and that has died.
+    - A list of the tensors that `functional_call` put in, whose ids are `swapped`. An RNN has one.
+    - A cached value for which `has_graph` holds, since it would give no gradient in a later call.
+      Its module's other attributes go with it, as they may say that the cache is filled.
     """
-    kept, spoiled = [], []
-    for edit in edits:
-        tensors = tensors_in(edit.new)
-        if (edit.module and edit.module() is None) or not swapped.isdisjoint(map(id, tensors)):
-            continue
-        may_drop = not edit.replaces_buffer and not any(map(attempt.reads_example, tensors))
-        if may_drop and any(map(has_graph, tensors)):
-            spoiled.append(edit.module)
-        else:
-            kept.append((edit, may_drop and edit.module))
-    return [edit for edit, module in kept if not (module and any(module is x for x in spoiled))]
+    tensors = {edit.key: tensors_in(edit.new) for edit in edits}
+    is_dead = lambda edit: edit.module is not None and edit.module() is None
+    edits = [x for x in edits if not is_dead(x) and swapped.isdisjoint(map(id, tensors[x.key]))]
+
+    def may_be_cache(edit: Edit) -> bool:
+        return not (edit.replaces_buffer or any(map(attempt.reads_example, tensors[edit.key])))
+
+    owner = lambda edit: id(edit.module() if edit.module else edit.target)
+    stale = {owner(x) for x in edits if may_be_cache(x) and any(map(has_graph, tensors[x.key]))}
+    return [edit for edit in edits if not (owner(edit) in stale and may_be_cache(edit))]
+
+
+def is_of_memory(edit: Edit, tensor: Tensor) -> bool:
+    with attempt.unseen():
+        return isinstance(edit.target, Tensor) and transforms.share_memory(edit.target, tensor)
 
 
 def matters(edit: Edit) -> bool:

@@ -1,39 +1,38 @@
 """Copies what modules hold, finds what has changed, and puts it back.
 
-It covers their attributes, the containers among those at any depth, and the attributes of other
-objects that a module holds itself. Tensors are compared by identity: journal.py has their values.
+It covers their attributes, and the containers and objects among those. Tensors are compared by
+identity: journal.py has their values.
 """
 
 import functools
 import itertools
 import operator
-import sys
 import weakref
-from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator
+from collections import OrderedDict
+from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from batchrules._control_flow.state.edits import Edit, has_hook_ids, has_state
+from batchrules._control_flow.state.edits import Edit
+from batchrules._control_flow.state.holders import (
+    MOST_VALUES,
+    Attributes,
+    Kind,
+    attributes_of,
+    has_hook_ids,
+    kind_of,
+)
 from batchrules._core import attempt, autograd, transforms
 
-_ABSENT: Any = type("Absent", (), {"__module__": "builtins"})()  # for a key that a dict lacks
-_LARGEST_ARRAY = 1 << 20  # bytes; a larger NumPy array is taken to be data, and not state
+_ABSENT = object()  # stands for a key that a dict lacks
+_LARGEST_ARRAY = 1 << 20  # bytes; a larger NumPy array is taken to be data
 _LARGEST_SPARE = 16 << 20  # bytes
-_LEAF, _DICT, _SEQUENCE, _TUPLE, _ARRAY, _MODULE, _OBJECT = range(7)
+_DEEPEST = 4  # containers and objects between a module and a value
+_TABLES = "_parameters", "_buffers", "_modules"  # of a module, which are taken in at any size
 
-
-def _classify(kind: type) -> int:
-    array = getattr(sys.modules.get("numpy"), "ndarray", ())
-    bases: list[Any] = [dict, (list, set, deque), tuple, array, nn.Module]
-    found = (number for number, base in enumerate(bases, _DICT) if issubclass(kind, base))
-    return next(found, _OBJECT if has_state(kind) else _LEAF)
-
-
-_kind_of: Callable[[type], int] = functools.lru_cache(maxsize=1024)(_classify)
-_chained = itertools.chain.from_iterable
+Owner = nn.Module | None  # the module that a container belongs to
 
 
 class Snapshot:
@@ -41,18 +40,17 @@ class Snapshot:
 
     def __init__(self, known: set[int]) -> None:
         self._known = known
-        self.ids: set[int] = set()  # of the modules, objects and containers in this one
+        self.ids: list[int] = []  # of the modules, objects and containers in this one
         self.roots: list[nn.Module] = []  # modules that were not found inside another
-        self._modules: list[nn.Module] = []
-        self._classes: list[type] = []
-        # Each container, its copy and its module. The many that are empty need no copy.
-        self._dicts: list[tuple[dict[Any, Any], dict[Any, Any], nn.Module | None]] = []
-        self._sequences: list[tuple[Any, list[Any], nn.Module | None]] = []
-        self._arrays: list[tuple[Any, Any, nn.Module | None]] = []
-        self._empty: list[Any] = []
-        self._views: list[Any] = []  # a live view of what each of those containers holds
-        self._held: list[Any] = []  # all that they held, in one list
-        self._spared = 0  # how much of that list `keep_spares` has looked at
+        self._classes: list[tuple[nn.Module, type]] = []  # a lazy module changes its own
+        self._copies: list[tuple[Any, Any, Owner]] = []  # each container and what it held
+        self._arrays: list[tuple[Any, Any, Owner]] = []
+        self._empty: list[Any] = []  # the many containers that need no copy
+        # To see any change quickly: a live view of each container, and all that those held.
+        self._views: list[Any] = []
+        self._held: list[Any] = []
+        self._room = 0  # for values, in the attribute that is being copied
+        self._spared = 0  # how much of `_held` has been looked at by `keep_spares`
         self._tensors: list[Tensor] = []
         self._spares: list[Tensor | None] = []
         self._versions: list[int] = []
@@ -61,89 +59,110 @@ class Snapshot:
         """Takes in a module with those inside it, or a container."""
         if isinstance(root, nn.Module):
             self.roots.append(root)
-        pending: list[tuple[Any, int, nn.Module | None, bool]]
-        known, ids, pending = self._known, self.ids, [(root, _kind_of(type(root)), None, True)]
-        empty = self._empty
-        for holder, kind, module, is_direct in pending:
-            if (key := id(holder)) in known or key in ids or (kind == _OBJECT and not is_direct):
-                continue
-            if kind == _MODULE:
-                self._modules.append(module := holder)
-                self._classes.append(type(holder))
-            if kind != _TUPLE:  # nothing here keeps a tuple alive
-                ids.add(key)
-            if kind >= _MODULE:
-                is_direct, holder, kind = kind == _MODULE, vars(holder), _DICT
-                ids.add(id(holder))
-            for value in self._copy(holder, kind, module):
-                # Most values are a module's empty tables of hooks.
-                inner = _DICT if type(value) is OrderedDict else _kind_of(type(value))
-                if _LEAF < inner <= _SEQUENCE and not value:
-                    empty.append(value)
-                elif inner:
-                    pending.append((value, inner, module, is_direct))
-        known |= ids
+        self._room = MOST_VALUES
+        self._add(root, None, _DEEPEST)
 
-    def _copy(self, holder: Any, kind: int, module: nn.Module | None) -> Any:
-        """Returns the values inside it."""
-        if kind == _DICT:
-            self._dicts.append((holder, dict(holder), module))
-            holder = holder.values()
-        elif kind == _SEQUENCE:
-            self._sequences.append((holder, list(holder), module))
-        elif kind == _TUPLE:
-            return holder
-        else:
-            if holder.nbytes <= _LARGEST_ARRAY and holder.flags.writeable:
-                self._arrays.append((holder, holder.copy(), module))
-            return ()
-        self._views.append(holder)
-        self._held += holder
-        return holder
+    def _is_new(self, holder: Any) -> bool:
+        if (key := id(holder)) in self._known:
+            return False
+        self._known.add(key)
+        self.ids.append(key)
+        return True
+
+    def _add_module(self, module: nn.Module) -> None:
+        self._classes.append((module, type(module)))
+        for name, value in self._copied(vars(module), module).items():
+            if type(value) in (OrderedDict, dict, set) and not value:  # mostly tables of hooks
+                self._empty.append(value)
+            elif name in _TABLES and type(value) in (OrderedDict, dict):
+                for each in self._copied(value, module).values():
+                    self._room = MOST_VALUES
+                    self._add(each, module, _DEEPEST)
+            elif kind_of(type(value)):
+                self._room = MOST_VALUES
+                self._add(value, module, _DEEPEST)
+        if isinstance(module, getattr(torch.jit, "ScriptModule", ())) and "_c" in vars(module):
+            for part in module.modules():
+                names = [name for name, _ in part.named_buffers(recurse=False)]
+                self._copied(Attributes(part, names), part)
+
+    def _add(self, value: Any, module: Owner, depth: int) -> None:
+        kind = kind_of(type(value))
+        if kind is Kind.TENSOR:
+            if not (value := vars(value)):
+                self._empty.append(value)
+                return
+            kind = Kind.DICT
+        if kind is None or not (kind is Kind.TUPLE or self._is_new(value)):
+            return
+        if kind is Kind.MODULE:
+            self._add_module(value)
+        elif kind is Kind.ARRAY:
+            if value.nbytes <= _LARGEST_ARRAY and value.flags.writeable:
+                self._arrays.append((value, value.copy(), module))
+        elif (
+            depth
+            and len(holder := attributes_of(value) if kind is Kind.OBJECT else value) <= self._room
+        ):
+            self._room -= len(holder)
+            contents = holder if kind is Kind.TUPLE else self._copied(holder, module)
+            for each in contents.values() if isinstance(contents, dict) else contents:
+                self._add(each, module, depth - 1)
+
+    def _copied(self, holder: Any, module: Owner) -> Any:
+        is_mapping = isinstance(holder, (dict, Attributes))
+        contents = dict(holder) if is_mapping else list(holder)
+        self._copies.append((holder, contents, module))
+        self._views.append(holder.values() if is_mapping else holder)
+        self._held += self._views[-1]
+        return contents
 
     def has_changed(self) -> bool:
-        if any(self._empty) or _differ(list(_chained(self._views)), self._held):
+        if any(self._empty) or _differ(
+            list(itertools.chain.from_iterable(self._views)), self._held
+        ):
             return True
         return bool(self._arrays) and any(a.tobytes() != b.tobytes() for a, b, _ in self._arrays)
 
-    def _changed(self) -> Iterator[tuple[Any, Any, nn.Module | None]]:
+    def _changed(self) -> Iterator[tuple[Any, Any, Owner]]:
         """Each container that has changed, with its old contents and its module."""
-        for holder, old, module in self._dicts:
-            if list(holder) != list(old) or _differ(holder.values(), old.values()):
+        for holder, old, module in self._copies:
+            if isinstance(old, list):
+                has_changed = _differ(holder, old)
+            else:
+                has_changed = list(holder) != list(old) or _differ(holder.values(), old.values())
+            if has_changed:
                 yield holder, old, module
-        yield from (x for x in self._sequences if _differ(x[0], x[1]))
         yield from (x for x in self._arrays if x[0].tobytes() != x[1].tobytes())
         for holder in {id(x): x for x in self._empty if x}.values():
-            owners = (x for _, old, x in self._dicts if any(y is holder for y in old.values()))
+            owners = (x for x, _ in self._classes if any(y is holder for y in vars(x).values()))
             yield holder, {} if isinstance(holder, dict) else [], next(owners, None)
 
     def edits(self) -> list[Edit]:
         edits = [
             Edit((id(x), type), old, type(x), functools.partial(_become, x, type(x)), x)
-            for x, old in zip(self._modules, self._classes, strict=True)
+            for x, old in self._classes
             if type(x) is not old
         ]
         for holder, old, module in self._changed():
             owner = None if module is None else weakref.ref(module)
-            if not isinstance(holder, dict) or has_hook_ids(holder):
+            place = id(holder.owner if isinstance(holder, Attributes) else holder)
+            if not isinstance(old, dict) or has_hook_ids(holder):
                 new = holder.copy()
                 apply = functools.partial(_refill, holder, new)
-                edits.append(Edit(id(holder), old, new, apply, holder, None, owner))
+                edits.append(Edit(place, old, new, apply, holder, None, owner))
                 continue
-            registers = module is not None and any(
-                holder is x for x in (module._buffers, module._parameters)
-            )
+            is_table = module is not None and any(holder is vars(module).get(x) for x in _TABLES)
             for key in {**old, **holder}:
                 was, new = old.get(key, _ABSENT), holder.get(key, _ABSENT)
                 if new is not was:
                     apply = functools.partial(_assign, holder, key, new)
-                    is_buffer = registers and isinstance(was, Tensor)
-                    edit = Edit((id(holder), key), was, new, apply, holder, key, owner, is_buffer)
-                    edits.append(edit)
+                    is_buffer = is_table and isinstance(was, Tensor)
+                    edits.append(Edit((place, key), was, new, apply, holder, key, owner, is_buffer))
         return edits
 
     def restore(self) -> None:
-        for module, old in zip(self._modules, self._classes, strict=True):
+        for module, old in self._classes:
             if type(module) is not old:
                 _become(module, old)
         for holder, contents, _ in list(self._changed()):
@@ -181,42 +200,15 @@ def _needs_spare(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and not tensor.is_nested and tensor.nbytes <= _LARGEST_SPARE
 
 
-def name_of(roots: list[nn.Module], target: Any, key: Any = None) -> str | None:
-    """The path from a root to a tensor's memory, to a container, or to a key of one."""
-    for path, module in _chained(root.named_modules() for root in roots):
-        prefix, tables = (
-            path + "." if path else "",
-            (module._parameters, module._buffers, vars(module)),
-        )
-        if target is module:
-            return path or type(module).__name__
-        if any(target is table for table in tables):
-            return f"{prefix}{key}"
-        for name, value in _chained(table.items() for table in tables):
-            if _holds(value, target, depth=3):
-                return prefix + name
-    return None
-
-
-def _holds(value: Any, target: Any, depth: int) -> bool:
-    if isinstance(value, Tensor) and isinstance(target, Tensor):
-        return value is target or transforms.share_memory(value, target)
-    kind = _kind_of(type(value))
-    if value is target or not depth or kind in (_LEAF, _ARRAY, _MODULE):
-        return value is target
-    inside = [vars(value)] if kind == _OBJECT else value.values() if kind == _DICT else value
-    return any(_holds(each, target, depth - 1) for each in inside)
-
-
 def _differ(first: Any, second: Any) -> bool:
     return len(first) != len(second) or any(map(operator.is_not, first, second))
 
 
-def _become(module: nn.Module, kind: type) -> None:
-    object.__setattr__(module, "__class__", kind)
+def _become(module: nn.Module, cls: type) -> None:
+    object.__setattr__(module, "__class__", cls)
 
 
-def _assign(holder: dict[Any, Any], key: Any, value: Any) -> None:
+def _assign(holder: MutableMapping[Any, Any], key: Any, value: Any) -> None:
     if value is _ABSENT:
         holder.pop(key, None)
     else:
@@ -224,12 +216,13 @@ def _assign(holder: dict[Any, Any], key: Any, value: Any) -> None:
 
 
 def _refill(holder: Any, contents: Any) -> None:
-    if _kind_of(type(holder)) == _ARRAY:
-        holder[...] = contents
-        return
-    holder.clear()
-    if isinstance(holder, dict):
+    if isinstance(contents, dict):
+        if list(holder) != list(contents):
+            holder.clear()
         for key, value in contents.items():
             holder[key] = value
+    elif kind_of(type(holder)) is Kind.ARRAY:
+        holder[...] = contents
     else:
+        holder.clear()
         (holder.update if isinstance(holder, set) else holder.extend)(contents)

@@ -1,30 +1,55 @@
 """The state that a call's passes start from: it lists what a pass has edited, and undoes that."""
 
+import functools
+import gc
+import inspect
 import weakref
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
 
 from batchrules._control_flow.state.edits import Edit
+from batchrules._control_flow.state.holders import name_of
 from batchrules._control_flow.state.journal import Journal
-from batchrules._control_flow.state.snapshot import Snapshot, name_of
+from batchrules._control_flow.state.snapshot import Snapshot
+from batchrules._core import modules
+
+
+def named_by(func: Any) -> list[Any]:
+    """The function, and the objects that it is bound to, closes over or names as globals."""
+    found = [func]
+    if isinstance(func, FunctionType):
+        found.append(func := inspect.unwrap(func))
+    if isinstance(func, functools.partial):
+        found += *func.args, *func.keywords.values(), (func := func.func)
+    if isinstance(func, MethodType):
+        found += func.__self__, (func := func.__func__)
+    if isinstance(func, FunctionType):
+        found += map(func.__globals__.get, func.__code__.co_names)
+        found += gc.get_referents(*func.__closure__ or ())
+    return found
 
 
 class Store:
-    """`lasting` are modules and containers that are known to outlive the call."""
+    """`named` are objects that outlive the call, and that the function is known to reach."""
 
-    def __init__(self, lasting: list[Any]) -> None:
+    def __init__(self, named: list[Any]) -> None:
         self.journal = Journal()
         # Edits of an example's own memory stay when its pass ends. Only a new start undoes them.
         self.own = Journal()
-        # A module that only one pass has met may be that pass's own, and must be let go after it.
         self.known: set[int] = set()
         self._lasting = Snapshot(self.known)
+        # A module that only one pass has met may be that pass's own, and must be let go after it.
         self._recent: Snapshot | None = None
         self._met: dict[int, weakref.ref[nn.Module]] = {}
         self._is_alone = False
-        for root in lasting:
-            self._lasting.add(root)
+        self._dicts = [x for x in named if type(x) is dict and x]
+        for value in named:
+            if isinstance(value, nn.Module):
+                self._lasting.add(value)
+        if (cache := modules.parametrization_cache()) is not None:
+            self._lasting.add(cache)
 
     def begin_pass(self, is_alone: bool) -> None:
         if is_alone and not self._is_alone:
@@ -34,7 +59,7 @@ class Store:
 
     def meet(self, module: nn.Module) -> None:
         key, snapshot = id(module), self._lasting
-        if key in self.known:
+        if key in self.known or "_modules" not in vars(module):  # it is not built yet
             return
         if self._recent or key not in self._met or self._met[key]() is not module:
             self._met[key] = weakref.ref(module)
@@ -42,6 +67,13 @@ class Store:
         snapshot.add(module)
         if self._is_alone:
             snapshot.keep_spares()
+
+    def meet_tensors(self, tensors: dict[str, Tensor]) -> None:
+        """`functional_call` writes each rebound buffer back to the dict that these came from."""
+        for each in self._dicts:
+            name, value = next(iter(each.items()), ("", None))
+            if value is not None and tensors.get(name) is value:
+                self._lasting.add(each)
 
     def _snapshots(self) -> list[Snapshot]:
         return [self._lasting, self._recent] if self._recent else [self._lasting]
@@ -65,11 +97,11 @@ class Store:
 
     def _let_go(self) -> None:
         if self._recent:
-            self.known -= self._recent.ids
+            self.known.difference_update(self._recent.ids)
             self._recent = None
 
-    def take_edits(self) -> list[Edit]:
-        """Undoes the edits, and returns them."""
+    def undo(self) -> list[Edit]:
+        """Returns the edits that it has undone."""
         edits = []
         if self.journal:
             edits = self.journal.edits()
@@ -81,11 +113,15 @@ class Store:
         self._let_go()
         return edits
 
-    def undo(self) -> None:
-        self.journal.undo()
-        for snapshot in self._snapshots():
-            if snapshot.has_changed():
-                snapshot.restore()
+    def apply(self, edits: list[Edit]) -> None:
+        """Makes edits that were undone, so that `undo` can still take them back."""
+        for edit in edits:
+            if isinstance(edit.target, Tensor):
+                self.journal.save(edit.target)
+            elif edit.module and (module := edit.module()) is not None:
+                self._lasting.add(module)
+        for edit in edits:
+            edit.apply()
 
     def name_of(self, target: Any, key: Any = None) -> str | None:
         met = [module for reference in self._met.values() if (module := reference()) is not None]

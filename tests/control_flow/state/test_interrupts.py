@@ -24,7 +24,8 @@ TRIES = 60
 
 
 def everything():
-    patches = nn.Module._call_impl, NamedMemberAccessor.swap_tensors_dict, torch.default_generator
+    methods = nn.Module._call_impl, nn.Module.__setattr__, NamedMemberAccessor.swap_tensors_dict
+    patches = [x.__code__ for x in methods], torch.random.default_generator
     return thread_state(), patches, splitters.by_level, running.keepers, Draws.are_followed()
 
 
