@@ -1,5 +1,6 @@
 """Small modules that keep state, each in another way."""
 
+import dataclasses
 import types
 
 import numpy as np
@@ -110,6 +111,24 @@ def registers_a_buffer(self, x):
     return x * self.table
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    count: int = 0
+
+
+def counts_in_slots(self, x):
+    self.box.inner.count += 1
+    return x * self.box.inner.count
+
+
+def keeps_the_full_weight(self, x):
+    """As binary networks do."""
+    if not hasattr(self.weight, "full"):
+        self.weight.full = self.weight.data.clone()
+    self.weight.data = self.weight.full.sign()
+    return x
+
+
 def spectral_norm(wrap):
     layer = wrap(nn.Linear(WIDTH, WIDTH, dtype=torch.double))
     with torch.no_grad():
@@ -137,6 +156,7 @@ INNOCENT = {
     },
     "counts_in_python": lambda: Layer(counts_in_python, count=0),
     "counts_in_an_object": lambda: Layer(counts_in_an_object, meter=types.SimpleNamespace(count=0)),
+    "counts_in_slots": lambda: Layer(counts_in_slots, box=types.SimpleNamespace(inner=Slotted())),
     "counts_in_a_list": lambda: Layer(counts_in_a_list, log=[]),
     "counts_in_an_array": lambda: Layer(counts_in_an_array, array=np.zeros(2)),
     "caches_a_table": lambda: Layer(caches_a_table, table=None),
@@ -176,6 +196,16 @@ def keeps_a_number(self, x):
     return x / self.peak
 
 
+def keeps_a_list(self, x):
+    self.last = x.detach().tolist()
+    return x
+
+
+def averages_through_numpy(self, x):
+    self.total.numpy()[:] += x.detach().float().numpy()[0]
+    return x - self.total
+
+
 def counts_if_large(self, x):
     if x.abs().sum() > 1e-3:
         self.total.add_(1)
@@ -208,6 +238,8 @@ LEAKY = {
     "remembers": (lambda: Layer(remembers, last=None), "last"),
     "remembers_in_a_list": (lambda: Layer(remembers_in_a_list, log=[]), "log"),
     "keeps_a_number": (lambda: Layer(keeps_a_number, peak=1e-3), "peak"),
+    "keeps_a_list": (lambda: Layer(keeps_a_list, last=None), "last"),
+    "averages_through_numpy": (lambda: Layer(averages_through_numpy), "total"),
     "counts_if_large": (lambda: Layer(counts_if_large), "total"),
     "counts_if_small": (lambda: Layer(counts_if_small, count=0), "count"),
     "initialises_from_data": (lambda: Layer(initialises_from_data, is_ready=False), "bias"),
@@ -226,6 +258,8 @@ def state_of(model):
     def plain(value):
         if isinstance(value, types.SimpleNamespace):
             return plain(vars(value))
+        if isinstance(value, Slotted):
+            return value.count
         if isinstance(value, dict):
             return {key: plain(each) for key, each in value.items()}
         if isinstance(value, list | tuple):
@@ -234,7 +268,7 @@ def state_of(model):
             return torch.as_tensor(value).detach().clone()
         return value
 
-    names = "count", "meter", "log", "array", "table", "tables", "last", "peak", "is_ready"
+    names = "box", "count", "meter", "log", "array", "table", "tables", "last", "peak", "is_ready"
     kept = {
         f"{path}.{name}": getattr(module, name)
         for path, module in model.named_modules()

@@ -22,6 +22,7 @@ from batchrules._core.attempt import Record, Verdict
 # A rule that names an example has found bad input. Stock, in a loop, may not even notice it.
 _BAD_INPUT = re.compile(r" of example [(\d]|randomness error mode")
 _FEWEST_FOR_A_TRIAL, _CALLS_BETWEEN_TRIALS = 16, 7
+_MOST_ROUNDED_APART = 3  # examples; what a loop rounds differently in so few is only rounding
 
 
 class Sink(Protocol):
@@ -67,7 +68,7 @@ class Call:
         self._to_loop: list[_Group] = []
         self._gave_up: _Group | None = None  # once set, all else is looped, for this one's reason
         self._last_stop = _Group([], [])
-        self._must_loop = self._tries_gather = self._an_op_failed = False
+        self._must_loop = self._is_rounded = self._tries_gather = self._an_op_failed = False
 
     def run(self, chunk_size: int | None, why_only_a_loop: str = "") -> None:
         """The caller writes the edits of the arguments, once the call cannot start again."""
@@ -103,6 +104,8 @@ class Call:
         needs_trial = self._hints.last_resort and rows[:1] == range(1) and not self._must_loop
         self._run_groups(_Group(self._after_a_trial(rows) if needs_trial else rows, []))
         self._hints.last_resort = None
+        if self._keeper.is_private and not self._must_loop:
+            self._batch_each_if_rounded()
         if not self._to_loop:
             return
         self._loop(self._to_loop)
@@ -111,6 +114,24 @@ class Call:
             self._gave_up = self._gave_up or self._to_loop[0]
         if len(rows) >= _FEWEST_FOR_A_TRIAL and self._mostly_loops(rows) and not self._must_loop:
             self._hints.last_resort = self._to_loop[0].reason, self._to_loop[0].line
+
+    def _batch_each_if_rounded(self) -> None:
+        """Runs as batches of one the examples that would loop only because of the others.
+
+        In half precision a few ops round differently in a loop. One example that sent many others
+        there could then move their sum by more than its own share.
+        """
+        chosen = [group for group in self._to_loop if not isinstance(group.reason, _Refusal)]
+        singles = [_part(x, [place]) for x in reversed(chosen) for place in range(len(x.rows))]
+        if len(singles) <= _MOST_ROUNDED_APART:
+            return
+        self._to_loop = [group for group in self._to_loop if isinstance(group.reason, _Refusal)]
+        while singles:
+            waiting = len(self._to_loop)
+            self._try(singles.pop(), tiny=0)
+            if not self._is_rounded or len(self._to_loop) > waiting:
+                break
+        self._to_loop += singles
 
     def _mostly_loops(self, rows: Rows) -> bool:
         return 2 * sum(len(group.rows) for group in self._to_loop) > len(rows)
@@ -161,6 +182,7 @@ class Call:
         while True:
             attempt = Attempt(group.rows, self._hints, self._draws)
             attempt.run(self._batched, self._arguments, self._edited, group.tape)
+            self._is_rounded |= attempt.record.is_rounded
             self._keeper.raise_if_stopped(attempt.record, attempt.line)
             if attempt.result is None:
                 self._keeper.discard(attempt.record)
@@ -180,7 +202,8 @@ class Call:
         self._an_op_failed |= attempt.verdict == Verdict.FAILED
         line = attempt.line or _audit.users_line()
         if attempt.verdict != Verdict.SPLIT:
-            self._last_stop = _Group(group.rows, self._draws.tape, _why_not(attempt), line)
+            kind = str if attempt.verdict == Verdict.FAILED else _Refusal
+            self._last_stop = _Group(group.rows, self._draws.tape, kind(_why_not(attempt)), line)
             self._to_loop.append(self._last_stop)
             return []
         _audit.note_split(attempt.reason, line)
@@ -309,6 +332,10 @@ class Call:
 
 class _Disagreement(str):
     """The reason for a group that a split has made."""
+
+
+class _Refusal(str):
+    """The reason for a group of which no example could run under vmap."""
 
 
 def _part(group: _Group, places: list[int]) -> _Group:

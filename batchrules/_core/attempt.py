@@ -86,6 +86,7 @@ class Record(ctypes.Structure):
         ("asked_for_index", ctypes.c_bool),
         ("may_be_recomputed", ctypes.c_bool),
         ("read_a_value", ctypes.c_bool),
+        ("is_rounded", ctypes.c_bool),
         ("ops", ctypes.c_int64),
         ("elements", ctypes.c_int64),
         ("text", ctypes.c_char * 256),

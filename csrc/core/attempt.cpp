@@ -245,6 +245,7 @@ class Attempt {
   // Takes note of new memory. Returns whether each example needs its own copy of it.
   bool allocated(const OperatorHandle& op, const Tensor& tensor, const Unwrapped& result) {
     scope.storages.drop_freed();
+    record->is_rounded |= c10::isReducedFloatingType(tensor.scalar_type());
     if (!gathers_.empty()) gathers_.erase(result.memory());
     Memory& memory = memory_of(result) = Memory(result);
     memory.pass = scope.passes;
@@ -426,7 +427,7 @@ class Attempt {
     if (needs_saving(memory) && (!memory.saved || call.op.hasTag(at::Tag::inplace_view))) {
       const int64_t argument = record->level ? kShared : memory.argument;
       ask_python(target, memory.pass == scope.passes ? kBorrowed : argument, reads_example_,
-                 is_recorded(call));
+                 target.position == 0 && is_recorded(call));
       const c10::TensorImpl& plain = *target.plain;
       memory.saved =
           record->in_order && target.storage() && plain.is_contiguous() &&

@@ -41,6 +41,7 @@ struct Record {
   bool asked_for_index;    // the last op read an integer, as x[label] does under grad
   bool may_be_recomputed;  // an op ran under saved tensor hooks, or in a custom Function
   bool read_a_value;       // Python may have learned something about an example
+  bool is_rounded;         // an op gave a result in half precision
   int64_t ops, elements;
   char text[256];
 };

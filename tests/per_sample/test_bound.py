@@ -174,3 +174,13 @@ def test_one_more_example_adds_only_its_own_clipped_gradient(name, precision, se
     change, alone = sums[1] - sums[0], clipped_sum(model, autocast, None, ids[-1:], lengths[-1:])
     assert change.norm().item() == pytest.approx(1, abs=0.01)
     assert (change - alone).norm().item() < 0.03  # what it has changed in the other examples
+
+
+def test_examples_that_could_be_batched_get_its_rounding_though_no_two_agree():
+    def loss(w, x, length):
+        return F.mse_loss(torch.baddbmm(w[0], x[None, :length], w[None]), x[None, :length].flip(1))
+
+    w, xs = torch.randn(WIDTH, WIDTH).bfloat16(), torch.randn(8, 12, WIDTH).bfloat16()
+    lengths, step = torch.arange(4, 12), batchrules.clipped_grad(loss, math.inf)
+    alone = [step(w, xs[[row]], lengths[[row]]).grads for row in range(len(xs))]
+    torch.testing.assert_close(step(w, xs, lengths).grads, sum(alone))

@@ -82,7 +82,7 @@ class Keeper:
         name_of: Callable[[Tensor], str] = lambda _: "",
     ) -> None:
         self._name, self._named, self._name_of_tensor = name, named, name_of
-        self.differentiates, self._is_private = differentiates, is_private
+        self.differentiates, self.is_private = differentiates, is_private
         self._level, self._first_node = transforms.current_level(), autograd.next_node_number()
         self.policy, self.findings = Policy.PURE, Findings()
         self.change: tuple[str, str] | None = None  # what ended the first policy, and the line
@@ -188,7 +188,7 @@ class Keeper:
 
     def begin_pass(self, record: Record) -> None:
         record.in_order = self.policy is Policy.IN_ORDER
-        record.differentiates, record.is_private = self.differentiates, self._is_private
+        record.differentiates, record.is_private = self.differentiates, self.is_private
         self._stores[-1].begin_pass(is_alone=not record.level)
         self.record, self.swaps, self.findings.suspects = record, [], []
 
@@ -227,7 +227,7 @@ class Keeper:
 
     def _is_own(self, target: Tensor, kind: int) -> bool:
         """Whether the memory belongs to the running example alone."""
-        if kind != attempt.BORROWED or not self._is_private:
+        if kind != attempt.BORROWED or not self.is_private:
             return kind >= 0 and self.has_own_rows(kind)
         # An array that the function has just made has a new address in each pass. One that outlives
         # the pass has the same. The dummies see to it that there is a second pass to tell by.

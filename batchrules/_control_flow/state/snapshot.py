@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from batchrules._control_flow.state.edits import Edit
+from batchrules._control_flow.state.edits import Edit, have_equal_values
 from batchrules._control_flow.state.holders import (
     MOST_VALUES,
     Attributes,
@@ -52,7 +52,7 @@ class Snapshot:
         self._room = 0  # for values, in the attribute that is being copied
         self._spared = 0  # how much of `_held` has been looked at by `keep_spares`
         self._tensors: list[Tensor] = []
-        self._spares: list[Tensor | None] = []
+        self._spares: list[tuple[Tensor, Tensor]] = []
         self._versions: list[int] = []
 
     def add(self, root: Any) -> None:
@@ -179,16 +179,23 @@ class Snapshot:
             with attempt.unseen():
                 tensors = [x for x in tensors if _has_version(x)]
                 self._tensors += tensors
-                self._spares += [x.data.clone() if _needs_spare(x) else None for x in tensors]
+                self._spares += [(x, x.data.clone()) for x in tensors if _needs_spare(x)]
                 self._versions += map(autograd.version, tensors)
 
     def unseen_edits(self) -> list[tuple[Tensor, Tensor | None]]:
-        """Each tensor whose version has moved since the last look, and its spare if it has one."""
+        """Each tensor that has been edited since the last look, and its spare if it has one."""
         before, self._versions = self._versions, list(map(autograd.version, self._tensors))
+        # An edit through NumPy moves no version, but `.numpy()` leaves a mark on the storage.
+        edited = [
+            (tensor, spare)
+            for tensor, spare in self._spares
+            if not tensor.untyped_storage().resizable() and not have_equal_values(tensor, spare)
+        ]
         if before == self._versions:
-            return []
-        rows = zip(self._tensors, self._spares, before, self._versions, strict=True)
-        return [(tensor, spare) for tensor, spare, old, new in rows if old != new]
+            return [*edited]
+        spares = {id(tensor): spare for tensor, spare in self._spares}
+        rows = zip(self._tensors, before, self._versions, strict=True)
+        return [*edited, *((x, spares.get(id(x))) for x, old, new in rows if old != new)]
 
 
 def _has_version(tensor: Tensor) -> bool:

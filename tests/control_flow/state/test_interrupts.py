@@ -18,6 +18,7 @@ import batchrules
 from batchrules._control_flow.agreement import splitters
 from batchrules._control_flow.draws import Draws
 from batchrules._control_flow.state.keeper import running
+from batchrules._core.attempt import Record
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*one at a time")
 TRIES = 60
@@ -45,6 +46,20 @@ def interrupted(call, at):
     finally:
         sys.settrace(before)
     return next(lines)
+
+
+def test_an_exception_that_skips_the_end_of_a_pass_leaves_no_watch():
+    def raise_on_exit(frame, event, arg):
+        if event == "call" and frame.f_code is Record.__exit__.__code__:
+            raise TimeoutError  # as a signal's handler may; this also ends the profiling
+
+    before = everything()
+    sys.setprofile(raise_on_exit)
+    try:
+        assert batchrules.vmap(torch.neg)(torch.ones(2)).tolist() == [-1, -1]
+    finally:
+        sys.setprofile(None)
+    assert everything() == before
 
 
 def forward(model, x):

@@ -6,7 +6,16 @@ import pickle
 
 import pytest
 import torch
-from state_models import INNOCENT, LEAKY, WIDTH, Layer, counts_in_place, pruned, state_of
+from state_models import (
+    INNOCENT,
+    LEAKY,
+    WIDTH,
+    Layer,
+    counts_in_place,
+    keeps_the_full_weight,
+    pruned,
+    state_of,
+)
 from torch import nn
 from torch.func import functional_call
 from torch.testing import assert_close
@@ -308,6 +317,94 @@ def test_a_method_of_a_module_is_watched_too():
     layer, w = model[0], torch.ones(WIDTH, dtype=torch.double)
     with pytest.raises(RuntimeError, match="changes total"):
         clipped_grad(lambda w, x: (layer.forward(x) * w).sum(), 1)(w, xs)
+
+
+@routes
+def test_an_attribute_of_a_weight_reaches_the_model(route):
+    model, xs, chunk_size = build(lambda: Layer(keeps_the_full_weight), route)
+    twin = copy.deepcopy(model)
+    want = torch.stack([gradient(twin, x) for x in xs])
+    assert_close(
+        clipped_grad(loss_of(model), 1, chunk_size)(params_of(model), xs).norms, want.norm(dim=1)
+    )
+    ours, theirs = (next(x.parameters()) for x in (model, twin))
+    assert_close((ours, ours.full), (theirs, theirs.full))
+
+
+@pytest.mark.parametrize("route", ["whole", "split after", "looped"])
+def test_a_flag_that_is_set_around_the_call_ends_as_it_was(route):
+    model, xs, _ = build(lambda: nn.Sequential(nn.Dropout(), Layer(lambda self, x: x)), route)
+    hidden = {"model": [model]}
+
+    def loss(params, x):
+        (module,) = hidden["model"]
+        was = module.training
+        result = functional_call(module.eval(), params, x).sin().sum()
+        module.train(was)
+        return result
+
+    got = clipped_grad(loss, 1)(params_of(model), xs).norms
+    assert all(module.training for module in model.modules())
+    assert_close(got, torch.stack([gradient(model.eval(), x).norm() for x in xs]))
+
+
+def test_a_module_that_is_only_assigned_to_is_watched():
+    def step(x, modules):
+        modules[0].total = modules[0].total + 1
+        return x * modules[0].total
+
+    layer, xs = Layer(None), torch.ones(3, WIDTH)
+    want = layer.total + torch.arange(1, 4)[:, None]
+    assert_close(batchrules.vmap(step)(xs, modules=[layer]), want)
+
+
+@pytest.mark.parametrize("chunk_size", [None, 2])
+def test_a_dict_that_functional_call_writes_to_is_state(chunk_size):
+    model, xs, _ = build(INNOCENT["counts_by_rebinding"], "whole")
+    buffers, start = dict(model.named_buffers()), model[0].total
+    loss = lambda w, x: functional_call(model, buffers, x * w).sin().sum()
+    w = torch.ones(WIDTH, dtype=torch.double)
+    first = per_sample_grad(loss, 1)(w, xs)
+    assert_close(buffers["0.total"], start + 1)
+    buffers["0.total"] = start
+    assert_close(per_sample_grad(loss, chunk_size)(w, xs), first)
+    assert model[0].total is start
+
+
+@pytest.mark.parametrize("route", ["whole", "chunks", "looped"])
+def test_an_aux_has_the_values_that_its_example_saw(route):
+    model, xs, chunk_size = build(INNOCENT["counts_in_place"], route)
+    want = (model[-1].total + 1).expand(len(xs), -1)
+    loss = lambda params, x: (loss_of(model)(params, x), model[-1].total)
+    assert_close(grad_norms(loss, chunk_size, has_aux=True)(params_of(model), xs)[1], want)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Please use quant_min")
+def test_observers_that_are_off_are_not_refused():
+    model, xs = nn.Sequential(nn.Linear(WIDTH, 2)), torch.randn(3, 1, WIDTH)
+    model.qconfig = torch.ao.quantization.get_default_qat_qconfig("x86")
+    torch.ao.quantization.prepare_qat(model, inplace=True)(xs[:, 0])
+    step = clipped_grad(loss_of(model), 1)
+    with pytest.raises(RuntimeError, match="an example changes"):
+        step(params_of(model), xs)
+    model.apply(torch.ao.quantization.disable_observer)
+    want = torch.stack([gradient(model, x).norm() for x in xs])
+    assert_close(step(params_of(model), xs).norms, want)
+
+
+def test_an_example_may_edit_memory_that_its_own_arguments_share():
+    def loss(w, inputs, labels):
+        labels[0] = 0
+        return (w * inputs).sum() * labels.sum()
+
+    rows = torch.rand(5, 4)
+    edited = rows.index_fill(1, torch.tensor([1]), 0)
+    got = clipped_grad(loss, torch.inf)(torch.ones(3), rows[:, :-1], rows[:, 1:]).grads
+    assert_close((got, rows), (edited[:, 1:].sum(1) @ edited[:, :-1], edited))
+    with pytest.raises(RuntimeError, match="changes the batch, in memory that the examples share"):
+        clipped_grad(lambda w, x: (w * x.add_(1)).sum(), 1)(
+            torch.ones(3), torch.ones(3).expand(5, 3)
+        )
 
 
 def test_a_module_that_the_loss_makes_is_no_state():
