@@ -45,11 +45,12 @@ def cases_on(request, monkeypatch):
 @pytest.fixture
 def derivative_rules():
     """Gives CUDA's to the simulated device. `grad` knows it only as one of the other devices."""
-    installed = registry._Installed(
+    installed = registry._Kernels(
         dataclasses.replace(link, kernels={"AutogradOther": link.kernels["AutogradCUDA"]})
         for link in registry._links
         if "AutogradCUDA" in link.kernels
     )
+    installed.install()
     yield
     installed.remove()
 

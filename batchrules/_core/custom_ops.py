@@ -113,7 +113,8 @@ def _impl(
 def _switch(on: bool) -> None:
     while _installed:
         _installed.popitem()[1]._destroy()
-    kernels = [entry.split("/") for entry in torch.library._impls.copy()] if on else []
+    entries = torch.library._impls.copy() if on else ()
+    kernels = [x.split("/") for x in entries if not x.startswith(("aten/", "prims/"))]
     for name in {f"{space}::{op}" for space, op, key in kernels if _is_custom_kernel(space, key)}:
         _install(name)
 

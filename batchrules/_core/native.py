@@ -1,6 +1,7 @@
 """Python's side of csrc/core/registry.cpp."""
 
 import ctypes
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,13 +29,16 @@ class Filter(ctypes.Structure):
 
 _Text, _Pointer = ctypes.c_char_p, ctypes.c_void_p
 _links = _function("links", _Text)
-_open_slot = _function("open_slot", _Text, _Text, _Text, ctypes.POINTER(_Pointer))
-_install_link = _function("install_link", _Text, _Pointer, ctypes.c_int64)
-_install_gate = _function("install_gate", _Text, _Pointer, ctypes.c_bool)
-_install_derivative_gate = _function("install_derivative_gate", _Text, _Pointer, ctypes.c_int64)
-_install_looped_gate = _function("install_looped_gate", _Text, _Pointer)
-_install_filter = _function("install_filter", _Text, _Pointer, ctypes.POINTER(Filter))
-_close_slot = _function("close_slot", None, _Pointer)
+_new_slot = _function("new_slot", _Text, _Text, _Text, ctypes.POINTER(_Pointer))
+_add_link = _function("add_link", None, _Pointer, ctypes.c_int64)
+_add_gate = _function("add_gate", None, _Pointer, ctypes.c_bool)
+_add_derivative_gate = _function("add_derivative_gate", None, _Pointer, ctypes.c_int64)
+_add_looped_gate = _function("add_looped_gate", None, _Pointer)
+_add_filter = _function("add_filter", _Text, _Pointer, ctypes.POINTER(Filter))
+_open_slot = _function("open_slot", _Text, _Pointer)
+_install_slot = _function("install_slot", _Text, _Pointer)
+_remove_slot = _function("remove_slot", None, _Pointer)
+_delete_slot = _function("delete_slot", None, _Pointer)
 
 # Whether no call counts as small. It returns the earlier value.
 set_any_size = _function("set_any_size", ctypes.c_bool, ctypes.c_bool)
@@ -55,30 +59,37 @@ def _check(message: bytes | None) -> None:
 
 
 class Slot:
-    """One dispatch key of one op. `close` brings back the kernel that it had when this was made."""
+    """The C++ kernels that one link puts on one dispatch key of one op, each on top of the last."""
 
     def __init__(self, op: str, key: str) -> None:
         self._slot = _Pointer()
-        _check(_open_slot(op.encode(), key.encode(), ctypes.byref(self._slot)))
+        _check(_new_slot(op.encode(), key.encode(), ctypes.byref(self._slot)))
+        weakref.finalize(self, _delete_slot, self._slot).atexit = False
 
-    def install_link(self, number: int) -> None:
-        _check(_install_link(self._slot, number))
+    def add_link(self, number: int) -> None:
+        _add_link(self._slot, number)
 
-    def install_gate(self, only_if_traced: bool) -> None:
-        """Lets only calls in forward mode reach what has been installed since this was made."""
-        _check(_install_gate(self._slot, only_if_traced))
+    def add_gate(self, only_if_traced: bool) -> None:
+        """Lets only calls in forward mode reach the link."""
+        _add_gate(self._slot, only_if_traced)
 
-    def install_derivative_gate(self, taken: int) -> None:
-        """As `install_gate`, for calls of which one of these derivatives is taken."""
-        _check(_install_derivative_gate(self._slot, taken))
+    def add_derivative_gate(self, taken: int) -> None:
+        """Lets only calls of which one of these derivatives is taken reach the link."""
+        _add_derivative_gate(self._slot, taken)
 
-    def install_looped_gate(self) -> None:
-        """As `install_gate`, for the calls of a looped example."""
-        _check(_install_looped_gate(self._slot))
+    def add_looped_gate(self) -> None:
+        """Lets only the calls of a looped example reach the link."""
+        _add_looped_gate(self._slot)
 
-    def install_filter(self, calls: Filter) -> None:
-        """Likewise for the calls that a filter lets through."""
-        _check(_install_filter(self._slot, calls))
+    def add_filter(self, calls: Filter) -> None:
+        _check(_add_filter(self._slot, calls))
 
-    def close(self) -> None:
-        _close_slot(self._slot)
+    def open(self) -> None:
+        """Notes the present kernel, to which the gates take the calls that skip a Python link."""
+        _check(_open_slot(self._slot))
+
+    def install(self) -> None:
+        _check(_install_slot(self._slot))
+
+    def remove(self) -> None:
+        _remove_slot(self._slot)

@@ -19,6 +19,7 @@ from batchrules._core.versions import is_in_place
 
 _C: Any = torch._C  # its stubs lack some of the names used here
 _TRACER = _C._dispatch_key_parse("Tracer")
+_key = functools.cache(_C._dispatch_key_parse)
 _BATCHED = DispatchKeySet(DispatchKey.FuncTorchBatched)
 
 
@@ -158,9 +159,15 @@ def install(
     library: torch.library.Library, op: OpOverload, key: str, run: Callable[..., Any]
 ) -> None:
     """Puts `run` before the op's present kernel, which gets the calls that `run` declines."""
+    installer(op, key, run)(library)
+
+
+def installer(op: OpOverload, key: str, run: Callable[..., Any]) -> Callable[[Any], None]:
+    """Does the part of `install` that need not be done again. The result takes the library."""
     # A composite kernel cannot be asked for by its key, but it is what the CPU runs.
-    asked = "CPU" if key == "CompositeImplicitAutograd" else key
-    following = torch.library.get_kernel(op, getattr(DispatchKey, asked))  # quicker than by name
+    asked = _key("CPU" if key == "CompositeImplicitAutograd" else key)
+    name, place = op.name(), _key(key)
+    following: Any = None
 
     def kernel(keys: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         # The dispatcher drops trailing arguments that equal their defaults.
@@ -172,7 +179,13 @@ def install(
             result = run(*args, *positional[len(args) :], **(keyword | kwargs))
         return following.call_boxed(keys, *args, **kwargs) if result is NotImplemented else result
 
-    library.impl(op, kernel, key, with_keyset=True, allow_override=True)
+    def install(library: Any) -> None:
+        nonlocal following
+        # Torch's public functions add only checks to these, and take twice as long.
+        following = _C._dispatch_get_computed_kernel_for_dispatch_key(name, asked)
+        library.m.impl(name, place, kernel, True)
+
+    return install
 
 
 class _PlainSizes(TorchFunctionMode):

@@ -1,6 +1,7 @@
 """Every op's chain, and the process-wide switch that installs them."""
 
 import contextlib
+import functools
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -23,56 +24,58 @@ class Rule(NamedTuple):
     language: str  # "C++" or "Python"
 
 
-class _Installed:
-    """Links that are in the dispatcher. Each lies on top of the next of its chain."""
+class _Kernels:
+    """Links that are ready for the dispatcher, where each lies on top of the next of its chain."""
 
     def __init__(self, links: Iterable[Link]) -> None:
         self._libraries: dict[str, torch.library.Library] = {}  # by namespace
-        self._slots: list[native.Slot] = []
+        # The slot, and for a Python link its namespace and the function that installs it.
+        self._steps: list[tuple[native.Slot, str, Callable[..., None] | None]] = []
         self._ops = set()
+        for link in reversed(_in_order(links)):
+            if op := schemas.find(link.op):  # a user's op may have been deleted
+                self._ops.add(op)
+                for key, run in link.kernels.items():
+                    install = None if isinstance(run, int) else plumbing.installer(op, key, run)
+                    self._steps.append((_slot(link, key), op.namespace, install))
+
+    def install(self) -> None:
+        for namespace in {namespace for _, namespace, install in self._steps if install}:
+            self._libraries[namespace] = torch.library.Library(namespace, "IMPL")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            for link in reversed(_in_order(links)):
-                op = schemas.find(link.op)
-                if op is not None:  # a user's op may have been deleted
-                    self._ops.add(op)
-                    self._install(op, link)
+            for slot, namespace, install in self._steps:
+                if install:
+                    slot.open()
+                    install(self._libraries[namespace])
+                slot.install()
         self._forget_kernels()
 
-    def _install(self, op: torch._ops.OpOverload, link: Link) -> None:
-        for key, kernel in link.kernels.items():
-            gated = link.stage in (Stage.FORWARD_MODE, Stage.DERIVATIVE, Stage.LOOPED)
-            gate = self._slot(link.op, key) if gated else None
-            filtered = self._slot(link.op, key) if link.filter else None
-            if isinstance(kernel, int):
-                self._slot(link.op, key).install_link(kernel)
-            else:
-                if op.namespace not in self._libraries:
-                    self._libraries[op.namespace] = torch.library.Library(op.namespace, "IMPL")
-                plumbing.install(self._libraries[op.namespace], op, key, kernel)
-            if filtered and link.filter:
-                filtered.install_filter(link.filter)
-            if gate and link.taken:
-                gate.install_derivative_gate(link.taken)
-            elif gate and link.stage == Stage.LOOPED:
-                gate.install_looped_gate()
-            elif gate:
-                gate.install_gate(only_if_traced=not isinstance(kernel, int))
-
-    def _slot(self, op: str, key: str) -> native.Slot:
-        self._slots.append(native.Slot(op, key))
-        return self._slots[-1]
+    def remove(self) -> None:
+        while self._libraries:
+            self._libraries.popitem()[1]._destroy()
+        for slot, _, _ in self._steps:
+            slot.remove()
+        self._forget_kernels()
 
     def _forget_kernels(self) -> None:
         for op in self._ops:
             schemas.forget_kernels(op)
 
-    def remove(self) -> None:
-        for library in self._libraries.values():
-            library._destroy()
-        for slot in self._slots:
-            slot.close()
-        self._forget_kernels()
+
+def _slot(link: Link, key: str) -> native.Slot:
+    slot, kernel = native.Slot(link.op, key), link.kernels[key]
+    if isinstance(kernel, int):
+        slot.add_link(kernel)
+    if link.filter:
+        slot.add_filter(link.filter)
+    if link.taken:
+        slot.add_derivative_gate(link.taken)
+    elif link.stage == Stage.LOOPED:
+        slot.add_looped_gate()
+    elif link.stage == Stage.FORWARD_MODE:
+        slot.add_gate(only_if_traced=not isinstance(kernel, int))
+    return slot
 
 
 def _in_order(links: Iterable[Link]) -> list[Link]:
@@ -89,8 +92,9 @@ lazy_load_decompositions()
 
 _lock = threading.RLock()
 _links = native_links()  # among those of one op and stage, the first is met first
-_permanent = _Installed(filter(_is_permanent, _links))
-_switched: _Installed | None = None
+_permanent = _Kernels(filter(_is_permanent, _links))
+_permanent.install()
+_switched: _Kernels | None = None
 _enabled = _eager = False
 # The switch before each open `disabled` block. One stack, as threads leave theirs in any order.
 _suspended: list[tuple[bool, bool]] = []
@@ -169,12 +173,21 @@ def _switch(enabled: bool, eager: bool) -> None:
             return
         if _switched:
             _switched.remove()
-        wanted = (x for x in _links if not _is_permanent(x) and (eager or x.stage != Stage.EAGER))
-        _switched = _Installed(wanted) if enabled else None
+        _switched = None
+        if enabled:
+            users_ops = tuple(schemas.find(x.op) for x in _links if x.stage is Stage.USER)
+            _switched = _switched_kernels(tuple(_links), users_ops, eager)
+            _switched.install()
         _enabled, _eager = enabled, eager
         for follower in followers:
             follower(enabled)
         _tag_compile_caches()
+
+
+@functools.lru_cache(maxsize=1)
+def _switched_kernels(links: tuple[Link, ...], users_ops: object, eager: bool) -> _Kernels:
+    """`users_ops` is only a part of the cache's key, since such an op may be defined anew."""
+    return _Kernels(x for x in links if not _is_permanent(x) and (eager or x.stage != Stage.EAGER))
 
 
 def _tag_compile_caches() -> None:

@@ -1,11 +1,13 @@
 #include "registry.h"
 
-#include <torch/library.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 
 #include <functional>
 #include <memory>
 #include <sstream>
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "derivatives.h"
 #include "filter.h"
@@ -76,43 +78,61 @@ struct Silence final : c10::WarningHandler {
   void process(const c10::Warning&) override {}
 };
 
-// One key of one op, with the kernel that was there when the slot was opened. Deleting the slot
-// brings that kernel back.
+// The kernels that one link puts on one key of one op, each on top of the last. They can be
+// installed and removed again and again.
 class Slot {
  public:
-  Slot(const std::string& name, const char* key)
-      : name_(name), key_(c10::parseDispatchKey(key)), op_(find(name)), before(current()) {}
+  Slot(std::string_view op, DispatchKey key) : name_(parse(op)), key_(key) {}
 
-  // A composite kernel cannot be asked for by its key, but it is what the CPU runs.
-  SafeKernelFunction current() const {
-    const bool composite = key_ == DispatchKey::CompositeImplicitAutograd;
-    return op_.getComputedKernelForDispatchKey(composite ? DispatchKey::CPU : key_);
+  // `make(below, before)` gives the kernel. `before` is what the key had when the slot was opened.
+  template <class Make>
+  void add(Make make) {
+    makers_.push_back([=](const SafeKernelFunction& below, const SafeKernelFunction& before) {
+      return c10::KernelFunction::makeFromBoxedFunctor(make(below, before));
+    });
   }
 
-  template <class Kernel>
-  void install(std::unique_ptr<Kernel> kernel) {
+  // Only a Python link needs this, as its own kernel is registered between this and `install`.
+  void open() { before_.emplace(current()); }
+
+  void install() {
     Silence silence;
     c10::WarningUtils::WarningHandlerGuard guard(&silence);
-    library_.emplace(torch::Library::IMPL, name_.substr(0, name_.find(':')), key_, __FILE__,
-                     __LINE__);
-    library_->impl(name_.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
+    for (const auto& make : makers_) {
+      const SafeKernelFunction below = current();
+      if (!before_) before_.emplace(below);
+      // A torch::Library would parse the op's name, which takes longer than the rest.
+      installed_.push_back(c10::Dispatcher::singleton().registerImpl(
+          name_, key_, make(below, *before_), std::nullopt, nullptr, "registered at " __FILE__));
+    }
+  }
+
+  void remove() {
+    installed_.clear();
+    before_.reset();
   }
 
  private:
-  static OperatorHandle find(const std::string& name) {
-    const size_t dot = name.find('.');
-    const std::string overload = dot == std::string::npos ? "" : name.substr(dot + 1);
-    return c10::Dispatcher::singleton().findSchemaOrThrow(name.substr(0, dot).c_str(),
-                                                          overload.c_str());
+  static c10::OperatorName parse(std::string_view op) {
+    const size_t dot = op.find('.');
+    return {std::string(op.substr(0, dot)), std::string(dot == op.npos ? "" : op.substr(dot + 1))};
   }
 
-  std::string name_;
-  DispatchKey key_;
-  OperatorHandle op_;
-  std::optional<torch::Library> library_;
+  // A composite kernel cannot be asked for by its key, but it is what the CPU runs.
+  SafeKernelFunction current() const {
+    const auto op = c10::Dispatcher::singleton().findSchema(name_);
+    TORCH_CHECK(op, "There is no op named ", name_);
+    const bool composite = key_ == DispatchKey::CompositeImplicitAutograd;
+    return op->getComputedKernelForDispatchKey(composite ? DispatchKey::CPU : key_);
+  }
 
- public:
-  const SafeKernelFunction before;
+  using Maker = c10::KernelFunction(const SafeKernelFunction&, const SafeKernelFunction&);
+
+  c10::OperatorName name_;
+  DispatchKey key_;
+  std::vector<std::function<Maker>> makers_;
+  std::optional<SafeKernelFunction> before_;
+  std::vector<c10::RegistrationHandleRAII> installed_;
 };
 
 // Returns null, or the message of what `step` threw.
@@ -127,11 +147,10 @@ const char* message_of(const Step& step) {
   }
 }
 
-// Before the link that has been installed since the slot was opened.
-const char* install_gate(void* opened, const Gate::Test& admits) {
-  Slot& slot = *static_cast<Slot*>(opened);
-  return message_of(
-      [&] { slot.install(std::make_unique<Gate>(slot.current(), slot.before, admits)); });
+void add_gate(void* slot, const Gate::Test& admits) {
+  static_cast<Slot*>(slot)->add([=](const auto& below, const auto& before) {
+    return std::make_unique<Gate>(below, before, admits);
+  });
 }
 
 }  // namespace
@@ -164,43 +183,55 @@ C10_EXPORT const char* batchrules_links() {
   return lines.c_str();
 }
 
-C10_EXPORT const char* batchrules_open_slot(const char* op, const char* key, void** slot) {
-  return message_of([&] { *slot = new Slot(op, key); });
+C10_EXPORT const char* batchrules_new_slot(const char* op, const char* key, void** slot) {
+  return message_of([&] { *slot = new Slot(op, c10::parseDispatchKey(key)); });
 }
 
-C10_EXPORT const char* batchrules_install_link(void* opened, int64_t number) {
-  Slot& slot = *static_cast<Slot*>(opened);
-  return message_of(
-      [&] { slot.install(std::make_unique<LinkKernel>(entries()[number].handler, slot.before)); });
+C10_EXPORT void batchrules_add_link(void* slot, int64_t number) {
+  static_cast<Slot*>(slot)->add([=](const auto& below, const auto&) {
+    return std::make_unique<LinkKernel>(entries()[number].handler, below);
+  });
 }
 
-C10_EXPORT const char* batchrules_install_gate(void* opened, bool only_if_traced) {
-  return install_gate(opened, [=](const OperatorHandle& op, const Stack& stack) {
+C10_EXPORT void batchrules_add_gate(void* slot, bool only_if_traced) {
+  add_gate(slot, [=](const OperatorHandle& op, const Stack& stack) {
     return is_forward_mode(op, stack, only_if_traced);
   });
 }
 
-C10_EXPORT const char* batchrules_install_derivative_gate(void* opened, int64_t wanted) {
-  return install_gate(opened, [=](const OperatorHandle& op, const Stack& stack) {
+C10_EXPORT void batchrules_add_derivative_gate(void* slot, int64_t wanted) {
+  add_gate(slot, [=](const OperatorHandle& op, const Stack& stack) {
     return (wanted & derivatives_taken(torch::jit::last(stack, op.schema().arguments().size()))) !=
            0;
   });
 }
 
-C10_EXPORT const char* batchrules_install_looped_gate(void* opened) {
-  return install_gate(opened, [](const OperatorHandle&, const Stack&) {
+C10_EXPORT void batchrules_add_looped_gate(void* slot) {
+  add_gate(slot, [](const OperatorHandle&, const Stack&) {
     return is_looped_example() && detail::layers().empty();
   });
 }
 
-C10_EXPORT const char* batchrules_install_filter(void* opened, const Filter* filter) {
-  Slot& slot = *static_cast<Slot*>(opened);
+C10_EXPORT const char* batchrules_add_filter(void* slot, const Filter* filter) {
   return message_of([&] {
-    slot.install(std::make_unique<FilterKernel>(slot.current(), slot.before, Condition(*filter)));
+    const Condition condition(*filter);
+    static_cast<Slot*>(slot)->add([=](const auto& below, const auto& before) {
+      return std::make_unique<FilterKernel>(below, before, condition);
+    });
   });
 }
 
-C10_EXPORT void batchrules_close_slot(void* slot) { delete static_cast<Slot*>(slot); }
+C10_EXPORT const char* batchrules_open_slot(void* slot) {
+  return message_of([&] { static_cast<Slot*>(slot)->open(); });
+}
+
+C10_EXPORT const char* batchrules_install_slot(void* slot) {
+  return message_of([&] { static_cast<Slot*>(slot)->install(); });
+}
+
+C10_EXPORT void batchrules_remove_slot(void* slot) { static_cast<Slot*>(slot)->remove(); }
+
+C10_EXPORT void batchrules_delete_slot(void* slot) { delete static_cast<Slot*>(slot); }
 }
 
 }  // namespace batchrules

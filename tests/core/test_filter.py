@@ -309,8 +309,7 @@ def test_a_table_that_names_an_unknown_test_is_refused():
     (link,) = chains.python_links(aten.sin.default, rule, "test", __file__)
     slot = registry.native.Slot("aten::sin", chains.IN_VMAP)
     with pytest.raises(RuntimeError, match="no test named misspelt"):
-        slot.install_filter(link.filter)
-    slot.close()
+        slot.add_filter(link.filter)
 
 
 @pytest.mark.parametrize("dims", [(0, 0), (1, 2), (2, 1), (None, 0), (3, None)])

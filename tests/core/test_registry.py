@@ -7,6 +7,7 @@ from torch.func import vmap
 
 import batchrules
 from batchrules._core import registry
+from batchrules.fallbacks import register
 
 
 def kernels():
@@ -76,6 +77,30 @@ def test_overlapping_blocks_keep_the_rules_off_until_the_last_ends():
     assert not batchrules.is_enabled()
     second.__exit__(None, None, None)
     assert batchrules.is_enabled()
+
+
+@pytest.fixture
+def declining_rule():
+    """An op of the user's with a rule that declines, and the library that defines the op."""
+    library = torch.library.Library("switch_test", "DEF")
+    library.define("twice(Tensor x) -> Tensor")
+    library.impl("twice", lambda x: x * 2, "CPU")
+    handle = register("switch_test::twice", lambda *_: NotImplemented)
+    yield library
+    handle.remove()
+    library._destroy()
+
+
+def test_a_kernel_that_is_registered_with_the_rules_off_ends_its_ops_chain(declining_rule):
+    with batchrules.disabled():
+        declining_rule.impl("twice", lambda x: x * 3, "FuncTorchBatched")
+    assert vmap(torch.ops.switch_test.twice)(torch.ones(2)).tolist() == [3, 3]
+
+
+def test_an_op_with_a_rule_may_be_deleted_with_the_rules_off(declining_rule):
+    with batchrules.disabled():
+        declining_rule._destroy()
+    assert our_rule_runs()
 
 
 def test_rules_lists_each_op_with_its_family_and_language():
