@@ -12,6 +12,7 @@ import pickle
 import random
 import sys
 import threading
+import time
 import zlib
 from collections.abc import Callable, Iterable
 from types import ModuleType, SimpleNamespace
@@ -187,6 +188,8 @@ class _Loan:
 
     def lend(self) -> None:
         vars(self._module).update({x: functools.partial(self._call, x) for x in self._functions})
+        if threading.active_count() > 1:
+            time.sleep(0)  # another thread may be half-way through a draw from the real generator
         generator = self._new_generator() if self.borrowers else self._real
         # A rewind goes through `_call`, so that it counts as a use.
         source = _Source(_of_generator(generator).get_state, _of_generator(self._module).set_state)
@@ -210,10 +213,13 @@ class _Loan:
 
     def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         with _lock:
-            return getattr(self._generator(), name)(*args, **kwargs)
+            loan = _loans.get(self._module, self)  # the caller may have kept an earlier function
+            generator = loan._generator()
+            func = self._functions[name] if generator is loan._real else getattr(generator, name)
+            return func(*args, **kwargs)
 
     def _generator(self) -> Any:
-        if not self.borrowers:  # the caller has kept this function
+        if not self.borrowers:
             return self._real
         generator, source = self.borrowers.get(threading.get_ident(), (self._shared, None))
         if generator is self._real:
@@ -249,7 +255,8 @@ def _borrow() -> None:
 
 def _give_back() -> None:
     with contextlib.suppress(RuntimeError):  # an interrupt may have left the lock taken
-        _lock.release()
+        while True:
+            _lock.release()
     with _lock:
         for loan in list(_loans.values()):
             loan.take_back()

@@ -204,6 +204,19 @@ def test_a_function_that_is_imported_during_a_call_works_after_it():
     assert drawn == (random.random(), random.random())
 
 
+def test_a_function_that_is_kept_from_one_call_does_not_repeat_in_the_next(elsewhere):
+    kept, others = [], []
+
+    def f(x):
+        kept.append(random.random)
+        others.append(elsewhere(kept[0]))
+        return branch(x)
+
+    for _ in range(2):
+        batchrules.vmap(f, randomness="same")(signed(1))
+    assert all_differ(others)
+
+
 def test_a_mock_of_a_function_is_called_and_stays(monkeypatch):
     monkeypatch.setattr(random, "random", mock := lambda: 2.0)
     xs = signed(1)
