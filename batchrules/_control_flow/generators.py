@@ -112,13 +112,14 @@ def isolated(func: Callable[[], T], with_globals: bool) -> T:
 def _between(start: Callable[[], None], func: Callable[[], T], end: Callable[[], None]) -> T:
     """After an interrupt, `end` may follow a part of `start` or a part of itself."""
     try:
-        start()
-        result = func()
-        end()
+        try:
+            start()
+            return func()
+        finally:
+            end()
     except BaseException:
         end()
         raise
-    return result
 
 
 def _isolate() -> None:
@@ -202,7 +203,7 @@ class _Loan:
         if borrowed := self.borrowers.get(threading.get_ident()):
             _thread.origins.pop(borrowed[1], None)
             del self.borrowers[threading.get_ident()]
-        if self.borrowers:
+        if self.borrowers or _loans.get(self._module) is not self:
             return
         vars(self._module).update(self._functions)
         if self._shared and self._has_been_used():
@@ -257,8 +258,8 @@ def _give_back() -> None:
     with contextlib.suppress(RuntimeError):  # an interrupt may have left the lock taken
         while True:
             _lock.release()
-    with _lock:
-        for loan in list(_loans.values()):
+    for loan in list(_loans.values()):
+        with _lock:
             loan.take_back()
 
 

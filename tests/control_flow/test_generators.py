@@ -1,3 +1,4 @@
+import contextlib
 import random
 import sys
 import threading
@@ -255,10 +256,20 @@ def test_a_function_that_puts_torchs_state_back_repeats_no_draw_of_another_threa
     assert all_differ(runs[0]) and runs[0].equal(runs[1])
 
 
-def test_an_interrupt_at_any_line_leaves_the_generators_unhooked(elsewhere):
+@pytest.mark.parametrize("fails", [False, True])
+def test_an_interrupt_at_any_line_leaves_the_generators_unhooked(fails, elsewhere):
     files = {generators.__file__}
     draws = [DRAWS[name] for name in ("random", "numpy", "torch")]
-    mapped = batchrules.vmap(lambda x: x + sum(draw() for draw in draws), randomness="same")
+
+    def f(x):
+        x = x + sum(draw() for draw in draws)
+        return x.no_such_method() if fails else x
+
+    def mapped(xs):
+        with contextlib.suppress(AttributeError):
+            batchrules.vmap(f, randomness="same")(xs)
+        return xs
+
     xs, default, places, calls = signed(1), torch.default_generator, [], []
 
     def interrupt_at_a_new_place(frame, event, _):
@@ -286,7 +297,8 @@ def test_an_interrupt_at_any_line_leaves_the_generators_unhooked(elsewhere):
             pass
         finally:
             sys.settrace(tracer)
-        drawn += elsewhere(draw_all)  # it would wait for a lock that was left taken
+        drawn += elsewhere(draw_all)
+        elsewhere(lambda: mapped(xs))  # it would wait for a lock that was left taken
         assert not files.intersection(calls), places[-1]
         assert torch.default_generator is torch.random.default_generator is default
         assert not generators.is_isolated()
