@@ -94,9 +94,7 @@ class Attempt:
         self.record.verdict, self._reason, self.line = verdict, reason, _audit.users_line()
         return True
 
-    def run(
-        self, func: Callable[[Any], Any], arguments: Arguments, edited: set[int], tape: Tape
-    ) -> None:
+    def run(self, func: "BatchedFunc", arguments: Arguments, edited: set[int], tape: Tape) -> None:
         """`edited` numbers the batched arguments that the function is known to write to."""
         tensors = arguments.of_group(self.rows)
         copied = [number in edited for number in range(len(tensors))]
@@ -122,7 +120,7 @@ class Attempt:
         for number in edited if self.size else ():
             arguments.put_back(number, self.rows, tensors[number])
 
-    def _call(self, func: Callable[[Any], Any], args: Any, level: int) -> None:
+    def _call(self, func: "BatchedFunc", args: Any, level: int) -> None:
         # Inside a custom Function's own vmap rule, a level's number may be in use twice.
         outer, handled = splitters.by_level, sys.exception()
         try:
@@ -134,8 +132,8 @@ class Attempt:
                 self.gather or _NOTHING,
                 AssignData(level, self.refuse) if self.assigns_data else _NOTHING,
             ):
-                leaves, structure = mapping.flatten_result(func(args))
-                self.result = Result([self._unwrap(leaf, level) for leaf in leaves], structure)
+                leaves, structure = mapping.flatten_result(func(self, args))
+                self.result = Result([self.unwrap(leaf) for leaf in leaves], structure)
         except Abandoned:
             pass
         except StopRecomputation:
@@ -154,12 +152,17 @@ class Attempt:
         self._reason = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
         self.record.verdict = self.record.verdict or Verdict.REFUSED
 
-    def _unwrap(self, leaf: Any, level: int) -> Any:
+    def unwrap(self, leaf: Any) -> Any:
+        """Takes a tensor out of this vmap, as a `Batched`. Any other value stays as it is."""
         if not isinstance(leaf, Tensor):
             return leaf
         if isinstance(leaf, Ragged):
             leaf = leaf.unpadded()
-        return Batched(*mapping.remove_batch_dim(leaf, level), self.size)
+        return Batched(*mapping.remove_batch_dim(leaf, self.record.level), self.size)
+
+
+# Runs under vmap, and takes the attempt that runs it and the rebuilt arguments.
+BatchedFunc = Callable[[Attempt, Any], Any]
 
 
 def _raise_hidden_interrupt(error: BaseException | None, handled: BaseException | None) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from batchrules import _audit
 from batchrules._control_flow.arguments import Arguments, Rows
-from batchrules._control_flow.attempts import Attempt, Result, stop_if_abandoned
+from batchrules._control_flow.attempts import Attempt, BatchedFunc, Result, stop_if_abandoned
 from batchrules._control_flow.budget import Budget, tiny_group
 from batchrules._control_flow.draws import Draws, Tape, rows_of
 from batchrules._control_flow.examples import Examples
@@ -50,7 +50,7 @@ class Call:
     def __init__(
         self,
         name: str,
-        batched: Callable[[Any], Any],
+        batched: BatchedFunc,
         looped: Callable[[Any], Any],
         arguments: Arguments,
         draws: Draws,

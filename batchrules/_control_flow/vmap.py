@@ -83,7 +83,7 @@ def _in_groups(
     arguments = Arguments.of_tree(size, leaves, dims, structure, kwargs)
     draws, hints = Draws(randomness, leaves), hints_for(func, _NAME)
     keeper = Keeper(_NAME, [*named_by(func), *leaves, *kwargs.values()])
-    batched = lambda args: func(*args, **kwargs)
+    batched = lambda _, args: func(*args, **kwargs)
     looped = lambda row: func(*arguments.with_batched(row), **kwargs)
 
     def compute() -> Any:

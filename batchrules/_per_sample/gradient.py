@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.utils import _pytree as pytree
 
-from batchrules._control_flow.agreement import splitters
 from batchrules._control_flow.arguments import has_own_functions
+from batchrules._control_flow.attempts import Attempt
 from batchrules._control_flow.state.keeper import Keeper, running
 from batchrules._core import autograd, chains, transforms
 from batchrules._core.modules import Swap
@@ -55,10 +55,9 @@ class Gradient:
     def keep_factors(self, limit_memory: bool) -> None:
         self._keeps_factors, self._limits_memory = True, limit_memory
 
-    def batched(self, example: tuple[Any, ...]) -> Outcome:
+    def batched(self, attempt: Attempt, example: tuple[Any, ...]) -> Outcome:
         if not self._keeps_factors:
             return self._transformed(example)
-        attempt = splitters.by_level[transforms.current_level()]
         loss, leaves, aux = autograd.recorded(self._loss_of, self._params.leaves, example)
         graph = Graph(loss, leaves, attempt.size)
         attempt.limit(self._most_at_once(graph, attempt.size) if self._limits_memory else None)

@@ -52,7 +52,7 @@ class Walk:
         gradient = Gradient(
             job.name, job.loss_fn, job.has_aux, params, self.keeper, self.is_differentiated
         )
-        batched: Callable[[Any], Any] = gradient.batched
+        batched: Callable[[Any, Any], Any] = gradient.batched
         if isinstance(sink, sinks.Reduced):
             batched = sinks.packing(batched)
             if self.can_read_values:

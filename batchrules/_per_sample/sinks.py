@@ -87,11 +87,11 @@ class _Packed:
     level: int  # of the vmap that batches them
 
 
-def packing(batched: Callable[[Any], Outcome]) -> Callable[[Any], Any]:
+def packing(batched: Callable[[Any, Any], Outcome]) -> Callable[[Any, Any], Any]:
     """Makes the gradients one leaf of the result, which spares two walks over all their terms."""
 
-    def run(example: Any) -> tuple[Any, ...]:
-        grads, loss, aux = batched(example)
+    def run(attempt: Any, example: Any) -> tuple[Any, ...]:
+        grads, loss, aux = batched(attempt, example)
         return _Packed(grads, transforms.current_level()), loss, *_present(aux)
 
     return run
