@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
 import batchrules
+from batchrules._per_sample import costs
 from batchrules._per_sample.factors import graph
 
 
@@ -33,7 +34,7 @@ class Tagger(nn.Module):
 
 @pytest.fixture(autouse=True)
 def factored_at_any_size(monkeypatch):
-    monkeypatch.setattr(graph, "FEWEST_FACTORED", 0)
+    monkeypatch.setattr(costs, "FEWEST_FACTORED", 0)
 
 
 def loss_of(model):

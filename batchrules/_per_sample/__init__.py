@@ -1,4 +1,9 @@
-"""Per-sample gradients in bounded memory."""
+"""Per-sample gradients in bounded memory.
+
+Each function in functions.py is one run over a batch (run.py) and one reducer (reducers/). For each
+group of examples, one backward pass (backward.py) yields a gradient for each parameter, formed or
+as factors (gradients.py). costs.py chooses between the two.
+"""
 
 from batchrules._per_sample.functions import (
     ClippedGrad,

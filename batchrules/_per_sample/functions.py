@@ -6,21 +6,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from batchrules._control_flow.arguments import Arguments, Rows, has_own_functions
+from batchrules._control_flow.arguments import has_own_functions
 from batchrules._core import hooks
-from batchrules._per_sample import sinks
-from batchrules._per_sample.clipping import Limit, norm_dtype
 from batchrules._per_sample.inputs import (
-    Params,
     check_max_norm,
     describe,
     flatten_batch,
     flatten_max_norm,
     flatten_params,
 )
-from batchrules._per_sample.job import Job, Randomness, Walk
-from batchrules._per_sample.measuring import Totals
-from batchrules._per_sample.pairing import all_products
+from batchrules._per_sample.reducers import clip, dots, stack
+from batchrules._per_sample.run import Options, Randomness, Run
 
 
 class ClippedGrad(NamedTuple):
@@ -59,20 +55,15 @@ def per_sample_grad(
         A function that takes `params` and a batch of `(B, ...)` tensors. Its result has the
         structure of `params`, with a `(B, *)` gradient for each parameter of shape `(*)`.
     """
-    job = Job("per_sample_grad", loss_fn, chunk_size, randomness, progress, has_aux)
+    options = Options("per_sample_grad", loss_fn, chunk_size, randomness, progress, has_aux)
 
     def gradients(params: Any, *batch: Any) -> Any:
-        weights, examples = flatten_params(job.name, params), flatten_batch(job.name, batch)
+        weights, examples = flatten_params(options.name, params), flatten_batch(options.name, batch)
         if examples.size == 0:
-            return job.with_aux(weights.like([x.new_zeros(0, *x.shape) for x in weights.leaves]))
-
-        def compute(walk: Walk) -> Any:
-            stack = sinks.Stacked(job.name, examples.size, has_aux, keep_layout=chunk_size is None)
-            walk.over(examples, stack)
-            aux = stack.aux.result() if has_aux else None
-            return job.with_aux(weights.like(stack.grads.result()), aux)
-
-        return job.run(weights, [examples], compute)
+            empty = [x.new_zeros(0, *x.shape) for x in weights.leaves]
+            return options.with_aux(weights.like(empty))
+        grads, aux = Run(options, weights, [examples]).result_of(stack.stacked)
+        return options.with_aux(weights.like(grads), aux)
 
     return hooks.never_compiled(gradients)
 
@@ -109,15 +100,17 @@ def clipped_grad(
         `grads` has the structure and shapes of `params`, and is in float32 for half-precision
         parameters. `norms`, from before clipping, and `losses` are `(B,)`.
     """
-    job = Job("clipped_grad", loss_fn, chunk_size, randomness, progress, has_aux, is_private=True)
-    check_max_norm(job.name, max_norm)
+    options = Options(
+        "clipped_grad", loss_fn, chunk_size, randomness, progress, has_aux, is_private=True
+    )
+    check_max_norm(options.name, max_norm)
 
     def clipped(params: Any, *batch: Any) -> Any:
-        weights, examples = flatten_params(job.name, params), flatten_batch(job.name, batch)
-        limit = flatten_max_norm(job.name, max_norm, weights)
-        sums, norms, losses, aux = _measure(job, weights, examples, limit)
+        weights, examples = flatten_params(options.name, params), flatten_batch(options.name, batch)
+        limit = flatten_max_norm(options.name, max_norm, weights)
+        sums, norms, losses, aux = Run(options, weights, [examples]).result_of(clip.clipped, limit)
         grads = [_laid_out_as(*pair) for pair in zip(weights.leaves, sums, strict=True)]
-        return job.with_aux(ClippedGrad(weights.like(grads), norms, losses), aux)
+        return options.with_aux(ClippedGrad(weights.like(grads), norms, losses), aux)
 
     return hooks.never_compiled(clipped)
 
@@ -135,12 +128,12 @@ def grad_norms(
     The result has shape (B,), and is the `norms` of `clipped_grad`, for less than one ordinary
     backward pass. The arguments are those of `per_sample_grad`.
     """
-    job = Job("grad_norms", loss_fn, chunk_size, randomness, progress, has_aux)
+    options = Options("grad_norms", loss_fn, chunk_size, randomness, progress, has_aux)
 
     def norms(params: Any, *batch: Any) -> Any:
-        weights, examples = flatten_params(job.name, params), flatten_batch(job.name, batch)
-        _, norms, _, aux = _measure(job, weights, examples, limit=None)
-        return job.with_aux(norms, aux)
+        weights, examples = flatten_params(options.name, params), flatten_batch(options.name, batch)
+        _, norms, _, aux = Run(options, weights, [examples]).result_of(clip.clipped, None)
+        return options.with_aux(norms, aux)
 
     return hooks.never_compiled(norms)
 
@@ -159,43 +152,21 @@ def grad_dots(
     `batch`'s example i and `other`'s example j. The gradients of the smaller batch are held
     throughout, as factors where those are smaller. The arguments are those of `per_sample_grad`.
     """
-    job = Job("grad_dots", loss_fn, chunk_size, randomness, progress, has_aux=False)
+    options = Options("grad_dots", loss_fn, chunk_size, randomness, progress, has_aux=False)
 
     def products(params: Any, batch: tuple[Any, ...], other: tuple[Any, ...]) -> Tensor:
-        weights = flatten_params(job.name, params)
+        weights = flatten_params(options.name, params)
         for name, value in (("batch", batch), ("other", other)):
             if not isinstance(value, tuple | list):
                 raise TypeError(
                     f"grad_dots: {name} must be a tuple of loss_fn's arguments, but is "
                     f"{describe(value)}. Write one argument as (x,)."
                 )
-        first = flatten_batch(job.name, tuple(batch))
-        second = flatten_batch(job.name, tuple(other), called="other")
-        return job.run(weights, [first, second], lambda walk: all_products(walk, first, second))
+        first = flatten_batch(options.name, tuple(batch))
+        second = flatten_batch(options.name, tuple(other), called="other")
+        return Run(options, weights, [first, second]).result_of(dots.all_products)
 
     return hooks.never_compiled(products)
-
-
-def _measure(
-    job: Job, params: Params, examples: Arguments, limit: Limit | None
-) -> tuple[list[Tensor | None], Tensor, Tensor, Any]:
-    """The clipped sums, the norms, the losses and the aux."""
-    if examples.size == 0:
-        empty = params.leaves[0].new_zeros(0, dtype=norm_dtype(params.leaves))
-        return [None] * len(params.leaves), empty, empty.clone(), None
-
-    def compute(walk: Walk) -> tuple[list[Tensor | None], Tensor, Tensor, Any]:
-        totals, can_read_values = Totals(params.leaves, limit), walk.can_read_values
-
-        def add(grads: Any, rows: Rows) -> Tensor:
-            return totals.add(grads, len(rows)) if can_read_values else totals.add_carefully(grads)
-
-        sink = sinks.Reduced(job.name, examples.size, params.leaves, add)
-        walk.over(examples, sink)
-        norms, losses, *aux = sink.rest.result()
-        return totals.sums(), norms, losses, aux[0] if aux else ()
-
-    return job.run(params, [examples], compute)
 
 
 def _laid_out_as(param: Tensor, grad: Tensor | None) -> Tensor:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.utils import _pytree as pytree
@@ -14,7 +15,7 @@ from torch.utils import _pytree as pytree
 from batchrules._control_flow.arguments import Arguments
 from batchrules._core.mapping import flatten_tuple, is_flat
 from batchrules._core.transforms import share_memory
-from batchrules._per_sample.clipping import Limit
+from batchrules._per_sample.arithmetic import Limit, norm_dtype
 
 
 def describe(value: Any) -> str:
@@ -31,6 +32,7 @@ def leaf_name(name: str, tree: Any, place: int) -> str:
 class Params(NamedTuple):
     leaves: list[Tensor]
     like: Callable[[list[Tensor]], Any]  # puts other leaves into the same tree
+    dtype: torch.dtype  # of norms and products
 
     def name(self, place: int) -> str:
         return leaf_name("params", self.like(self.leaves), place)
@@ -55,24 +57,25 @@ def flatten_params(name: str, tree: Any) -> Params:
         isinstance(x, Tensor) for x in tree.values()
     ):  # the usual, quickly
         names = list(tree)
-        params = Params(list(tree.values()), lambda leaves: dict(zip(names, leaves, strict=True)))
+        leaves, like = list(tree.values()), lambda leaves: dict(zip(names, leaves, strict=True))
     else:
         leaves, structure = pytree.tree_flatten(tree)
-        params = Params(leaves, structure.unflatten)
-    for place, leaf in enumerate(params.leaves):
+        like = structure.unflatten
+    for place, leaf in enumerate(leaves):
         if not (isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex())):
             raise TypeError(
-                f"{name}: {params.name(place)} is {describe(leaf)}, but params may hold only "
-                "floating-point or complex tensors, as dict(model.named_parameters()) does."
+                f"{name}: {leaf_name('params', tree, place)} is {describe(leaf)}, but params may "
+                "hold only floating-point or complex tensors, as dict(model.named_parameters()) "
+                "does."
             )
         if is_lazy(leaf):
             raise ValueError(
-                f"{name}: {params.name(place)} is not initialised, so its gradient has no shape. "
-                "Call the lazy model once first, on an example that is not private."
+                f"{name}: {leaf_name('params', tree, place)} is not initialised, so its gradient "
+                "has no shape. Call the lazy model once first, on an example that is not private."
             )
-    if not any(leaf.numel() for leaf in params.leaves):
+    if not any(leaf.numel() for leaf in leaves):
         raise ValueError(f"{name}: params is empty, so there is nothing to differentiate.")
-    return params
+    return Params(leaves, like, norm_dtype(leaves))
 
 
 def check_max_norm(name: str, max_norm: Any) -> None:

@@ -17,8 +17,7 @@ from torch.func import functional_call
 
 import batchrules
 from batchrules._control_flow import budget
-from batchrules._per_sample import gradient, measuring
-from batchrules._per_sample.factors import graph
+from batchrules._per_sample import costs
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*one at a time")
 
@@ -124,9 +123,9 @@ STEPS_OVER = {
     "the size of tiny groups in a chunk": Step(103, short=range(80, 83), chunk_size=80),
     # These sizes take the layers past FEWEST_FACTORED and the rules' `min_elements`.
     **{f"{size} examples": Step(size - 1) for size in (171, 256, 512, 1024)},
-    "room to form gradients": Step(600, switch=(graph, "ROOM", math.inf, -math.inf)),
-    "memory for autograd": Step(300, switch=(gradient, "FORMED_BYTES", 1 << 30, 1 << 16)),
-    "memory for measuring": Step(600, switch=(measuring, "FORMED_BYTES", 1 << 30, 1 << 18)),
+    "room to form gradients": Step(600, switch=(costs, "ROOM", math.inf, -math.inf)),
+    "memory for autograd": Step(300, switch=(costs, "GROUP_BYTES", 1 << 30, 1 << 16)),
+    "memory for measuring": Step(600, switch=(costs, "FORMED_BYTES", 1 << 30, 1 << 18)),
     "the budget": Step(100, switch=(budget.Budget, "is_spent", False, True)),
 }
 
@@ -163,7 +162,7 @@ def test_one_more_example_adds_only_its_own_clipped_gradient(name, precision, se
     ids = torch.randint(TOKENS, (STEPS,)).repeat(step.size + 1, 1)
     ids[: step.size // 8, -1] = torch.randint(TOKENS, (step.size // 8,))
     lengths = torch.tensor([STEPS - 2 * (row in step.short) for row in range(len(ids))])
-    monkeypatch.setattr(graph, "FORMING_COST", 0 if name.startswith("room") else graph.FORMING_COST)
+    monkeypatch.setattr(costs, "FORMING_COST", 0 if name.startswith("room") else costs.FORMING_COST)
 
     sums = []
     for side, size in enumerate((step.size, step.size + 1)):

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from batchrules import clipped_grad
-from batchrules._per_sample.clipping import row_products
+from batchrules._per_sample.arithmetic import row_products
 
 
 def clip(gradients, max_norm, chunk_size=None):

@@ -13,8 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 import batchrules
 from batchrules import clipped_grad, grad_dots, grad_norms
-from batchrules._per_sample import dots, gradient, measuring
-from batchrules._per_sample.factors import factored, graph
+from batchrules._per_sample import costs, gradients
+from batchrules._per_sample.factors import factored, products
+from batchrules._per_sample.reducers import clip, dots
 
 R = torch.randn
 
@@ -29,16 +30,14 @@ def factors(request, monkeypatch):
         real(self, param, *args)
 
     monkeypatch.setattr(factored.Factored, "__init__", noting)
-    monkeypatch.setattr(graph, "FEWEST_FACTORED", 0)
-    monkeypatch.setattr(graph, "FORMING_COST", math.inf)
-    monkeypatch.setattr(graph, "_factors_pay", lambda _, uses: all(use.size for use in uses))
-    for module in (factored, dots):
-        monkeypatch.setattr(module, "MEMORY_COST", 1 << 30 if request.param == "gram" else 0)
-    monkeypatch.setattr(dots, "PAIR_COST", 0 if request.param == "gram" else math.inf)
+    monkeypatch.setattr(costs, "FEWEST_FACTORED", 0)
+    monkeypatch.setattr(costs, "kept_as_factors", lambda uses, *_: set(uses))
+    monkeypatch.setattr(costs, "MEMORY_COST", 1 << 30 if request.param == "gram" else 0)
+    monkeypatch.setattr(products, "PAIR_COST", 0 if request.param == "gram" else math.inf)
     monkeypatch.setattr(factored, "WINDOWS_AT_ONCE", 100)
-    monkeypatch.setattr(dots, "ELEMENTS_AT_ONCE", 200)
-    monkeypatch.setattr(measuring, "FORMED_BYTES", 1000)
-    monkeypatch.setattr(measuring, "SMALL", 6)
+    monkeypatch.setattr(products, "ELEMENTS_AT_ONCE", 200)
+    monkeypatch.setattr(costs, "FORMED_BYTES", 1000)
+    monkeypatch.setattr(clip, "SMALL", 6)
     return shapes
 
 
@@ -240,7 +239,7 @@ def test_held_examples_that_cancel_are_found_when_a_later_chunk_first_needs_thei
     factors, monkeypatch
 ):
     answers = iter([[], [0]])
-    monkeypatch.setattr(dots, "cheaper_by_factors", lambda *_: next(answers))
+    monkeypatch.setattr(dots, "_cheaper_by_factors", lambda *_: next(answers))
     loss_fn = lambda params, x, signs: ((x @ params[0]) * signs).sum()
     x, signs = R(6, 2, 30), R(6, 1, 20) * torch.tensor([[1.0], [-1]])
     x[0, 1] = x[0, 0] + 2**-18 * R(30)
@@ -358,7 +357,7 @@ def test_rounding_errors_do_not_grow_with_the_width_of_a_weight(use, factors):
 
 
 def test_examples_without_a_gradient_are_not_formed_again(factors, monkeypatch):
-    monkeypatch.delattr(measuring.Totals, "add_carefully")
+    monkeypatch.delattr(clip.Totals, "add_carefully")
     loss_fn = lambda params, x, weight: weight * F.linear(x, *params).sin().sum()
     norms = clipped_grad(loss_fn, 1.0)([R(6, 4), R(6)], R(3, 2, 4), torch.tensor([1.0, 0, 1])).norms
     assert (norms == 0).tolist() == [False, True, False]
@@ -428,20 +427,20 @@ def test_in_half_precision_a_weights_gradient_is_never_rounded(dtype, shape):
 
 
 def test_large_weights_have_factors_by_default_and_small_ones_do_not(monkeypatch):
-    kinds, real = [], measuring.Totals.add
-    spy = lambda self, grads, count: kinds.extend(map(type, grads)) or real(self, grads, count)
-    monkeypatch.setattr(measuring.Totals, "add", spy)
+    kinds, real = [], clip.Totals.add
+    spy = lambda self, grads: kinds.extend(map(type, grads.present.values())) or real(self, grads)
+    monkeypatch.setattr(clip.Totals, "add", spy)
     loss_fn = lambda params, x: ((x @ params[0]).tanh() @ params[1]).sum()
     clipped_grad(loss_fn, 1.0)([R(300, 300), R(300, 2)], R(8, 3, 300))
-    assert kinds == [factored.Factored, torch.Tensor]
+    assert kinds == [factored.Factored, gradients.Formed]
 
 
 @pytest.mark.parametrize("randomness", ["error", "different"])
 def test_gradients_without_factors_are_formed_a_few_examples_at_a_time(randomness, monkeypatch):
-    counts, real = [], measuring.Totals.add
-    spy = lambda self, grads, count: counts.append(count) or real(self, grads, count)
-    monkeypatch.setattr(measuring.Totals, "add", spy)
-    monkeypatch.setattr(gradient, "FORMED_BYTES", 3 * 400)
+    counts, real = [], clip.Totals.add
+    spy = lambda self, grads: counts.append(len(grads)) or real(self, grads)
+    monkeypatch.setattr(clip.Totals, "add", spy)
+    monkeypatch.setattr(costs, "GROUP_BYTES", 3 * 400)
     loss_fn = lambda w, x: F.dropout(w * x, 0.5, randomness == "different").sin().sum()
     step, args, results = clipped_grad(loss_fn, 1.0, randomness=randomness), (R(100), R(8, 100)), []
     with batchrules.audit(strict=True):
@@ -464,10 +463,10 @@ def test_gradients_without_factors_are_formed_a_few_examples_at_a_time(randomnes
     ids=["linear", "convolution", "lookup", "einsum", "an example's own data"],
 )
 def test_a_computed_weights_gradients_are_formed_a_few_at_a_time(layer, counts, monkeypatch):
-    seen, real = [], measuring.Totals.add
-    spy = lambda self, grads, count: seen.append(count) or real(self, grads, count)
-    monkeypatch.setattr(measuring.Totals, "add", spy)
-    monkeypatch.setattr(gradient, "FORMED_BYTES", 3 * 20 * 20 * 4)
+    seen, real = [], clip.Totals.add
+    spy = lambda self, grads: seen.append(len(grads)) or real(self, grads)
+    monkeypatch.setattr(clip.Totals, "add", spy)
+    monkeypatch.setattr(costs, "GROUP_BYTES", 3 * 20 * 20 * 4)
     with batchrules.audit(strict=True):
         grad_norms(lambda a, x: layer(a, x).sin().sum())(R(20, 1), R(8, 20))
     assert seen == counts

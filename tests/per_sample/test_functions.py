@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 
 import batchrules
 from batchrules import clipped_grad, per_sample_grad
-from batchrules._per_sample.measuring import Totals
+from batchrules._per_sample.reducers.clip import Totals
 
 both = pytest.mark.parametrize(
     "make",
@@ -176,9 +176,9 @@ def test_randomness_is_an_error_by_default(make):
 def test_each_chunk_is_freed_before_the_next_starts(monkeypatch):
     seen, real = [], Totals.add
 
-    def watching(totals, grads, count):
-        seen.extend(weakref.ref(g.untyped_storage()) for g in grads)
-        return real(totals, grads, count)
+    def watching(totals, grads):
+        seen.extend(weakref.ref(g.tensor.untyped_storage()) for g in grads.present.values())
+        return real(totals, grads)
 
     def fn(w, x):
         assert all(storage() is None for storage in seen)

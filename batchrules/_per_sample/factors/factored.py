@@ -7,7 +7,8 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from batchrules._per_sample.clipping import in_blocks, row_products, squared_norms
+from batchrules._per_sample import costs
+from batchrules._per_sample.arithmetic import in_blocks, row_products, squared_norms
 from batchrules._per_sample.factors.lookups import merged
 from batchrules._per_sample.factors.places import Place, whole
 from batchrules._per_sample.factors.terms import (
@@ -19,13 +20,13 @@ from batchrules._per_sample.factors.terms import (
     with_tensors,
 )
 
-# Both from benchmarks/clipping.py. Writing an element of a gradient and reading it twice takes as
-# long as so many multiplications, and so many elements of a convolution's windows are held at once.
-MEMORY_COST = 128
-WINDOWS_AT_ONCE = 1 << 20
+WINDOWS_AT_ONCE = 1 << 20  # elements of a convolution's windows; from benchmarks/clipping.py
 # Rounding errors of Gram matrices mostly cancel, but those of repeated positions add up. So the
 # terms for all pairs of positions count towards the size of a squared norm, divided by this.
 PAIRS_DISCOUNT = 8
+# A squared norm from Gram matrices errs by a few roundings of its terms. It is trusted while they
+# add up to no more than this many times the result.
+MOST_CANCELLATION = 32
 
 
 class Piece:
@@ -45,30 +46,25 @@ class Piece:
             *factors, self._lookup_squares = merged(_cat(indices, 1), _cat(values, 1).to(dtype))
             self.lookup = Lookup(place, *factors)
         self.steps = sum(term.steps for term in self.dense)
+        self.lookups = self.lookup.steps if self.lookup else 0
 
     @property
     def terms(self) -> list[Term]:
         return [*self.dense, *([self.lookup] if self.lookup else [])]
 
     def sides(self, rows: slice) -> tuple[Tensor, Tensor]:
-        """Of all but the lookups: (examples, H, T, m) and (examples, H, T, n)."""
+        """The factors of all but the lookups: (examples, H, T, m) and (examples, H, T, n)."""
         pairs = [rows_of(x, rows, self._dtype).sides() for x in self.dense]
         return _cat([left for left, _ in pairs], 2), _cat([right for _, right in pairs], 2)
 
     def blocks(self, count: int) -> list[slice]:
-        """Of examples, whose sides and Gram matrices take little memory."""
+        """Slices of so few examples that their sides and Gram matrices take little memory."""
         stacked, m, n = self.place.sizes
         first, *others = self.dense
         is_ready = not others and isinstance(first, Product) and first.left.dtype == self._dtype
         made = 0 if is_ready else m + n
         step = max(1, WINDOWS_AT_ONCE // (stacked * self.steps * (made + self.steps) or 1))
         return in_blocks(count, step)
-
-    @property
-    def gram_cost(self) -> int:
-        stacked, m, n = self.place.sizes
-        looked_up = self.lookup.steps if self.lookup else 0
-        return stacked * self.steps * (self.steps * (m + n) + looked_up * n)
 
     def squares(self, count: int) -> tuple[Tensor, Tensor]:
         """Each example's squared norm, and the size of the numbers whose sum that is."""
@@ -104,31 +100,51 @@ def _cat(tensors: tuple[Tensor, ...] | list[Tensor], dim: int) -> Tensor:
 
 
 def _gram(side: Tensor) -> Tensor:
-    """In float64, from products in the side's own dtype."""
+    """The products between positions, taken in the side's own dtype and given in float64."""
     if side.shape[2] == 1:
         return squared_norms(side.flatten(0, 2), side.dtype).view(*side.shape[:3], 1)
     return row_products(side, side).double()
 
 
 class Factored:
-    """`terms` have `count` examples in dim 0. A factor is widened to `dtype` when it is used."""
+    """One parameter's gradients as a sum of terms, with the operations of `gradients.Formed`.
+
+    The terms have `count` examples in dim 0. A factor is widened to `dtype` when it is used.
+    """
 
     def __init__(self, param: Tensor, terms: list[Term], count: int, dtype: torch.dtype) -> None:
-        self.param, self.count, self.dtype = param, count, dtype
-        self._given = self.terms = terms
-        self.pieces = _pieces(terms, dtype)
-        if self.pieces is not None:
-            self.terms = [term for piece in self.pieces for term in piece.terms]
+        self.param, self.count, self.dtype, self._given = param, count, dtype, terms
 
     def __len__(self) -> int:
         return self.count
 
-    def rows(self, rows: slice | Tensor, dtype: torch.dtype | None = None) -> "Factored":
-        terms = [with_tensors(term, lambda tensor: tensor[rows]) for term in self._given]
-        return Factored(self.param, terms, len(terms[0][-1]), dtype or self.dtype)
+    @functools.cached_property
+    def pieces(self) -> list[Piece] | None:
+        """The terms by their place, or None if two overlap without having the same place."""
+        by_place = defaultdict(list)
+        for term in self._given:
+            if (place := term.matrices) is None:
+                return None
+            by_place[place].append(term)
+        places = sorted(by_place, key=lambda place: place.offset)
+        if any(first.end > second.offset for first, second in itertools.pairwise(places)):
+            return None
+        return [Piece(place, by_place[place], self.dtype) for place in places]
+
+    @property
+    def terms(self) -> list[Term]:
+        return self._given if self.pieces is None else [x for y in self.pieces for x in y.terms]
+
+    def some(self, places: Tensor, dtype: torch.dtype | None = None) -> "Factored":
+        places = places.to(self.param.device)
+        terms = [with_tensors(term, lambda tensor: tensor[places]) for term in self._given]
+        return Factored(self.param, terms, len(places), dtype or self.dtype)
+
+    def in_dtype(self, dtype: torch.dtype) -> "Factored":
+        return self if dtype == self.dtype else Factored(self.param, self._given, self.count, dtype)
 
     def kept(self) -> "Factored":
-        """Safe to hold while the model runs again, and perhaps refills a buffer that is a factor.
+        """A copy that is safe to hold if the next examples refill a buffer that is a factor.
 
         Such a factor is the same for all these examples, or they would not have run together.
         """
@@ -140,12 +156,10 @@ class Factored:
         terms = [with_tensors(term, copied) for term in self._given]
         return Factored(self.param, terms, self.count, self.dtype)
 
-    @functools.cached_property
+    @property
     def is_cheaper_formed(self) -> bool:
-        """Either way a sum over the examples takes one product of the factors."""
-        if self.pieces is None:
-            return True
-        return sum(piece.gram_cost for piece in self.pieces) > MEMORY_COST * self.param.numel()
+        """Whether its norms are quicker that way. A sum takes one product of the factors anyway."""
+        return self.pieces is None or costs.norms_need_forming(self.pieces, self.param.numel())
 
     def squares(self) -> tuple[Tensor, Tensor]:
         """As `Piece.squares`, in float64. Rounding errs by a share of the second result."""
@@ -154,9 +168,9 @@ class Factored:
         squares, sizes = (functools.reduce(torch.add, each) for each in zip(*pairs, strict=True))
         return squares, sizes
 
-    def formed(self, rows: slice = slice(None)) -> Tensor:
+    def formed(self, places: slice | None = None) -> Tensor:
         """(examples, *the parameter's shape)."""
-        terms = [rows_of(term, rows, self.dtype) for term in self.terms]
+        terms = [rows_of(term, places, self.dtype) for term in self.terms]
         count, shape = len(terms[0][-1]), self.param.shape
         if self._is_whole(terms[0].place):
             total = terms.pop(0).formed().reshape(count, -1).contiguous()
@@ -196,16 +210,3 @@ class Factored:
 
     def _is_whole(self, place: Place) -> bool:
         return place == whole(place.sizes) and place.numel() == self.param.numel()
-
-
-def _pieces(terms: list[Term], dtype: torch.dtype) -> list[Piece] | None:
-    """None if two terms overlap without having the same place."""
-    by_place = defaultdict(list)
-    for term in terms:
-        if (place := term.matrices) is None:
-            return None
-        by_place[place].append(term)
-    places = sorted(by_place, key=lambda place: place.offset)
-    if any(first.end > second.offset for first, second in itertools.pairwise(places)):
-        return None
-    return [Piece(place, by_place[place], dtype) for place in places]

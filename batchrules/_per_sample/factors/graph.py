@@ -17,46 +17,45 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from batchrules._core import autograd, transforms
+from batchrules._per_sample import costs
 from batchrules._per_sample.factors.places import VIEWS, Place, whole
 from batchrules._per_sample.factors.terms import Term
 from batchrules._per_sample.factors.uses import NODES, USES, Use, kept_by_their_nodes
 
-# Forming fewer elements than this, for all examples together, is quicker than the Python that
-# handles one use's factors. From the CTC models of benchmarks/clipping.py.
-FEWEST_FACTORED = 1 << 17
-# An element of a gradient that autograd forms costs as much as so many multiplications. Such
-# gradients may fill so many elements, plus half as many as the factors. From the same models.
-FORMING_COST, ROOM = 32, 1 << 22
-
 
 class Graph:
-    """That of one example's loss. Inside vmap, `examples` says how many it stands for."""
+    """The autograd graph of one example's loss. Inside vmap it stands for so many `examples`."""
 
     def __init__(self, loss: Tensor, leaves: list[Tensor], examples: int) -> None:
-        self._loss, self._leaves = loss, leaves
+        self._loss, self._leaves, self._examples = loss, leaves, examples
         self._uses: dict[int, list[Use]] = {}  # by the leaf's position
-        self.unfactorable_bytes = 0  # of one example's gradients that have to be formed
+        self._unfactorable_bytes = 0  # of one example's gradients that have to be formed
         self._hooked = autograd.isolate_hooks(loss)
         # For each node: those that use its results, with which argument and which result.
         self._users: dict[Node, list[tuple[Node, int, int]]] = defaultdict(list)
         accumulators = self._walk(loss.grad_fn)
         is_narrow = self._has_half_precision()
-        fewest = 0 if is_narrow else FEWEST_FACTORED
         for position, leaf in enumerate(leaves):
-            node = accumulators.get(id(leaf))
-            if node is None:
+            if (node := accumulators.get(id(leaf))) is None:
                 continue
-            elements = leaf.numel()
-            is_worth_a_look = elements * examples >= fewest and leaf.is_floating_point()
-            uses = self._uses_of(node, 0, whole(leaf.shape)) if is_worth_a_look else None
-            uses = [use for use in uses or () if use.size]
-            if not uses or autograd.has_gradient_hooks(leaf):
-                self.unfactorable_bytes += elements * leaf.element_size()
-            elif is_narrow or _factors_pay(elements, uses):
+            is_large = is_narrow or costs.may_be_factored(leaf, examples)
+            may_have_factors = is_large and leaf.is_floating_point()
+            uses = self._uses_of(node, whole(leaf.shape)) if may_have_factors else []
+            if uses and not autograd.has_gradient_hooks(leaf):
                 self._uses[position] = uses
+            else:
+                self._unfactorable_bytes += leaf.numel() * leaf.element_size()
         self._layers = {use.node for uses in self._uses.values() for use in uses}
         if not is_narrow:
-            self._form_what_is_quicker(examples)
+            kept = costs.kept_as_factors(self._uses, leaves, examples)
+            self._uses = {i: uses for i, uses in self._uses.items() if i in kept}
+
+    def most_at_once(self) -> int | None:
+        """How many examples' formed gradients fit in memory together, or None if there are none."""
+        # Below this many elements, a computed weight's gradients fit whatever their dtype.
+        least = costs.GROUP_BYTES // (torch.float64.itemsize * max(self._examples, 1))
+        bytes_each = max(self._unfactorable_bytes, self._computed_weight_bytes(least))
+        return costs.largest_group(bytes_each, self._leaves) if bytes_each else None
 
     def _has_half_precision(self) -> bool:
         """Whether a parameter is in half precision, or the graph holds a cast to it."""
@@ -64,18 +63,8 @@ class Graph:
         dtypes = {leaf.dtype for leaf in self._leaves}.union(map(autograd.result_dtype, casts))
         return any(dtype.itemsize < 4 for dtype in dtypes)
 
-    def _form_what_is_quicker(self, examples: int) -> None:
-        """Gram matrices of many steps take longer than the gradient itself, if there is room."""
-        room = ROOM + sum(use.size for uses in self._uses.values() for use in uses) * examples // 2
-        costs = {i: _gram_cost(uses) / self._leaves[i].numel() for i, uses in self._uses.items()}
-        for position in sorted(costs, key=costs.__getitem__, reverse=True):
-            needed = self._leaves[position].numel() * examples
-            if costs[position] > FORMING_COST and needed <= room:
-                room -= needed
-                del self._uses[position]
-
-    def computed_weight_bytes(self, least: int) -> int:
-        """Of the largest weight such as `w + b @ a`, or 0 if none has `least` elements.
+    def _computed_weight_bytes(self, least: int) -> int:
+        """The size of the largest weight such as `w + b @ a`, or 0 if none has `least` elements.
 
         The examples share the weight, but each has its own gradient of it. A weight is known by
         being larger than its factors. So is a matrix of attention scores, which does no harm.
@@ -111,38 +100,29 @@ class Graph:
                     self._users[earlier].append((node, argument, number))
         return accumulators
 
-    def _uses_of(self, node: Node, number: int, place: Place) -> list[Use] | None:
-        """Of a node's result, which is that place of a weight. None unless all have factors."""
+    def _uses_of(self, leaf: Node, whole: Place) -> list[Use]:
+        """Follows a weight through its views to its uses. Empty unless all of them have factors."""
         uses: list[Use] = []
-        for user, argument, used in self._users[node]:
-            if used != number:
-                continue
-            name = user.name()
-            if autograd.is_custom(user) or autograd.node_number(user) in self._hooked:
-                return None
-            if name in VIEWS:
-                found = self._uses_of_views(user, place)
-            elif (name, argument) in USES and 0 not in place.sizes:
-                use = USES[name, argument](user, place)
-                found = None if use is None else [use]
-            else:
-                return None
-            if found is None:
-                return None
-            uses += found
-        return uses
+        views = [(leaf, whole)]  # each node with the place of its argument
+        for node, given in views:
+            if node not in self._users:  # it is the loss
+                return []
+            for user, argument, number in self._users[node]:
+                place = given if node is leaf else VIEWS[node.name()](given, node, number)
+                name = user.name()
+                if place is None or self._is_meddled_with(user):
+                    return []
+                if name in VIEWS:
+                    views.append((user, place))
+                    continue
+                has_factors = (name, argument) in USES and 0 not in place.sizes
+                if not (use := has_factors and USES[name, argument](user, place)):
+                    return []
+                uses.append(use)
+        return [use for use in uses if use.size]
 
-    def _uses_of_views(self, node: Node, place: Place) -> list[Use] | None:
-        if node not in self._users:  # it is the loss
-            return None
-        uses: list[Use] = []
-        for number in sorted({number for _, _, number in self._users[node]}):
-            view = VIEWS[node.name()](place, node, number)
-            found = None if view is None else self._uses_of(node, number, view)
-            if found is None:
-                return None
-            uses += found
-        return uses
+    def _is_meddled_with(self, node: Node) -> bool:
+        return autograd.is_custom(node) or autograd.node_number(node) in self._hooked
 
     def backward(self, retain_graph: bool) -> list[Tensor | list[Term] | None]:
         """For each leaf its gradient, or the terms of that, or None if it has none."""
@@ -166,15 +146,6 @@ class Graph:
                 terms = [use.term(_dense(grads[use.edge])) for use in reached]
                 grads[position] = [term for term in terms if term is not None] or None
         return [grads[position] for position in range(len(self._leaves))]
-
-
-def _gram_cost(uses: list[Use]) -> int:
-    return sum(use.steps for use in uses) * sum(use.steps * use.width for use in uses)
-
-
-def _factors_pay(elements: int, uses: list[Use]) -> bool:
-    """If not, the gradient takes less memory than its factors, and is quicker formed at once."""
-    return sum(use.size for use in uses) < elements
 
 
 def _dense(grad: Tensor | None) -> Tensor | None:

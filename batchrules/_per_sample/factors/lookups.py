@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from batchrules._build import loader
-from batchrules._per_sample.clipping import squared_norms
+from batchrules._per_sample.arithmetic import squared_norms
 
 
 def merged(indices: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import batchrules
 from batchrules._ops.rnn import autocast, cudnn
-from batchrules._per_sample.factors import graph
+from batchrules._per_sample import costs
 
 LAYERS = {
     "lstm": lambda: nn.LSTM(3, 4, num_layers=2, bidirectional=True),
@@ -111,8 +111,8 @@ def test_torchs_layer_serves_every_transform(stock_calls, no_fallback, name):
 
 @pytest.mark.parametrize("name", ["lstm", "gru", "projected"])
 def test_clipping_finds_its_factors_in_torchs_layer(stock_calls, monkeypatch, name):
-    monkeypatch.setattr(graph, "FEWEST_FACTORED", 0)
-    monkeypatch.setattr(graph, "_factors_pay", lambda *_: True)
+    monkeypatch.setattr(costs, "FEWEST_FACTORED", 0)
+    monkeypatch.setattr(costs, "kept_as_factors", lambda uses, *_: set(uses))
     module, (params, x, _) = example(name)
     xs, loss = perturbed_batch(x, 3), loss_of(module)
     with batchrules.audit(strict=True):

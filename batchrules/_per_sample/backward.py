@@ -1,4 +1,4 @@
-"""One example's gradient: by `torch.func`, which vmap can batch, or by ordinary autograd."""
+"""The backward pass: under vmap for a group of examples, or by ordinary autograd for one."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,94 +9,103 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.utils import _pytree as pytree
 
-from batchrules._control_flow.arguments import has_own_functions
+from batchrules._control_flow.arguments import Rows, has_own_functions
 from batchrules._control_flow.attempts import Attempt
-from batchrules._control_flow.state.keeper import Keeper, running
+from batchrules._control_flow.state.keeper import Keeper
 from batchrules._core import autograd, chains, transforms
 from batchrules._core.modules import Swap
+from batchrules._per_sample.factors.factored import Factored
 from batchrules._per_sample.factors.graph import Graph
+from batchrules._per_sample.factors.terms import with_tensors
+from batchrules._per_sample.gradients import Formed, Grad, Gradients
 from batchrules._per_sample.inputs import Params, describe, leaf_name
 from batchrules._per_sample.recomputation import modules_rewound
 
-# A gradient for each parameter, the loss and the aux. After `keep_factors`, a gradient may also be
-# a list of terms, or None for zeros.
-Outcome = tuple[list[Any], Tensor, Any]
-
-# With no chunk_size, gradients that have no factors may take so much for all examples at once, or
-# half as much as the parameters if that is more.
-FORMED_BYTES = 24 << 20
+Outcome = tuple[Gradients, Tensor, Any]  # with the loss, and the aux or None
 
 
-def is_differentiated() -> bool:
-    """Whether an enclosing transform or gradient function takes a derivative of this code."""
-    return transforms.is_differentiated() or any(x.differentiates for x in running.keepers)
+class Backward:
+    """Runs the loss and its backward pass, for a group of examples or for one alone.
 
-
-class Gradient:
-    """Computes one example's gradient."""
+    Args:
+        is_differentiated: Whether the caller takes a derivative of the gradients.
+        keeps_factors: Whether a gradient may stay factors, or be left out if it is zero.
+        limits_memory: Whether to ask for a smaller group if formed gradients are large.
+    """
 
     def __init__(
         self,
         name: str,
         loss_fn: Callable[..., Any],
-        has_aux: bool,
         params: Params,
         keeper: Keeper,
+        *,
+        has_aux: bool,
         is_differentiated: bool,
+        keeps_factors: bool,
+        limits_memory: bool,
     ) -> None:
         self._name, self._loss_fn, self._has_aux, self._params = name, loss_fn, has_aux, params
-        self.params_were_read = False
         self._keeper, self._is_differentiated = keeper, is_differentiated
+        self._keeps_factors, self._limits_memory = keeps_factors, limits_memory
+        self.params_were_read = False
         self._leaves: list[Tensor] = []
         self._origins: list[Tensor] = []  # the memory that each leaf was given
-        self._params_have_subclasses = any(map(has_own_functions, params.leaves))
-        self._keeps_factors = self._limits_memory = False
-
-    def keep_factors(self, limit_memory: bool) -> None:
-        self._keeps_factors, self._limits_memory = True, limit_memory
 
     def batched(self, attempt: Attempt, example: tuple[Any, ...]) -> Outcome:
-        if not self._keeps_factors:
-            return self._transformed(example)
-        loss, leaves, aux = autograd.recorded(self._loss_of, self._params.leaves, example)
-        graph = Graph(loss, leaves, attempt.size)
-        attempt.limit(self._most_at_once(graph, attempt.size) if self._limits_memory else None)
-        grads = graph.backward(retain_graph=False)
-        aux = pytree.tree_map(autograd.plain, aux) if self._has_aux else aux
-        return grads, autograd.plain(loss), aux
+        """Runs under vmap. The gradients come out of it, with the examples in dim 0."""
+        found: list[Any]
+        if self._keeps_factors:
+            loss, leaves, aux = autograd.recorded(self._loss_of, self._params.leaves, example)
+            graph = Graph(loss, leaves, attempt.size)
+            attempt.limit(graph.most_at_once() if self._limits_memory else None)
+            found, loss = graph.backward(retain_graph=False), autograd.plain(loss)
+            aux = pytree.tree_map(autograd.plain, aux) if self._has_aux else None
+        else:
+            found, loss, aux = self._transformed(example)
+        return self._gradients(found, attempt.rows, lambda x: attempt.unwrap(x).front()), loss, aux
 
-    def _most_at_once(self, graph: Graph, examples: int) -> int | None:
-        # Below this many elements, a computed weight's gradients fit whatever their dtype.
-        least = FORMED_BYTES // (torch.float64.itemsize * max(examples, 1))
-        bytes_each = max(graph.unfactorable_bytes, graph.computed_weight_bytes(least))
-        if not bytes_each:
-            return None
-        allowed = max(
-            FORMED_BYTES, sum(leaf.numel() * leaf.itemsize for leaf in self._params.leaves) // 2
-        )
-        return max(allowed // bytes_each, 2)
+    def looped(self, rebuild: Callable[[Sequence[Tensor]], Any], tensors: list[Tensor]) -> Outcome:
+        """`rebuild` makes the example's tuple of arguments from its tensors."""
+        if not (self._is_differentiated or transforms.is_transformed()):
+            found, loss, aux = self._by_autograd(rebuild, tensors)
+        elif any(map(has_own_functions, (*self._params.leaves, *tensors))):
+            raise TypeError(
+                f"{self._name}: inside another transform, a subclass of Tensor in params or "
+                "the batch would lose its __torch_function__. Make it inside loss_fn."
+            )
+        else:
+            found, loss, aux = self._transformed(rebuild(tensors))
+        return self._gradients(found, [0], lambda x: x.unsqueeze(0)), loss, aux
 
-    def _transformed(self, example: tuple[Any, ...]) -> Outcome:
+    def _gradients(
+        self, found: list[Any], rows: Rows, with_examples: Callable[[Tensor], Tensor]
+    ) -> Gradients:
+        """`found` holds, for each parameter, its gradient, a list of terms, or None for zeros."""
+        present: dict[int, Grad] = {}
+        dtype = self._params.dtype
+        for i, grad in enumerate(found):
+            if isinstance(grad, list):
+                terms = [with_tensors(term, with_examples) for term in grad]
+                present[i] = Factored(self._params.leaves[i], terms, len(rows), dtype)
+            elif grad is not None:
+                present[i] = Formed(with_examples(grad), dtype)
+        return Gradients(rows, present)
+
+    def _transformed(self, example: tuple[Any, ...]) -> tuple[list[Any], Tensor, Any]:
         loss, grads, aux = autograd.value_and_grad(self._loss_of, self._params.leaves, *example)
         if self._has_aux and not self._is_differentiated:  # it may hold a parameter as it is
             aux = pytree.tree_map(Tensor.detach, aux)
-        return grads, loss, aux
+        return grads, loss, aux if self._has_aux else None
 
     def _loss_of(self, leaves: list[Tensor], *example: Any) -> tuple[Tensor, Any]:
         loss, aux = self._loss(leaves, example)
         self.params_were_read |= transforms.depends_on_inputs(loss)
         return loss, aux
 
-    def looped(self, rebuild: Callable[[Sequence[Tensor]], Any], tensors: list[Tensor]) -> Outcome:
-        """`rebuild` makes the example's tuple of arguments from its tensors."""
-        has_subclasses = self._params_have_subclasses or any(map(has_own_functions, tensors))
-        if self._is_differentiated or transforms.is_transformed():
-            if has_subclasses:
-                raise TypeError(
-                    f"{self._name}: inside another transform, a subclass of Tensor in params or "
-                    "the batch would lose its __torch_function__. Make it inside loss_fn."
-                )
-            return self._transformed(rebuild(tensors))
+    def _by_autograd(
+        self, rebuild: Callable[[Sequence[Tensor]], Any], tensors: list[Tensor]
+    ) -> tuple[list[Any], Tensor, Any]:
         with (
             torch.inference_mode(False),
             torch.enable_grad(),
@@ -123,7 +132,7 @@ class Gradient:
             grads = [
                 torch.zeros_like(_ordinary(leaf)) if grad is None else grad for leaf, grad in pairs
             ]
-        aux = pytree.tree_map(Tensor.detach, aux) if self._has_aux else aux
+        aux = pytree.tree_map(Tensor.detach, aux) if self._has_aux else None
         return grads, _ordinary(loss.detach()), aux
 
     def _renew_leaves(self) -> None:
@@ -230,7 +239,7 @@ def _within_reach(nodes: list[Any], swapped: list[Swap]) -> list[Tensor]:
 def _accumulate(loss: Tensor, leaves: list[Tensor], others: list[Tensor]) -> list[Tensor | None]:
     """A reentrant checkpoint, or a reversible layer, gives its weights' gradients only in `.grad`.
 
-    That of `others` is left as it was.
+    The `.grad` of `others` is left as it was.
     """
     before = {x: x.grad for x in (*leaves, *others) if x.is_leaf and x.requires_grad}
     try:

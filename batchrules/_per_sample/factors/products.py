@@ -1,17 +1,16 @@
-"""Inner products between the gradients of two groups of examples."""
+"""Inner products between one parameter's gradients for two groups of examples."""
 
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from batchrules._core import transforms
-from batchrules._per_sample.clipping import in_blocks, memory_order, row_products
-from batchrules._per_sample.factors.factored import MEMORY_COST, Factored, Piece
+from batchrules._per_sample import costs
+from batchrules._per_sample.arithmetic import in_blocks, memory_order, row_products
+from batchrules._per_sample.factors.factored import Factored, Piece
 from batchrules._per_sample.factors.terms import Lookup, Product
-from batchrules._per_sample.measuring import MOST_CANCELLATION, Grad, Gradients, some_of
+from batchrules._per_sample.gradients import Formed, Grad
 
 # Elements of one operand, or of one matrix of products between positions, that are held at once.
 ELEMENTS_AT_ONCE = 1 << 24
@@ -21,78 +20,22 @@ PAIR_COST = 128
 STRIP_ROWS = 128  # fewer make the matrix products slow; from the speech models there
 
 
-def cheaper_by_factors(first: Gradients, second: Gradients) -> list[int]:
-    """The positions of the parameters whose gradients are better not formed."""
-    return [i for i, pair in enumerate(zip(first, second, strict=True)) if _pairs_of_pieces(*pair)]
-
-
-def are_precise(grads: list[Factored]) -> Tensor:
-    """For each example: whether products of its factors neither cancel nor leave their range.
-
-    If that holds for each of two examples with itself, it holds for the two together.
-    """
-    device, limits = grads[0].param.device, torch.finfo(grads[0].dtype)
-    pairs = [torch.stack(grad.squares()).to(device) for grad in grads]
-    squares, sizes = functools.reduce(torch.add, pairs)
-    most = (MOST_CANCELLATION * squares).clamp_(max=limits.max)
-    precise = sizes.clamp(min=limits.tiny / limits.eps) <= most
-    if precise.all():
-        return precise
-    return precise | torch.stack([grad.is_zero().to(device) for grad in grads]).all(0)
-
-
-def inner_products(first: Gradients, second: Gradients, zeros: Tensor, among: set[int]) -> Tensor:
-    """`zeros` has the result's shape and dtype: a row for each example of `first`.
-
-    Only the parameters `among` may go without being formed, and `are_precise` must hold for them.
-    """
-    table, limits = _summed(first, second, zeros, among), torch.finfo(zeros.dtype)
-    if zeros.dtype == torch.float64 or transforms.is_transformed() or transforms.is_traced():
-        return table
-    # A sum that is not finite, or is tiny, may have had terms that were out of range.
-    sizes = table.abs()
-    doubtful = (sizes.clamp(limits.tiny / limits.eps, limits.max) != sizes) & (sizes != 0)
-    if not doubtful.any():
-        return table
-    rows, columns = (doubtful.any(dim).nonzero()[:, 0] for dim in (1, 0))
-    first, second = some_of_each(first, rows), some_of_each(second, columns)
-    again = _summed(first, second, zeros.new_zeros(len(rows), len(columns)).double(), among)
-    return table.index_put((rows[:, None], columns), again.to(table.dtype))
-
-
-def some_of_each(grads: Gradients, rows: Tensor) -> Gradients:
-    return [None if grad is None else some_of(grad, rows) for grad in grads]
-
-
-def in_dtype(grad: Any, dtype: torch.dtype) -> Any:
-    """Factors will then be multiplied in `dtype`. Any other gradient stays as it is."""
-    is_ready = not isinstance(grad, Factored) or grad.dtype == dtype
-    return grad if is_ready else grad.rows(slice(None), dtype)
-
-
-def _summed(first: Gradients, second: Gradients, zeros: Tensor, among: set[int]) -> Tensor:
-    total = zeros
-    for i, (a, b) in enumerate(zip(first, second, strict=True)):
-        if a is None or b is None:
-            continue
-        is_wide = any(isinstance(x, Factored) and x.dtype == torch.float64 for x in (a, b))
-        dtype = torch.float64 if is_wide else zeros.dtype
-        a, b = in_dtype(a, dtype), in_dtype(b, dtype)
-        if i in among and (pairs := _pairs_of_pieces(a, b)):
-            products = [_of_pieces(x, y, len(a), len(b)) for x, y in pairs]
-        else:
-            products = [_by_forming(a, b, dtype)]
-        total = sum((x.to(zeros.device) for x in products), total)
-    return total.to(zeros.dtype)
-
-
-def _by_forming(a: Tensor | Factored, b: Tensor | Factored, dtype: torch.dtype) -> Tensor:
-    if isinstance(a, Tensor) and isinstance(b, Tensor) and a.dim() > 2:
-        order = memory_order(a)  # in which flattening copies nothing
-        a, b = a.permute(0, *order), b.permute(0, *order)
+def is_cheaper_by_factors(a: Grad, b: Grad) -> bool:
     pairs = _matching_pieces(a, b)
+    return bool(pairs) and not costs.products_need_forming(pairs, len(a), len(b))
+
+
+def inner_products(a: Grad, b: Grad, dtype: torch.dtype, may_use_factors: bool) -> Tensor:
+    """Returns a row for each example of `a`, and a column for each of `b`."""
+    a, b = (x.in_dtype(dtype) if isinstance(x, Factored) else x for x in (a, b))
+    pairs = _matching_pieces(a, b)
+    if may_use_factors and is_cheaper_by_factors(a, b):
+        return functools.reduce(torch.add, (_of_pieces(x, y, len(a), len(b)) for x, y in pairs))
     if pairs and all(isinstance(term, Product) for x, y in pairs for term in x.terms + y.terms):
         return torch.stack([_in_strips(x, y) for x, y in pairs]).sum(0).to(dtype)
+    if isinstance(a, Formed) and isinstance(b, Formed) and a.tensor.dim() > 2:
+        order = memory_order(a.tensor)  # in which flattening copies nothing
+        a, b = (Formed(x.tensor.permute(0, *order), dtype) for x in (a, b))
     columns = [
         torch.cat([row_products(x, y) for x in _formed(a, dtype)]) for y in _formed(b, dtype)
     ]
@@ -113,41 +56,24 @@ def _in_strips(a: Piece, b: Piece) -> Tensor:
     return functools.reduce(torch.add, map(products, strips))
 
 
-def _formed(grad: Tensor | Factored, dtype: torch.dtype) -> Iterator[Tensor]:
-    """Real matrices with a row for each example, in blocks."""
+def _formed(grad: Grad, dtype: torch.dtype) -> Iterator[Tensor]:
+    """Yields real matrices with a row for each example, in blocks."""
     if isinstance(grad, Factored):
         for rows in in_blocks(len(grad), 4 * ELEMENTS_AT_ONCE // grad.param.numel()):
             yield grad.formed(rows).flatten(1)
         return
-    real = torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad[..., None]
+    x = grad.tensor
+    real = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x[..., None]
     yield real.flatten(1).to(dtype)
 
 
-def _matching_pieces(a: Grad, b: Grad) -> list[tuple[Piece, Piece]] | None:
-    """In pairs with one place, if all have a partner."""
-    if not (isinstance(a, Factored) and isinstance(b, Factored)):
-        return None
-    if a.pieces is None or b.pieces is None:
-        return None
+def _matching_pieces(a: Grad, b: Grad) -> list[tuple[Piece, Piece]]:
+    """Pairs the pieces that have one place. Empty unless every piece has a partner."""
+    if not (isinstance(a, Factored) and isinstance(b, Factored) and a.pieces and b.pieces):
+        return []
     if {x.place for x in a.pieces} != {x.place for x in b.pieces}:
-        return None
+        return []
     return list(zip(a.pieces, b.pieces, strict=True))
-
-
-def _pairs_of_pieces(a: Grad, b: Grad) -> list[tuple[Piece, Piece]] | None:
-    """The same, unless forming the gradients is cheaper."""
-    if a is None or b is None or not (pairs := _matching_pieces(a, b)):
-        return None
-    by_factors = formed = 0
-    for x, y in pairs:
-        stacked, m, n = x.place.sizes
-        looked_up = [piece.lookup.steps if piece.lookup else 0 for piece in (x, y)]
-        crossed = x.steps * looked_up[1] + y.steps * looked_up[0]
-        each_pair = x.steps * y.steps * (m + n + MEMORY_COST // 2) + crossed * (n + MEMORY_COST)
-        by_factors += stacked * len(a) * len(b) * each_pair
-        making = len(a) * (x.steps + MEMORY_COST) + len(b) * (y.steps + MEMORY_COST)
-        formed += stacked * m * n * (making + len(a) * len(b))
-    return pairs if by_factors < formed else None
 
 
 def _of_pieces(a: Piece, b: Piece, count: int, others: int) -> Tensor:

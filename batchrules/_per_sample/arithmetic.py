@@ -31,12 +31,8 @@ def in_blocks(count: int, step: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, count, step)]
 
 
-def sum_dtype(param: Tensor, norms: torch.dtype) -> torch.dtype:
-    return torch.promote_types(param.dtype, norms)
-
-
 def squared_norms(grad: Tensor, dtype: torch.dtype) -> Tensor:
-    """In float64, from squares in `dtype`, which may leave its range."""
+    """Returns float64, but takes the squares in `dtype`, whose range they may leave."""
     rows = _rows(grad, dtype)
     if rows.shape[1] < 2 * _BLOCK:
         return torch.linalg.vector_norm(rows, dim=1).double().square_()

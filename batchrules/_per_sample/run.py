@@ -1,0 +1,176 @@
+"""One run of a gradient function over a batch, which hands each group's gradients to a reducer."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar, get_args
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from batchrules._control_flow.arguments import Arguments, Rows, has_own_functions
+from batchrules._control_flow.attempts import Result
+from batchrules._control_flow.draws import Draws
+from batchrules._control_flow.groups import Call
+from batchrules._control_flow.hints import hints_for
+from batchrules._control_flow.results import Stack
+from batchrules._control_flow.state.keeper import Keeper, Policy, running
+from batchrules._control_flow.state.store import named_by
+from batchrules._control_flow.vmap import check_chunk_size
+from batchrules._core import mapping, transforms
+from batchrules._core.plumbing import Batched
+from batchrules._per_sample import advice
+from batchrules._per_sample.backward import Backward, Outcome
+from batchrules._per_sample.gradients import Gradients
+from batchrules._per_sample.inputs import Params, describe, name_of_memory
+
+Reducer = Callable[[Gradients], list[Tensor]]
+Randomness = Literal["error", "different", "same"]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Options:
+    """What a gradient function was made with."""
+
+    name: str
+    loss_fn: Callable[..., Any]
+    chunk_size: int | None
+    randomness: Randomness
+    progress: bool
+    has_aux: bool
+    is_private: bool = False  # whether a model that an example changes is refused
+
+    def __post_init__(self) -> None:
+        name = self.name
+        if not callable(self.loss_fn):
+            raise TypeError(f"{name}: loss_fn must be callable, but is {describe(self.loss_fn)}.")
+        check_chunk_size(name, self.chunk_size)
+        if self.randomness not in get_args(Randomness):
+            raise ValueError(
+                f"{name}: randomness must be one of {get_args(Randomness)}, "
+                f"but is {self.randomness!r}."
+            )
+
+    def with_aux(self, result: Any, aux: Any = None) -> Any:
+        return (result, aux) if self.has_aux else result
+
+
+class Run:
+    """One call of a gradient function, which may go over more than one batch."""
+
+    def __init__(self, options: Options, params: Params, batches: list[Arguments]) -> None:
+        self.options, self.params, self._batches = options, params, batches
+        tensors = params.leaves + [leaf for batch in batches for leaf in batch.leaves]
+        self._draws, named = Draws(options.randomness, tensors), named_by(options.loss_fn)
+        name_of = functools.partial(name_of_memory, params, batches, named)
+        self._keeper = Keeper(options.name, named, True, options.is_private, name_of)
+        # An enclosing transform or gradient function may take a derivative of the result.
+        self._is_differentiated = transforms.is_differentiated() or any(
+            keeper.differentiates for keeper in running.keepers
+        )
+
+    @property
+    def can_read_values(self) -> bool:
+        """Factoring needs concrete values. Inside a transform or a trace, gradients are formed."""
+        is_symbolic = transforms.is_transformed() or transforms.is_traced()
+        return not (self._is_differentiated or is_symbolic)
+
+    @property
+    def is_in_order(self) -> bool:
+        """Whether each example finds the model as the one before it left it."""
+        return self._keeper.policy is Policy.IN_ORDER
+
+    def result_of(self, compute: Callable[..., T], *args: Any) -> T:
+        """Calls `compute(self, *batches, *args)`, and again if the model's state asks for that.
+
+        So `compute` must make its own reducer, and keep nothing from an earlier call.
+        """
+        policies = [Policy.ONCE]
+        if self.options.randomness == "different":  # a lazy module draws its weights, but only once
+            policies.append(Policy.AFTER_DUMMY)
+        if not self.options.is_private:
+            policies.append(Policy.IN_ORDER)
+
+        def once() -> T:
+            # No graph, unless the caller's derivative would then take the result for a constant.
+            with contextlib.nullcontext() if self._is_differentiated else torch.no_grad():
+                result = compute(self, *self._batches, *args)
+                for batch in self._batches:
+                    batch.write_edits()
+            return result
+
+        return self._keeper.run(policies, once, self._draws)
+
+    def over(
+        self, examples: Arguments, reduce: Reducer, wants_factors: bool = True
+    ) -> tuple[list[Tensor], Tensor, Any]:
+        """Returns the reducer's results, the losses and the aux, each stacked over the examples.
+
+        A group's gradients are freed before the next group runs. Without factors, every parameter
+        is present in them.
+        """
+        options, params, keeper = self.options, self.params, self._keeper
+        name, hints = options.name, hints_for(options.loss_fn, options.name)
+        advice.check_params(name, params, hints)
+        backward = Backward(
+            name,
+            options.loss_fn,
+            params,
+            keeper,
+            has_aux=options.has_aux,
+            is_differentiated=self._is_differentiated,
+            keeps_factors=wants_factors and self.can_read_values,
+            limits_memory=options.chunk_size is None,
+        )
+        special = next((i for i, x in enumerate(params.leaves) if has_own_functions(x)), None)
+        reason = "" if special is None else f"grad would drop the class of {params.name(special)}"
+        looped = functools.partial(backward.looped, examples.with_batched)
+        with _progress_bar(examples.size) if options.progress else contextlib.nullcontext() as bar:
+            sink = _Sink(options, examples.size, reduce, bar)
+            call = Call(name, backward.batched, looped, examples, self._draws, hints, sink, keeper)
+            call.run(options.chunk_size, reason)
+        if not backward.params_were_read:
+            advice.params_were_not_read(name, hints)
+        *reduced, losses = sink.reduced.result()
+        return reduced, losses, sink.aux.result() if sink.aux else None
+
+
+class _Sink:
+    """Reduces the gradients of each group or single example, and stacks what is left."""
+
+    def __init__(self, options: Options, size: int, reduce: Reducer, bar: Any) -> None:
+        self._reduce, self._bar = reduce, bar
+        self.reduced = Stack(options.name, size, keep_layout=options.chunk_size is None)
+        self.aux = Stack(options.name, size) if options.has_aux else None
+
+    def add_group(self, rows: Rows, result: Result) -> None:
+        grads, loss = result.leaves[:2]
+        leaves = [*(Batched(x, 0) for x in self._reduced(grads)), loss]
+        self.reduced.add_group(rows, Result(leaves, mapping.list_of(len(leaves))))
+        if self.aux:
+            *_, aux = result.structure.unflatten(result.leaves)
+            self.aux.add_group(rows, Result(*pytree.tree_flatten(aux)))
+
+    def add_example(self, row: int, result: Outcome) -> None:
+        grads, loss, aux = result
+        grads.rows = [row]
+        leaves = [*(x[0] for x in self._reduced(grads)), loss]
+        self.reduced.add_leaves(row, leaves, mapping.list_of(len(leaves)))
+        if self.aux:
+            self.aux.add_example(row, aux)
+
+    def _reduced(self, grads: Gradients) -> list[Tensor]:
+        with transforms.without_autocast():
+            reduced = self._reduce(grads)
+        if self._bar is not None:
+            self._bar.update(len(grads))
+        return reduced
+
+
+def _progress_bar(total: int) -> Any:
+    from tqdm.auto import tqdm  # slow to import
+
+    return tqdm(total=total, unit="example")
