@@ -1,8 +1,9 @@
 """Cuts the arguments of a mapped call down to a group of examples, or to one."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -106,11 +107,18 @@ class Arguments:
 
     def can_edit_a_copy(self, number: int) -> bool:
         """False if an edit of this batched argument would show in another example or argument."""
-        place, tensor, _ = self.batched[number]
-        if tensor.layout != torch.strided:
+        _, tensor, _ = self.batched[number]
+        if tensor.layout != torch.strided or transforms.overlaps_itself(tensor):
             return False
-        others = self.leaves[:place] + self.leaves[place + 1 :] + pytree.tree_leaves(self.keywords)
-        return not transforms.overlaps(tensor, [x for x in others if isinstance(x, Tensor)])
+        return self._sharers[_memory(tensor)] == 1
+
+    @cached_property
+    def _sharers(self) -> Counter[int]:
+        """How many of the arguments' tensors each storage has."""
+        tensors = (
+            x for x in self.leaves + pytree.tree_leaves(self.keywords) if isinstance(x, Tensor)
+        )
+        return Counter(_memory(x) for x in tensors if x.layout == torch.strided)
 
     def has_own_rows(self, number: int) -> bool:
         """Whether an edit of one row of this batched argument would show in no other example."""
@@ -155,6 +163,10 @@ class Arguments:
 def has_own_functions(tensor: Tensor) -> bool:
     """Whether its class has a `__torch_function__`, which a transform's wrapper would lack."""
     return type(tensor) is not Tensor and transforms.overrides_functions(type(tensor))
+
+
+def _memory(tensor: Tensor) -> int:
+    return transforms.storage_id(transforms.unwrap(tensor)[0])
 
 
 def as_index(rows: Rows) -> slice | Tensor:

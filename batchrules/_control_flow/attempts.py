@@ -95,7 +95,7 @@ class Attempt:
         return True
 
     def run(self, func: "BatchedFunc", arguments: Arguments, edited: set[int], tape: Tape) -> None:
-        """`edited` numbers the batched arguments that the function is known to write to."""
+        """`edited` numbers the batched arguments that the function may write to."""
         tensors = arguments.of_group(self.rows)
         copied = [number in edited for number in range(len(tensors))]
         for number in edited:
@@ -117,7 +117,7 @@ class Attempt:
         if self.record.verdict:
             self.result = None
             return
-        for number in edited if self.size else ():
+        for number in self.record.edited_copies() if self.size else ():
             arguments.put_back(number, self.rows, tensors[number])
 
     def _call(self, func: "BatchedFunc", args: Any, level: int) -> None:

@@ -21,7 +21,8 @@ from batchrules._core.attempt import Record, Verdict
 
 # A rule that names an example has found bad input. Stock, in a loop, may not even notice it.
 _BAD_INPUT = re.compile(r" of example [(\d]|randomness error mode")
-_FEWEST_FOR_A_TRIAL, _CALLS_BETWEEN_TRIALS = 16, 7
+_EXAMPLE = re.compile(r" of example (\d+)")
+_MOST_ROWS_SHOWN = 20
 _MOST_ROUNDED_APART = 3  # examples; what a loop rounds differently in so few is only rounding
 
 
@@ -101,9 +102,7 @@ class Call:
 
     def _run_chunk(self, rows: Rows) -> None:
         self._to_loop = []
-        needs_trial = self._hints.last_resort and rows[:1] == range(1) and not self._must_loop
-        self._run_groups(_Group(self._after_a_trial(rows) if needs_trial else rows, []))
-        self._hints.last_resort = None
+        self._run_groups(_Group(rows, []))
         if self._keeper.is_private and not self._must_loop:
             self._batch_each_if_rounded()
         if not self._to_loop:
@@ -112,8 +111,6 @@ class Call:
         self._report_loops(len(rows))
         if self._budget.is_spent:
             self._gave_up = self._gave_up or self._to_loop[0]
-        if len(rows) >= _FEWEST_FOR_A_TRIAL and self._mostly_loops(rows) and not self._must_loop:
-            self._hints.last_resort = self._to_loop[0].reason, self._to_loop[0].line
 
     def _batch_each_if_rounded(self) -> None:
         """Runs as batches of one the examples that would loop only because of the others.
@@ -132,30 +129,6 @@ class Call:
             if not self._is_rounded or len(self._to_loop) > waiting:
                 break
         self._to_loop += singles
-
-    def _mostly_loops(self, rows: Rows) -> bool:
-        return 2 * sum(len(group.rows) for group in self._to_loop) > len(rows)
-
-    def _after_a_trial(self, rows: Rows) -> Rows:
-        """The last call ended in a loop. Try a few examples before all, and return the others.
-
-        If those loop too, so do the next few calls, without a try. None of this with "different",
-        where the draws for a given seed would depend on earlier calls, nor in an audit.
-        """
-        hints = self._hints
-        if len(rows) < _FEWEST_FOR_A_TRIAL or self._draws.randomness == "different":
-            return rows
-        if _audit.is_open() or transforms.is_traced() or not hints.last_resort:
-            return rows
-        if hints.calls_to_loop:
-            hints.calls_to_loop -= 1
-            self._gave_up = _Group([], [], *hints.last_resort)
-            return rows
-        trial = rows[: max(len(rows) // 8, _FEWEST_FOR_A_TRIAL // 4)]
-        self._run_groups(_Group(trial, []))
-        if self._mostly_loops(trial):
-            self._gave_up, hints.calls_to_loop = self._to_loop[0], _CALLS_BETWEEN_TRIALS
-        return rows[len(trial) :]
 
     def _run_groups(self, whole: _Group) -> None:
         pending, tiny = [whole], tiny_group(len(whole.rows))
@@ -227,7 +200,9 @@ class Call:
         if verdict == Verdict.FRESH_WRITE and hints.batch_origin(record.text):
             return True
         if verdict == Verdict.ARGUMENT_WRITE and self._arguments.can_edit_a_copy(record.argument):
-            self._edited.add(record.argument)
+            # A second such argument makes it copy all, or each would cost one more run.
+            numbers = range(len(self._arguments.batched)) if self._edited else [record.argument]
+            self._edited.update(filter(self._arguments.can_edit_a_copy, numbers))
             return True
         if verdict == Verdict.ASSIGNS_DATA and not attempt.assigns_data:
             hints.assigns_data = True
@@ -263,11 +238,7 @@ class Call:
             raise error or self._empty_batch_error(_why_not(attempt))
         if error and attempt.verdict == Verdict.FAILED and _BAD_INPUT.search(str(error)):
             if rows[-1] >= len(rows):
-                shown = ", ".join(map(str, rows))
-                error.add_note(
-                    f"{self._name}: this counts within a group, which holds the batch's examples "
-                    f"{shown}."
-                )
+                error.add_note(f"{self._name}: {_which_example(str(error), rows)}")
             raise error
 
     def _empty_batch_error(self, reason: str) -> RuntimeError:
@@ -278,14 +249,15 @@ class Call:
 
     def _loop(self, groups: list[_Group]) -> None:
         """In the batch's order, so that of several errors the one that a loop meets is raised."""
-        tapes = {row: (x.tape, place) for x in groups for place, row in enumerate(x.rows)}
-        rows, draws = sorted(tapes), self._draws
-        resets = draws.randomness == "same" or any(group.tape for group in groups)
+        rows = groups[0].rows if len(groups) == 1 else sorted(row for x in groups for row in x.rows)
+        tapes = {row: (x.tape, place) for x in groups if x.tape for place, row in enumerate(x.rows)}
+        draws = self._draws
+        resets = draws.randomness == "same" or bool(tapes)
         follows = resets or draws.randomness == "error"
         with draws.following() if follows else contextlib.nullcontext():
             for row, example in zip(rows, self._arguments.of_examples(rows), strict=True):
                 if resets:
-                    tape, place = tapes[row]
+                    tape, place = tapes.get(row, ([], 0))
                     draws.begin(tape and rows_of(tape, [place]))
                 self._run_example(row, *example)
                 if row == rows[0] and row + len(rows) == self._arguments.size:
@@ -348,6 +320,15 @@ def _in_parts(group: _Group, most: int) -> list[_Group]:
     count = -(-size // most)
     bounds = [size * i // count for i in range(count + 1)]
     return [_part(group, list(range(*pair))) for pair in itertools.pairwise(bounds)]
+
+
+def _which_example(message: str, rows: Rows) -> str:
+    """A rule's message counts the examples of the group that it was given."""
+    shown = ", ".join(map(str, rows[:_MOST_ROWS_SHOWN])) + ", ..." * (len(rows) > _MOST_ROWS_SHOWN)
+    note = f"this counts within a group, which holds the batch's examples {shown}"
+    if (found := _EXAMPLE.search(message)) and int(found[1]) < len(rows):
+        return f"{note}; so it is example {rows[int(found[1])]} of the batch."
+    return note + "."
 
 
 def _why_not(attempt: Attempt) -> str:

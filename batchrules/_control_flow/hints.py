@@ -10,13 +10,11 @@ from batchrules import _audit
 
 @dataclass
 class Hints:
-    # The ops that make a tensor into which examples write; see Origin in csrc/core/storages.h.
+    # The ops that make a tensor into which examples write; see Origin in csrc/splitting/storages.h.
     batched_origins: bytes = b""
     follows_draws: bool = False  # whether it is abandoned after a random draw
     assigns_data: bool = False  # whether it has `x.data = y`
     gathers_indices: bool | None = None  # whether it has x[label]; None until that is tried
-    last_resort: tuple[str, str] | None = None  # why and where, if the last call mostly looped
-    calls_to_loop: int = 0  # before batching it is tried again
     most_at_once: int | None = None  # examples, if memory limits them
     warned: set[str] = field(default_factory=set)
 

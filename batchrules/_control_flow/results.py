@@ -14,6 +14,7 @@ from batchrules._core import mapping, transforms
 from batchrules._core.plumbing import Batched
 
 _STREAMED_BYTES = 1 << 14  # below this, one stack at the end beats a copy for each example
+_HELD_BYTES = 1 << 26  # a larger result is allocated first, so that an absurd one fails at once
 
 
 class Stack:
@@ -116,7 +117,8 @@ class _Stacked:
         if not (self._first and isinstance(leaf, Tensor) and leaf.shape == self._first[1]):
             self._check_type(leaf, Tensor)
             self._check_shape(row, leaf.shape)
-        if leaf.numel() * leaf.element_size() >= _STREAMED_BYTES and _is_plain(leaf):
+        size = leaf.numel() * leaf.element_size()
+        if (size >= _STREAMED_BYTES or size * self._size >= _HELD_BYTES) and _is_plain(leaf):
             self._whole_for(leaf[None])[row] = leaf
         else:
             self._examples[row] = leaf

@@ -1,4 +1,4 @@
-"""Python's side of csrc/core/attempt.cpp, which watches each pass of a user's function."""
+"""Python's side of csrc/splitting/mode.cpp, which watches each pass of a user's function."""
 
 import contextlib
 import ctypes
@@ -27,7 +27,7 @@ def _function(name: str, result: Any = None, *arguments: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *arguments)((f"batchrules_{name}", loader.library))
 
 
-_begin, _end = _function("begin_attempt", None, ctypes.c_void_p), _function("end_attempt")
+_begin, _end = _function("begin_pass", None, ctypes.c_void_p), _function("end_pass")
 _address = operator.attrgetter("_cdata")
 _reads_example = _function("reads_example", ctypes.c_bool, ctypes.c_void_p)
 _mark_escaped = _function("mark_escaped", None, ctypes.c_void_p)
@@ -49,7 +49,7 @@ StopRecomputation = checkpoint._StopRecomputationError
 
 
 class Verdict(enum.IntEnum):
-    """Why a pass must be abandoned. csrc/core/record.h describes these, and `Record`'s fields."""
+    """Why a pass must be abandoned. csrc/splitting/record.h describes these, and `Record`."""
 
     NONE = 0
     SPLIT = 1
@@ -80,7 +80,7 @@ class Record(ctypes.Structure):
         ("batched_origins", ctypes.c_char_p),
         ("argument_count", ctypes.c_int64),
         ("arguments", ctypes.c_char_p),
-        ("copied", ctypes.c_char_p),
+        ("uses", ctypes.c_char_p),
         ("verdict", ctypes.c_int64),
         ("argument", ctypes.c_int64),
         ("asked_for_index", ctypes.c_bool),
@@ -96,7 +96,12 @@ class Record(ctypes.Structure):
         """The tensors must outlive the start of the block."""
         self.argument_count = count = len(tensors)
         self.arguments = struct.pack("P" * count, *map(_address, tensors))
-        self.copied = bytes(copied)
+        self._uses = ctypes.create_string_buffer(bytes(copied)) if any(copied) else None
+        self.uses = ctypes.addressof(self._uses) if self._uses else bytes(count)
+
+    def edited_copies(self) -> list[int]:
+        """The numbers of the copied arguments that an attempt has written to."""
+        return [i for i, use in enumerate(self._uses.raw if self._uses else b"") if use == 2]
 
     def __enter__(self) -> None:
         _begin(ctypes.addressof(self))

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -283,15 +283,15 @@ def current_level() -> int:
     return _functorch.maybe_current_level() or 0
 
 
-def overlaps(tensor: Tensor, others: Iterable[Tensor]) -> bool:
-    """Whether two of its elements may share memory, or it shares a storage with one of `others`."""
+def overlaps_itself(tensor: Tensor) -> bool:
+    """Whether two of its elements may share memory."""
     plain, _ = unwrap(tensor)
     reach = 0
     for stride, size in sorted(zip(plain.stride(), plain.shape, strict=True)):
         if size > 1 and stride <= reach:
             return True
         reach += stride * (size - 1)
-    return any(share_memory(plain, unwrap(other)[0]) for other in others)
+    return False
 
 
 def opaque_tensor(cls: Any, like: Tensor) -> Any:

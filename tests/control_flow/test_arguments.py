@@ -24,6 +24,17 @@ def test_an_argument_is_edited_exactly_once(step, chunk_size, dim):
     assert_same((actual, ours), (looped(f, dim)(theirs), theirs))
 
 
+def test_edits_of_many_arguments_cost_two_more_calls_and_touch_no_other():
+    def f(kept, *edited):
+        return kept + sum(x.mul_(2) for x in edited)
+
+    check(f, *(signed(3) for _ in range(9)), calls=3)
+    kept = signed(3)
+    version = kept._version
+    batchrules.vmap(f)(kept, signed(3), signed(3))
+    assert kept._version == version
+
+
 def test_an_edit_costs_one_more_call():
     check(lambda x: branch(x.mul_(2)), signed(3), calls=4)
 

@@ -60,15 +60,28 @@ def test_a_function_that_looped_is_batched_again_once_it_can_be():
 
 
 @pytest.mark.filterwarnings("ignore:.*one at a time")
-def test_a_function_that_keeps_looping_is_tried_in_a_batch_now_and_then():
-    calls = []
-    mapped = batchrules.vmap(lambda n: calls.append(None) or torch.arange(n).sum())
-    counts = []
-    for sizes in [torch.arange(16)] * 3 + [torch.full((16,), 3)] * 8:
-        calls.clear()
-        assert mapped(sizes).equal(sizes * (sizes - 1) // 2)
-        counts.append(len(calls))
-    assert counts == [17, 17] + [16] * 7 + [2, 1]
+def test_the_number_of_calls_does_not_depend_on_earlier_loops():
+    f, counts = Counted(lambda n: torch.arange(n).sum()), []
+    for sizes in [torch.arange(16)] * 3 + [torch.full((16,), 3)]:
+        f.calls = 0
+        assert batchrules.vmap(f)(sizes).equal(sizes * (sizes - 1) // 2)
+        counts.append(f.calls)
+    assert counts == [17, 17, 17, 1]
+
+
+def test_a_result_that_cannot_be_allocated_is_refused_after_one_example():
+    f = Counted(unbatchable)
+    with pytest.raises(RuntimeError, match="allocate"):
+        batchrules.vmap(f)(torch.ones(1, 500).expand(1 << 40, 500))
+    assert f.calls == 2
+
+
+def test_bad_input_in_a_large_chunk_gets_a_short_note_that_names_the_example():
+    labels = torch.zeros(3000, dtype=torch.long).index_fill(0, torch.tensor(2345), 7)
+    with pytest.raises(RuntimeError, match="of example 345") as caught:
+        batchrules.vmap(lambda label: F.one_hot(label, 3), chunk_size=1000)(labels)
+    (note,) = caught.value.__notes__
+    assert "example 2345 of the batch" in note and len(note) < 300
 
 
 def test_an_ops_error_in_the_loop_names_the_example():

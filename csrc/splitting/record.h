@@ -1,4 +1,4 @@
-// What the watch in attempt.cpp is told about one pass, and what it finds.
+// What the watch in mode.cpp is told about one pass, and what it finds.
 // batchrules/_core/attempt.py mirrors these types.
 #pragma once
 
@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-namespace batchrules {
+namespace batchrules::splitting {
 
 enum class Verdict : int64_t {
   kNone,
@@ -21,6 +21,9 @@ enum class Verdict : int64_t {
   kEscaped,        // an op used what an earlier pass left in a place that cannot be put back
 };
 
+// Only a copy of an argument may be written to.
+enum class Use : uint8_t { kOriginal, kCopy, kEditedCopy };
+
 struct Record {
   int64_t level;  // of the vmap, or 0 for one example of a loop
   int64_t batch_size;
@@ -34,7 +37,7 @@ struct Record {
   const char* batched_origins;  // lines; see Origin::name
   int64_t argument_count;
   c10::TensorImpl** arguments;  // those that hold the examples
-  const bool* copied;           // which of them are copies, and may be written to
+  Use* uses;                    // one for each of them
 
   Verdict verdict;
   int64_t argument;
@@ -46,4 +49,4 @@ struct Record {
   char text[256];
 };
 
-}  // namespace batchrules
+}  // namespace batchrules::splitting

@@ -8,11 +8,10 @@
 #include <optional>
 #include <string>
 #include <unordered_map>
-#include <vector>
 
-#include "unwrapped.h"
+#include "core/unwrapped.h"
 
-namespace batchrules {
+namespace batchrules::splitting {
 
 // The op that made a shared tensor.
 struct Origin {
@@ -25,50 +24,6 @@ struct Origin {
     const std::string kind = c10::str(op.operator_name(), " ", dtype, " ", sizes.size());
     return with_sizes ? c10::str(kind, " ", c10::IntArrayRef(sizes)) : kind;
   }
-};
-
-// The size and stride of each dim, but for those of size 1 that setitem drops from its value.
-inline std::vector<c10::SymInt> geometry(const at::Tensor& tensor) {
-  std::vector<c10::SymInt> numbers;
-  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
-    if (tensor.sym_size(dim) == 1) continue;
-    numbers.insert(numbers.end(), {tensor.sym_size(dim), tensor.sym_stride(dim)});
-  }
-  return numbers;
-}
-
-// Which elements an index or index_put_ names. Two calls name the same if these are equal.
-struct Place {
-  Place() = default;
-
-  Place(const at::Tensor& tensor, const c10::IValue& index_list)
-      : memory(Unwrapped(tensor).memory()), numbers(geometry(tensor)) {
-    numbers.insert(numbers.end(), tensor.sym_sizes().begin(), tensor.sym_sizes().end());
-    numbers.push_back(Unwrapped(tensor).plain->sym_storage_offset());
-    for (const c10::IValue& item : index_list.toListRef()) {
-      if (!item.isTensor() || !item.toTensor().defined()) {
-        numbers.emplace_back(-1);
-        continue;
-      }
-      c10::TensorImpl* index = Unwrapped(item.toTensor()).plain;
-      numbers.emplace_back(index->is_inference() ? 0 : index->version_counter().current_version());
-      indices.emplace_back(c10::intrusive_ptr<c10::TensorImpl>::reclaim_copy(index));
-    }
-  }
-
-  bool operator==(const Place&) const = default;
-
-  const void* memory = nullptr;
-  std::vector<c10::SymInt> numbers;  // the tensor's geometry, then the version of each index
-  std::vector<c10::weak_intrusive_ptr<c10::TensorImpl>> indices;
-};
-
-// In a loop x[label] is a view of x, but under vmap it is a copy. These fields hold for one pass.
-struct Gathers {
-  Place from;
-  std::vector<c10::SymInt> geometry;
-  std::vector<const void*> bases;  // x, and whatever x itself was gathered from
-  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> copies;  // that were taken from this
 };
 
 struct Memory {
@@ -122,4 +77,4 @@ class Storages {
   size_t limit_ = 256;
 };
 
-}  // namespace batchrules
+}  // namespace batchrules::splitting
