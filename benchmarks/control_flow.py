@@ -22,7 +22,6 @@ from batchrules._control_flow import hints
 Pair = tuple[Callable[[], Any], Callable[[], Any]]  # ours, and its peer
 Case = tuple[str, str, Callable[[], Pair]]  # what it is, the peer's name, and how to build it
 BATCH = 32
-CYCLE = 8  # a function that has to loop is tried in a batch once in this many calls
 
 
 def mlp(width: int, depth: int = 2) -> nn.Module:
@@ -157,11 +156,6 @@ def cases() -> Iterator[Case]:
         yield f"{name} on a padded batch, gradients", "loop", partial(huggingface, name)
 
 
-def repeat(run: Callable[[], Any], count: int) -> None:
-    for _ in range(count):
-        run()
-
-
 def as_first_call(run: Callable[[], Any]) -> None:
     hints._hints.clear()
     run()
@@ -182,15 +176,10 @@ def main() -> None:
         ours, theirs = build()
         if "dropout" not in name:
             torch.testing.assert_close(ours(), theirs(), rtol=1e-3, atol=1e-3)
-        count = CYCLE if "no two" in name else 1
-        runs = {"ours": ours, "peer": theirs, "first": partial(as_first_call, ours)}
+        times = best_times({"ours": ours, "peer": theirs})
         # Apart, since forgetting would make every call of ours a first one.
-        repeated = {key: partial(repeat, runs[key], count) for key in ("ours", "peer")}
-        times, cold = (
-            best_times(repeated),
-            best_times({key: runs[key] for key in ("first", "peer")}),
-        )
-        ms = [f"{1e3 * seconds / count:.3g}" for seconds in times.values()]
+        cold = best_times({"first": partial(as_first_call, ours), "peer": theirs})
+        ms = [f"{1e3 * seconds:.3g}" for seconds in times.values()]
         ratios = times["ours"] / times["peer"], cold["first"] / cold["peer"]
         print_row([name, ms[0], peer, ms[1], *(f"{ratio:.2f}" for ratio in ratios)])
 

@@ -62,10 +62,15 @@ class Draws:
 
     def isolated(self, func: Callable[[], T]) -> T:
         """Runs `func`, which must hold all passes and all calls that undo draws. It may nest."""
-        if self.randomness == "error":
-            return func()
-        with _hooked():
-            return generators.isolated(func, with_globals=self.randomness == "same")
+        calls = _following.calls
+        try:
+            if self.randomness == "error":
+                return func()
+            with _hooked():
+                return generators.isolated(func, with_globals=self.randomness == "same")
+        except BaseException:
+            _following.calls = calls  # an interrupt may have skipped the end of `following`
+            raise
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
@@ -75,10 +80,8 @@ class Draws:
             _following.calls = [*calls, self]
             with _hooked(), autograd.on_this_thread():
                 yield
+        finally:
             _following.calls = calls
-        except BaseException:
-            _following.calls = calls
-            raise
 
     @staticmethod
     def are_followed() -> bool:

@@ -53,7 +53,7 @@ def checked(rule: Callable[..., Any]) -> Callable[..., Any]:
 def _problem(op: OpOverload, result: Any, first: Batched) -> str | None:
     if is_in_place(op):  # the caller gets its own argument back, whatever is returned
         value = result.value if isinstance(result, Batched) else result
-        if isinstance(value, Tensor) and not _overlaps(value, first.value):
+        if isinstance(value, Tensor) and not _share_memory(value, first.value):
             return "returned a new tensor, but must write to its first argument and return that"
         return None
     types = schemas.result_types(op)
@@ -89,6 +89,5 @@ def refusing_draws(op: OpOverload, tensors: Sequence[Tensor]) -> Iterator[None]:
         )
 
 
-def _overlaps(tensor: Tensor, other: Tensor) -> bool:
-    plain = [transforms.unwrap(each)[0] for each in (tensor, other)]
-    return transforms.overlaps_itself(tensor) or transforms.share_memory(*plain)
+def _share_memory(*tensors: Tensor) -> bool:
+    return transforms.share_memory(*(transforms.unwrap(each)[0] for each in tensors))
