@@ -142,7 +142,9 @@ void run_watched(const OperatorHandle& op, c10::DispatchKeySet keys, torch::jit:
 void mode(const OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const c10::impl::ExcludeDispatchKeyGuard only_the_users_ops(kMode);
   keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kMode);
-  if (passes.empty()) return op.redispatchBoxed(keys, stack);
+  if (passes.empty() || (is_faked() && !passes.back()->faked_before)) {
+    return op.redispatchBoxed(keys, stack);
+  }
   // A failure is the innermost attempt's to mend. If its loop fails too, the next one hears of it.
   const auto fail = [&](const std::string& reason) {
     const auto found = std::find_if(passes.rbegin(), passes.rend(),

@@ -6,6 +6,7 @@
 #include <ATen/SequenceNumber.h>
 #include <ATen/ThreadLocalState.h>
 #include <c10/core/AutogradState.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
 
@@ -35,6 +36,12 @@ struct Scope {
   WeakWrappers wrappers;
   std::vector<c10::weak_intrusive_ptr<c10::intrusive_ptr_target>> stepped;
 };
+
+// Whether ops run on fake tensors, as they do while torch.compile works on a function.
+inline bool is_faked() {
+  using Modes = c10::impl::TorchDispatchModeTLS;
+  return Modes::any_modes_set() && Modes::get_mode(c10::impl::TorchDispatchModeKey::FAKE);
+}
 
 // Unwinds a pass that has its verdict.
 struct Stopped : c10::Error {
@@ -129,6 +136,7 @@ class Pass {
   Gathers gathers;
   const void* lifted = nullptr;  // the memory of the last op's result, inside torch.tensor
   const c10::impl::LocalDispatchKeySet keys_before = c10::impl::tls_local_dispatch_key_set();
+  const bool faked_before = is_faked();
   const bool threads_before = c10::AutogradState::get_tls_state().get_multithreading_enabled();
 
  private:

@@ -12,7 +12,8 @@ from torch import Tensor
 
 # The scale of the floats; the value of the integers, of which 0 and 1 are most often valid; and
 # whether each `if` on the dummy's values takes the other side.
-_DUMMIES = (0.0, 0, False), (1.0, 1, False), (1e3, 1, False), (-1e3, 0, False), (1.0, 1, True)
+_DUMMIES = (0.0, 0, False), (1.0, 1, False), (1.0, 1, True)
+_LARGE_DUMMIES = (1e3, 1, False), (-1e3, 0, False)
 
 
 class Dummy(NamedTuple):
@@ -21,7 +22,8 @@ class Dummy(NamedTuple):
 
 
 def dummies_like(example: list[Tensor]) -> Iterator[Dummy]:
-    for scale, integer, contradicts in _DUMMIES:
+    has_floats = any(x.is_floating_point() or x.is_complex() for x in example)
+    for scale, integer, contradicts in _DUMMIES + _LARGE_DUMMIES * has_floats:
         yield Dummy([_filled(tensor.detach(), scale, integer) for tensor in example], contradicts)
 
 

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from batchrules._control_flow.state.holders import Kind, attributes_of, has_hook_ids, kind_of
 from batchrules._core import attempt, transforms
 
+ABSENT = object()  # the value of a key that a dict lacks
+
 
 class Edit(NamedTuple):
     key: Hashable  # equal in passes that edit the same place
@@ -21,6 +23,11 @@ class Edit(NamedTuple):
     name: Any = None  # the key, if that is a dict
     module: weakref.ref[nn.Module] | None = None  # that has the container
     replaces_buffer: bool = False  # or a parameter
+
+
+def only_fills(edit: Edit) -> bool:
+    """Whether it sets what was not set, as a cache does, or a model that installs its hooks."""
+    return edit.old is None or edit.old is ABSENT or (has_hook_ids(edit.target) and not edit.old)
 
 
 def parts(value: Any) -> Iterator[Any]:

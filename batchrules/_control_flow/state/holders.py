@@ -27,6 +27,12 @@ class Kind(enum.Enum):
     OBJECT = enum.auto()  # of the user's, or of another library
 
 
+def is_users(cls: type) -> bool:
+    """Whether it is neither torch's nor of Python's library."""
+    package = str(cls.__module__).partition(".")[0]
+    return package != "torch" and package not in sys.stdlib_module_names
+
+
 def _classify(cls: type) -> Kind | None:
     array = getattr(sys.modules.get("numpy"), "ndarray", ())
     bases: list[Any] = [dict, (list, set, deque), tuple, array, Tensor, nn.Module, SimpleNamespace]
@@ -34,8 +40,7 @@ def _classify(cls: type) -> Kind | None:
         if issubclass(cls, base):
             return kind
     # An object of torch or of Python's library, such as a logger, keeps only its own state.
-    package = str(cls.__module__).partition(".")[0]
-    if package == "torch" or package in sys.stdlib_module_names or issubclass(cls, type):
+    if not is_users(cls) or issubclass(cls, type):
         return None
     return Kind.OBJECT if cls.__dictoffset__ or _slots(cls) else None
 
@@ -73,6 +78,22 @@ class Attributes(MutableMapping[str, Any]):
         delattr(self.owner, name)
 
 
+class ClassAttributes(Attributes):
+    """Those that a class itself defines."""
+
+    def __init__(self, owner: type) -> None:
+        self.owner = owner
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(vars(self.owner)))
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self.owner)[name]
+
+    def values(self) -> Any:
+        return vars(self.owner).values()
+
+
 def attributes_of(value: Any) -> MutableMapping[str, Any]:
     return vars(value) if type(value).__dictoffset__ else Attributes(value, _slots(type(value)))
 
@@ -92,7 +113,7 @@ def name_of(roots: list[nn.Module], target: Any, key: Any = None) -> str | None:
         tables = module._parameters, module._buffers, vars(module)
         if target is module:
             return path or type(module).__name__
-        if owner is module or any(target is table for table in tables):
+        if owner is module or owner is type(module) or any(target is table for table in tables):
             return f"{prefix}{key}"
         for name, value in itertools.chain.from_iterable(table.items() for table in tables):
             if _holds(value, owner, depth=5):

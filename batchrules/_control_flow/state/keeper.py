@@ -17,7 +17,7 @@ from batchrules import _audit
 from batchrules._control_flow.agreement import splitters
 from batchrules._control_flow.draws import Draws
 from batchrules._control_flow.state import journal, leftovers
-from batchrules._control_flow.state.edits import Edit, are_equal, tensors_in
+from batchrules._control_flow.state.edits import Edit, are_equal, only_fills, tensors_in
 from batchrules._control_flow.state.store import Store
 from batchrules._core import attempt, autograd, modules, transforms
 from batchrules._core.attempt import Record, Verdict
@@ -264,8 +264,12 @@ class Keeper:
         findings.most_ops = max(findings.most_ops, record.ops)
         if edits or findings.suspects or findings.agreed:
             self._agree(edits)
-            is_known = record.read_a_value or not record.level  # to Python
-            findings.may_follow_a_branch |= self.differentiates and is_known
+            # A loop would fill a cache once too, so only privacy asks what caused that.
+            matters = (
+                self.is_private or not all(map(only_fills, edits.values())) or findings.suspects
+            )
+            if self.differentiates and matters and (record.read_a_value or not record.level):
+                findings.may_follow_a_branch = True
         findings.agreed = edits
 
     def discard(self, record: Record) -> None:

@@ -15,18 +15,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from batchrules._control_flow.state.edits import Edit, have_equal_values
+from batchrules._control_flow.state.edits import ABSENT, Edit, have_equal_values
 from batchrules._control_flow.state.holders import (
     MOST_VALUES,
     Attributes,
+    ClassAttributes,
     Kind,
     attributes_of,
     has_hook_ids,
+    is_users,
     kind_of,
 )
 from batchrules._core import attempt, autograd, transforms
 
-_ABSENT = object()  # stands for a key that a dict lacks
 _LARGEST_ARRAY = 1 << 20  # bytes; a larger NumPy array is taken to be data
 _LARGEST_SPARE = 16 << 20  # bytes
 _DEEPEST = 4  # containers and objects between a module and a value
@@ -46,6 +47,7 @@ class Snapshot:
         self._copies: list[tuple[Any, Any, Owner]] = []  # each container and what it held
         self._arrays: list[tuple[Any, Any, Owner]] = []
         self._empty: list[Any] = []  # the many containers that need no copy
+        self._of_tensors: list[dict[str, Any]] = []  # the `__dict__` of each tensor
         # To see any change quickly: a live view of each container, and all that those held.
         self._views: list[Any] = []
         self._held: list[Any] = []
@@ -81,6 +83,11 @@ class Snapshot:
             elif kind_of(type(value)):
                 self._room = MOST_VALUES
                 self._add(value, module, _DEEPEST)
+        if self._is_new(cls := type(module)) and is_users(cls):
+            for name, value in self._copied(ClassAttributes(cls), module).items():
+                if not name.startswith("__"):
+                    self._room = MOST_VALUES
+                    self._add(value, module, _DEEPEST)
         if isinstance(module, getattr(torch.jit, "ScriptModule", ())) and "_c" in vars(module):
             for part in module.modules():
                 names = [name for name, _ in part.named_buffers(recurse=False)]
@@ -89,7 +96,8 @@ class Snapshot:
     def _add(self, value: Any, module: Owner, depth: int) -> None:
         kind = kind_of(type(value))
         if kind is Kind.TENSOR:
-            if not (value := vars(value)):
+            self._of_tensors.append(value := vars(value))
+            if not value:
                 self._empty.append(value)
                 return
             kind = Kind.DICT
@@ -126,17 +134,27 @@ class Snapshot:
 
     def _changed(self) -> Iterator[tuple[Any, Any, Owner]]:
         """Each container that has changed, with its old contents and its module."""
-        for holder, old, module in self._copies:
-            if isinstance(old, list):
-                has_changed = _differ(holder, old)
-            else:
+        filled = {id(x): x for x in self._empty if x}.values()
+        copies: list[tuple[Any, Any, Owner]]
+        copies = [(x, {} if isinstance(x, dict) else [], self._owner_of(x)) for x in filled]
+        of_tensors = set(map(id, self._of_tensors))
+        for holder, old, module in self._copies + copies:
+            if isinstance(holder, ClassAttributes) or id(holder) in of_tensors:
+                # The compiler and other tools keep their own notes there, under private names.
+                notes = {key: value for key, value in holder.items() if key.startswith("_")}
+                old = {key: x for key, x in old.items() if not key.startswith("_")} | notes
+                has_changed = _differ(holder.values(), [old.get(key, ABSENT) for key in holder])
+                has_changed |= len(old) != len(holder)
+            elif isinstance(old, dict):
                 has_changed = list(holder) != list(old) or _differ(holder.values(), old.values())
+            else:
+                has_changed = _differ(holder, old)
             if has_changed:
                 yield holder, old, module
         yield from (x for x in self._arrays if x[0].tobytes() != x[1].tobytes())
-        for holder in {id(x): x for x in self._empty if x}.values():
-            owners = (x for x, _ in self._classes if any(y is holder for y in vars(x).values()))
-            yield holder, {} if isinstance(holder, dict) else [], next(owners, None)
+
+    def _owner_of(self, holder: Any) -> Owner:
+        return next((x for x, _ in self._classes if id(holder) in map(id, vars(x).values())), None)
 
     def edits(self) -> list[Edit]:
         edits = [
@@ -154,7 +172,7 @@ class Snapshot:
                 continue
             is_table = module is not None and any(holder is vars(module).get(x) for x in _TABLES)
             for key in {**old, **holder}:
-                was, new = old.get(key, _ABSENT), holder.get(key, _ABSENT)
+                was, new = old.get(key, ABSENT), holder.get(key, ABSENT)
                 if new is not was:
                     apply = functools.partial(_assign, holder, key, new)
                     is_buffer = is_table and isinstance(was, Tensor)
@@ -216,7 +234,7 @@ def _become(module: nn.Module, cls: type) -> None:
 
 
 def _assign(holder: MutableMapping[Any, Any], key: Any, value: Any) -> None:
-    if value is _ABSENT:
+    if value is ABSENT:
         holder.pop(key, None)
     else:
         holder[key] = value
@@ -224,10 +242,11 @@ def _assign(holder: MutableMapping[Any, Any], key: Any, value: Any) -> None:
 
 def _refill(holder: Any, contents: Any) -> None:
     if isinstance(contents, dict):
-        if list(holder) != list(contents):
-            holder.clear()
-        for key, value in contents.items():
-            holder[key] = value
+        if isinstance(holder, dict) and list(holder) != list(contents):
+            holder.clear()  # for the order of the keys
+        for key in {**holder, **contents}:
+            if holder.get(key, ABSENT) is not (value := contents.get(key, ABSENT)):
+                _assign(holder, key, value)
     elif kind_of(type(holder)) is Kind.ARRAY:
         holder[...] = contents
     else:

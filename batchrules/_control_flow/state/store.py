@@ -31,6 +31,15 @@ def named_by(func: Any) -> list[Any]:
     return found
 
 
+def _is_being_built(module: nn.Module) -> bool:
+    frame = inspect.currentframe()
+    while frame and not (
+        frame.f_code.co_name == "__init__" and frame.f_locals.get("self") is module
+    ):
+        frame = frame.f_back
+    return frame is not None or "_modules" not in vars(module)
+
+
 class Store:
     """`named` are objects that outlive the call, and that the function is known to reach."""
 
@@ -59,7 +68,10 @@ class Store:
 
     def meet(self, module: nn.Module) -> None:
         key, snapshot = id(module), self._lasting
-        if key in self.known or "_modules" not in vars(module):  # it is not built yet
+        if key in self.known:
+            return
+        if _is_being_built(module):  # so it is the pass's own, even if a cache will keep it
+            self.known.add(key)
             return
         if self._recent or key not in self._met or self._met[key]() is not module:
             self._met[key] = weakref.ref(module)

@@ -1,6 +1,7 @@
 """Each kind of state gets the result of its row in the manual's table, on every route."""
 
 import copy
+import functools
 import io
 import pickle
 
@@ -346,6 +347,40 @@ def test_a_flag_that_is_set_around_the_call_ends_as_it_was(route):
     got = clipped_grad(loss, 1)(params_of(model), xs).norms
     assert all(module.training for module in model.modules())
     assert_close(got, torch.stack([gradient(model.eval(), x).norm() for x in xs]))
+
+
+def test_an_attribute_of_a_modules_class_is_state():
+    class Counting(nn.Module):
+        count = 0
+
+        def forward(self, x):
+            Counting.count += 1
+            return x * Counting.count
+
+    model, xs = Counting(), torch.ones(3)
+    assert batchrules.vmap(model)(xs).tolist() == [1, 2, 3]
+    assert per_sample_grad(lambda w, x: model(w * x), 1)(torch.ones(()), xs).tolist() == [4, 4, 4]
+    assert Counting.count == 4
+
+
+@pytest.mark.parametrize("kind", ["counts_in_place", "averages_in_place"])
+def test_the_notes_of_the_compiler_are_no_state(kind):
+    model, xs, _ = build(INNOCENT.get(kind) or LEAKY[kind][0], "looped")
+    twin, compiled = copy.deepcopy(model), torch.compile(model, backend="aot_eager")
+    step = lambda model: clipped_grad(loss_of(model), 1)(params_of(model), xs).norms
+    if kind in INNOCENT:
+        assert_close(step(compiled), step(twin))
+    else:
+        with pytest.raises(RuntimeError, match=r"changes _orig_mod\.1\.total"):
+            step(compiled)
+    assert_close(state_of(model), state_of(twin))
+
+
+def test_a_module_that_the_loss_builds_and_caches_stays_whole():
+    error = functools.cache(lambda: nn.HuberLoss(delta=100.0))
+    w, xs = torch.randn(3), torch.randn(5, 3)
+    got = clipped_grad(lambda w, x: error()(w, x), torch.inf, 2)(w, xs).grads
+    assert_close(got, (w - xs).sum(0) / 3)
 
 
 def test_a_module_that_is_only_assigned_to_is_watched():
