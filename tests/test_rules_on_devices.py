@@ -16,7 +16,7 @@ from batchrules._core import registry
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 FILES = sorted(path.stem for path in BENCHMARKS.glob("*_cases.py"))
 LEFT_OUT = {
-    "random": "rand_like|randn_like|fractional_max_pool.*",
+    "random": "rand(n|int)?_like.*|fractional_max_pool.*",
     "right with either sign": "linalg_eigh|linalg_svd|svd",
     "refused by vmap": "as_strided_|_nested_tensor_from_mask",
     "in need of sizes on the CPU": ".*packed.*|_pack_padded_sequence_backward|tensor_split",
