@@ -107,6 +107,10 @@ def looped_example(on: bool = True) -> contextlib.AbstractContextManager[Any]:
     return _C._SetExcludeDispatchKeyGuard(_LOOPED_FLAG, on)
 
 
+def is_looped_example() -> bool:
+    return bool(_C._dispatch_tls_is_dispatch_key_excluded(_LOOPED_FLAG))
+
+
 def _keys(op: str, stage: Stage) -> tuple[str, ...]:
     if stage in _KEYS:
         return _KEYS[stage]

@@ -9,7 +9,7 @@ from torch._higher_order_ops import utils
 from torch._ops import HigherOrderOperator
 from torch.utils import _pytree as pytree
 
-from batchrules._core import registry, transforms
+from batchrules._core import chains, registry, transforms
 from batchrules._core.hooks import Patch
 
 _modules: set[str] = set()  # of the ops that are replaced
@@ -17,6 +17,8 @@ _modules: set[str] = set()  # of the ops that are replaced
 
 def _applies() -> bool:
     """Under `functionalize` alone the ops are right, and must stay in a traced graph."""
+    if chains.is_looped_example() and not transforms.is_traced():
+        return True
     return bool(set(transforms.kinds()) - {"Functionalize"}) or transforms.is_linearized()
 
 

@@ -103,3 +103,14 @@ def test_outside_transforms_cond_is_still_traced_as_one_op():
     f = lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
     assert "higher_order.cond" in make_fx(f)(torch.ones(2)).code
     assert_close(looped(f)(xs := signed(2)), vmap(f)(xs))
+
+
+def test_a_looped_example_runs_a_side_as_python_too():
+    def loss(w, x):
+        doubled = lambda: (w * x).sum() * (2 if x[1] > 0 else 1)
+        return torch.cond(x[0] > 0, doubled, lambda: (w * x).sum(), ())
+
+    xs = torch.tensor([[1.0, 1], [1, -1], [-1, 1]])
+    for count in 1, 3:
+        grads = batchrules.per_sample_grad(loss)(torch.ones(2), xs[:count])
+        assert grads.tolist() == [[2, 2], [1, -1], [-1, 1]][:count]
