@@ -18,17 +18,18 @@ from torch.autograd import forward_ad
 from torch.library import Library
 from torch.utils import _pytree as pytree
 
-from batchrules._core import formulas, plumbing, registry, schemas, transforms
+from batchrules._core import formulas, registry, schemas, transforms
 from batchrules._core.autocast import autocast_first
 from batchrules._core.chains import BEFORE_TRANSFORMS
 from batchrules._core.hooks import Patch
+from batchrules._core.python_kernels import PythonSlot
 
 # `linearize` is a trace and no transform. Its calls pass this key before they reach autograd.
 _IN_TRACE = "PythonTLSSnapshot"
 _NOT_CUSTOM = "aten", "prims", "batchrules", "_batchrules"
 _AUTOGRAD_KEYS = "Autograd", "AutogradCPU", "AutogradCUDA", "CompositeImplicitAutograd"
 
-_installed: dict[str, Library] = {}  # by the op's name
+_installed: dict[str, list[PythonSlot]] = {}  # by the op's name
 
 
 def _formula(op: OpOverload) -> InfoProtocol | None:
@@ -80,15 +81,22 @@ def _under_linearize(op: OpOverload, rule: Any, /, *args: Any, **kwargs: Any) ->
 
 def _install(name: str) -> None:
     """Also for an op that has been defined anew, or has gained a kernel."""
-    if name in _installed:
-        _installed.pop(name)._destroy()
+    _remove(name)
     op = schemas.find(name)
     if op is None or (formula := _formula(op)) is None:
         return
     rule = autocast_first(op, functools.partial(formulas.differentiable_call, op, formula))
-    _installed[name] = library = Library(op.namespace, "IMPL")
-    for key, run in (BEFORE_TRANSFORMS, _under_transform), (_IN_TRACE, _under_linearize):
-        plumbing.install(library, op, key, functools.partial(run, op, rule))
+    _installed[name] = [
+        PythonSlot(op, key, functools.partial(run, op, rule), __name__)
+        for key, run in ((BEFORE_TRANSFORMS, _under_transform), (_IN_TRACE, _under_linearize))
+    ]
+    for slot in _installed[name]:
+        slot.install()
+
+
+def _remove(name: str) -> None:
+    for slot in _installed.pop(name, ()):
+        slot.remove()
 
 
 def _is_custom_kernel(namespace: str, key: str) -> bool:
@@ -111,8 +119,8 @@ def _impl(
 
 
 def _switch(on: bool) -> None:
-    while _installed:
-        _installed.popitem()[1]._destroy()
+    for name in list(_installed):
+        _remove(name)
     entries = torch.library._impls.copy() if on else ()
     kernels = [x.split("/") for x in entries if not x.startswith(("aten/", "prims/"))]
     for name in {f"{space}::{op}" for space, op, key in kernels if _is_custom_kernel(space, key)}:

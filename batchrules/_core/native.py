@@ -31,11 +31,12 @@ _Text, _Pointer = ctypes.c_char_p, ctypes.c_void_p
 _links = _function("links", _Text)
 _new_slot = _function("new_slot", _Text, _Text, _Text, ctypes.POINTER(_Pointer))
 _add_link = _function("add_link", None, _Pointer, ctypes.c_int64)
+_define_proxy = _function("define_proxy", _Text, _Text, _Text)
+_add_proxy = _function("add_proxy", None, _Pointer, _Text)
 _add_gate = _function("add_gate", None, _Pointer, ctypes.c_bool)
 _add_derivative_gate = _function("add_derivative_gate", None, _Pointer, ctypes.c_int64)
 _add_looped_gate = _function("add_looped_gate", None, _Pointer)
 _add_filter = _function("add_filter", _Text, _Pointer, ctypes.POINTER(Filter))
-_open_slot = _function("open_slot", _Text, _Pointer)
 _install_slot = _function("install_slot", _Text, _Pointer)
 _remove_slot = _function("remove_slot", None, _Pointer)
 _delete_slot = _function("delete_slot", None, _Pointer)
@@ -58,6 +59,11 @@ def _check(message: bytes | None) -> None:
         raise RuntimeError(message.decode())
 
 
+def define_proxy(op: str, name: str) -> None:
+    """Defines an op of this name, for good, with the schema of `op`."""
+    _check(_define_proxy(op.encode(), name.encode()))
+
+
 class Slot:
     """The C++ kernels that one link puts on one dispatch key of one op, each on top of the last."""
 
@@ -68,6 +74,10 @@ class Slot:
 
     def add_link(self, number: int) -> None:
         _add_link(self._slot, number)
+
+    def add_proxy(self, name: str) -> None:
+        """Answers each call with the CPU kernel of the op of this name."""
+        _add_proxy(self._slot, name.encode())
 
     def add_gate(self, only_if_traced: bool) -> None:
         """Lets only calls in forward mode reach the link."""
@@ -83,10 +93,6 @@ class Slot:
 
     def add_filter(self, calls: Filter) -> None:
         _check(_add_filter(self._slot, calls))
-
-    def open(self) -> None:
-        """Notes the present kernel, to which the gates take the calls that skip a Python link."""
-        _check(_open_slot(self._slot))
 
     def install(self) -> None:
         _check(_install_slot(self._slot))

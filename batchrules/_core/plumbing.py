@@ -1,7 +1,6 @@
 """Unwrap, call the rule, wrap: what turns a Python rule into a dispatcher kernel."""
 
 import enum
-import functools
 import math
 import threading
 from collections.abc import Callable
@@ -12,14 +11,10 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet, _ExcludeDispatchKeyGuard, _functorch
 from torch._ops import OpOverload
-from torch.overrides import TorchFunctionMode
 
 from batchrules._core.transforms import inner_transforms_hidden, inside_level
 from batchrules._core.versions import is_in_place
 
-_C: Any = torch._C  # its stubs lack some of the names used here
-_TRACER = _C._dispatch_key_parse("Tracer")
-_key = functools.cache(_C._dispatch_key_parse)
 _BATCHED = DispatchKeySet(DispatchKey.FuncTorchBatched)
 
 
@@ -155,60 +150,6 @@ def never_looped(rule: Entry) -> looped_if_small:
     return looped_if_small(rule, up_to=0)
 
 
-def install(
-    library: torch.library.Library, op: OpOverload, key: str, run: Callable[..., Any]
-) -> None:
-    """Puts `run` before the op's present kernel, which gets the calls that `run` declines."""
-    installer(op, key, run)(library)
-
-
-def installer(op: OpOverload, key: str, run: Callable[..., Any]) -> Callable[[Any], None]:
-    """Does the part of `install` that need not be done again. The result takes the library."""
-    # A composite kernel cannot be asked for by its key, but it is what the CPU runs.
-    asked = _key("CPU" if key == "CompositeImplicitAutograd" else key)
-    name, place = op.name(), _key(key)
-    following: Any = None
-
-    def kernel(keys: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
-        # The dispatcher drops trailing arguments that equal their defaults.
-        positional, keyword = _defaults(op)
-        if torch._C._is_tracing():
-            with _C._EnableTorchFunction(), _PlainSizes():
-                result = run(*args, *positional[len(args) :], **(keyword | kwargs))
-        else:
-            result = run(*args, *positional[len(args) :], **(keyword | kwargs))
-        return following.call_boxed(keys, *args, **kwargs) if result is NotImplemented else result
-
-    def install(library: Any) -> None:
-        nonlocal following
-        # Torch's public functions add only checks to these, and take twice as long.
-        following = _C._dispatch_get_computed_kernel_for_dispatch_key(name, asked)
-        library.m.impl(name, place, kernel, True)
-
-    return install
-
-
-class _PlainSizes(TorchFunctionMode):
-    """Under `jit.trace` a size is a traced tensor, and asking a wrapper for one raises. In this
-    block sizes are numbers, as they are to a rule in C++.
-    """
-
-    _QUESTIONS = (Tensor.shape.__get__, Tensor.size, Tensor.numel, Tensor.__len__)  # type: ignore[attr-defined]
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.contiguous:  # the method would record its wrapper in the trace
-            func = torch.ops.aten.contiguous.default
-        if func not in self._QUESTIONS:
-            return func(*args, **kwargs or {})
-        state = _C._get_tracing_state()
-        with _C._SetExcludeDispatchKeyGuard(_TRACER, False):  # or the next line raises
-            _C._set_tracing_state(None)
-            try:
-                return func(*args, **kwargs or {})
-            finally:
-                _C._set_tracing_state(state)
-
-
 class _Running(threading.local):
     now = False
 
@@ -227,15 +168,6 @@ def declining_own_calls(fn: Callable[..., Any]) -> Callable[..., Any]:
             running.now = False
 
     return run
-
-
-@functools.cache
-def _defaults(op: OpOverload) -> tuple[list[Any], dict[str, Any]]:
-    arguments = op._schema.arguments
-    return (
-        [a.default_value for a in arguments if not a.kwarg_only],
-        {a.name: a.default_value for a in arguments if a.kwarg_only},
-    )
 
 
 def run_batched(

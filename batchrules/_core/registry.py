@@ -1,19 +1,21 @@
 """Every op's chain, and the process-wide switch that installs them."""
 
+import collections
 import contextlib
 import functools
 import threading
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 import torch.compiler.config
 from torch._functorch.vmap import lazy_load_decompositions
+from torch._ops import OpOverload
 
 from batchrules._build import loader
-from batchrules._core import native, plumbing, schemas
+from batchrules._core import native, schemas
 from batchrules._core.chains import Link, Stage, native_links
+from batchrules._core.python_kernels import PythonSlot
 
 
 class Rule(NamedTuple):
@@ -28,33 +30,22 @@ class _Kernels:
     """Links that are ready for the dispatcher, where each lies on top of the next of its chain."""
 
     def __init__(self, links: Iterable[Link]) -> None:
-        self._libraries: dict[str, torch.library.Library] = {}  # by namespace
-        # The slot, and for a Python link its namespace and the function that installs it.
-        self._steps: list[tuple[native.Slot, str, Callable[..., None] | None]] = []
+        self._slots: list[native.Slot] = []
         self._ops = set()
+        depths = collections.Counter[str]()
         for link in reversed(_in_order(links)):
             if op := schemas.find(link.op):  # a user's op may have been deleted
                 self._ops.add(op)
-                for key, run in link.kernels.items():
-                    install = None if isinstance(run, int) else plumbing.installer(op, key, run)
-                    self._steps.append((_slot(link, key), op.namespace, install))
+                depths[link.op] += 1
+                self._slots += (_slot(link, op, key, depths[link.op]) for key in link.kernels)
 
     def install(self) -> None:
-        for namespace in {namespace for _, namespace, install in self._steps if install}:
-            self._libraries[namespace] = torch.library.Library(namespace, "IMPL")
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            for slot, namespace, install in self._steps:
-                if install:
-                    slot.open()
-                    install(self._libraries[namespace])
-                slot.install()
+        for slot in self._slots:
+            slot.install()
         self._forget_kernels()
 
     def remove(self) -> None:
-        while self._libraries:
-            self._libraries.popitem()[1]._destroy()
-        for slot, _, _ in self._steps:
+        for slot in self._slots:
             slot.remove()
         self._forget_kernels()
 
@@ -63,10 +54,12 @@ class _Kernels:
             schemas.forget_kernels(op)
 
 
-def _slot(link: Link, key: str) -> native.Slot:
-    slot, kernel = native.Slot(link.op, key), link.kernels[key]
-    if isinstance(kernel, int):
+def _slot(link: Link, op: OpOverload, key: str, depth: int) -> native.Slot:
+    if isinstance(kernel := link.kernels[key], int):
+        slot = native.Slot(link.op, key)
         slot.add_link(kernel)
+    else:
+        slot = PythonSlot(op, key, kernel, depth)
     if link.filter:
         slot.add_filter(link.filter)
     if link.taken:

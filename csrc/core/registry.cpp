@@ -44,6 +44,19 @@ struct LinkKernel final : c10::OperatorKernel {
   SafeKernelFunction next;
 };
 
+// Runs the CPU kernel of another op with the same schema. See batchrules/_core/python_kernels.py.
+struct ProxyKernel final : c10::OperatorKernel {
+  explicit ProxyKernel(const OperatorHandle& proxy)
+      : proxy(proxy), kernel(proxy.getComputedKernelForDispatchKey(DispatchKey::CPU)) {}
+
+  void operator()(const OperatorHandle&, c10::DispatchKeySet keys, Stack* stack) {
+    kernel.callBoxed(proxy, keys, stack);
+  }
+
+  OperatorHandle proxy;
+  SafeKernelFunction kernel;
+};
+
 // Stands before a link of either language, and takes the calls that it does not admit past it.
 struct Gate final : c10::OperatorKernel {
   using Test = std::function<bool(const OperatorHandle&, const Stack&)>;
@@ -78,13 +91,18 @@ struct Silence final : c10::WarningHandler {
   void process(const c10::Warning&) override {}
 };
 
+c10::OperatorName parse(std::string_view op) {
+  const size_t dot = op.find('.');
+  return {std::string(op.substr(0, dot)), std::string(dot == op.npos ? "" : op.substr(dot + 1))};
+}
+
 // The kernels that one link puts on one key of one op, each on top of the last. They can be
 // installed and removed again and again.
 class Slot {
  public:
   Slot(std::string_view op, DispatchKey key) : name_(parse(op)), key_(key) {}
 
-  // `make(below, before)` gives the kernel. `before` is what the key had when the slot was opened.
+  // `make(below, before)` gives the kernel. `before` is what the key had before this slot.
   template <class Make>
   void add(Make make) {
     makers_.push_back([=](const SafeKernelFunction& below, const SafeKernelFunction& before) {
@@ -92,32 +110,20 @@ class Slot {
     });
   }
 
-  // Only a Python link needs this, as its own kernel is registered between this and `install`.
-  void open() { before_.emplace(current()); }
-
   void install() {
     Silence silence;
     c10::WarningUtils::WarningHandlerGuard guard(&silence);
+    const SafeKernelFunction before = current();
     for (const auto& make : makers_) {
-      const SafeKernelFunction below = current();
-      if (!before_) before_.emplace(below);
       // A torch::Library would parse the op's name, which takes longer than the rest.
       installed_.push_back(c10::Dispatcher::singleton().registerImpl(
-          name_, key_, make(below, *before_), std::nullopt, nullptr, "registered at " __FILE__));
+          name_, key_, make(current(), before), std::nullopt, nullptr, "registered at " __FILE__));
     }
   }
 
-  void remove() {
-    installed_.clear();
-    before_.reset();
-  }
+  void remove() { installed_.clear(); }
 
  private:
-  static c10::OperatorName parse(std::string_view op) {
-    const size_t dot = op.find('.');
-    return {std::string(op.substr(0, dot)), std::string(dot == op.npos ? "" : op.substr(dot + 1))};
-  }
-
   // A composite kernel cannot be asked for by its key, but it is what the CPU runs.
   SafeKernelFunction current() const {
     const auto op = c10::Dispatcher::singleton().findSchema(name_);
@@ -131,7 +137,6 @@ class Slot {
   c10::OperatorName name_;
   DispatchKey key_;
   std::vector<std::function<Maker>> makers_;
-  std::optional<SafeKernelFunction> before_;
   std::vector<c10::RegistrationHandleRAII> installed_;
 };
 
@@ -193,6 +198,23 @@ C10_EXPORT void batchrules_add_link(void* slot, int64_t number) {
   });
 }
 
+// The schema is copied, as one with an opaque type cannot be parsed from its text.
+C10_EXPORT const char* batchrules_define_proxy(const char* op, const char* name) {
+  static auto* definitions = new std::vector<c10::RegistrationHandleRAII>;
+  return message_of([&] {
+    auto& dispatcher = c10::Dispatcher::singleton();
+    auto schema = dispatcher.findSchema(parse(op)).value().schema().cloneWithName(name, "");
+    schema.setAliasAnalysis(c10::AliasAnalysisKind::FROM_SCHEMA);
+    definitions->push_back(dispatcher.registerDef(std::move(schema), "registered at " __FILE__));
+  });
+}
+
+C10_EXPORT void batchrules_add_proxy(void* slot, const char* name) {
+  const auto proxy = c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
+  static_cast<Slot*>(slot)->add(
+      [=](const auto&, const auto&) { return std::make_unique<ProxyKernel>(proxy); });
+}
+
 C10_EXPORT void batchrules_add_gate(void* slot, bool only_if_traced) {
   add_gate(slot, [=](const OperatorHandle& op, const Stack& stack) {
     return is_forward_mode(op, stack, only_if_traced);
@@ -219,10 +241,6 @@ C10_EXPORT const char* batchrules_add_filter(void* slot, const Filter* filter) {
       return std::make_unique<FilterKernel>(below, before, condition);
     });
   });
-}
-
-C10_EXPORT const char* batchrules_open_slot(void* slot) {
-  return message_of([&] { static_cast<Slot*>(slot)->open(); });
 }
 
 C10_EXPORT const char* batchrules_install_slot(void* slot) {

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from version_marks import needs_torchscript
 
 import batchrules
-from batchrules._core import chains, plumbing, registry
+from batchrules._core import chains, plumbing, python_kernels, registry
 
 aten = torch.ops.aten
 log_ndtr = torch.special.log_ndtr
@@ -25,8 +25,8 @@ log_ndtr = torch.special.log_ndtr
 @pytest.fixture
 def in_python(monkeypatch):
     """The ops whose Python rules have run."""
-    met, defaults = [], plumbing._defaults
-    monkeypatch.setattr(plumbing, "_defaults", lambda op: (met.append(op), defaults(op))[1])
+    met, defaults = [], python_kernels._defaults
+    monkeypatch.setattr(python_kernels, "_defaults", lambda op: (met.append(op), defaults(op))[1])
     return met
 
 

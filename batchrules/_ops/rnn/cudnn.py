@@ -14,7 +14,6 @@ plain ops need the whole reserve. For other layers, only `h before` is filled in
 import contextlib
 import functools
 import math
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -25,7 +24,8 @@ from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
 from batchrules._build import loader  # noqa: F401 (defines the ops)
-from batchrules._core import autograd, chains, plumbing, transforms
+from batchrules._core import autograd, chains, transforms
+from batchrules._core.python_kernels import PythonSlot
 from batchrules._ops.rnn import reserve as reserves
 
 _FEWEST_STEPS = 4  # plain ops take fewer launches for less
@@ -220,18 +220,17 @@ def _kernel(op: OpOverload, *args: Any) -> Any:
     return (*narrowed, *results[_OPERANDS:])[: len(shapes)]
 
 
-def register(key: str) -> list[torch.library.Library]:
-    """Use this route for a dispatch key, for as long as the returned libraries live."""
-    public, private = (torch.library.Library(x, "IMPL") for x in ("batchrules", "_batchrules"))
+def register(key: str) -> list[PythonSlot]:
+    """Use this route for a dispatch key, for as long as the returned slots live."""
     ops = (
-        (public, torch.ops.batchrules.rnn_layer.default),
-        (public, torch.ops.batchrules.rnn_layer_backward.default),
-        (private, torch.ops._batchrules.rnn_layer_backward_with_deltas.default),
+        torch.ops.batchrules.rnn_layer.default,
+        torch.ops.batchrules.rnn_layer_backward.default,
+        torch.ops._batchrules.rnn_layer_backward_with_deltas.default,
     )
-    with warnings.catch_warnings(action="ignore"):  # torch warns when a CPU kernel is replaced
-        for library, op in ops:
-            plumbing.install(library, op, key, functools.partial(_kernel, op))
-    return [public, private]
+    slots = [PythonSlot(op, key, functools.partial(_kernel, op), __name__) for op in ops]
+    for slot in slots:
+        slot.install()
+    return slots
 
 
-_libraries = register("CUDA")
+_slots = register("CUDA")

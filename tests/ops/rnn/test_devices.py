@@ -31,10 +31,10 @@ def stock_calls(monkeypatch):
     """Gives the CPU and the simulated device CUDA's route. Lists its calls of torch's layers."""
     calls, run = [], cudnn._Layer.run
     monkeypatch.setattr(cudnn._Layer, "run", lambda *args: calls.append(args) or run(*args))
-    libraries = cudnn.register("Lazy") + cudnn.register("CPU")
+    slots = cudnn.register("Lazy") + cudnn.register("CPU")
     yield calls
-    for library in libraries:
-        library._destroy()
+    for slot in slots:
+        slot.remove()
 
 
 @pytest.fixture(params=["plain ops", "torch's layer", "too wide for the identity"])
