@@ -31,6 +31,7 @@ from batchrules._core import attempt, autograd, transforms
 _LARGEST_ARRAY = 1 << 20  # bytes; a larger NumPy array is taken to be data
 _LARGEST_SPARE = 16 << 20  # bytes
 _DEEPEST = 4  # containers and objects between a module and a value
+_PLAIN = frozenset({OrderedDict, dict, set})
 _TABLES = "_parameters", "_buffers", "_modules"  # of a module, which are taken in at any size
 
 Owner = nn.Module | None  # the module that a container belongs to
@@ -61,8 +62,11 @@ class Snapshot:
         """Takes in a module with those inside it, or a container."""
         if isinstance(root, nn.Module):
             self.roots.append(root)
+        self._add_attribute(root, None)
+
+    def _add_attribute(self, value: Any, module: Owner) -> None:
         self._room = MOST_VALUES
-        self._add(root, None, _DEEPEST)
+        self._add(value, module, _DEEPEST)
 
     def _is_new(self, holder: Any) -> bool:
         if (key := id(holder)) in self._known:
@@ -73,22 +77,23 @@ class Snapshot:
 
     def _add_module(self, module: nn.Module) -> None:
         self._classes.append((module, type(module)))
+        empty = self._empty
         for name, value in self._copied(vars(module), module).items():
-            if type(value) in (OrderedDict, dict, set) and not value:  # mostly tables of hooks
-                self._empty.append(value)
-            elif name in _TABLES and type(value) in (OrderedDict, dict):
+            if type(value) not in _PLAIN:
+                if kind_of(type(value)):
+                    self._add_attribute(value, module)
+            elif not value:  # most are tables of hooks
+                empty.append(value)
+            elif name in _TABLES:
                 for each in self._copied(value, module).values():
-                    self._room = MOST_VALUES
-                    self._add(each, module, _DEEPEST)
-            elif kind_of(type(value)):
-                self._room = MOST_VALUES
-                self._add(value, module, _DEEPEST)
+                    self._add_attribute(each, module)
+            else:
+                self._add_attribute(value, module)
         if self._is_new(cls := type(module)) and is_users(cls):
             for name, value in self._copied(ClassAttributes(cls), module).items():
                 if not name.startswith("__"):
-                    self._room = MOST_VALUES
-                    self._add(value, module, _DEEPEST)
-        if isinstance(module, getattr(torch.jit, "ScriptModule", ())) and "_c" in vars(module):
+                    self._add_attribute(value, module)
+        if "_c" in vars(module):  # it is scripted, and keeps its buffers in C++
             for part in module.modules():
                 names = [name for name, _ in part.named_buffers(recurse=False)]
                 self._copied(Attributes(part, names), part)
@@ -108,14 +113,13 @@ class Snapshot:
         elif kind is Kind.ARRAY:
             if value.nbytes <= _LARGEST_ARRAY and value.flags.writeable:
                 self._arrays.append((value, value.copy(), module))
-        elif (
-            depth
-            and len(holder := attributes_of(value) if kind is Kind.OBJECT else value) <= self._room
-        ):
-            self._room -= len(holder)
-            contents = holder if kind is Kind.TUPLE else self._copied(holder, module)
-            for each in contents.values() if isinstance(contents, dict) else contents:
-                self._add(each, module, depth - 1)
+        elif depth:
+            holder = attributes_of(value) if kind is Kind.OBJECT else value
+            if len(holder) <= self._room:
+                self._room -= len(holder)
+                contents = holder if kind is Kind.TUPLE else self._copied(holder, module)
+                for each in contents.values() if isinstance(contents, dict) else contents:
+                    self._add(each, module, depth - 1)
 
     def _copied(self, holder: Any, module: Owner) -> Any:
         is_mapping = isinstance(holder, (dict, Attributes))
@@ -126,9 +130,8 @@ class Snapshot:
         return contents
 
     def has_changed(self) -> bool:
-        if any(self._empty) or _differ(
-            list(itertools.chain.from_iterable(self._views)), self._held
-        ):
+        now = list(itertools.chain.from_iterable(self._views))
+        if any(self._empty) or _differ(now, self._held):
             return True
         return bool(self._arrays) and any(a.tobytes() != b.tobytes() for a, b, _ in self._arrays)
 
