@@ -30,6 +30,7 @@ class Report:
         self._calls: _Counts = Counter()
         self._splits: _Counts = Counter()
         self._loops: _Counts = Counter()
+        self._formed: dict[str, str] = {}
 
     @property
     def fallbacks(self) -> dict[str, int]:
@@ -46,6 +47,11 @@ class Report:
         """How many examples ran one at a time as a last resort, by "file:line", most first."""
         return _totals(self._loops, 1)
 
+    @property
+    def formed(self) -> dict[str, str]:
+        """Each large weight whose gradients had no factors, with the autograd node at fault."""
+        return dict(self._formed)
+
     def _record(self, op: str) -> None:
         self._calls[op, users_line()] += 1
 
@@ -55,7 +61,10 @@ class Report:
             _table(self._splits, "split by", "times") if self._splits else "",
             _table(self._loops, "ran in a loop because", "examples") if self._loops else "",
         ]
-        return "\n\n".join(filter(None, parts)) or "No op looped over a batch."
+        text = "\n\n".join(filter(None, parts)) or "No op looped over a batch."
+        for weight, node in self._formed.items():
+            text += f"\nThe gradient of {weight} was formed for each example, because of {node}."
+        return text
 
 
 def _totals(counts: _Counts, field: int) -> dict[str, int]:
@@ -98,6 +107,11 @@ def note_loop(reason: str, line: str, examples: int) -> bool:
     for report in _open.reports:
         report._loops[reason, line] += examples
     return bool(_open.reports)
+
+
+def note_formed(weight: str, node: str) -> None:
+    for report in _open.reports:
+        report._formed[weight] = node
 
 
 def _is_users(frame: FrameType) -> bool:

@@ -147,6 +147,17 @@ def _signed(value: Any) -> Any:
     return value - (1 << 64) if type(value) is int and value >> 63 == 1 else value
 
 
+def all_saved(node: Node) -> list[Tensor]:
+    """Every tensor that one of torch's own nodes keeps for its backward."""
+    values = [getattr(node, name) for name in dir(node) if name.startswith("_saved_")]
+    flat = (x for value in values for x in (value if type(value) is tuple else (value,)))
+    return [x for x in flat if isinstance(x, Tensor)]
+
+
+def result_count(node: Node) -> int:
+    return len(node._input_metadata)
+
+
 def result_shape(node: Node, number: int = 0) -> tuple[int, ...]:
     """Of the op's result with this number."""
     return tuple(node._input_metadata[number].shape)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.utils import _pytree as pytree
 
+from batchrules import _audit
 from batchrules._control_flow.arguments import Rows, has_own_functions
 from batchrules._control_flow.attempts import Attempt
 from batchrules._control_flow.state.keeper import Keeper
@@ -59,6 +60,8 @@ class Backward:
             loss, leaves, aux = autograd.recorded(self._loss_of, self._params.leaves, example)
             graph = Graph(loss, leaves, attempt.size)
             attempt.limit(graph.most_at_once() if self._limits_memory else None)
+            for position, node in graph.obstacles.items() if _audit.is_open() else ():
+                _audit.note_formed(self._params.name(position), node)
             found, loss = graph.backward(retain_graph=False), autograd.plain(loss)
             aux = pytree.tree_map(autograd.plain, aux) if self._has_aux else None
         else:

@@ -31,6 +31,11 @@ def may_be_factored(weight: Tensor, examples: int) -> bool:
     return weight.numel() * examples >= FEWEST_FACTORED
 
 
+def is_worth_reporting(weight: Tensor, examples: int) -> bool:
+    """Whether `audit` should say that a weight's gradients have no factors."""
+    return examples > 1 and weight.numel() >= FEWEST_FACTORED // 2
+
+
 def kept_as_factors(uses: dict[int, list["Use"]], weights: list[Tensor], examples: int) -> set[int]:
     """Chooses among the weights that have factors, by position. Autograd forms the others.
 

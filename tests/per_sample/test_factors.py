@@ -2,6 +2,7 @@
 
 import math
 import random
+import sys
 
 import pytest
 import torch
@@ -13,8 +14,9 @@ from torch.utils.checkpoint import checkpoint
 
 import batchrules
 from batchrules import clipped_grad, grad_dots, grad_norms
+from batchrules._core import autograd
 from batchrules._per_sample import costs, gradients
-from batchrules._per_sample.factors import factored, products
+from batchrules._per_sample.factors import factored, places, products, uses
 from batchrules._per_sample.reducers import clip, dots
 
 R = torch.randn
@@ -104,6 +106,16 @@ FACTORED = {
     "twice": lambda w, x, ids: (x @ w.T).tanh() @ w,
     "empty": lambda w, x, ids: (x[:0] @ w.T).sum() + x @ w.T,
     "squared": lambda w, x, ids: x @ (w.T @ w),
+    "times a number": lambda w, x, ids: x @ (0.5 * w).T,
+    "scaled twice": lambda w, x, ids: x @ (torch.tensor([3.0]) * (w.T / 7)),
+    "scaled by the example": lambda w, x, ids: F.embedding(ids, w / (1 + ids[0])) * x,
+    "scaled by a parameter": lambda w, x, ids: F.conv1d(x[None], w.view(4, 3, 2) * x[0, 0]),
+    "L2 penalty": lambda w, x, ids: x @ w.T + 0.1 * w.square().sum(),
+    "two penalties": lambda w, x, ids: F.embedding(ids, w) * w.norm() + (w * w).mean() * x,
+    "distance": lambda w, x, ids: (
+        F.conv1d(x[None], w.view(4, 3, 2)) + (w / 3 - torch.ones(2, 1, 4)).abs().sum()
+    ),
+    "only a penalty": lambda w, x, ids: x * w.flatten().dot(w.flatten().cos()),
     "embedding": lambda w, x, ids: F.embedding(ids, w) * x,
     "padded": lambda w, x, ids: F.embedding(ids, w, padding_idx=1) * x,
     "sparse": lambda w, x, ids: F.embedding(ids, w, sparse=True) * x,
@@ -124,6 +136,9 @@ FACTORED = {
 }
 ORDINARY = {
     "pointwise": lambda w, x, ids: w[:3] * x,
+    "times a row": lambda w, x, ids: x @ (w * torch.arange(4)).T,
+    "penalty on a part": lambda w, x, ids: x @ w.T + w[1:].square().sum(),
+    "penalty that reads the example": lambda w, x, ids: x @ w.T + (w - x[0]).square().sum(),
     "normalised": lambda w, x, ids: x @ F.normalize(w).T,
     "mask": lambda w, x, ids: w[torch.arange(6) < 3] * x,
     "by frequency": lambda w, x, ids: F.embedding(ids, w, scale_grad_by_freq=True) * x,
@@ -470,6 +485,105 @@ def test_a_computed_weights_gradients_are_formed_a_few_at_a_time(layer, counts, 
     with batchrules.audit(strict=True):
         grad_norms(lambda a, x: layer(a, x).sin().sum())(R(20, 1), R(8, 20))
     assert seen == counts
+
+
+def test_torch_still_has_every_node_that_the_factors_rely_on():
+    """A renamed node would give the right results, but would silently form the gradients."""
+    w, x, ids = R(4, 4, requires_grad=True), R(4, 4), torch.arange(3)
+    aten, lstm = torch.ops.aten, nn.LSTM(4, 4)
+    stack, one = w[None], w[:1]
+    results = [
+        *(w @ x, stack.bmm(x[None]), x.addmm(w, x), x.baddbmm(stack, x[None])),
+        *(w @ x[0], x[0].addmv(w, x[0]), F.conv1d(x[None], w[..., None])),
+        *(F.embedding(ids, w), bag(w, ids), w[ids], w.index_select(0, ids)),
+        *(w * x, aten.mul.Scalar(w, 2), w / x, aten.div.Scalar(w, 2)),
+        *(aten.alias(w), w.clone(), aten._reshape_alias(w, (16,), (1,)), w.view(16)),
+        *(one.squeeze(), one.squeeze(0), one.squeeze((0,)), aten._unsafe_view(w, (16,)), stack),
+        *(w.expand(2, 4, 4), w.permute(1, 0), w[0], one, w.split(2)[0], w.split([1, 3])[0]),
+        *(w.t(), w.double(), w.transpose(0, 1), w.unbind()[0]),
+    ]
+    names = {result.grad_fn.name() for result in results}
+
+    def loss_fn(params, x):
+        loss = functional_call(lstm, params, x)[0].sum()
+        names.update(node.name() for node in autograd.nodes_behind(loss))
+        return loss
+
+    grad_norms(loss_fn)(dict(lstm.named_parameters()), R(2, 3, 4))
+    assert names >= {*uses.NODES, *places.VIEWS, *(name for name, _ in uses.SCALINGS)}
+
+
+def test_small_gradients_are_done_again_together_and_stay_factors(factors, monkeypatch):
+    monkeypatch.delattr(clip.Totals, "add_carefully")
+    loss_fn = lambda params, x, weight: weight * F.linear(x, *params).sin().sum()
+    params, batch = [R(6, 4), R(6)], (R(5, 2, 4), torch.tensor([1e-12, 1, 1e-20, 1e-15, 1e-30]))
+    whole = torch.cat(looped(loss_fn, params, *batch), 1)
+    grads, norms, _ = clipped_grad(loss_fn, 1e-15)(params, *batch)
+    assert_close(norms, whole.norm(dim=1).float(), rtol=1e-5, atol=0)
+    want = (1e-15 / whole.norm(dim=1)).clamp(max=1) @ whole
+    assert_close(torch.cat([x.flatten() for x in grads]), want.float(), rtol=0, atol=1e-20)
+
+
+@pytest.mark.parametrize("gap", [1e-1, 1e-3, 1e-5])
+def test_no_example_exceeds_max_norm_when_its_penalty_nearly_cancels_its_loss(gap, factors):
+    x, g = R(5), R(4)
+    loss_fn = lambda w, x: x @ w @ g + w.square().sum() / 2
+    w, batch = -torch.outer(x, g), (x + gap * R(5)).expand(2, 5)
+    grads = clipped_grad(loss_fn, 1e-8)(w, batch).grads
+    assert grads.double().norm().item() == pytest.approx(2e-8, rel=2e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*one at a time")
+@pytest.mark.parametrize("name", ["linear", "tied", "conv1d", "pointwise"])
+def test_products_of_looped_examples_take_no_call_for_each_pair(name, factors, monkeypatch):
+    calls, real = [], dots._block
+    monkeypatch.setattr(dots, "_block", lambda *args: calls.append(None) or real(*args))
+
+    def loss_fn(params, x, ids, length):
+        steps = 3 if name in ("conv1d", "pointwise") else length.numpy().item()
+        return USES[name](params[0], x[:steps], ids[:steps]).sin().sum() * length.numpy().item()
+
+    params, batch = [R(6, 4).double()], (*batch_of(12), torch.arange(12) % 3 + 1)
+    (rows,) = looped(loss_fn, params, *batch)
+    products = grad_dots(loss_fn)(params, batch, tuple(x.flip(0) for x in batch))
+    assert_close(products, rows @ rows.flip(0).T)
+    assert len(calls) <= 3 * 12
+
+
+def test_a_weight_that_is_used_at_every_step_keeps_its_factors(monkeypatch):
+    monkeypatch.delattr(gradients.Formed, "added_to")
+    monkeypatch.setattr(costs, "MEMORY_COST", 1 << 30)
+
+    def loss_fn(w, steps):
+        state = steps[0]
+        for x in steps:
+            state = (state @ w + x).tanh()
+        return state.sum()
+
+    w, xs = R(128, 128) / 20, R(8, 70, 128)
+    (rows,) = looped(lambda params, x: loss_fn(*params, x), [w], xs)
+    assert_close(clipped_grad(loss_fn, math.inf)(w, xs).grads, rows.sum(0).view_as(w).float())
+
+
+def test_a_weight_may_be_a_view_of_any_depth(factors):
+    def loss_fn(params, x):
+        (rest,) = params
+        for _ in range(sys.getrecursionlimit()):
+            rest = rest[:]
+        return (x @ rest).sin().sum()
+
+    params, xs = [R(4, 3).double()], R(2, 4).double()
+    assert_close(grad_norms(loss_fn)(params, xs), looped(loss_fn, params, xs)[0].norm(dim=1))
+    assert (4, 3) in factors
+
+
+def test_an_audit_names_each_large_weight_that_has_no_factors():
+    loss_fn = lambda p, x: (x @ p["masked"].tril() @ p["plain"] * p["small"]).sum()
+    params = {"masked": R(256, 256), "plain": R(256, 256), "small": R(256)}
+    with batchrules.audit(strict=True) as report:
+        grad_norms(loss_fn)(params, R(4, 256))
+    assert report.formed == {"params['masked']": "TrilBackward0"}
+    assert "params['masked'] was formed for each example" in repr(report)
 
 
 def test_inside_a_transform_norms_and_products_have_derivatives():

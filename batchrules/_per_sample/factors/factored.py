@@ -5,15 +5,17 @@ import itertools
 from collections import defaultdict
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from batchrules._per_sample import costs
 from batchrules._per_sample.arithmetic import in_blocks, row_products, squared_norms
 from batchrules._per_sample.factors.lookups import merged
-from batchrules._per_sample.factors.places import Place, whole
+from batchrules._per_sample.factors.places import Place
 from batchrules._per_sample.factors.terms import (
     Convolution,
     Lookup,
+    Penalty,
     Product,
     Term,
     rows_of,
@@ -83,8 +85,7 @@ class Piece:
         squares = pairs.sum((1, 2, 3))
         first, second = first.diagonal(dim1=2, dim2=3), second.diagonal(dim1=2, dim2=3)
         # One side's squares may underflow though the other side is large enough to make them count.
-        limits = torch.finfo(left.dtype)
-        lost = limits.tiny / limits.eps
+        lost = _lost(left.dtype)
         sizes = ((first + lost) * (second + lost)).sum((1, 2))
         if self.steps > PAIRS_DISCOUNT:  # or else the diagonal's sum is the larger
             sizes = sizes.maximum(pairs.abs_().sum((1, 2, 3)) / PAIRS_DISCOUNT)
@@ -94,9 +95,33 @@ class Piece:
             squares += 2 * (picked.double() * row_products(right[:, 0], values)).sum((1, 2))
         return squares, sizes
 
+    def along(self, direction: Tensor, count: int) -> Tensor:
+        """Each example's inner product with an (H, m, n) tensor, in float64."""
+        total = direction.new_zeros(count, dtype=torch.float64)
+        for rows in self.blocks(count) if self.dense else ():
+            left, right = (side.transpose(0, 1) for side in self.sides(rows))
+            products = row_products(right.flatten(1, 2), direction).view(left.shape).mul_(left)
+            total[rows] = products.sum(3).sum((0, 2), dtype=torch.float64)
+        if self.lookup:
+            products = direction[0][self.lookup.indices].mul_(self.lookup.values)
+            total += products.sum(2).sum(1, dtype=torch.float64)
+        return total
+
+
+def _lost(dtype: torch.dtype) -> float:
+    """A sum of squares that is smaller than this may have lost terms to underflow."""
+    limits = torch.finfo(dtype)
+    return limits.tiny / limits.eps
+
 
 def _cat(tensors: tuple[Tensor, ...] | list[Tensor], dim: int) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)
+
+
+def _padded(tensors: tuple[Tensor, ...], dim: int) -> Tensor:
+    """Concatenates the examples, with zeros at the end of `dim` where one is shorter."""
+    most, inner = max(x.shape[dim] for x in tensors), (0, 0) * (tensors[0].dim() - 1 - dim)
+    return torch.cat([F.pad(x, (*inner, 0, most - x.shape[dim])) for x in tensors])
 
 
 def _gram(side: Tensor) -> Tensor:
@@ -114,15 +139,18 @@ class Factored:
 
     def __init__(self, param: Tensor, terms: list[Term], count: int, dtype: torch.dtype) -> None:
         self.param, self.count, self.dtype, self._given = param, count, dtype, terms
+        self.penalties = [term for term in terms if isinstance(term, Penalty)]
 
     def __len__(self) -> int:
         return self.count
 
     @functools.cached_property
     def pieces(self) -> list[Piece] | None:
-        """The terms by their place, or None if two overlap without having the same place."""
-        by_place = defaultdict(list)
+        """All but the penalties by place, or None if two overlap without having the same place."""
+        by_place: dict[Place, list[Term]] = defaultdict(list)
         for term in self._given:
+            if isinstance(term, Penalty):
+                continue
             if (place := term.matrices) is None:
                 return None
             by_place[place].append(term)
@@ -133,7 +161,9 @@ class Factored:
 
     @property
     def terms(self) -> list[Term]:
-        return self._given if self.pieces is None else [x for y in self.pieces for x in y.terms]
+        if self.pieces is None:
+            return self._given
+        return [*(term for piece in self.pieces for term in piece.terms), *self.penalties]
 
     def some(self, places: Tensor, dtype: torch.dtype | None = None) -> "Factored":
         places = places.to(self.param.device)
@@ -156,6 +186,19 @@ class Factored:
         terms = [with_tensors(term, copied) for term in self._given]
         return Factored(self.param, terms, self.count, self.dtype)
 
+    @staticmethod
+    def joined(parts: list["Factored"]) -> "Factored":
+        """Joins groups whose pieces have the same places and kinds, by padding them with zeros."""
+        terms: list[Term] = []
+        for pieces in zip(*(part.pieces or () for part in parts), strict=True):
+            if pieces[0].dense:
+                sides = zip(*(piece.sides(slice(None)) for piece in pieces), strict=True)
+                terms.append(Product(pieces[0].place, *(_padded(each, 2) for each in sides)))
+            if lookups := [piece.lookup[1:] for piece in pieces if piece.lookup]:
+                factors = (_padded(each, 1) for each in zip(*lookups, strict=True))
+                terms.append(Lookup(pieces[0].place, *factors))
+        return Factored(parts[0].param, terms, sum(map(len, parts)), parts[0].dtype)
+
     @property
     def is_cheaper_formed(self) -> bool:
         """Whether its norms are quicker that way. A sum takes one product of the factors anyway."""
@@ -165,14 +208,34 @@ class Factored:
         """As `Piece.squares`, in float64. Rounding errs by a share of the second result."""
         assert self.pieces is not None
         pairs = [piece.squares(self.count) for piece in self.pieces]
+        for term in self.penalties:
+            direction, multiples = term.direction.tensor, term.multiples[:, 0].double()
+            ordinary, penalised = self.along(direction)
+            size = squared_norms(direction[None], self.dtype) + _lost(self.dtype)
+            pairs.append((multiples * (2 * ordinary + penalised), multiples.square() * size))
         squares, sizes = (functools.reduce(torch.add, each) for each in zip(*pairs, strict=True))
         return squares, sizes
+
+    def along(self, direction: Tensor) -> tuple[Tensor, Tensor]:
+        """Each example's inner product with a flat tensor of the parameter's size, in float64.
+
+        The first result is that of the pieces, and the second that of the penalties.
+        """
+        assert self.pieces is not None
+        direction = direction.to(self.dtype).contiguous()
+        ordinary = penalised = direction.new_zeros(self.count, dtype=torch.float64)
+        for piece in self.pieces:
+            ordinary = ordinary + piece.along(piece.place.of(direction), self.count)
+        for term in self.penalties:
+            product = row_products(term.direction.tensor.to(self.dtype)[None], direction[None])
+            penalised = penalised + term.multiples[:, 0].double() * product[0]
+        return ordinary, penalised
 
     def formed(self, places: slice | None = None) -> Tensor:
         """(examples, *the parameter's shape)."""
         terms = [rows_of(term, places, self.dtype) for term in self.terms]
         count, shape = len(terms[0][-1]), self.param.shape
-        if self._is_whole(terms[0].place):
+        if terms[0].place.covers(self.param):
             total = terms.pop(0).formed().reshape(count, -1).contiguous()
         else:
             total = self.param.new_zeros(count, shape.numel(), dtype=self.dtype)
@@ -188,7 +251,7 @@ class Factored:
 
     def added_to(self, total: Tensor | None, scales: Tensor) -> Tensor:
         """`total` plus each example's gradient times its scale. It may be edited in place."""
-        overwrite = total is None and self._is_whole(self.terms[0].place)
+        overwrite = total is None and self.terms[0].place.covers(self.param)
         if total is None:
             make = self.param.new_empty if overwrite else self.param.new_zeros
             total = make(self.param.shape, dtype=self.dtype)
@@ -207,6 +270,3 @@ class Factored:
             return functools.reduce(torch.logical_or, (~x.flatten(1).any(1) for x in factors))
 
         return functools.reduce(torch.logical_and, map(vanishes, self.terms))
-
-    def _is_whole(self, place: Place) -> bool:
-        return place == whole(place.sizes) and place.numel() == self.param.numel()

@@ -8,6 +8,7 @@ choice would then change an example's gradient, so it must not depend on how man
 are, or how far they are padded. There every weight keeps its factors, whatever that costs.
 """
 
+import functools
 import math
 from collections import defaultdict
 from typing import Any
@@ -18,9 +19,17 @@ from torch.autograd.graph import Node
 
 from batchrules._core import autograd, transforms
 from batchrules._per_sample import costs
+from batchrules._per_sample.factors.penalties import penalty
 from batchrules._per_sample.factors.places import VIEWS, Place, whole
 from batchrules._per_sample.factors.terms import Term
-from batchrules._per_sample.factors.uses import NODES, USES, Use, kept_by_their_nodes
+from batchrules._per_sample.factors.uses import (
+    NODES,
+    USES,
+    Scaling,
+    Use,
+    kept_by_their_nodes,
+    scaling_by,
+)
 
 
 class Graph:
@@ -30,21 +39,26 @@ class Graph:
         self._loss, self._leaves, self._examples = loss, leaves, examples
         self._uses: dict[int, list[Use]] = {}  # by the leaf's position
         self._unfactorable_bytes = 0  # of one example's gradients that have to be formed
+        self.obstacles: dict[int, str] = {}  # for a large leaf, the node that gives no factors
         self._hooked = autograd.isolate_hooks(loss)
         # For each node: those that use its results, with which argument and which result.
         self._users: dict[Node, list[tuple[Node, int, int]]] = defaultdict(list)
         accumulators = self._walk(loss.grad_fn)
         is_narrow = self._has_half_precision()
+        # One example gains nothing from a penalty's factors, so in half precision none may.
+        self._may_have_penalties = examples > 1 and not is_narrow
         for position, leaf in enumerate(leaves):
             if (node := accumulators.get(id(leaf))) is None:
                 continue
             is_large = is_narrow or costs.may_be_factored(leaf, examples)
             may_have_factors = is_large and leaf.is_floating_point()
-            uses = self._uses_of(node, whole(leaf.shape)) if may_have_factors else []
-            if uses and not autograd.has_gradient_hooks(leaf):
+            uses = self._uses_of(node, leaf) if may_have_factors else []
+            if isinstance(uses, list) and uses and not autograd.has_gradient_hooks(leaf):
                 self._uses[position] = uses
-            else:
-                self._unfactorable_bytes += leaf.numel() * leaf.element_size()
+                continue
+            self._unfactorable_bytes += leaf.numel() * leaf.element_size()
+            if not isinstance(uses, list) and costs.is_worth_reporting(leaf, examples):
+                self.obstacles[position] = uses.name()
         self._layers = {use.node for uses in self._uses.values() for use in uses}
         if not is_narrow:
             kept = costs.kept_as_factors(self._uses, leaves, examples)
@@ -100,26 +114,44 @@ class Graph:
                     self._users[earlier].append((node, argument, number))
         return accumulators
 
-    def _uses_of(self, leaf: Node, whole: Place) -> list[Use]:
-        """Follows a weight through its views to its uses. Empty unless all of them have factors."""
+    def _uses_of(self, leaf: Node, weight: Tensor) -> list[Use] | Node:
+        """Follows a weight through its views to its uses, or to a node that gives no factors."""
         uses: list[Use] = []
-        views = [(leaf, whole)]  # each node with the place of its argument
-        for node, given in views:
+        # Each node with the place of its argument, and the multiplications that led to its results.
+        views: list[tuple[Node, Place, tuple[Scaling, ...]]] = [(leaf, whole(weight.shape), ())]
+        for node, given, scalings in views:
             if node not in self._users:  # it is the loss
-                return []
+                return node
+            view = VIEWS.get(node.name())
             for user, argument, number in self._users[node]:
-                place = given if node is leaf else VIEWS[node.name()](given, node, number)
-                name = user.name()
+                place, name = view(given, node, number) if view else given, user.name()
                 if place is None or self._is_meddled_with(user):
-                    return []
+                    return node if place is None else user
                 if name in VIEWS:
-                    views.append((user, place))
+                    views.append((user, place, scalings))
                     continue
-                has_factors = (name, argument) in USES and 0 not in place.sizes
-                if not (use := has_factors and USES[name, argument](user, place)):
-                    return []
-                uses.append(use)
+                if scaling := scaling_by(user, argument, place):
+                    views.append((user, place, (*scalings, scaling)))
+                    if sum(earlier is not None for earlier, _ in user.next_functions) > 1:
+                        # The number's own gradient makes autograd form that of the product.
+                        self._unfactorable_bytes += place.numel() * weight.element_size()
+                    continue
+                if (name, argument) in USES and 0 not in place.sizes:
+                    use = USES[name, argument](user, place)
+                elif not self._may_have_penalties or not place.covers(weight):
+                    return user
+                elif (node, number) in user.next_functions[:argument]:
+                    continue  # one penalty stands for both arguments of `w * w`
+                else:
+                    use = penalty(node, number, user, weight, self._only_user)
+                if use is None:
+                    return user
+                uses.append(functools.reduce(Use.after, scalings, use))
         return [use for use in uses if use.size]
+
+    def _only_user(self, node: Node) -> Node | None:
+        users = {user for user, _, _ in self._users.get(node, ())}
+        return None if len(users) != 1 or any(map(self._is_meddled_with, users)) else users.pop()
 
     def _is_meddled_with(self, node: Node) -> bool:
         return autograd.is_custom(node) or autograd.node_number(node) in self._hooked

@@ -40,6 +40,10 @@ class Place:
             size > 1 and not step for size, step in zip(self.sizes, self.strides, strict=True)
         )
 
+    def covers(self, param: Tensor) -> bool:
+        """Whether it is all of the parameter's elements, in order."""
+        return self == whole(self.sizes) and self.numel() == param.numel()
+
     def then(self, method: str, *args: Any) -> "Place | None":
         """The result of a method of Tensor, or None if that is no view."""
         return _replay(self, method, args, 0)

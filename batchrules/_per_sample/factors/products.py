@@ -30,8 +30,10 @@ def inner_products(a: Grad, b: Grad, dtype: torch.dtype, may_use_factors: bool) 
     a, b = (x.in_dtype(dtype) if isinstance(x, Factored) else x for x in (a, b))
     pairs = _matching_pieces(a, b)
     if may_use_factors and is_cheaper_by_factors(a, b):
-        return functools.reduce(torch.add, (_of_pieces(x, y, len(a), len(b)) for x, y in pairs))
-    if pairs and all(isinstance(term, Product) for x, y in pairs for term in x.terms + y.terms):
+        assert isinstance(a, Factored) and isinstance(b, Factored)
+        parts = [*(_of_pieces(x, y, len(a), len(b)) for x, y in pairs), *_of_penalties(a, b)]
+        return functools.reduce(torch.add, parts)
+    if pairs and _has_only_products(a) and _has_only_products(b):
         return torch.stack([_in_strips(x, y) for x, y in pairs]).sum(0).to(dtype)
     if isinstance(a, Formed) and isinstance(b, Formed) and a.tensor.dim() > 2:
         order = memory_order(a.tensor)  # in which flattening copies nothing
@@ -40,6 +42,18 @@ def inner_products(a: Grad, b: Grad, dtype: torch.dtype, may_use_factors: bool) 
         torch.cat([row_products(x, y) for x in _formed(a, dtype)]) for y in _formed(b, dtype)
     ]
     return torch.cat(columns, 1)
+
+
+def _has_only_products(grad: Grad) -> bool:
+    return isinstance(grad, Factored) and all(isinstance(term, Product) for term in grad.terms)
+
+
+def _of_penalties(a: Factored, b: Factored) -> Iterator[Tensor]:
+    """Yields the products of `a`'s penalties with all of `b`, and of its pieces with `b`'s."""
+    for term in a.penalties:
+        yield term.multiples * torch.add(*b.along(term.direction.tensor))
+    for term in b.penalties:
+        yield a.along(term.direction.tensor)[0][:, None] * term.multiples.T
 
 
 def _in_strips(a: Piece, b: Piece) -> Tensor:

@@ -160,7 +160,29 @@ def _each(values: tuple[int, ...], dims: int) -> tuple[int, ...]:
     return values * dims if len(values) == 1 else values
 
 
-Term = Product | Lookup | Convolution
+@dataclass(frozen=True)
+class Shared:
+    """A tensor that has no dim for the examples."""
+
+    tensor: Tensor
+
+
+class Penalty(NamedTuple):
+    """Each example's multiple of one gradient, such as that of an L2 penalty."""
+
+    place: Place  # the whole parameter, flat
+    direction: Shared  # (elements,)
+    multiples: Tensor  # (examples, 1)
+
+    def formed(self) -> Tensor:
+        return self.multiples * self.direction.tensor
+
+    def add_to(self, total: Tensor, scales: Tensor, overwrite: bool) -> None:
+        total = total.zero_() if overwrite else total
+        total.addcmul_(self.direction.tensor, scales @ self.multiples)
+
+
+Term = Product | Lookup | Convolution | Penalty
 
 
 def product(place: Place, left: Tensor, right: Tensor) -> Product:
@@ -176,6 +198,15 @@ def product(place: Place, left: Tensor, right: Tensor) -> Product:
 def with_tensors(term: Any, change: Callable[[Tensor], Tensor]) -> Any:
     """A term of the same type, with each of its tensors changed."""
     return term._make([change(field) if isinstance(field, Tensor) else field for field in term])
+
+
+def rescaled(term: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """Applies a multiplication by a number to one factor, which is first widened to float32."""
+    name, factor = next(
+        x for x in term._asdict().items() if isinstance(x[1], Tensor) and x[1].is_floating_point()
+    )
+    wide = factor.to(torch.promote_types(factor.dtype, torch.float32))
+    return term._replace(**{name: change(wide).to(wide.dtype)})
 
 
 def rows_of(term: Term, rows: slice | Tensor | None, dtype: torch.dtype) -> Any:

@@ -14,10 +14,17 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 
-from batchrules._core.autograd import node_number, plain, result_shape, saved
+from batchrules._core.autograd import node_number, plain, result_dtype, result_shape, saved
 from batchrules._core.transforms import outside_transforms
 from batchrules._per_sample.factors.places import Place
-from batchrules._per_sample.factors.terms import Convolution, Lookup, Term, Window, product
+from batchrules._per_sample.factors.terms import (
+    Convolution,
+    Lookup,
+    Term,
+    Window,
+    product,
+    rescaled,
+)
 from batchrules.fallbacks import embeddings
 
 
@@ -25,7 +32,7 @@ class Use(NamedTuple):
     node: Node
     kept: tuple[Tensor, ...]  # what the node saved, and `term` reads
     size: int  # elements in the factors
-    steps: int  # T, or 0 for a lookup, which needs no Gram matrix
+    steps: int  # T, or 0 if it needs no Gram matrix
     width: int  # of both factors at one step
     term: Callable[[Any], Term | None]  # from the gradient at `edge`
     # Set if the node finds the factors itself. Asking for this gradient only makes it run.
@@ -34,6 +41,10 @@ class Use(NamedTuple):
     @property
     def edge(self) -> GradientEdge:
         return self.behind or GradientEdge(self.node, 0)
+
+    def after(self, scaling: "Scaling") -> "Use":
+        """The same use, of a weight that was multiplied by a number before it."""
+        return self._replace(term=lambda grad: (x := self.term(grad)) and rescaled(x, scaling))
 
 
 def _as_stack(place: Place) -> Place:
@@ -197,3 +208,26 @@ USES: dict[tuple[str, int], Reader] = {
     },
 }
 NODES = {name for name, _ in USES}
+
+Scaling = Callable[[Tensor], Tensor]
+
+# The ops that may multiply a weight by a number, keyed as above, with the name of that number.
+SCALINGS: dict[tuple[str, int], tuple[Callable[[Tensor, Any], Tensor], str]] = {
+    ("MulBackward0", 0): (torch.mul, "other"),
+    ("MulBackward0", 1): (torch.mul, "self"),
+    ("MulBackward1", 0): (torch.mul, "other"),
+    ("DivBackward0", 0): (torch.div, "other"),
+    ("DivBackward1", 0): (torch.div, "other"),
+}
+
+
+def scaling_by(node: Node, argument: int, place: Place) -> Scaling | None:
+    """What the node does to a gradient, if it multiplies the weight by one real number."""
+    if (node.name(), argument) not in SCALINGS or result_shape(node) != place.sizes:
+        return None
+    op, name = SCALINGS[node.name(), argument]
+    number = saved(node, name)
+    if result_dtype(node).is_complex or (isinstance(number, Tensor) and number.numel() != 1):
+        return None
+    number = plain(number).reshape(()) if isinstance(number, Tensor) else number
+    return lambda factor: op(factor, number)

@@ -1,6 +1,9 @@
 """The reducer of `grad_dots`: it holds one batch's gradients, and streams the other's past them."""
 
 import functools
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,8 +12,10 @@ from batchrules._control_flow.arguments import Arguments
 from batchrules._core import transforms
 from batchrules._per_sample.factors import products
 from batchrules._per_sample.factors.factored import MOST_CANCELLATION, Factored
-from batchrules._per_sample.gradients import Gradients
+from batchrules._per_sample.gradients import Formed, Grad, Gradients
 from batchrules._per_sample.run import Run
+
+_SMALL_GROUP = 8  # for fewer examples, the Python of a product takes longer than its arithmetic
 
 
 def all_products(run: Run, first: Arguments, second: Arguments) -> Tensor:
@@ -43,6 +48,8 @@ def _products(run: Run, streamed: Arguments, held: Arguments) -> Tensor:
         return _in_order(_in_order(torch.cat(blocks), 0, parts), 1, kept)
 
     run.over(held, keep)
+    with transforms.without_autocast():
+        kept[:] = _with_small_groups_joined(kept)
     is_one_batch = len(streamed.leaves) == len(held.leaves) and all(
         a is b for a, b in zip(streamed.leaves, held.leaves, strict=True)
     )
@@ -52,6 +59,47 @@ def _products(run: Run, streamed: Arguments, held: Arguments) -> Tensor:
             return multiply(kept)
     (table,), _, _ = run.over(streamed, lambda grads: [multiply([grads])])
     return table
+
+
+def _with_small_groups_joined(parts: list[Gradients]) -> list[Gradients]:
+    """Joins those of similar shapes, or else looped examples would take a call for each pair."""
+    small = [part for part in parts if len(part) < _SMALL_GROUP]
+    if len(small) < 2:
+        return parts
+    alike = defaultdict(list)
+    for part in small:
+        part.present = {i: _compact(grad) for i, grad in part.present.items()}
+        alike[tuple((i, _kind(grad)) for i, grad in part.present.items())].append(part)
+    return [*(x for x in parts if len(x) >= _SMALL_GROUP), *map(_joined, alike.values())]
+
+
+def _compact(grad: Grad) -> Grad:
+    """Forms a gradient that is smaller than its factors would be once they are joined."""
+    if isinstance(grad, Formed) or grad.pieces is None:
+        return grad
+    size = sum(x.place.sizes[0] * x.steps * sum(x.place.sizes[1:]) for x in grad.pieces)
+    return Formed(grad.formed(), grad.dtype) if size > grad.param.numel() else grad
+
+
+def _kind(grad: Grad) -> Hashable:
+    """Gradients of one kind can be joined, and padding at most doubles their size."""
+    if isinstance(grad, Formed):
+        return grad.tensor.dtype
+    if grad.pieces is None or grad.penalties:
+        return id(grad)
+    return tuple((x.place, x.steps.bit_length(), x.lookups.bit_length()) for x in grad.pieces)
+
+
+def _joined(parts: list[Gradients]) -> Gradients:
+    def join(grads: list[Any]) -> Grad:
+        if isinstance(grads[0], Factored):
+            return Factored.joined(grads)
+        return Formed(torch.cat([grad.tensor for grad in grads]), grads[0].dtype)
+
+    if len(parts) == 1:
+        return parts[0]
+    present = {i: join([part.present[i] for part in parts]) for i in parts[0].present}
+    return Gradients([row for part in parts for row in part.rows], present)
 
 
 def _cheaper_by_factors(a: Gradients, b: Gradients) -> list[int]:
@@ -66,7 +114,9 @@ def _precise_parts(grads: Gradients, among: set[int]) -> list[Gradients]:
     Those with huge or tiny factors get float64. One whose positions nearly cancel is also formed.
     Only the parameters `among` count. The others' gradients will be formed, which is safe.
     """
-    factored = [x for i in among if isinstance(x := grads.present.get(i), Factored) and x.pieces]
+    factored = [
+        x for i in among if isinstance(x := grads.present.get(i), Factored) and x.pieces is not None
+    ]
     if not factored or (precise := _are_precise(factored)).all():
         return [grads]
     good, bad = precise.nonzero()[:, 0], (~precise).nonzero()[:, 0]
