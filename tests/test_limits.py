@@ -88,20 +88,13 @@ def test_replaced_batch_norm_normalises_each_example_alone():
 
 
 @pytest.mark.parametrize("rules", [contextlib.nullcontext, batchrules.disabled], ids=["on", "off"])
-def test_functionalize_has_the_two_faults_with_rules_on_or_off(rules):
+def test_functionalize_raises_inside_grad_with_rules_on_or_off(rules):
     def assigned(x):
         y = x.clone()
         y[:2] = 2 * x[1:]
         return y.sum()
 
-    def edited(x):
-        y = x.clone()
-        y.t().contiguous().zero_()
-        return y
-
     with rules():
         with pytest.raises(RuntimeError, match="derivative for aten::copy is not implemented"):
             grad(functionalize(assigned))(torch.ones(3))
         assert functionalize(grad(assigned))(torch.ones(3)).tolist() == [0, 2, 3]
-        assert not functionalize(edited, remove="mutations_and_views")(torch.ones(2, 2)).any()
-        assert functionalize(edited)(torch.ones(2, 2)).all()

@@ -1,41 +1,110 @@
-"""Derivatives of edited views inside `functionalize(..., remove="mutations_and_views")`.
+"""Corrects `functionalize(..., remove="mutations_and_views")`, where a view is a contiguous copy.
 
-Autograd finds a view in its base by the view's strides. Here a view is a contiguous copy, whose
-strides point to other elements. So autograd is told to repeat the ops that made the view instead.
+Autograd finds a view in its base by the view's strides, which then point to other elements. So it
+is told to repeat the ops that made the view instead. And `contiguous` or `reshape` finds nothing
+to copy, so that an edit of its result would reach the original. A mode makes that copy.
 """
 
+import contextlib
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch._C import _functorch
 from torch._functorch import eager_transforms
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+from torch.utils.weak import WeakIdKeyDictionary
 
-from batchrules._core import registry
-from batchrules._core.hooks import Patch
+from batchrules._core import hooks, registry, transforms
+
+_C: Any = torch._C  # its stubs lack some of the names used here
 
 
-class _Replay(threading.local):
+def _tensors(values: Any) -> list[Tensor]:
+    if isinstance(values, tuple | list):
+        return [x for value in values for x in _tensors(value)]
+    return [values] if isinstance(values, Tensor) else []
+
+
+def _storage(tensor: Tensor) -> int | None:
+    """Equal for tensors that `functionalize` takes to share memory, and None for any other."""
+    while transforms.is_wrapped(tensor):
+        if _functorch.is_functionaltensor(tensor):
+            return transforms.storage_id(tensor)
+        tensor = _functorch.get_unwrapped(tensor)
+    return None
+
+
+class _EagerLayouts(TorchFunctionMode):
+    """Follows the strides that tensors would have outside the transform, on meta tensors."""
+
     def __init__(self) -> None:
-        self.before: dict[int, bool] = {}  # the setting to restore, by the transform's level
+        super().__init__()
+        self._metas = WeakIdKeyDictionary()  # only of the tensors whose own strides differ
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        results, inputs = _tensors(result), _tensors(args)
+        if not (results and inputs):
+            return result
+        storage = _storage(inputs[0])
+        is_alias = storage is not None and _storage(results[0]) == storage
+        is_new_view = is_alias and results[0] is not inputs[0]
+        if not (is_new_view or any(x in self._metas for x in inputs)):
+            return result
+        with hooks.without_overrides():
+            metas, would_alias = self._on_meta(func, args, kwargs or {})
+        if is_alias and not would_alias and isinstance(result, Tensor):
+            results = [result := result.clone()]
+        for x, meta in zip(results, metas, strict=False):
+            if x.layout == torch.strided and x.stride() != meta.stride():
+                self._metas[x] = meta
+        return result
+
+    def _on_meta(self, func: Any, args: Any, kwargs: Any) -> tuple[list[Tensor], bool]:
+        """The call's results, and whether they may share memory with its first tensor."""
+
+        def as_meta(x: Tensor) -> Tensor:
+            like = self._metas.get(x, x)
+            return torch.empty_strided(like.shape, like.stride(), dtype=x.dtype, device="meta")
+
+        with _C._DisableTorchDispatch(), transforms.outside_transforms():
+            try:
+                args, kwargs = pytree.tree_map_only(Tensor, as_meta, (args, kwargs))
+                metas = _tensors(func(*args, **kwargs))
+                if all(meta.is_meta for meta in metas):
+                    return metas, transforms.share_memory(metas[0], _tensors(args)[0])
+            except Exception:  # it needs values
+                pass
+            return [], True
 
 
-_replay = _Replay()
+class _Open(threading.local):
+    def __init__(self) -> None:
+        self.blocks: dict[int, contextlib.ExitStack] = {}  # by the transform's level
+
+
+_open = _Open()
 
 
 def _enter(stock: Callable[[bool], int], keeps_views: bool) -> int:
     level = stock(keeps_views)
     if not keeps_views:
-        _replay.before[level] = torch._C._is_view_replay_enabled()
-        torch._C._set_view_replay_enabled(True)
+        _open.blocks[level] = block = contextlib.ExitStack()
+        block.enter_context(torch.autograd._force_original_view_tracking(True))
+        block.enter_context(_EagerLayouts())
     return level
 
 
 def _exit(stock: Callable[[], int]) -> int:
     level = stock()
-    if level in _replay.before:
-        torch._C._set_view_replay_enabled(_replay.before.pop(level))
+    if level in _open.blocks:
+        _open.blocks.pop(level).close()
     return level
 
 
-registry.followers.append(Patch(eager_transforms, "_func_increment_nesting", _enter).switch)
-registry.followers.append(Patch(eager_transforms, "_func_decrement_nesting", _exit).switch)
+registry.followers.append(hooks.Patch(eager_transforms, "_func_increment_nesting", _enter).switch)
+registry.followers.append(hooks.Patch(eager_transforms, "_func_decrement_nesting", _exit).switch)

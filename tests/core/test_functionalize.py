@@ -37,3 +37,35 @@ def test_view_replay_is_put_back_after_an_error(before):
         with pytest.raises(ZeroDivisionError):
             functionalize(lambda x: 1 / 0, remove="mutations_and_views")(SCALE)
         assert torch._C._is_view_replay_enabled() == before
+
+
+# Some of these copy in ordinary code, and some return a view.
+RESHAPES = {
+    "contiguous": lambda y: y.t().contiguous(),
+    "reshape": lambda y: y.T.reshape(-1),
+    "flatten": lambda y: torch.flatten(y.mT),
+    "column": lambda y: y[:, 0].contiguous(),
+    "expanded": lambda y: y[0].expand(2, 2).ravel(),
+    "edited first": lambda y: y.t().mul_(2).contiguous(),
+    "row": lambda y: y[1].contiguous(),
+    "there and back": lambda y: y.t().t().reshape(-1),
+    "flat column": lambda y: y[:, 1].reshape(-1),
+    "copied twice": lambda y: y.t().contiguous().reshape(-1),
+}
+
+
+@pytest.mark.parametrize("reshape", RESHAPES)
+@pytest.mark.parametrize("make", [torch.clone, lambda x: x.t() * 2], ids=["plain", "transposed"])
+def test_removing_views_keeps_copies_apart_and_views_together(make, reshape):
+    def f(x):
+        (z := RESHAPES[reshape](y := make(x))).add_(1)
+        return y, z
+
+    removed = lambda f: functionalize(f, remove="mutations_and_views")
+    x, xs = torch.randn(2, 2), torch.randn(3, 2, 2)
+    assert_close(removed(f)(x), f(x))
+    assert_close(make_fx(removed(f))(-x)(x), f(x))
+    assert_close(removed(vmap(f))(xs), vmap(f)(xs))
+    assert_close(vmap(removed(f))(xs), vmap(f)(xs))
+    loss = lambda x: sum(each.square().sum() for each in f(x))
+    assert_close(removed(grad(loss))(x), grad(loss)(x))
