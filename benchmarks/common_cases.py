@@ -73,6 +73,7 @@ def shapes(batch: int, n: int) -> Cases:
         call("randint_like.low_generator_dtype", x, 1, 9, generator=None),
         calls("view view_copy _unsafe_view", x, [n * n]),
         call("_to_copy", x, dtype=torch.float64),
+        {"detach_": (lambda x: x.clone().detach_(), x)},
         call("full_like", x, 2),
         call("roll", x, [1], [0]),
         call("index_select", x, 0, rows),

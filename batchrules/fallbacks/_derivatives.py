@@ -173,8 +173,10 @@ def formula(
         results = constant(op, *args, **kwargs)
         first = results[0] if isinstance(results, tuple) else results
         moving = fn(*args, **kwargs).reshape(first.shape)
-        # As `variation`, but a result that is NaN anyway keeps its derivatives.
-        change = (moving - moving.detach()).where(moving.isfinite() | first.isnan(), 0)
+        # As `variation`, but a result that is NaN or infinite anyway keeps its derivatives.
+        finite = moving.isfinite()
+        change = moving - moving.detach().where(finite, 0)
+        change = change.where(finite | first.isnan() | (moving == first), 0)
         first = first + change.to(first.dtype)
         return (first, *results[1:]) if isinstance(results, tuple) else first
 

@@ -213,9 +213,17 @@ def conv_tbc(x: Tensor, weight: Tensor, bias: Tensor, pad: int) -> Any:
     """`x` is (time, N, in) and `weight` (kernel, in, out). The op's backward adds in place."""
     if (x.dim(), weight.dim(), bias.dim()) != (3, 3, 1):
         return NotImplemented
+    length = len(x) + 2 * pad - len(weight) + 1
+    if pad < 0 or length <= 0 or not len(weight):
+        return NotImplemented
     x, weight = (each.flatten().view_as(each) for each in (x, weight))  # for contiguous gradients
-    y = F.conv1d(x.permute(1, 2, 0), weight.permute(2, 1, 0), bias.to(x.dtype), padding=pad)
-    return y.permute(2, 0, 1).contiguous()
+    # As in the op, no weight is multiplied by the padding, where an infinite one would give NaN.
+    y = bias.to(x.dtype)
+    for shift, tap in enumerate(weight.unbind(), -pad):
+        start, stop = max(shift, 0), min(len(x), length + shift)
+        if start < stop:
+            y = y + F.pad(x[start:stop] @ tap, (0, 0, 0, 0, start - shift, length + shift - stop))
+    return y.expand(length, x.shape[1], weight.shape[2]).contiguous()
 
 
 def conv_tbc_backward(

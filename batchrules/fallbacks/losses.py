@@ -230,8 +230,9 @@ def multilabel_margin_formula(scores: Tensor, target: Tensor, reduction: int) ->
     rows, labels = torch.atleast_2d(scores, target)
     listed = (labels < 0).cumsum(1) == 0  # a row's labels end at its first negative one
     counts = torch.zeros_like(labels).scatter_add(1, labels * listed, listed.long())
-    hinges = (1 - rows[:, :, None] + rows[:, None, :]).relu()
-    losses = (hinges * counts[:, :, None]).where((counts == 0)[:, None, :], 0).sum(1).mean(1)
+    margins = 1 - rows[:, :, None] + rows[:, None, :]
+    violated = (margins > 0) & (counts > 0)[:, :, None] & (counts == 0)[:, None, :]
+    losses = (margins.where(violated, 0) * counts[:, :, None]).sum(1).mean(1)
     return _reduce_one(losses, reduction)
 
 

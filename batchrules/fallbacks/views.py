@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import Batched, decompose, intercept, looped_if_small, only_if
+from batchrules._core.plumbing import (
+    Batched,
+    decompose,
+    intercept,
+    looped_if_small,
+    never_looped,
+    only_if,
+)
 from batchrules._core.versions import unless_in_stock
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._composites import composites, under_vmap
@@ -131,6 +138,8 @@ RULES = {
     aten.unsafe_split_with_sizes.default: copy_of(aten.split_with_sizes.default),
     aten.squeeze_.default: only_if(decompose(squeeze_), stock_fails="batch_of_one"),
     aten.as_strided_.default: decompose(as_strided_),
+    # `torch.tensor(x)` ends with this. Stock loops over views of the batch, which refuse it.
+    aten.detach_.default: never_looped(lambda op, x: op(x.value)),
     aten.block_diag.default: looped_if_small(block_diag),
     aten._chunk_cat.default: chunk_cat,
     aten.pad_sequence.default: under_vmap(pad_sequence),

@@ -96,6 +96,14 @@ def test_conv_tbc_matches_the_loop():
     assert_vmap_matches_loop(partial(F.conv_tbc, pad=1), randn(5, 2, 4), randn(2, 4, 3), randn(3))
 
 
+@pytest.mark.parametrize(("steps", "taps", "pad"), [(5, 2, 1), (2, 7, 3), (3, 1, 2)])
+def test_conv_tbc_does_not_multiply_the_padding(steps, taps, pad):
+    xs, weight, bias = randn(20, steps, 2, 4), randn(taps, 4, 3), randn(3)
+    weight[0, 0, 0] = torch.inf
+    conv = lambda x: torch.conv_tbc(x, weight, bias, pad)
+    torch.testing.assert_close(torch.vmap(conv)(xs), torch.stack([conv(x) for x in xs]))
+
+
 def test_conv_tbc_backward_is_batched_after_a_plain_forward(no_fallback):
     args = [each.requires_grad_() for each in (randn(5, 2, 4), randn(2, 4, 3), randn(3))]
     pullback = partial(torch.autograd.grad, F.conv_tbc(*args, 1), args, retain_graph=True)

@@ -110,3 +110,10 @@ WEIGHTED = {
 def test_the_tangent_of_a_losss_weights_counts(name):
     x, w = torch.randn(4, 3, dtype=torch.float64), torch.rand(3, dtype=torch.float64) + 0.5
     assert_tangent_of_constant(WEIGHTED[name], x, w)
+
+
+def test_multilabel_margins_tangent_at_infinite_scores_is_its_gradient():
+    scores = tensor([torch.inf, torch.inf, 0.3, 0.1]).repeat(5, 1)
+    loss = partial(F.multilabel_margin_loss, target=tensor([0, 2, -1, 0]))
+    (expected,) = torch.autograd.grad(loss(x := scores[0].clone().requires_grad_()), x)
+    assert vmap(torch.func.jacfwd(loss))(scores).equal(expected.expand(5, 4))

@@ -121,3 +121,10 @@ def test_block_diag_matches_the_loop(blocks):
 def test_changing_strides_in_place_is_an_error():
     with pytest.raises(RuntimeError, match="Use as_strided"):
         vmap(lambda x: x.as_strided_((2,), (2,)))(torch.zeros(2, 4))
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+def test_torch_tensor_of_an_example_is_a_constant_copy():
+    xs, product = rand(3, 2).requires_grad_(), lambda x: (torch.tensor(x) * x).sum()
+    assert torch.autograd.grad(vmap(product)(xs).sum(), xs)[0].equal(xs)
+    assert vmap(vmap(torch.func.grad(product)))(xs).equal(xs)

@@ -58,3 +58,14 @@ def test_a_symbolic_trace_serves_other_batch_sizes(fn):
 def test_a_dim_out_of_range_never_means_the_batch(fn):
     with pytest.raises(IndexError):
         vmap(fn)(rand(3, 3))
+
+
+@pytest.mark.parametrize(
+    "scatter",
+    [lambda x, src: x.select_scatter(src, 1, 2), lambda x, src: x.slice_scatter(src[None], 0, 3)],
+)
+def test_an_inner_batch_does_not_part_the_dims_of_a_shared_tensor(scatter):
+    flat = lambda x, src: scatter(x, src).view(-1)
+    xs, sources = rand(4, 4, 4, 2), rand(2, 3, 4, 4)
+    expected = loop(lambda x, srcs: loop(lambda src: flat(x, src), srcs), xs.movedim(3, 0), sources)
+    assert vmap(vmap(flat, (None, 0)), (3, 0))(xs, sources).equal(expected)
