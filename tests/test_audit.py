@@ -158,7 +158,7 @@ def test_a_split_is_listed_with_its_line_and_passes_strict():
 
 
 @pytest.mark.parametrize(
-    ("func", "reason"), [(needs_a_loop, ".numpy()"), (edits_a_shared_tensor, "changes a tensor")]
+    ("func", "reason"), [(needs_a_loop, ".numpy()"), (edits_a_shared_tensor, "edits a tensor")]
 )
 def test_a_last_resort_loop_is_listed_with_its_line_in_place_of_the_warning(func, reason, recwarn):
     with batchrules.audit() as report:
