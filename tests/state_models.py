@@ -1,5 +1,6 @@
 """Small modules that keep state, each in another way."""
 
+import argparse
 import dataclasses
 import types
 
@@ -121,6 +122,22 @@ def counts_in_slots(self, x):
     return x * self.box.inner.count
 
 
+def counts_in_a_namespace(self, x):
+    self.args.count += 1
+    return x * self.args.count
+
+
+def counts_beside_a_penalty(self, x):
+    self.count, self.penalty = self.count + 1, self.weight.square().sum()
+    return x * self.count * self.penalty
+
+
+def caches_a_prior(self, x):
+    if self.prior is None:
+        self.prior = torch.distributions.Normal(torch.zeros(WIDTH), 2.0, validate_args=False)
+    return self.prior.log_prob(x)
+
+
 def keeps_the_full_weight(self, x):
     """As binary networks do."""
     if not hasattr(self.weight, "full"):
@@ -157,6 +174,8 @@ INNOCENT = {
     "counts_in_python": lambda: Layer(counts_in_python, count=0),
     "counts_in_an_object": lambda: Layer(counts_in_an_object, meter=types.SimpleNamespace(count=0)),
     "counts_in_slots": lambda: Layer(counts_in_slots, box=types.SimpleNamespace(inner=Slotted())),
+    "counts_in_a_namespace": lambda: Layer(counts_in_a_namespace, args=argparse.Namespace(count=0)),
+    "caches_a_prior": lambda: Layer(caches_a_prior, prior=None),
     "counts_in_a_list": lambda: Layer(counts_in_a_list, log=[]),
     "counts_in_an_array": lambda: Layer(counts_in_an_array, array=np.zeros(2)),
     "caches_a_table": lambda: Layer(caches_a_table, table=None),
@@ -194,6 +213,11 @@ def remembers_in_a_list(self, x):
 def keeps_a_number(self, x):
     self.peak = max(self.peak, x.abs().max().item())
     return x / self.peak
+
+
+def keeps_a_posterior(self, x):
+    self.posterior = torch.distributions.Normal(x.detach(), 1.0, validate_args=False)
+    return x
 
 
 def keeps_a_list(self, x):
@@ -238,6 +262,7 @@ LEAKY = {
     "remembers": (lambda: Layer(remembers, last=None), "last"),
     "remembers_in_a_list": (lambda: Layer(remembers_in_a_list, log=[]), "log"),
     "keeps_a_number": (lambda: Layer(keeps_a_number, peak=1e-3), "peak"),
+    "keeps_a_posterior": (lambda: Layer(keeps_a_posterior), "posterior"),
     "keeps_a_list": (lambda: Layer(keeps_a_list, last=None), "last"),
     "averages_through_numpy": (lambda: Layer(averages_through_numpy), "total"),
     "counts_if_large": (lambda: Layer(counts_if_large), "total"),
@@ -256,7 +281,7 @@ def state_of(model):
     """A copy of all that these modules keep, as a tree of tensors and numbers."""
 
     def plain(value):
-        if isinstance(value, types.SimpleNamespace):
+        if isinstance(value, types.SimpleNamespace | argparse.Namespace):
             return plain(vars(value))
         if isinstance(value, Slotted):
             return value.count
@@ -268,7 +293,19 @@ def state_of(model):
             return torch.as_tensor(value).detach().clone()
         return value
 
-    names = "box", "count", "meter", "log", "array", "table", "tables", "last", "peak", "is_ready"
+    names = (
+        "args",
+        "box",
+        "count",
+        "meter",
+        "log",
+        "array",
+        "table",
+        "tables",
+        "last",
+        "peak",
+        "is_ready",
+    )
     kept = {
         f"{path}.{name}": getattr(module, name)
         for path, module in model.named_modules()

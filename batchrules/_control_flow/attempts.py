@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
@@ -11,14 +10,14 @@ from torch.utils import _pytree as pytree
 
 from batchrules import _audit
 from batchrules._control_flow.agreement import splitters
-from batchrules._control_flow.arguments import Arguments, Rows
+from batchrules._control_flow.arguments import Arguments, Rows, has_own_functions
 from batchrules._control_flow.draws import Draws, Tape
 from batchrules._control_flow.hints import Hints
 from batchrules._control_flow.indices import GatherIndices
 from batchrules._control_flow.ragged import Ragged
 from batchrules._control_flow.state.assignments import AssignData
 from batchrules._control_flow.state.keeper import running
-from batchrules._core import autograd, mapping, transforms
+from batchrules._core import autograd, interrupts, mapping, transforms
 from batchrules._core.attempt import Record, StopRecomputation, Verdict, mark_thread, recover_thread
 from batchrules._core.plumbing import Batched
 
@@ -143,7 +142,7 @@ class Attempt:
             if self.record.verdict in (Verdict.NONE, Verdict.FAILED):
                 self._keep(error)
             self.line = self.line or _audit.users_line(error)
-            traceback.clear_frames(error.__traceback__)  # they hold wrappers, and perhaps a `with`
+            interrupts.free_frames(error)  # they also hold wrappers
         finally:
             splitters.by_level = outer
 
@@ -158,6 +157,8 @@ class Attempt:
             return leaf
         if isinstance(leaf, Ragged):
             leaf = leaf.unpadded()
+        elif has_own_functions(leaf) and not running.keepers[-1].differentiates:
+            self.refuse(f"the result is a {type(leaf).__name__}, and vmap would drop its class")
         return Batched(*mapping.remove_batch_dim(leaf, self.record.level), self.size)
 
 

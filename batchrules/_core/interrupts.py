@@ -1,11 +1,23 @@
-"""Python's side of csrc/core/interrupt.cpp, which lets Ctrl-C stop a long kernel."""
+"""Lets Ctrl-C stop a long kernel, through csrc/core/interrupt.cpp, and cleans up after one."""
 
 import ctypes
 import threading
+import traceback
 
 import torch
 
 from batchrules._build.loader import library
+
+
+def free_frames(error: BaseException) -> None:
+    """Frees the locals of the frames that an error has left.
+
+    An interrupt may leave one of torch's context managers suspended there. It exits when it is
+    freed, which must happen before the thread's state is put back, and not at some later time.
+    """
+    traceback.clear_frames(error.__traceback__)
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        _ = frame.f_locals  # reading it drops the copy that a trace function has made
 
 
 def _run_signal_handlers() -> None:

@@ -1,7 +1,6 @@
 """The steps of `torch.vmap`, one by one."""
 
 import functools
-import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,8 @@ from torch import Tensor
 from torch._C import _functorch
 from torch._functorch import vmap as _vmap
 from torch.utils import _pytree as pytree
+
+from batchrules._core import interrupts
 
 LEAF = pytree.tree_structure(0)
 
@@ -71,9 +72,9 @@ class new_level:
         return self._level
 
     def __exit__(self, kind: Any, error: Any, trace: Any) -> None:
-        if _functorch.maybe_current_level() != self._level:
+        if error and _functorch.maybe_current_level() != self._level:
             # An interrupt has skipped an inner transform's exit, which runs when its frame goes.
-            traceback.clear_frames(trace)
+            interrupts.free_frames(error)
         _functorch.pop_dynamic_layer_stack_and_undo_to_depth(self._level - 1)
 
 

@@ -47,7 +47,7 @@ class Listener(Protocol):
     def swapped(self, swap: Swap) -> None: ...
 
 
-_lock = threading.Lock()
+_lock: Any = threading.RLock()
 _listeners: dict[int, tuple[Listener, ...]] = {}  # by thread
 
 
@@ -126,6 +126,8 @@ torchs_swap = _replaceable(NamedMemberAccessor, "swap_tensors_dict")
 
 def listen(listeners: tuple[Listener, ...]) -> None:
     """From now on these, and no others, hear of what this thread does."""
+    while _lock._is_owned():  # an interrupt has skipped the end of the block below
+        _lock.release()
     with _lock:
         _listeners[threading.get_ident()] = listeners
         if not listeners:

@@ -322,6 +322,11 @@ def overrides_functions(kind: type[Tensor]) -> bool:
     return kind.__torch_function__ is not _C._disabled_torch_function_impl
 
 
+def overrides_ops(kind: type[Tensor]) -> bool:
+    """Whether a subclass of Tensor has a `__torch_dispatch__`."""
+    return kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl
+
+
 def storage_id(tensor: Tensor) -> int:
     """Equal for plain tensors that share memory."""
     return int(_C._storage_id(tensor))

@@ -119,8 +119,9 @@ class Backward:
             leaves, record = self._leaves, self._keeper.record
             assert record is not None
             loss, aux = self._loss(leaves, rebuild(list(map(_cut_off, tensors))))
+            has_subclasses = any(map(has_own_functions, (loss, *leaves)))
             found: list[Any]
-            if self._keeps_factors and not (record.may_be_recomputed or has_own_functions(loss)):
+            if self._keeps_factors and not (record.may_be_recomputed or has_subclasses):
                 with torch.no_grad():
                     found = Graph(loss, leaves, examples=1).backward(retain_graph=True)
             else:
@@ -154,8 +155,7 @@ class Backward:
 
     def _loss(self, leaves: list[Tensor], example: tuple[Any, ...]) -> tuple[Tensor, Any]:
         for leaf, param in zip(leaves, self._params.leaves, strict=True):
-            if type(param) in (Tensor, Parameter):  # a model may keep state on its weights
-                leaf.__dict__ = param.__dict__
+            _dress_as(leaf, param)
         loss, aux = self._loss_fn(self._params.like(leaves), *example), ()
         if self._has_aux:
             loss, aux = self._checked_pair(loss)
@@ -183,6 +183,15 @@ class Backward:
                     "aux may hold only tensors."
                 )
         return result
+
+
+def _dress_as(leaf: Tensor, param: Tensor) -> None:
+    """Gives it the parameter's attributes, in which a model may keep state, and its subclass."""
+    cls = type(param)
+    if cls in (Tensor, Parameter):
+        leaf.__dict__ = param.__dict__
+    elif Parameter in cls.__mro__ and not transforms.overrides_ops(cls):
+        leaf.__dict__, leaf.__class__ = param.__dict__, cls
 
 
 def _new_leaf(param: Tensor) -> Tensor:

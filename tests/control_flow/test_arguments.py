@@ -150,6 +150,34 @@ def test_a_subclass_keeps_its_functions(requires_grad):
     assert_same((got.grads, got.norms), (slopes.sum(0), slopes.norm(dim=1)))
 
 
+class Doubled(torch.nn.Parameter):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs or {})
+        return 2 * result if func is torch.dot else result
+
+
+class Scaled(torch.nn.Parameter):
+    def scaled(self):
+        return self * self.scale
+
+
+@pytest.mark.filterwarnings("ignore:.*one at a time")
+def test_a_subclass_of_parameter_keeps_its_functions_methods_and_attributes():
+    xs, scaled = signed(3), Scaled(signed(3)[0])
+    assert_same(batchrules.per_sample_grad(torch.dot)(Doubled(signed(3)[0]), xs), 2 * xs)
+    scaled.scale = 3
+    with batchrules.audit(strict=True):
+        got = batchrules.clipped_grad(lambda w, x: w.scaled() @ x, torch.inf)(scaled, xs).grads
+    assert_same(got, 3 * xs.sum(0))
+
+
+@pytest.mark.filterwarnings("ignore:.*one at a time")
+def test_a_result_keeps_its_subclass():
+    xs, angles = signed(3), torch.full((3,), 90.0).double().as_subclass(Degrees)
+    assert_same(torch.cos(batchrules.vmap(lambda x: x * angles)(xs)), (xs * 90).deg2rad().cos())
+
+
 def test_a_subclass_that_another_transform_would_strip_is_an_error():
     each = batchrules.per_sample_grad(lambda w, x: (torch.cos(x) * w).sum())
     with pytest.raises(TypeError, match="would lose its __torch_function__"):

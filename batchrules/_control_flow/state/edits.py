@@ -1,5 +1,7 @@
 """One edit of state, and how to tell whether two passes made the same."""
 
+import functools
+import gc
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
@@ -22,7 +24,6 @@ class Edit(NamedTuple):
     target: Any  # the tensor or the container that is edited
     name: Any = None  # the key, if that is a dict
     module: weakref.ref[nn.Module] | None = None  # that has the container
-    replaces_buffer: bool = False  # or a parameter
 
 
 def only_fills(edit: Edit) -> bool:
@@ -51,7 +52,9 @@ def _contents(value: Any) -> list[Any] | None:
     if isinstance(value, list | tuple | deque):
         return list(value)
     if isinstance(value, FunctionType):
-        return [value.__code__]
+        return [value.__code__, value.__defaults__, *gc.get_referents(*value.__closure__ or ())]
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
     if isinstance(value, MethodType):
         return [value.__func__, value.__self__]
     has_state = kind_of(type(value)) in (Kind.MODULE, Kind.OBJECT)

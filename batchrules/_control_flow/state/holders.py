@@ -15,6 +15,8 @@ from batchrules._core import transforms
 
 # An attribute that holds more values than this, at any depth, is taken to be data and not state.
 MOST_VALUES = 2000
+# These modules have classes that hold whatever they are given, such as Namespace and UserDict.
+_OF_VALUES = "argparse", "collections", "torch.distributions"
 
 
 class Kind(enum.Enum):
@@ -40,7 +42,7 @@ def _classify(cls: type) -> Kind | None:
         if issubclass(cls, base):
             return kind
     # An object of torch or of Python's library, such as a logger, keeps only its own state.
-    if not is_users(cls) or issubclass(cls, type):
+    if not (is_users(cls) or str(cls.__module__).startswith(_OF_VALUES)) or issubclass(cls, type):
         return None
     return Kind.OBJECT if cls.__dictoffset__ or _slots(cls) else None
 
@@ -61,15 +63,16 @@ class Attributes(MutableMapping[str, Any]):
         self.owner, self._names = owner, names
 
     def __iter__(self) -> Iterator[str]:
-        return iter([name for name in self._names if hasattr(self.owner, name)])
+        return iter([name for name in self._names if name in self])
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
     def __getitem__(self, name: str) -> Any:
-        if not hasattr(self.owner, name):
-            raise KeyError(name)
-        return getattr(self.owner, name)
+        try:
+            return getattr(self.owner, name)
+        except AttributeError:
+            raise KeyError(name) from None
 
     def __setitem__(self, name: str, value: Any) -> None:
         setattr(self.owner, name, value)
@@ -113,7 +116,11 @@ def name_of(roots: list[nn.Module], target: Any, key: Any = None) -> str | None:
         tables = module._parameters, module._buffers, vars(module)
         if target is module:
             return path or type(module).__name__
-        if owner is module or owner is type(module) or any(target is table for table in tables):
+        if (
+            owner is module
+            or any(owner is cls for cls in type(module).__mro__)
+            or any(target is table for table in tables)
+        ):
             return f"{prefix}{key}"
         for name, value in itertools.chain.from_iterable(table.items() for table in tables):
             if _holds(value, owner, depth=5):

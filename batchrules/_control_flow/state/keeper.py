@@ -7,7 +7,6 @@ function does what a policy cannot give.
 import dataclasses
 import enum
 import threading
-import traceback
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
@@ -19,7 +18,7 @@ from batchrules._control_flow.draws import Draws
 from batchrules._control_flow.state import journal, leftovers
 from batchrules._control_flow.state.edits import Edit, are_equal, only_fills, tensors_in
 from batchrules._control_flow.state.store import Store
-from batchrules._core import attempt, autograd, modules, transforms
+from batchrules._core import attempt, autograd, interrupts, modules, transforms
 from batchrules._core.attempt import Record, Verdict
 
 T = TypeVar("T")
@@ -99,20 +98,27 @@ class Keeper:
         An error leaves the state and the thread as they were, wherever it comes from.
         """
         outer, attempts = running.keepers, splitters.by_level
-        try:
-            running.keepers = (*outer, self)
-            attempt.open_scope()
-            modules.listen(running.keepers)
-            result = draws.isolated(lambda: self._try_each(policies, compute, draws))
-            _leave(outer, restore=False)
-            return result
-        except BaseException as error:
+
+        def give_up(error: BaseException) -> None:
             if not isinstance(error, Exception):
-                # A generator that an interrupt has left inside its `with` exits when it is freed.
-                traceback.clear_frames(error.__traceback__)
+                interrupts.free_frames(error)
             _leave(outer, restore=True)
             splitters.by_level = attempts
             self._put_back(starts_again=False)
+
+        try:
+            try:
+                running.keepers = (*outer, self)
+                attempt.open_scope()
+                modules.listen(running.keepers)
+                result = draws.isolated(lambda: self._try_each(policies, compute, draws))
+                _leave(outer, restore=False)
+                return result
+            except BaseException as error:
+                give_up(error)
+                raise
+        except BaseException as error:
+            give_up(error)  # again, since an interrupt may have stopped the first time
             raise
 
     def _try_each(self, policies: Sequence[Policy], compute: Callable[[], T], draws: Draws) -> T:

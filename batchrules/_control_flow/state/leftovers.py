@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from batchrules._control_flow.state.edits import Edit, are_equal, tensors_in
+from batchrules._control_flow.state.edits import Edit, are_equal, only_fills, tensors_in
 from batchrules._core import attempt, transforms
 
 
@@ -15,19 +15,30 @@ def lasting_edits(
 
     - Those of a module that the pass made for itself, and that has died.
     - A list of the tensors that `functional_call` put in, whose ids are `swapped`. An RNN has one.
-    - A cached value for which `has_graph` holds, since it would give no gradient in a later call.
-      Its module's other attributes go with it, as they may say that the cache is filled.
+    - A cache that is filled with a value for which `has_graph` holds, since that would give no
+      gradient in a later call. The flags of its module go with it, as they may say that it is full.
     """
     tensors = {edit.key: tensors_in(edit.new) for edit in edits}
-    is_dead = lambda edit: edit.module is not None and edit.module() is None
-    edits = [x for x in edits if not is_dead(x) and swapped.isdisjoint(map(id, tensors[x.key]))]
 
-    def may_be_cache(edit: Edit) -> bool:
-        return not (edit.replaces_buffer or any(map(attempt.reads_example, tensors[edit.key])))
+    def belongs_to_pass(edit: Edit) -> bool:
+        if edit.module is not None and edit.module() is None:
+            return True
+        added = set(map(id, tensors[edit.key])) - set(map(id, tensors_in(edit.old)))
+        return bool(added) and added <= swapped
 
+    def fills_cache(edit: Edit) -> bool:
+        new = tensors[edit.key]
+        if not any(map(has_graph, new)) or any(map(attempt.reads_example, new)):
+            return False
+        return [x.shape for x in tensors_in(edit.old)] != [x.shape for x in new]
+
+    def is_flag(edit: Edit) -> bool:
+        return not tensors[edit.key] and (only_fills(edit) or isinstance(edit.new, bool))
+
+    edits = [edit for edit in edits if not belongs_to_pass(edit)]
     owner = lambda edit: id(edit.module() if edit.module else edit.target)
-    stale = {owner(x) for x in edits if may_be_cache(x) and any(map(has_graph, tensors[x.key]))}
-    return [edit for edit in edits if not (owner(edit) in stale and may_be_cache(edit))]
+    stale = {owner(edit) for edit in edits if fills_cache(edit)}
+    return [x for x in edits if not (owner(x) in stale and (fills_cache(x) or is_flag(x)))]
 
 
 def is_of_memory(edit: Edit, tensor: Tensor) -> bool:

@@ -31,6 +31,7 @@ from batchrules._core import attempt, autograd, transforms
 _LARGEST_ARRAY = 1 << 20  # bytes; a larger NumPy array is taken to be data
 _LARGEST_SPARE = 16 << 20  # bytes
 _DEEPEST = 4  # containers and objects between a module and a value
+_NOTES = "__", "_abc_", "_dynamo", "_torchdynamo"  # prefixes of attributes that tools keep
 _PLAIN = frozenset({OrderedDict, dict, set})
 _TABLES = "_parameters", "_buffers", "_modules"  # of a module, which are taken in at any size
 
@@ -89,9 +90,11 @@ class Snapshot:
                     self._add_attribute(each, module)
             else:
                 self._add_attribute(value, module)
-        if self._is_new(cls := type(module)) and is_users(cls):
+        for cls in itertools.takewhile(self._is_new, type(module).__mro__):
+            if not is_users(cls):
+                continue
             for name, value in self._copied(ClassAttributes(cls), module).items():
-                if not name.startswith("__"):
+                if not name.startswith(_NOTES):
                     self._add_attribute(value, module)
         if "_c" in vars(module):  # it is scripted, and keeps its buffers in C++
             for part in module.modules():
@@ -143,9 +146,9 @@ class Snapshot:
         of_tensors = set(map(id, self._of_tensors))
         for holder, old, module in self._copies + copies:
             if isinstance(holder, ClassAttributes) or id(holder) in of_tensors:
-                # The compiler and other tools keep their own notes there, under private names.
-                notes = {key: value for key, value in holder.items() if key.startswith("_")}
-                old = {key: x for key, x in old.items() if not key.startswith("_")} | notes
+                # Python and the compiler keep their own notes there, which are no state.
+                notes = {key: value for key, value in holder.items() if key.startswith(_NOTES)}
+                old = {key: x for key, x in old.items() if not key.startswith(_NOTES)} | notes
                 has_changed = _differ(holder.values(), [old.get(key, ABSENT) for key in holder])
                 has_changed |= len(old) != len(holder)
             elif isinstance(old, dict):
@@ -173,13 +176,11 @@ class Snapshot:
                 apply = functools.partial(_refill, holder, new)
                 edits.append(Edit(place, old, new, apply, holder, None, owner))
                 continue
-            is_table = module is not None and any(holder is vars(module).get(x) for x in _TABLES)
             for key in {**old, **holder}:
                 was, new = old.get(key, ABSENT), holder.get(key, ABSENT)
                 if new is not was:
                     apply = functools.partial(_assign, holder, key, new)
-                    is_buffer = is_table and isinstance(was, Tensor)
-                    edits.append(Edit((place, key), was, new, apply, holder, key, owner, is_buffer))
+                    edits.append(Edit((place, key), was, new, apply, holder, key, owner))
         return edits
 
     def restore(self) -> None:

@@ -1,5 +1,6 @@
 """An interrupt at any line leaves no level, mode, patch or edit behind."""
 
+import contextlib
 import gc
 import itertools
 import sys
@@ -60,6 +61,26 @@ def test_an_exception_that_skips_the_end_of_a_pass_leaves_no_watch():
     finally:
         sys.setprofile(None)
     assert everything() == before
+
+
+def test_an_interrupt_in_the_clean_up_after_a_refusal_leaves_nothing_behind():
+    def call():
+        with contextlib.suppress(RuntimeError):
+            step(dict(model.named_parameters()), torch.randn(2, 2, WIDTH, dtype=torch.double))
+
+    def sweep():
+        before, start, lines = everything(), state_of(model), interrupted(call, -1)
+        for at in range(lines - 120, lines):
+            with contextlib.suppress(KeyboardInterrupt):
+                interrupted(call, at)
+            assert everything() == before, at
+            assert_close(state_of(model), start)
+
+    model = LEAKY["averages_by_rebinding"][0]()
+    step = batchrules.clipped_grad(lambda params, x: functional_call(model, params, x).sum(), 1)
+    call()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(sweep).result()
 
 
 def forward(model, x):

@@ -12,6 +12,7 @@ from state_models import (
     LEAKY,
     WIDTH,
     Layer,
+    counts_beside_a_penalty,
     counts_in_place,
     keeps_the_full_weight,
     pruned,
@@ -379,8 +380,18 @@ def test_the_notes_of_the_compiler_are_no_state(kind):
 def test_a_module_that_the_loss_builds_and_caches_stays_whole():
     error = functools.cache(lambda: nn.HuberLoss(delta=100.0))
     w, xs = torch.randn(3), torch.randn(5, 3)
-    got = clipped_grad(lambda w, x: error()(w, x), torch.inf, 2)(w, xs).grads
+    got = clipped_grad(lambda w, x: error()(w - x, x * 0), torch.inf, 2)(w, xs).grads
     assert_close(got, (w - xs).sum(0) / 3)
+
+
+@routes
+def test_a_value_with_a_graph_costs_its_module_no_other_edit(route):
+    model, xs, chunk_size = build(lambda: Layer(counts_beside_a_penalty, count=0), route)
+    twin = copy.deepcopy(model)
+    for _ in range(2):
+        want = gradient(twin, xs[0]).norm()
+        assert_close(grad_norms(loss_of(model), chunk_size)(params_of(model), xs)[0], want)
+        assert_close(state_of(model), state_of(twin))
 
 
 def test_a_module_that_is_only_assigned_to_is_watched():
