@@ -15,7 +15,7 @@ from torch._functorch.eager_transforms import (
     grad_increment_nesting,
 )
 from torch._functorch.vmap import doesnt_support_saved_tensors_hooks
-from torch.autograd.graph import Node
+from torch.autograd.graph import Node, _engine_run_backward
 
 from batchrules._build import loader
 from batchrules._core import versions
@@ -73,6 +73,14 @@ def value_and_grad(loss_fn: Callable[..., Any], params: Any, *example: Any) -> t
         loss, pullback, aux = vjp(loss_fn, params, *example, argnums=0, has_aux=True)
         grads = pullback(torch.ones_like(loss), retain_graph=torch.is_grad_enabled())
     return loss, grads, aux
+
+
+def gradients_at(loss: Tensor, wanted: tuple[Any, ...], retain_graph: bool) -> tuple[Any, ...]:
+    """`torch.autograd.grad` with `allow_unused`, less the checks that take a small model's time."""
+    seeds = (torch.ones_like(loss),)
+    return _engine_run_backward(
+        (loss,), seeds, retain_graph, False, wanted, True, accumulate_grad=False
+    )
 
 
 def nodes_behind(tensor: Tensor) -> list[Node]:

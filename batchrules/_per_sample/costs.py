@@ -20,6 +20,7 @@ MEMORY_COST = 128  # of an element that is formed from factors, written and read
 # Gradients that have factors, but are quicker formed by autograd, may fill so many elements plus
 # half as many as the factors.
 ROOM = 1 << 22
+BUSIEST_EXPERT = 4  # is expected to get so many times its share of the rows
 FORMED_BYTES = 16 << 20  # of the gradients that are formed from factors at one time
 # With no chunk_size, a group's gradients that have no factors may take so much, or half as much as
 # the parameters if that is more.

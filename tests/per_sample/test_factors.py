@@ -186,6 +186,25 @@ def test_recurrent_layers(make, packed, factors):
     assert set(factors) >= {x.shape for x in params[2:] + params[:2] * layer.bias if x.dim() == 2}
 
 
+@pytest.mark.parametrize("chunk_size", [None, 1])
+@pytest.mark.parametrize("view", [lambda w: w, lambda w: 2 * w.mT], ids=["plain", "transposed"])
+def test_the_experts_of_grouped_mm(view, chunk_size, factors):
+    """Some experts get no rows. The rows past the last expert's hold NaN, and are not read."""
+
+    def loss_fn(params, x, ends):
+        w, used = view(params[0]), (torch.arange(6) < ends[-1])[:, None]
+        if w.dtype == torch.float64:  # the reference, as the op has no float64
+            y = x[:, None] @ w[(torch.arange(6)[:, None] >= ends[:-1]).sum(1)]
+            return y[:, 0].where(used, 0).sin().sum()
+        y = torch.ops.aten._grouped_mm(x.where(used, math.nan), w, ends)
+        return y.where(used, 0).sin().sum()
+
+    ends = torch.tensor([[2, 4, 6], [0, 0, 6], [1, 1, 3], [6, 6, 6], [0, 0, 0]], dtype=torch.int32)
+    with batchrules.audit() as report:
+        check(loss_fn, [R(3, 4, 4)], R(5, 6, 4), ends, tolerance=1e-5, chunk_size=chunk_size)
+    assert not report.loops and (3, 4, 4) in factors
+
+
 def test_a_cell_that_is_called_at_each_step(factors):
     cell = nn.LSTMCell(3, 4).double()
     names, params = zip(*cell.named_parameters(), strict=True)
@@ -496,6 +515,7 @@ def test_torch_still_has_every_node_that_the_factors_rely_on():
         *(w @ x, stack.bmm(x[None]), x.addmm(w, x), x.baddbmm(stack, x[None])),
         *(w @ x[0], x[0].addmv(w, x[0]), F.conv1d(x[None], w[..., None])),
         *(F.embedding(ids, w), bag(w, ids), w[ids], w.index_select(0, ids)),
+        aten._grouped_mm(x, stack, torch.tensor([4], dtype=torch.int32)),
         *(w * x, aten.mul.Scalar(w, 2), w / x, aten.div.Scalar(w, 2)),
         *(aten.alias(w), w.clone(), aten._reshape_alias(w, (16,), (1,)), w.view(16)),
         *(one.squeeze(), one.squeeze(0), one.squeeze((0,)), aten._unsafe_view(w, (16,)), stack),

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections import defaultdict
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +18,7 @@ from batchrules._per_sample.factors.terms import (
     Lookup,
     Penalty,
     Product,
+    Routed,
     Term,
     rows_of,
     with_tensors,
@@ -137,12 +139,19 @@ class Factored:
     The terms have `count` examples in dim 0. A factor is widened to `dtype` when it is used.
     """
 
-    def __init__(self, param: Tensor, terms: list[Term], count: int, dtype: torch.dtype) -> None:
-        self.param, self.count, self.dtype, self._given = param, count, dtype, terms
+    def __init__(
+        self, param: Tensor, terms: Sequence[Term | Routed], count: int, dtype: torch.dtype
+    ) -> None:
+        self.param, self.count, self.dtype, self._terms = param, count, dtype, terms
         self.penalties = [term for term in terms if isinstance(term, Penalty)]
 
     def __len__(self) -> int:
         return self.count
+
+    @functools.cached_property
+    def _given(self) -> list[Term]:
+        """Padding reads values, so it waits until the group's vmap has ended."""
+        return [term.padded() if isinstance(term, Routed) else term for term in self._terms]
 
     @functools.cached_property
     def pieces(self) -> list[Piece] | None:

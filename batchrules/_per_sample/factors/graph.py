@@ -164,12 +164,9 @@ class Graph:
         kept = [(x, autograd.version(x)) for use in uses for x in use.kept if not x.is_inference()]
         edges = list(dict.fromkeys(use.edge for use in uses))
         formed = [i for i in range(len(self._leaves)) if i not in self._uses]
-        wanted: Any = [*edges, *(self._leaves[i] for i in formed)]
+        wanted = *edges, *(self._leaves[i] for i in formed)
         with kept_by_their_nodes(uses):
-            seed = torch.ones_like(self._loss)
-            found = torch.autograd.grad(
-                self._loss, wanted, seed, retain_graph=retain_graph, allow_unused=True
-            )
+            found = autograd.gradients_at(self._loss, wanted, retain_graph)
             if any(autograd.version(x) != version for x, version in kept):
                 raise RuntimeError("the backward pass edits in place a tensor that it has to read")
             grads: dict[Any, Any] = dict(zip([*edges, *formed], found, strict=True))

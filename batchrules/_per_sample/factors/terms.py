@@ -160,6 +160,26 @@ def _each(values: tuple[int, ...], dims: int) -> tuple[int, ...]:
     return values * dims if len(values) == 1 else values
 
 
+class Routed(NamedTuple):
+    """A `Product` in which each of the H matrices, the experts, has a stretch of the T rows."""
+
+    place: Place  # (H, m, n)
+    ends: Tensor  # (examples, H), of the stretches; rows past the last may hold anything
+    left: Tensor  # (examples, T, m)
+    right: Tensor  # (examples, T, n)
+
+    def padded(self) -> Product:
+        """Gives every expert as many rows as the busiest has, by adding zeros."""
+        steps, device = self.left.shape[1], self.ends.device
+        ends = self.ends.where(self.ends >= 0, self.ends + steps).clamp(0, steps)  # as in a slice
+        starts = F.pad(ends, (1, -1))
+        rows = starts[..., None] + torch.arange(max(int((ends - starts).max()), 1), device=device)
+        examples = torch.arange(len(ends), device=device)[:, None, None]
+        unused = (rows >= ends[..., None])[..., None]
+        sides = (x[examples, rows.clamp(max=steps - 1)] for x in (self.left, self.right))
+        return Product(self.place, *(side.masked_fill_(unused, 0) for side in sides))
+
+
 @dataclass(frozen=True)
 class Shared:
     """A tensor that has no dim for the examples."""

@@ -16,10 +16,12 @@ from torch.autograd.graph import GradientEdge, Node
 
 from batchrules._core.autograd import node_number, plain, result_dtype, result_shape, saved
 from batchrules._core.transforms import outside_transforms
+from batchrules._per_sample import costs
 from batchrules._per_sample.factors.places import Place
 from batchrules._per_sample.factors.terms import (
     Convolution,
     Lookup,
+    Routed,
     Term,
     Window,
     product,
@@ -34,7 +36,7 @@ class Use(NamedTuple):
     size: int  # elements in the factors
     steps: int  # T, or 0 if it needs no Gram matrix
     width: int  # of both factors at one step
-    term: Callable[[Any], Term | None]  # from the gradient at `edge`
+    term: Callable[[Any], Term | Routed | None]  # from the gradient at `edge`
     # Set if the node finds the factors itself. Asking for this gradient only makes it run.
     behind: GradientEdge | None = None
 
@@ -68,6 +70,21 @@ def _matrix_product(other: str, is_first: bool, node: Node, place: Place) -> Use
     size, width = operand.numel() + math.prod(result_shape(node)), sum(one.sizes)
     width *= place.sizes[0] if place.strides[0] else 1
     return Use(node, (operand,), size, size // width, width, term)
+
+
+def _experts(node: Node, place: Place) -> Use | None:
+    """`grouped_mm` of (T, m) rows with a stack of weights, each of which takes some of the rows."""
+    rows, ends = plain(saved(node, "self")), saved(node, "offs")
+    if ends is None or rows.dim() != 2 or len(place.sizes) != 3 or place.repeats_elements:
+        return None
+    ends, (experts, m, n) = plain(ends), place.sizes
+
+    def term(grad: Tensor) -> Routed:
+        ordered, left, right = product(place, rows[None], grad[None])
+        return Routed(ordered, ends, left[0], right[0])
+
+    steps = min(len(rows), -(-costs.BUSIEST_EXPERT * len(rows) // experts))
+    return Use(node, (rows, ends), steps * experts * (m + n), steps, experts * (m + n), term)
 
 
 def _convolution(node: Node, place: Place) -> Use | None:
@@ -197,6 +214,7 @@ USES: dict[tuple[str, int], Reader] = {
     **_products("BaddbmmBackward0", "batch1", "batch2", at=1),
     ("MvBackward0", 0): functools.partial(_matrix_product, "vec", True),
     ("AddmvBackward0", 1): functools.partial(_matrix_product, "vec", True),
+    ("GroupedMmBackward0", 1): _experts,
     ("ConvolutionBackward0", 1): _convolution,
     ("EmbeddingBackward0", 0): _embedding,
     ("EmbeddingBagBackward0", 0): _bag,
