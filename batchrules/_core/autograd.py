@@ -78,6 +78,8 @@ def value_and_grad(loss_fn: Callable[..., Any], params: Any, *example: Any) -> t
 def gradients_at(loss: Tensor, wanted: tuple[Any, ...], retain_graph: bool) -> tuple[Any, ...]:
     """`torch.autograd.grad` with `allow_unused`, less the checks that take a small model's time."""
     seeds = (torch.ones_like(loss),)
+    if torch.overrides.has_torch_function((loss, *wanted)):  # a mode must step aside for the pass
+        return torch.autograd.grad(loss, wanted, seeds, retain_graph, allow_unused=True)
     return _engine_run_backward(
         (loss,), seeds, retain_graph, False, wanted, True, accumulate_grad=False
     )
