@@ -1,5 +1,6 @@
 """Lets Ctrl-C stop a long kernel, through csrc/core/interrupt.cpp, and cleans up after one."""
 
+import contextlib
 import ctypes
 import threading
 import traceback
@@ -15,9 +16,12 @@ def free_frames(error: BaseException) -> None:
     An interrupt may leave one of torch's context managers suspended there. It exits when it is
     freed, which must happen before the thread's state is put back, and not at some later time.
     """
-    traceback.clear_frames(error.__traceback__)
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        _ = frame.f_locals  # reading it drops the copy that a trace function has made
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    # A debugger's trace function may raise as its frame returns, which is then not among those.
+    for frame in filter(None, (*frames, *(last.f_back for last in frames[-1:]))):
+        with contextlib.suppress(RuntimeError):  # it is still running
+            frame.clear()
+            _ = frame.f_locals  # reading it drops the copy that a trace function has made
 
 
 def _run_signal_handlers() -> None:
