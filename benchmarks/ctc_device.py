@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.func import grad, vmap
 
 import batchrules
-from batchrules._ops.ctc import backends, torch_ops
+from batchrules._ops.ctc import torch_ops, triton_kernels
+from batchrules._ops.sequence import backends
 
 Route = Callable[[], torch.library.Library | None]
 Contenders = dict[str, Callable[[], object]]
@@ -32,7 +33,7 @@ def routes_of(device: torch.device) -> dict[str, Route]:
     if device.type == "cpu":
         routes["CPU kernel"] = lambda: None
     elif device.type == "cuda" and importlib.util.find_spec("triton"):
-        routes["Triton"] = lambda: backends.register_triton(key)
+        routes["Triton"] = lambda: backends.register(key, triton_kernels())
     return routes
 
 

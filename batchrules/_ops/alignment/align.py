@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from batchrules._ops.arguments import Lengths, as_tensor, check_tensors, copied
+from batchrules._ops.sequence.arguments import Lengths, as_tensor, check_tensors, copied
 
 
 def forced_align(

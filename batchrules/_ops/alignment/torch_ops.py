@@ -6,15 +6,19 @@ ties and the blocks are those of csrc/kernels/alignment/kernel.cpp, so both find
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from batchrules._ops.sequence.checks import check_shapes, check_values
+
 _MOST_MOVES = 1 << 24  # a call with more cells than this is cut into blocks of frames
 _SCORES_AT_ONCE = 1 << 21
 _LARGEST_SCORE = torch.finfo(torch.float32).max
+# This is taken at import, before a backend can replace it.
+_CPU_KERNEL = torch.library.get_kernel("batchrules::forced_align", "CPU")
 
 
 class _States(NamedTuple):
@@ -118,3 +122,20 @@ def align(
     labels = labels.view(shape)
     scores = log_probs.gather(-1, labels[..., None])[..., 0]
     return labels, scores.where(viterbi.counted.view(shape), 0).contiguous()
+
+
+def _forced_align(*args: Any) -> tuple[Tensor, Tensor]:
+    check_shapes("forced_align", "forced_align", args)
+    copies = check_values("forced_align", args)
+    log_probs, targets, *lengths, blank = args
+    count = math.prod(log_probs.shape[:-2])
+    targets = targets.long().reshape(count, targets.shape[-1])
+    input_lengths, target_lengths = (t.long().reshape(count) for t in lengths)
+    if results := align(log_probs, targets, input_lengths, target_lengths, blank):
+        return results
+    keys = torch.DispatchKeySet(torch.DispatchKey.CPU)
+    _CPU_KERNEL.call_boxed(keys, log_probs.cpu(), *copies, blank)  # says which score is at fault
+    raise AssertionError("forced_align: the CPU accepts a call that this device refused")
+
+
+KERNELS = {"forced_align": _forced_align}

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules._ops.ctc import checks
-from batchrules._ops.ctc.call import Call
+from batchrules._ops.ctc.problem import Problem
+from batchrules._ops.sequence.checks import check_values
 
 _NONE, _MEAN = 0, 1
 
@@ -25,7 +25,7 @@ class Folded:
     give wrong values, but no index is out of bounds.
     """
 
-    def __init__(self, call: Call, check: bool) -> None:
+    def __init__(self, call: Problem, check: bool) -> None:
         self.log_probs, self.dims, self.vmap = call.log_probs, call.vmap_dims, call.vmap_shape
         self.reduction, self.batched = call.reduction, call.batched
         self.zero_infinity, self.stock_gradient = call.zero_infinity, call.stock_gradient
@@ -33,14 +33,15 @@ class Folded:
         self.slots, self.occupancy_shape = call.slots, call.occupancy_shape
         self.count = math.prod(self.vmap) * self.n
         self._call = call
-        self.lengths = self._per_utterance(call.target_lengths).flatten()
         self.longest = call.targets.shape[-1]  # S
         if check:
+            lengths = check_values("ctc_loss", call.args)[1:]
             # Lengths go to the native kernel as lists.
             self.frame_list, self.length_list = (
-                self._per_utterance(t).flatten().tolist() for t in checks.check_values(call)
+                self._per_utterance(t).flatten().tolist() for t in lengths
             )
             self.longest = max(self.length_list, default=0)
+        self.lengths = self._per_utterance(call.target_lengths).flatten()
 
     @functools.cached_property
     def columns(self) -> Tensor:

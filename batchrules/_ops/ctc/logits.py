@@ -7,14 +7,10 @@ padded frame, and its result need not be kept.
 """
 
 import functools
-import os
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
-
-from batchrules._build import loader  # noqa: F401 (defines the ops)
 
 _PARTS = "", "_occupancy", "_forward", "_backward", "_jvp", "_hvp"
 _ARGUMENT_COUNT = 8
@@ -45,7 +41,7 @@ def _tangent(log_probs: Tensor, direction: Tensor) -> Tensor:
 
 
 def _laid_out_as(logits: Tensor, gradient: Tensor, vmap_dims: int) -> Tensor:
-    """With the dtype and the strides that `empty_gradient` in csrc/ops/ctc/ops.cpp gives."""
+    """Returns the gradient with the dtype and strides of `empty_gradient` in csrc/ops/ctc."""
     gradient = gradient.to(logits.dtype)
     if logits.dim() == vmap_dims + 3 and logits.stride(-3) == logits.shape[-1]:
         return gradient.transpose(-3, -2).contiguous().transpose(-3, -2)
@@ -67,15 +63,4 @@ def _kernel(part: str, *args: Any) -> Tensor:
     return _laid_out_as(logits, result, vmap_dims) if is_gradient else result
 
 
-def register(key: str) -> torch.library.Library:
-    """Use these kernels for a dispatch key, for as long as the returned library lives."""
-    library = torch.library.Library("batchrules", "IMPL", key)
-    with warnings.catch_warnings(action="ignore"):  # torch warns when a CPU kernel is replaced
-        for part in _PARTS:
-            library.impl(f"ctc_logits_loss{part}", functools.partial(_kernel, part))
-    return library
-
-
-_libraries = [register("CompositeExplicitAutograd")]
-if os.environ.get("BATCHRULES_CTC_NATIVE") == "1":
-    _libraries.append(register("CPU"))
+KERNELS = {f"ctc_logits_loss{part}": functools.partial(_kernel, part) for part in _PARTS}

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from batchrules._ops.arguments import Lengths, as_tensor, check_tensors, moved
+from batchrules._ops.sequence.arguments import Lengths, as_tensor, check_tensors, moved
 
 
 @torch.fx.wrap  # as nn.CTCLoss is, CTCLoss is then one node of a symbolic trace

@@ -4,14 +4,18 @@ Only that kernel's forward pass is used, as CUDA's backward pass refuses determi
 backward recursion is the forward one on the reversed utterance, so the two run side by side.
 """
 
+import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from batchrules._ops.ctc.folded import Folded
+from batchrules._ops.ctc.problem import Problem
 from batchrules._ops.ctc.tangent import occupancy_tangent
+from batchrules._ops.sequence.checks import check_shapes
 
 
 def _align(call: Folded, want_occupancy: bool) -> tuple[Tensor, Tensor]:
@@ -99,16 +103,19 @@ def _hvp(call: Folded, grad: Tensor, direction: Tensor, occupancy: Tensor) -> Te
     return call.weigh(grad, occupancy, call.derivative(occupancy, call.scatter(tangent), direction))
 
 
-def _on_folded(kernel: Callable[..., Tensor], check: bool) -> Callable[..., Tensor]:
-    return lambda call, *operands: kernel(Folded(call, check), *operands)
+def _run(op: str, kernel: Callable[..., Tensor], *args: Any) -> Tensor:
+    check_shapes("ctc_loss", op, args)
+    problem = Problem(args)
+    # An op that runs no recursion relies on the checks of the op that made its occupancy.
+    return kernel(Folded(problem, check=kernel in (_loss, _occupancy, _hvp)), *problem.operands)
 
 
-# An op that runs no recursion relies on the checks of the op that made its occupancy.
-KERNELS = {
-    "ctc_loss": _on_folded(_loss, check=True),
-    "ctc_loss_occupancy": _on_folded(_occupancy, check=True),
-    "ctc_loss_forward": _on_folded(_forward, check=False),
-    "ctc_loss_backward": _on_folded(_backward, check=False),
-    "ctc_loss_jvp": _on_folded(_jvp, check=False),
-    "ctc_loss_hvp": _on_folded(_hvp, check=True),
+_OPS: dict[str, Callable[..., Tensor]] = {
+    "ctc_loss": _loss,
+    "ctc_loss_occupancy": _occupancy,
+    "ctc_loss_forward": _forward,
+    "ctc_loss_backward": _backward,
+    "ctc_loss_jvp": _jvp,
+    "ctc_loss_hvp": _hvp,
 }
+KERNELS = {op: functools.partial(_run, op, kernel) for op, kernel in _OPS.items()}

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from batchrules._ops.arguments import Lengths, as_tensor, check_tensors, copied
+from batchrules._ops.sequence.arguments import Lengths, as_tensor, check_tensors, copied
 
 
 @torch.fx.wrap  # RNNTLoss is then one node of a symbolic trace

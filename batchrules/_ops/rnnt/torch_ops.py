@@ -3,17 +3,23 @@
 csrc/ops/rnnt/ops.h defines the ops, and csrc/kernels/rnnt/kernel.h the lattice.
 """
 
+import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from batchrules._ops.rnnt import diagonals
+from batchrules._ops.sequence.checks import check_shapes, check_values
+
+_SHARED_ARGUMENTS = 7  # every op ends with those of `Batch`
 
 
-class Call:
-    """One call of an op. Its rows are (..., T, U + 1, V), and its nodes (..., T, U + 1)."""
+class Batch:
+    """The utterances of one call. Rows are (..., T, U + 1, V), and nodes (..., T, U + 1)."""
 
     def __init__(
         self,
@@ -92,7 +98,7 @@ class Call:
         return rows.scatter_add_(-1, self.labels, -label[..., None])
 
     def _softmax(self, lattice: Tensor) -> Tensor:
-        """New rows. They are zeros where no path visits, and everywhere if it is not fused."""
+        """Returns new rows: zeros where no path visits, and everywhere unless the op is fused."""
         rows = self.logits.new_empty(self.logits.shape, dtype=self.dtype)
         if not self.fused:
             return rows.zero_()
@@ -120,3 +126,24 @@ class Call:
 def _product(weights: Tensor, values: Tensor) -> Tensor:
     """A value with no weight may be anything, even NaN."""
     return (weights * values).masked_fill_(weights == 0, 0).contiguous()
+
+
+def _run(op: str, method: Callable[..., Any], *args: Any) -> Any:
+    results = check_shapes("rnnt_loss", op, args)
+    own, shared = args[:-_SHARED_ARGUMENTS], args[-_SHARED_ARGUMENTS:]
+    logits = shared[0]
+    if 0 in logits.shape[:-3]:  # no utterance
+        empty = functools.partial(torch.empty_like, device=logits.device)
+        return empty(results) if own else tuple(map(empty, results))
+    if op == "rnnt_loss":  # the other ops follow it, with the same values
+        check_values("rnnt_loss", shared)
+    return method(Batch(*shared), *own)
+
+
+_METHODS: dict[str, Callable[..., Any]] = {
+    "rnnt_loss": Batch.loss,
+    "rnnt_loss_backward": Batch.backward,
+    "rnnt_loss_jvp": Batch.jvp,
+    "rnnt_loss_hvp": Batch.hvp,
+}
+KERNELS = {op: functools.partial(_run, op, method) for op, method in _METHODS.items()}

@@ -14,18 +14,18 @@
 #include "core/autograd.h"
 #include "core/define.h"
 #include "core/interrupt.h"
-#include "core/plumbing.h"
 #include "core/tensor_memory.h"
 #include "kernels/alignment/kernel.h"
 #include "kernels/interrupt.h"
-#include "ops/ctc/checks.h"
+#include "ops/sequence/batching.h"
+#include "ops/sequence/checks.h"
 
 namespace batchrules::alignment {
 namespace {
 
 // The arguments, checked as far as shapes and dtypes allow.
 struct Problem {
-  // Takes them off the stack.
+  // Takes the op's arguments off the stack.
   explicit Problem(Stack& stack) {
     torch::jit::pop(stack, log_probs, targets, input_lengths, target_lengths, blank);
     TORCH_CHECK(log_probs.defined() && log_probs.dim() >= 2,
@@ -37,9 +37,11 @@ struct Problem {
     const SymInt classes = log_probs.sym_size(-1);
     TORCH_CHECK(0 <= blank && blank < classes, "forced_align: blank is ", blank,
                 ", but must be in label range [0, ", classes, ")");
-    check_integers("targets", targets, 1, "one padded row");
-    check_integers("input_lengths", input_lengths, 0, "one value");
-    check_integers("target_lengths", target_lengths, 0, "one value");
+    const sequence::PaddedShapes padded{"forced_align", "log_probs", log_probs,
+                                        log_probs.dim() - 2};
+    padded.check_targets(targets);
+    padded.check_lengths("input_lengths", input_lengths);
+    padded.check_lengths("target_lengths", target_lengths);
   }
 
   SymIntArrayRef batch() const { return log_probs.sym_sizes().slice(0, log_probs.dim() - 2); }
@@ -47,18 +49,6 @@ struct Problem {
 
   Tensor log_probs, targets, input_lengths, target_lengths;
   int64_t blank = 0;
-
- private:
-  void check_integers(const char* name, const Tensor& tensor, size_t dims, const char* part) const {
-    TORCH_CHECK(tensor.defined() && tensor.device() == log_probs.device(), "forced_align: ", name,
-                " must be a tensor on ", log_probs.device(), ", as log_probs is");
-    TORCH_CHECK(c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/false),
-                "forced_align: ", name, " must hold integers, but is ", tensor.scalar_type());
-    const SymIntArrayRef given = tensor.sym_sizes();
-    TORCH_CHECK(given.size() == batch().size() + dims && given.slice(0, batch().size()) == batch(),
-                "forced_align: ", name, " must have ", part, " for each utterance, but has shape ",
-                given, " where log_probs has shape ", log_probs.sym_sizes());
-  }
 };
 
 void meta_kernel(const c10::OperatorHandle& /*op*/, Stack* stack) {
@@ -71,9 +61,6 @@ void meta_kernel(const c10::OperatorHandle& /*op*/, Stack* stack) {
 
 // The CPU kernel
 
-// For a whole call: results this long take 12 GB, and this many cells take several minutes.
-constexpr double kMostFrames = 1e9, kMostCells = 1e12;
-
 // About this many cells repay waking another thread.
 constexpr double kCellsPerThread = 1 << 16;
 
@@ -83,31 +70,30 @@ class Batch {
   explicit Batch(const Problem& p)
       : log_probs_(p.log_probs),
         sizes_(C10_AS_INTARRAYREF_SLOW(p.batch())),
-        checks_("forced_align", sizes_.slice(0, sizes_.size() - !sizes_.empty()),
-                log_probs_.size(-2), sizes_.empty() ? 1 : sizes_.back()) {
+        checks_{"forced_align", sizes_.empty() ? c10::DimVector{1} : c10::DimVector(sizes_)} {
     const int64_t count = c10::multiply_integers(sizes_), width = p.targets.size(-1);
     const int64_t classes = log_probs_.size(-1);
     TORCH_CHECK(classes <= INT32_MAX, "forced_align: log_probs has more than 2^31 - 1 classes");
-    TORCH_CHECK(double(count) * std::max({log_probs_.size(-2), width, int64_t{1}}) <= kMostFrames,
-                "forced_align: log_probs has shape ", log_probs_.sizes(), " and targets ",
-                p.targets.sizes(), ", past the limit of ", kMostFrames,
-                " frames or labels in all. Split the batch.");
-    const auto longs = [](const Tensor& tensor) { return tensor.to(at::kLong).contiguous(); };
-    targets_ = longs(p.targets);
-    const Tensor input_lengths = longs(p.input_lengths), target_lengths = longs(p.target_lengths);
+    const int64_t padded = log_probs_.size(-2);
+    sequence::check_entries("forced_align", count, p.targets);
+    sequence::check_limit("forced_align", "log_probs", double(count) * padded, "frames",
+                          sequence::kMostEntries, "Split the recording or the batch.");
+    sequence::check_cells("forced_align", count, sizes_.size(), p.input_lengths, padded,
+                          p.target_lengths, width);
+    targets_ = sequence::longs(p.targets);
+    const Tensor input_lengths = sequence::longs(p.input_lengths);
+    const Tensor target_lengths = sequence::longs(p.target_lengths);
     const int64_t *labels = targets_.const_data_ptr<int64_t>(),
                   *frames = input_lengths.const_data_ptr<int64_t>(),
                   *lengths = target_lengths.const_data_ptr<int64_t>();
     utterances_.reserve(count);
     for (int64_t i = 0; i < count; ++i) {
-      checks_.check_lengths(i, frames[i], lengths[i], width);
+      checks_.check_lengths(i, frames[i], padded, lengths[i], width);
       utterances_.push_back({labels + i * width, lengths[i], frames[i], classes, p.blank, 0});
-      checks_.check_labels(i, utterances_[i]);
+      checks_.check_labels(i, labels + i * width, lengths[i], classes);
       check_that_it_fits(i);
       cells_ += double(frames[i]) * (lengths[i] + 1);
     }
-    TORCH_CHECK(cells_ <= kMostCells, "forced_align: input_lengths times target_lengths add up to ",
-                cells_, ", past the limit of ", kMostCells, ". Split the batch.");
   }
 
   // Word is an integer as wide as a score. Threads take turns at the list, as lengths differ.
@@ -138,14 +124,9 @@ class Batch {
   Outcome align_one(int64_t i, int64_t* path, Word* picked, ctc::Workspace& workspace) const {
     const ctc::Utterance& u = utterances_[i];
     const c10::IntArrayRef strides = log_probs_.strides();
-    const Word* data = static_cast<const Word*>(log_probs_.const_data_ptr());
-    for (int64_t d = std::ssize(sizes_) - 1; d >= 0; i /= sizes_[d--]) {
-      data += i % sizes_[d] * strides[d];
-    }
-    const Format format = log_probs_.scalar_type() == at::kBFloat16 ? Format::kBFloat16
-                          : log_probs_.scalar_type() == at::kHalf   ? Format::kHalf
-                                                                    : Format::kNative;
-    const Scores scores{data, format, strides.end()[-2], strides.back()};
+    const Word* data = static_cast<const Word*>(log_probs_.const_data_ptr()) +
+                       sequence::offset_of(i, sizes_, log_probs_);
+    const Scores scores{data, sequence::format_of(log_probs_), strides.end()[-2], strides.back()};
     const Outcome outcome = best_path<T>(u, scores, path, workspace);
     if (outcome.kind != Outcome::kAligned) return outcome;
     for (int64_t t = 0; t < u.frames; ++t) {
@@ -182,7 +163,7 @@ class Batch {
 
   const Tensor log_probs_;
   const c10::IntArrayRef sizes_;
-  const ctc::ValueChecks checks_;
+  const sequence::ValueChecks checks_;
   Tensor targets_;
   std::vector<ctc::Utterance> utterances_;
   double cells_ = 0;
@@ -200,9 +181,22 @@ void cpu_kernel(const c10::OperatorHandle& /*op*/, Stack* stack) {
   torch::jit::push(*stack, labels, scores);
 }
 
+// Runs the checks alone, for the backends of other devices.
+void check_kernel(const c10::OperatorHandle& /*op*/, torch::jit::Stack* stack) {
+  const Problem p(*stack);
+  const Batch batch(p);
+}
+
+TORCH_LIBRARY_FRAGMENT(_batchrules, m) {
+  m.def(
+      "check_forced_align(Tensor log_probs, Tensor targets, Tensor input_lengths, "
+      "Tensor target_lengths, int blank) -> ()",
+      torch::CppFunction::makeFromBoxedFunction<check_kernel>());
+}
+
 // Derivatives. They are torch ops, which have the higher orders.
 
-// `values`, shaped as the scores, with zeros past each utterance's length.
+// Returns `values`, which is shaped as the scores, with zeros past each utterance's length.
 Tensor without_padding(const Call& call, const Tensor& values) {
   const Tensor lengths = call.tensor(2).to(at::kLong);
   const Tensor frames = at::arange(values.sym_size(-1), lengths.options());
@@ -235,19 +229,7 @@ TORCH_LIBRARY_FRAGMENT(batchrules, m) {
   m.impl(name, DispatchKey::Autograd, autograd_kernel({"ForcedAlignBackward", {1}, {0}, vjp, jvp}));
 }
 
-// vmap's dim becomes the first batch dim. What the examples share is expanded, not copied.
-std::tuple<Batched, Batched> rule(Batched log_probs, Batched targets, Batched input_lengths,
-                                  Batched target_lengths, int64_t blank) {
-  static const auto op =
-      c10::Dispatcher::singleton().findSchemaOrThrow("batchrules::forced_align", "");
-  Stack stack{log_probs.front(), targets.front(), input_lengths.front(), target_lengths.front(),
-              blank};
-  op.callBoxed(stack);
-  return {at_front(stack[0].toTensor()), at_front(stack[1].toTensor())};
-}
-
-const Family family("alignment", {batch_rule<rule>("batchrules::forced_align",
-                                                   {Stage::kBatch, Stage::kOlderVmap})});
+const Family family("alignment", {sequence::batch_links("batchrules::forced_align")});
 
 }  // namespace
 }  // namespace batchrules::alignment

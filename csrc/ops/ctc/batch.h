@@ -4,11 +4,12 @@
 #include <ATen/core/Reduction.h>
 
 #include <algorithm>
+#include <numeric>
 #include <vector>
 
-#include "checks.h"
 #include "kernels/ctc/kernel.h"
 #include "ops.h"
+#include "ops/sequence/checks.h"
 
 namespace batchrules::ctc {
 
@@ -23,14 +24,17 @@ class Batch {
         per_call_(shapes.utterances.expect_int()),
         batched_(shapes.batched),
         mean_(p.reduction == at::Reduction::Mean),
-        targets_(longs(p.targets)) {
-    const int64_t classes = shapes.classes.expect_int(), width = targets_.size(-1);
+        calls_(c10::multiply_integers(vmap_)) {
+    const int64_t classes = shapes.classes.expect_int(), width = p.targets.size(-1);
     TORCH_CHECK(classes <= INT32_MAX, "ctc_loss: log_probs has more than 2^31 - 1 classes");
-    const Tensor input_lengths = longs(p.input_lengths), target_lengths = longs(p.target_lengths);
-    calls_ = c10::multiply_integers(vmap_);
+    check_size(p);
+    targets_ = sequence::longs(p.targets);
+    const Tensor input_lengths = sequence::longs(p.input_lengths);
+    const Tensor target_lengths = sequence::longs(p.target_lengths);
     utterances_.reserve(calls_ * per_call_);
 
-    const ValueChecks checks(shapes);
+    sequence::ValueChecks checks{"ctc_loss", vmap_};
+    checks.sizes.push_back(per_call_);
     const int64_t slots = shapes.slots.expect_int();
     const auto starts = [&](const Tensor& tensor) {
       return [data = tensor.const_data_ptr<int64_t>(), at = offsets(tensor)](int64_t call) {
@@ -45,14 +49,17 @@ class Batch {
                     *lengths = lengths_of(call);
       int64_t total = 0;
       for (int64_t n = 0; n < per_call_; ++n) {
-        checks.check_lengths(size() + n, frames[n], lengths[n], width);
+        checks.check_lengths(size() + n, frames[n], frames_, lengths[n], width);
         total += lengths[n];
       }
       // The targets of (T, C) scores may be padded: that is the natural per-sample call.
-      if (shapes.concatenated && batched_) checks.check_concatenated(call, total, width);
+      TORCH_CHECK(!shapes.concatenated || !batched_ || total == width,
+                  "ctc_loss: 1-D targets are concatenated, but target_lengths",
+                  sequence::of_element(call, vmap_), " add up to ", total, " and there are ", width,
+                  " targets.\nPass padded targets with shape (N, S).");
       for (int64_t n = 0; n < per_call_; ++n) {
         const Utterance u{labels, lengths[n], frames[n], classes, p.blank, slots};
-        checks.check_labels(size(), u);
+        checks.check_labels(size(), labels, u.length, classes);
         utterances_.push_back(u);
         labels += shapes.concatenated ? u.length : width;
         cells_ += double(u.frames) * (u.length + 1);
@@ -86,7 +93,7 @@ class Batch {
     return parts<T>(tensor, /*frame_dim=*/0, /*utterance_dim=*/batched_ ? 1 : -1);
   }
 
-  // The same for any dtype. The strides still count elements.
+  // Returns those parts for a tensor of any dtype. The strides still count elements.
   Parts<char> score_bytes(const Tensor& tensor) const { return scores<char>(tensor); }
 
   template <class T>
@@ -102,8 +109,12 @@ class Batch {
   }
 
  private:
-  static Tensor longs(const Tensor& tensor) {
-    return (tensor.scalar_type() == at::kLong ? tensor : tensor.to(at::kLong)).contiguous();
+  void check_size(const Problem& p) const {
+    const double count =
+        std::accumulate(vmap_.begin(), vmap_.end(), double(per_call_), std::multiplies());
+    sequence::check_entries("ctc_loss", count, p.targets);
+    sequence::check_cells("ctc_loss", count, vmap_.size(), p.input_lengths, frames_,
+                          p.target_lengths, p.targets.size(-1));
   }
 
   // Where each of vmap's calls starts in a tensor.
@@ -143,8 +154,8 @@ class Batch {
   const c10::DimVector vmap_;
   const int64_t frames_, per_call_;
   const bool batched_, mean_;
-  const Tensor targets_;
-  int64_t calls_ = 0;
+  const int64_t calls_;
+  Tensor targets_;
   double cells_ = 0;
   std::vector<Utterance> utterances_;
 };

@@ -12,7 +12,7 @@
 #include "batch.h"
 #include "core/tensor_memory.h"
 #include "logits.h"
-#include "ops/sequence_losses.h"
+#include "ops/sequence/threads.h"
 
 namespace batchrules::ctc {
 namespace {
@@ -115,7 +115,7 @@ class Cpu {
 
   Tensor jvp() const {
     std::vector<double> slopes(batch_.size());
-    in_parallel(batch_.size(), score_count() / kWorkPerThread, [&](int64_t i) {
+    sequence::in_parallel(batch_.size(), score_count() / kWorkPerThread, [&](int64_t i) {
       slopes[i] = std::isfinite(loss_of(i))
                       ? Kernels<T>::directional_derivative(utterance(i), softmax_term(i),
                                                            occupancy_[i], scores_.direction[i])
@@ -164,7 +164,7 @@ class Cpu {
       starts.push_back(starts.back() +
                        Kernels<T>::group_size(std::span(list).subspan(starts.back())));
     }
-    in_parallel(starts.size() - 1, batch_.cells() / kWorkPerThread, [&](int64_t group) {
+    sequence::in_parallel(starts.size() - 1, batch_.cells() / kWorkPerThread, [&](int64_t group) {
       c10::SmallVector<Job<T>, 16> jobs;
       for (size_t k = starts[group]; k < starts[group + 1]; ++k) {
         const int64_t i = list[k] - &batch_[0];
@@ -174,7 +174,7 @@ class Cpu {
     });
   }
 
-  // With the labels that index scores_.
+  // Returns utterance i, with labels that index the columns of scores_.
   const Utterance& utterance(int64_t i) const {
     return scores_.utterances.empty() ? batch_[i] : scores_.utterances[i];
   }
@@ -232,7 +232,7 @@ class Cpu {
       std::ranges::stable_sort(order, {}, [&](int64_t i) { return parts[i].data; });
     }
 
-    in_parallel(tables, score_count() / kWorkPerThread, [&](int64_t table) {
+    sequence::in_parallel(tables, score_count() / kWorkPerThread, [&](int64_t table) {
       const Rows<T> out = parts[order[table * sharing]];
       for (int64_t k = 0; k < sharing; ++k) {
         const int64_t i = order[table * sharing + k];
@@ -248,7 +248,7 @@ class Cpu {
     return sum;
   }
 
-  // The same for logits, from the occupancy or from its derivative.
+  // Returns a tensor shaped as the logits, from the occupancy or from its derivative.
   Tensor logits_gradient(const Parts<const T>& occupancy) const {
     const Tensor sum = empty_gradient(p_, [&](c10::SymIntArrayRef sizes) {
       return with_huge_pages(
@@ -273,7 +273,7 @@ class Cpu {
   Scores<T> scores_;
 };
 
-// Method takes a Cpu<T>.
+// Method is a stateless function that takes a Cpu<T> and returns the op's result.
 template <class Method>
 void kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto args = torch::jit::pop(*stack, op.schema().arguments().size());
@@ -282,6 +282,21 @@ void kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const Shapes shapes(p, operands);
   stack->emplace_back(shapes.dtype == at::kFloat ? Method()(Cpu<float>(p, operands, shapes))
                                                  : Method()(Cpu<double>(p, operands, shapes)));
+}
+
+// Runs the checks alone, for the backends of other devices.
+void check_kernel(const c10::OperatorHandle& /*op*/, torch::jit::Stack* stack) {
+  const Problem p = Problem::from(*stack);
+  torch::jit::drop(*stack, p.fields());
+  const Batch batch(p, Shapes(p));
+}
+
+TORCH_LIBRARY_FRAGMENT(_batchrules, m) {
+  m.def(
+      "check_ctc_loss(Tensor log_probs, Tensor targets, Tensor input_lengths, "
+      "Tensor target_lengths, int blank, int reduction, bool zero_infinity, "
+      "bool stock_gradient, int vmap_dims) -> ()",
+      torch::CppFunction::makeFromBoxedFunction<check_kernel>());
 }
 
 TORCH_LIBRARY_IMPL(batchrules, CPU, m) {

@@ -1,122 +1,70 @@
-// The ops' derivatives, in terms of one another. There is no third derivative.
+// The ops' Autograd kernels. ops/sequence/derivatives.h has the formulas of the second order.
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include "core/autograd.h"
 #include "core/unwrapped.h"
 #include "ops.h"
-#include "ops/sequence_losses.h"
+#include "ops/sequence/derivatives.h"
 
 namespace batchrules::ctc {
 namespace {
 
-using at::TensorList;
-using Tensors = std::vector<Tensor>;
-using Needed = const std::vector<bool>&;
+using sequence::cast;
+using sequence::Needed;
+using sequence::Tensors;
 
-Tensor plus(const Tensor& a, const Tensor& b) {
-  return !a.defined() ? b : !b.defined() ? a : a.add(b);
-}
+// Calls the derivative ops at fixed scores. The Hessian is symmetric, so `transposed` is ignored.
+struct Point {
+  static constexpr const char* kName = "ctc_loss";
+  static constexpr size_t kScoresInHvp = 3;
 
-// A tangent, unlike a gradient, need not have its primal's dtype.
-Tensor cast(const Tensor& tangent, const Tensor& primal) {
-  return tangent.to(primal.scalar_type());
-}
+  Tensor occupancy;
+  Problem p;
 
-// u times the Hessian times v, for each entry of the loss.
-Tensor curvature(const Tensor& u, const Tensor& v, const Tensor& occupancy, Problem p) {
-  const Shapes shapes(p, {.grad = {}, .direction = {}, .occupancy = occupancy});
-  // Expanded, so that utterances which share their scores are not summed.
-  c10::SymDimVector sizes = shapes.vmap;
-  sizes.append(p.log_probs.sym_sizes().begin() + p.vmap_dims, p.log_probs.sym_sizes().end());
-  p.log_probs = p.log_probs.expand_symint(sizes);
-  const Tensor product =
-      hvp(occupancy.new_ones_symint(shapes.loss()), v.expand_symint(sizes), occupancy, p);
-
-  // u may hold anything, even NaN, in padded frames.
-  const Tensor finite = u.where(u.isfinite().logical_or(product.ne(0)), 0);
-  std::vector<int64_t> dims{p.vmap_dims, -1};
-  if (shapes.batched && shapes.reduced) dims.push_back(-2);
-  return cast(product, occupancy).mul(finite).sum(dims);
-}
-
-// ctc_loss_forward(occupancy, log_probs, ...)
-
-Tensors forward_vjp(const Call& call, TensorList grads, Needed needed) {
-  if (!needed[1]) return {};
-  return {Tensor(), backward(grads[0], call.tensor(0), Problem::from(call.args))};
-}
-
-Tensors forward_jvp(const Call& call, TensorList tangents) {
-  const Problem p = Problem::from(call.args);
-  if (!tangents[1].defined()) return {};
-  return {jvp(cast(tangents[1], p.log_probs), call.tensor(0), p)};
-}
-
-// ctc_loss_backward(grad, occupancy, log_probs, ...)
-
-Tensors backward_vjp(const Call& call, TensorList grads, Needed needed) {
-  const Problem p = Problem::from(call.args);
-  const Tensor grad = call.tensor(0), occupancy = call.tensor(1);
-  Tensors result(3);
-  if (needed[0]) result[0] = jvp(grads[0], occupancy, p);
-  if (needed[2]) result[2] = hvp(grad, grads[0], occupancy, p);
-  return result;
-}
-
-Tensors backward_jvp(const Call& call, TensorList tangents) {
-  const Problem p = Problem::from(call.args);
-  const Tensor grad = call.tensor(0), occupancy = call.tensor(1);
-  Tensor result;
-  if (tangents[0].defined()) result = backward(cast(tangents[0], grad), occupancy, p);
-  if (tangents[2].defined())
-    result = plus(result, hvp(grad, cast(tangents[2], p.log_probs), occupancy, p));
-  return {result};
-}
-
-// ctc_loss_jvp(direction, occupancy, log_probs, ...)
-
-Tensors jvp_vjp(const Call& call, TensorList grads, Needed needed) {
-  const Problem p = Problem::from(call.args);
-  const Tensor direction = call.tensor(0), occupancy = call.tensor(1);
-  Tensors result(3);
-  if (needed[0]) result[0] = backward(grads[0], occupancy, p);
-  if (needed[2]) result[2] = hvp(grads[0], direction, occupancy, p);
-  return result;
-}
-
-Tensors jvp_jvp(const Call& call, TensorList tangents) {
-  const Problem p = Problem::from(call.args);
-  const Tensor direction = call.tensor(0), occupancy = call.tensor(1);
-  Tensor result;
-  if (tangents[0].defined()) result = jvp(cast(tangents[0], p.log_probs), occupancy, p);
-  if (tangents[2].defined()) {
-    result = plus(result, curvature(cast(tangents[2], p.log_probs), direction, occupancy, p));
+  static Point at(const Tensor& occupancy, c10::ArrayRef<c10::IValue> args) {
+    return {occupancy, Problem::from(args)};
   }
-  return {result};
+
+  static bool is_transposed(c10::ArrayRef<c10::IValue> /*args*/) { return false; }
+
+  Tensor backward(const Tensor& grad) const {
+    return ctc::backward(cast(grad, occupancy), occupancy, p);
+  }
+
+  Tensor jvp(const Tensor& direction) const {
+    return ctc::jvp(cast(direction, p.log_probs), occupancy, p);
+  }
+
+  Tensor hvp(const Tensor& grad, const Tensor& direction, bool /*transposed*/) const {
+    return ctc::hvp(cast(grad, occupancy), cast(direction, p.log_probs), occupancy, p);
+  }
+
+  Tensor curvature(const Tensor& u, const Tensor& direction, bool /*transposed*/) const {
+    const Shapes shapes(p, {.grad = {}, .direction = {}, .occupancy = occupancy});
+    // The scores are expanded, so that utterances which share them are not summed.
+    c10::SymDimVector sizes = shapes.vmap;
+    sizes.append(p.log_probs.sym_sizes().begin() + p.vmap_dims, p.log_probs.sym_sizes().end());
+    Problem expanded = p;
+    expanded.log_probs = p.log_probs.expand_symint(sizes);
+    const Tensor product = ctc::hvp(occupancy.new_ones_symint(shapes.loss()),
+                                    direction.expand_symint(sizes), occupancy, expanded);
+    std::vector<int64_t> dims{p.vmap_dims, -1};
+    if (shapes.batched && shapes.reduced) dims.push_back(-2);
+    return sequence::dot(cast(u, p.log_probs), product, occupancy, dims);
+  }
+};
+
+// The next two differentiate ctc_loss_forward(occupancy, log_probs, ...).
+
+Tensors forward_vjp(const Call& call, at::TensorList grads, Needed needed) {
+  if (!needed[1]) return {};
+  return {Tensor(), Point::at(call.tensor(0), call.args).backward(grads[0])};
 }
 
-// ctc_loss_hvp(grad, direction, occupancy, log_probs, ...)
-
-Tensors hvp_vjp(const Call& call, TensorList grads, Needed needed) {
-  refuse_third_derivative("ctc_loss", needed[3]);
-  const Problem p = Problem::from(call.args);
-  const Tensor grad = call.tensor(0), direction = call.tensor(1), occupancy = call.tensor(2);
-  Tensors result(2);
-  if (needed[0]) result[0] = curvature(grads[0], direction, occupancy, p);
-  if (needed[1]) result[1] = hvp(grad, grads[0], occupancy, p);
-  return result;
-}
-
-Tensors hvp_jvp(const Call& call, TensorList tangents) {
-  refuse_third_derivative("ctc_loss", tangents[3].defined());
-  const Problem p = Problem::from(call.args);
-  const Tensor grad = call.tensor(0), direction = call.tensor(1), occupancy = call.tensor(2);
-  Tensor result;
-  if (tangents[0].defined()) result = hvp(cast(tangents[0], grad), direction, occupancy, p);
-  if (tangents[1].defined())
-    result = plus(result, hvp(grad, cast(tangents[1], p.log_probs), occupancy, p));
-  return {result};
+Tensors forward_jvp(const Call& call, at::TensorList tangents) {
+  if (!tangents[1].defined()) return {};
+  return {Point::at(call.tensor(0), call.args).jvp(tangents[1])};
 }
 
 void skip_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
@@ -146,6 +94,7 @@ void loss_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
 }
 
 TORCH_LIBRARY_IMPL(batchrules, Autograd, m) {
+  using Formulas = sequence::Formulas<Point>;
   for (const std::string family : kFamilies) {
     const auto implement = [&](const char* part, torch::CppFunction kernel) {
       m.impl((family + part).c_str(), std::move(kernel));
@@ -153,10 +102,9 @@ TORCH_LIBRARY_IMPL(batchrules, Autograd, m) {
     implement("", torch::CppFunction::makeFromBoxedFunction<loss_autograd>());
     implement("_occupancy", torch::CppFunction::makeFromBoxedFunction<skip_autograd>());
     implement("_forward", autograd_kernel({"CtcLossBackward", {0}, {}, forward_vjp, forward_jvp}));
-    implement("_backward",
-              autograd_kernel({"CtcLossBackwardBackward", {0}, {}, backward_vjp, backward_jvp}));
-    implement("_jvp", autograd_kernel({"CtcLossJvpBackward", {0}, {}, jvp_vjp, jvp_jvp}));
-    implement("_hvp", autograd_kernel({"CtcLossHvpBackward", {0}, {}, hvp_vjp, hvp_jvp}));
+    implement("_backward", Formulas::of_backward("CtcLossBackwardBackward"));
+    implement("_jvp", Formulas::of_jvp("CtcLossJvpBackward"));
+    implement("_hvp", Formulas::of_hvp("CtcLossHvpBackward"));
   }
 }
 

@@ -8,7 +8,7 @@
 #include "batch.h"
 #include "core/tensor_memory.h"
 #include "kernels/ctc/logits.h"
-#include "ops/sequence_losses.h"
+#include "ops/sequence/threads.h"
 
 namespace batchrules::ctc {
 
@@ -41,15 +41,16 @@ class Logits {
            logits.is_non_overlapping_and_dense();
   }
 
-  // Of logits that are_short(), and with their strides.
+  // Takes the log-softmax of logits that are_short(). The result has their strides.
   static Tensor log_softmax(const Tensor& logits) {
     const Tensor result = with_huge_pages(at::detail::empty_strided_cpu(
         logits.sizes(), logits.strides(), c10::CppTypeToScalarType<T>::value));
     const int64_t classes = logits.size(-1), rows = logits.numel() / classes;
     const int64_t length = kLogitsPerTask / classes + 1, tasks = (rows + length - 1) / length;
-    const Table table{const_cast<void*>(logits.const_data_ptr()), format_of(logits), classes, 1};
+    const Table table{const_cast<void*>(logits.const_data_ptr()), sequence::format_of(logits),
+                      classes, 1};
     const typename Kernel::Reader reader{nullptr, {result.mutable_data_ptr<T>(), classes}, {}};
-    in_parallel(tasks, tasks, [&](int64_t task) {
+    sequence::in_parallel(tasks, tasks, [&](int64_t task) {
       const int64_t begin = task * length;
       Kernel::read({table, {}, classes, begin, std::min(begin + length, rows)}, {&reader, 1});
     });
@@ -64,9 +65,8 @@ class Logits {
     if (batch_.size() == 0 || batch_.frames() == 0) return result;
     const Groups groups = group(logits_);
     const double read = std::accumulate(groups.frames.begin(), groups.frames.end(), 0.0) * classes_;
-    TORCH_CHECK(read <= kMostLogits, "ctc_loss: log_probs has ", read,
-                " logits within input_lengths, past the limit of ", kMostLogits,
-                ". Split the recording or the batch.");
+    sequence::check_limit("ctc_loss", "log_probs", read, "logits within input_lengths",
+                          sequence::kMostLogits, "Split the recording or the batch.");
     int64_t longest = 0, labels = 0;
     for (int64_t i = 0; i < batch_.size(); ++i) {
       longest = std::max(longest, batch_[i].length);
@@ -119,11 +119,10 @@ class Logits {
   }
 
  private:
-  static constexpr double kMostLogits = 1e11;  // these take a minute to read
   // Timed by `benchmarks/ctc_logits.py`. Picking one label's logit costs as much as this many
   // logits side by side.
   static constexpr int64_t kCostOfPicking = 4;
-  // Of one utterance.
+  // An utterance is short if it has at most this many frames and logits.
   static constexpr int64_t kMostShortFrames = 16, kMostShortLogits = 256;
   // About this many logits make one task, which repays waking another thread.
   static constexpr int64_t kLogitsPerTask = 1 << 15, kFewestFramesPerTask = 16;
@@ -145,23 +144,17 @@ class Logits {
     }
   };
 
-  static Format format_of(const Tensor& tensor) {
-    return tensor.scalar_type() == at::kBFloat16 ? Format::kBFloat16
-           : tensor.scalar_type() == at::kHalf   ? Format::kHalf
-                                                 : Format::kNative;
-  }
-
   std::vector<Table> tables(const Tensor& tensor) const {
     std::vector<Table> result(batch_.size());
     if (!tensor.defined() || tensor.numel() == 0) return result;
     const Parts<char> parts = batch_.score_bytes(tensor);
-    const Table common{nullptr, format_of(tensor), parts.empty() ? 0 : parts[0].stride,
+    const Table common{nullptr, sequence::format_of(tensor), parts.empty() ? 0 : parts[0].stride,
                        tensor.stride(-1)};
     for (int64_t i = 0; i < batch_.size(); ++i) (result[i] = common).data = parts[i].data;
     return result;
   }
 
-  // Those of a group have the same part of `shared`, and of the direction.
+  // Groups the utterances that have the same part of `shared` and of the direction.
   Groups group(const std::vector<Table>& shared) const {
     const auto key = [&](int64_t i) {
       return std::pair(uintptr_t(shared[i].data), uintptr_t(direction_[i].data));
@@ -194,7 +187,7 @@ class Logits {
                  kFewestFramesPerTask);
     const int64_t each = (frames + length - 1) / length;
     const double work = double(frames) * (count * classes_ + batch_.size());
-    in_parallel(count * each, work / kLogitsPerTask, [&](int64_t task) {
+    sequence::in_parallel(count * each, work / kLogitsPerTask, [&](int64_t task) {
       const int64_t g = interleaved ? task % count : task / each;
       const int64_t begin = (interleaved ? task / count : task % each) * length;
       const int64_t i = groups.order[groups.starts[g]];

@@ -5,6 +5,7 @@
 
 #include "core/broadcasting.h"
 #include "core/define.h"
+#include "ops/sequence/checks.h"
 
 namespace batchrules::ctc {
 namespace {
@@ -36,13 +37,6 @@ class Twins {
 
   const c10::OperatorHandle ops_[2];
 };
-
-void check_operand(const char* name, const Tensor& tensor, SymIntArrayRef sizes,
-                   c10::ScalarType dtype) {
-  TORCH_CHECK(tensor.sym_sizes() == sizes && tensor.scalar_type() == dtype, "ctc_loss: ", name,
-              " must be ", dtype, " of shape ", sizes, ", but is ", tensor.scalar_type(),
-              " of shape ", tensor.sym_sizes());
-}
 
 }  // namespace
 
@@ -95,17 +89,18 @@ Shapes::Shapes(const Problem& p, const Operands& operands) {
 
   if (operands.direction.defined()) {
     example("direction", operands.direction);
-    check_operand("direction", operands.direction, p.log_probs.sym_sizes(),
-                  p.log_probs.scalar_type());
+    sequence::check_operand("ctc_loss", "direction", operands.direction, p.log_probs.sym_sizes(),
+                            p.log_probs.scalar_type());
   }
   if (operands.grad.defined()) example("grad", operands.grad);
   if (operands.occupancy.defined()) {
     example("occupancy", operands.occupancy);
     SymDimVector sizes(operands.occupancy.sym_sizes().slice(0, p.vmap_dims));
     sizes.append({utterances, frames + 1, slots});
-    check_operand("occupancy", operands.occupancy, sizes, dtype);
+    sequence::check_operand("ctc_loss", "occupancy", operands.occupancy, sizes, dtype);
   }
-  if (operands.grad.defined()) check_operand("grad", operands.grad, loss(), dtype);
+  if (operands.grad.defined())
+    sequence::check_operand("ctc_loss", "grad", operands.grad, loss(), dtype);
 }
 
 SymDimVector Shapes::loss() const {

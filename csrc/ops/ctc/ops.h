@@ -37,7 +37,7 @@ struct Problem {
 
   size_t fields() const { return fused_log_softmax ? 8 : 9; }
 
-  // From the end of an op's arguments.
+  // Reads the fields from the end of an op's arguments.
   static Problem from(c10::ArrayRef<c10::IValue> args) {
     const bool fused = args.end()[-3].isInt();  // reduction, where the others have zero_infinity
     const c10::IValue* a = args.end() - (fused ? 8 : 9);

@@ -7,13 +7,11 @@
 #include "core/tensor_memory.h"
 #include "kernels/rnnt/kernel.h"
 #include "ops.h"
-#include "ops/sequence_losses.h"
+#include "ops/sequence/checks.h"
+#include "ops/sequence/threads.h"
 
 namespace batchrules::rnnt {
 namespace {
-
-// A lattice this large takes 8 GB to align, and this many logits take a minute to read.
-constexpr double kMostNodes = 2e8, kMostLogits = 1e11;
 
 // About this many logits make one task, which repays waking another thread.
 constexpr int64_t kLogitsPerTask = 1 << 17;
@@ -22,20 +20,19 @@ constexpr int64_t kLogitsPerTask = 1 << 17;
 class Batch {
  public:
   explicit Batch(const Arguments& a)
-      : sizes_(C10_AS_INTARRAYREF_SLOW(a.loss_sizes)), frames_(a.logits.size(-3)) {
+      : sizes_(C10_AS_INTARRAYREF_SLOW(a.loss_sizes)),
+        checks_{"rnnt_loss", sizes_},
+        frames_(a.logits.size(-3)) {
     const int64_t positions = a.logits.size(-2), classes = a.logits.size(-1);
     const int64_t count = c10::multiply_integers(sizes_), width = a.targets.size(-1);
-    TORCH_CHECK(double(frames_) * positions <= kMostNodes && a.logits.numel() <= kMostLogits,
-                "rnnt_loss: logits has shape ", a.logits.sizes(), ", past the limit of ",
-                kMostNodes, " for T times U + 1 or of ", kMostLogits,
-                " in all. Split the recording or the batch.");
+    check_size(a, count);
     frames_per_task_ =
         std::max<int64_t>(kLogitsPerTask / std::max<int64_t>(positions * classes, 1), 1);
     threads_ = a.logits.numel() / kLogitsPerTask + 1;
 
-    const auto longs = [](const Tensor& tensor) { return tensor.to(at::kLong).contiguous(); };
-    targets_ = longs(a.targets);
-    const Tensor logit_lengths = longs(a.logit_lengths), target_lengths = longs(a.target_lengths);
+    targets_ = sequence::longs(a.targets);
+    const Tensor logit_lengths = sequence::longs(a.logit_lengths);
+    const Tensor target_lengths = sequence::longs(a.target_lengths);
     for (int64_t i = 0; i < count; ++i) {
       utterances_.push_back({.logits = table(a.logits, i),
                              .labels = targets_.const_data_ptr<int64_t>() + i * width,
@@ -56,24 +53,19 @@ class Batch {
   // Where utterance i's part of a tensor starts. Only tensors that we allocate are written to.
   template <class T>
   T* part(const Tensor& tensor, int64_t i) const {
-    int64_t offset = 0;
-    for (int64_t d = std::ssize(sizes_) - 1; d >= 0; i /= sizes_[d--]) {
-      offset += i % sizes_[d] * tensor.stride(d);
-    }
+    const int64_t offset = sequence::offset_of(i, sizes_, tensor);
     const char* const data = static_cast<const char*>(tensor.const_data_ptr());
     return reinterpret_cast<T*>(const_cast<char*>(data) + offset * tensor.element_size());
   }
 
-  // The same, of a tensor shaped as logits.
+  // Returns utterance i's part of a tensor shaped as logits.
   Table table(const Tensor& tensor, int64_t i) const {
-    const Format format = tensor.scalar_type() == at::kBFloat16 ? Format::kBFloat16
-                          : tensor.scalar_type() == at::kHalf   ? Format::kHalf
-                                                                : Format::kNative;
-    return {part<void>(tensor, i), format, tensor.stride(-3), tensor.stride(-2), tensor.stride(-1)};
+    return {part<void>(tensor, i), sequence::format_of(tensor), tensor.stride(-3),
+            tensor.stride(-2), tensor.stride(-1)};
   }
 
   void for_each_utterance(c10::function_ref<void(int64_t)> f) const {
-    in_parallel(size(), threads_, f);
+    sequence::in_parallel(size(), threads_, f);
   }
 
   int64_t tasks_per_utterance() const {
@@ -83,35 +75,38 @@ class Batch {
   // Calls f(utterance, frames, task) over all frames, the padded ones too.
   void for_each_task(c10::function_ref<void(int64_t, Frames, int64_t)> f) const {
     const int64_t each = tasks_per_utterance();
-    in_parallel(size() * each, threads_, [&](int64_t task) {
+    sequence::in_parallel(size() * each, threads_, [&](int64_t task) {
       const int64_t begin = task % each * frames_per_task_;
       f(task / each, {begin, std::min(begin + frames_per_task_, frames_)}, task);
     });
   }
 
  private:
-  std::string of_example(int64_t i) const { return of_utterance(i, sizes_); }
+  static void check_size(const Arguments& a, int64_t count) {
+    using namespace sequence;
+    const double nodes = double(a.logits.size(-3)) * a.logits.size(-2);
+    check_limit("rnnt_loss", "each utterance", nodes, "nodes (T times U + 1)", kMostNodesEach,
+                "Split the recording.");
+    check_limit("rnnt_loss", "the call", count * nodes, "nodes (T times U + 1)", kMostNodes);
+    check_limit("rnnt_loss", "the call", a.logits.numel(), "logits", kMostLogits,
+                "Split the recording or the batch.");
+    check_entries("rnnt_loss", count, a.targets);
+  }
 
   void check(int64_t i, int64_t width) const {
     const Utterance& u = utterances_[i];
-    TORCH_CHECK(1 <= u.frames && u.frames <= frames_, "rnnt_loss: logit_lengths", of_example(i),
-                " is ", u.frames, ", but must be in [1, ", frames_,
+    TORCH_CHECK(1 <= u.frames && u.frames <= frames_, "rnnt_loss: logit_lengths",
+                checks_.of_example(i), " is ", u.frames, ", but must be in [1, ", frames_,
                 "]: a path needs a frame, and logits has ", frames_, ".");
-    TORCH_CHECK(0 <= u.length && u.length <= width, "rnnt_loss: target_lengths", of_example(i),
-                " is ", u.length, ", but must be in [0, ", width,
-                "], as targets has that many labels.");
-    TORCH_CHECK(u.length < u.positions, "rnnt_loss: target_lengths", of_example(i), " is ",
+    checks_.check_target_length(i, u.length, width);
+    TORCH_CHECK(u.length < u.positions, "rnnt_loss: target_lengths", checks_.of_example(i), " is ",
                 u.length, ", so logits needs U + 1 = ", u.length + 1, " positions, but has ",
                 u.positions, ".\nThe first position is the one before any label.");
-    for (int64_t s = 0; s < u.length; ++s) {
-      const int64_t label = u.labels[s];
-      TORCH_CHECK(0 <= label && label < u.classes, "rnnt_loss: targets[", s, "]", of_example(i),
-                  " is ", label, ", but labels must be in [0, ", u.classes, ").\nIf ", label,
-                  " is padding, target_lengths (", u.length, ") counts too many labels.");
-    }
+    checks_.check_labels(i, u.labels, u.length, u.classes);
   }
 
   const c10::DimVector sizes_;
+  const sequence::ValueChecks checks_;
   const int64_t frames_;
   int64_t frames_per_task_, threads_;
   Tensor targets_;
@@ -209,6 +204,19 @@ void kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   for (Tensor& result : a.loss_dtype == at::kFloat ? Cpu<float>(a).run() : Cpu<double>(a).run()) {
     stack->emplace_back(std::move(result));
   }
+}
+
+// Runs the checks alone, for the backends of other devices.
+void check_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const Arguments a(op.schema(), *stack);
+  const Batch batch(a);
+}
+
+TORCH_LIBRARY_FRAGMENT(_batchrules, m) {
+  m.def(
+      "check_rnnt_loss(Tensor logits, Tensor targets, Tensor logit_lengths, "
+      "Tensor target_lengths, int blank, float clamp, bool fused_log_softmax) -> ()",
+      torch::CppFunction::makeFromBoxedFunction<check_kernel>());
 }
 
 TORCH_LIBRARY_IMPL(batchrules, CPU, m) {

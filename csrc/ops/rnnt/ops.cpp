@@ -3,9 +3,10 @@
 
 #include "core/autograd.h"
 #include "core/define.h"
-#include "core/plumbing.h"
 #include "kernels/rnnt/kernel.h"
-#include "ops/sequence_losses.h"
+#include "ops/sequence/batching.h"
+#include "ops/sequence/checks.h"
+#include "ops/sequence/derivatives.h"
 
 namespace batchrules::rnnt {
 
@@ -41,28 +42,13 @@ Arguments::Arguments(const c10::FunctionSchema& schema, Stack& stack)
   loss_sizes = lattice_sizes = SymDimVector(batch);
   lattice_sizes.append({frames, Nodes<float>::kFields, positions});
 
-  const auto check_integers = [&](const char* name, const Tensor& tensor, size_t dims,
-                                  const char* shape) {
-    TORCH_CHECK(c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/false),
-                "rnnt_loss: ", name, " must hold integers, but is ", tensor.scalar_type());
-    const SymIntArrayRef given = tensor.sym_sizes();
-    TORCH_CHECK(given.size() == batch.size() + dims && given.slice(0, batch.size()) == batch,
-                "rnnt_loss: ", name, " must have ", shape, " for each utterance, but has shape ",
-                given, " where logits has shape ", sizes);
-  };
-  check_integers("targets", targets, 1, "one padded row");
-  check_integers("logit_lengths", logit_lengths, 0, "one value");
-  check_integers("target_lengths", target_lengths, 0, "one value");
-
-  const auto check_operand = [](const char* name, const Tensor& tensor, SymIntArrayRef shape,
-                                c10::ScalarType type) {
-    TORCH_CHECK(!tensor.defined() || (tensor.sym_sizes() == shape && tensor.scalar_type() == type),
-                "rnnt_loss: ", name, " must be ", type, " of shape ", shape, ", but is ",
-                tensor.scalar_type(), " of shape ", tensor.sym_sizes());
-  };
-  check_operand("grad", grad, loss_sizes, loss_dtype);
-  check_operand("direction", direction, sizes, dtype);
-  check_operand("lattice", lattice, lattice_sizes, loss_dtype);
+  const sequence::PaddedShapes padded{"rnnt_loss", "logits", logits, std::ssize(batch)};
+  padded.check_targets(targets);
+  padded.check_lengths("logit_lengths", logit_lengths);
+  padded.check_lengths("target_lengths", target_lengths);
+  sequence::check_operand("rnnt_loss", "grad", grad, loss_sizes, loss_dtype);
+  sequence::check_operand("rnnt_loss", "direction", direction, sizes, dtype);
+  sequence::check_operand("rnnt_loss", "lattice", lattice, lattice_sizes, loss_dtype);
 }
 
 namespace {
@@ -94,179 +80,76 @@ TORCH_LIBRARY_FRAGMENT(batchrules, m) {
   define("rnnt_loss_hvp", "Tensor grad, Tensor direction, Tensor lattice, bool transposed, ", 1);
 }
 
-Stack run(const char* name, Stack stack, const Problem& p) {
-  torch::jit::push(stack, p.logits, p.targets, p.logit_lengths, p.target_lengths, p.blank, p.clamp,
-                   p.fused_log_softmax);
-  c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(stack);
-  return stack;
-}
+// Derivatives. ops/sequence/derivatives.h has the formulas of the second order.
 
-// The derivative ops at one point. They cast their operands, because a tangent need not have its
-// primal's dtype.
+using sequence::cast;
+using sequence::Needed;
+using sequence::Tensors;
+
+// Calls the derivative ops at fixed logits.
 struct Point {
+  static constexpr const char* kName = "rnnt_loss";
+  static constexpr size_t kScoresInHvp = 4;
+
   Tensor lattice;
   Problem p;
 
+  static Point at(const Tensor& lattice, c10::ArrayRef<c10::IValue> args) {
+    return {lattice, Problem::from(args)};
+  }
+
+  static bool is_transposed(c10::ArrayRef<c10::IValue> args) { return args[3].toBool(); }
+
   Tensor backward(const Tensor& grad) const {
-    return run("batchrules::rnnt_loss_backward", {as_loss(grad), lattice}, p)[0].toTensor();
+    return run("batchrules::rnnt_loss_backward", {cast(grad, lattice), lattice});
   }
 
   Tensor jvp(const Tensor& direction) const {
-    return run("batchrules::rnnt_loss_jvp", {as_logits(direction), lattice}, p)[0].toTensor();
+    return run("batchrules::rnnt_loss_jvp", {cast(direction, p.logits), lattice});
   }
 
   Tensor hvp(const Tensor& grad, const Tensor& direction, bool transposed) const {
-    Stack own{as_loss(grad), as_logits(direction), lattice, transposed};
-    return run("batchrules::rnnt_loss_hvp", std::move(own), p)[0].toTensor();
+    return run("batchrules::rnnt_loss_hvp",
+               {cast(grad, lattice), cast(direction, p.logits), lattice, transposed});
   }
 
-  // u times J times v, for each utterance.
-  Tensor curvature(const Tensor& u, const Tensor& v) const {
+  Tensor curvature(const Tensor& u, const Tensor& direction, bool transposed) const {
+    if (transposed) return curvature(direction, u, /*transposed=*/false);
     const Tensor ones = lattice.new_ones_symint(p.logit_lengths.sym_sizes());
-    const Tensor product = as_loss(hvp(ones, v, /*transposed=*/false));
-    // u may hold anything, even NaN, in the padding.
-    const Tensor finite = u.where(u.isfinite().logical_or(product.ne(0)), 0);
-    return product.mul(as_loss(finite)).sum({-3, -2, -1});
+    return sequence::dot(u, hvp(ones, direction, /*transposed=*/false), lattice, {-3, -2, -1});
   }
 
-  Tensor as_loss(const Tensor& x) const { return x.to(lattice.scalar_type()); }
-  Tensor as_logits(const Tensor& x) const { return x.to(p.logits.scalar_type()); }
+  Tensor run(const char* name, Stack stack) const {
+    torch::jit::push(stack, p.logits, p.targets, p.logit_lengths, p.target_lengths, p.blank,
+                     p.clamp, p.fused_log_softmax);
+    c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(stack);
+    return stack[0].toTensor();
+  }
 };
 
-// Derivatives, in terms of one another. They close at second order.
+// The next two differentiate rnnt_loss(logits, ...), whose second result is the lattice.
 
-using at::TensorList;
-using Tensors = std::vector<Tensor>;
-using Needed = const std::vector<bool>&;
-
-Tensor plus(const Tensor& a, const Tensor& b) { return a.defined() ? a.add(b) : b; }
-
-// rnnt_loss(logits, ...)
-
-Tensors loss_vjp(const Call& call, TensorList grads, Needed needed) {
+Tensors loss_vjp(const Call& call, at::TensorList grads, Needed needed) {
   if (!needed[0] || !grads[0].defined()) return {};
-  return {Point{call.outputs[1], Problem::from(call.args)}.backward(grads[0])};
+  return {Point::at(call.outputs[1], call.args).backward(grads[0])};
 }
 
-Tensors loss_jvp(const Call& call, TensorList tangents) {
+Tensors loss_jvp(const Call& call, at::TensorList tangents) {
   if (!tangents[0].defined()) return {};
-  return {Point{call.outputs[1], Problem::from(call.args)}.jvp(tangents[0])};
-}
-
-// rnnt_loss_backward(grad, lattice, logits, ...)
-
-Tensors backward_vjp(const Call& call, TensorList grads, Needed needed) {
-  const Point at{call.tensor(1), Problem::from(call.args)};
-  Tensors result(3);
-  if (needed[0]) result[0] = at.jvp(grads[0]);
-  if (needed[2]) result[2] = at.hvp(call.tensor(0), grads[0], /*transposed=*/true);
-  return result;
-}
-
-Tensors backward_jvp(const Call& call, TensorList tangents) {
-  const Point at{call.tensor(1), Problem::from(call.args)};
-  Tensor result;
-  if (tangents[0].defined()) result = at.backward(tangents[0]);
-  if (tangents[2].defined()) {
-    result = plus(result, at.hvp(call.tensor(0), tangents[2], /*transposed=*/false));
-  }
-  return {result};
-}
-
-// rnnt_loss_jvp(direction, lattice, logits, ...)
-
-Tensors jvp_vjp(const Call& call, TensorList grads, Needed needed) {
-  const Point at{call.tensor(1), Problem::from(call.args)};
-  Tensors result(3);
-  if (needed[0]) result[0] = at.backward(grads[0]);
-  if (needed[2]) result[2] = at.hvp(grads[0], call.tensor(0), /*transposed=*/true);
-  return result;
-}
-
-Tensors jvp_jvp(const Call& call, TensorList tangents) {
-  const Point at{call.tensor(1), Problem::from(call.args)};
-  Tensor result;
-  if (tangents[0].defined()) result = at.jvp(tangents[0]);
-  if (tangents[2].defined()) result = plus(result, at.curvature(call.tensor(0), tangents[2]));
-  return {result};
-}
-
-// rnnt_loss_hvp(grad, direction, lattice, transposed, logits, ...)
-
-Tensors hvp_vjp(const Call& call, TensorList grads, Needed needed) {
-  refuse_third_derivative("rnnt_loss", needed[4]);
-  const Point at{call.tensor(2), Problem::from(call.args)};
-  const Tensor grad = call.tensor(0), direction = call.tensor(1);
-  const bool transposed = call.args[3].toBool();
-  Tensors result(2);
-  if (needed[0]) {
-    result[0] = transposed ? at.curvature(direction, grads[0]) : at.curvature(grads[0], direction);
-  }
-  if (needed[1]) result[1] = at.hvp(grad, grads[0], !transposed);
-  return result;
-}
-
-Tensors hvp_jvp(const Call& call, TensorList tangents) {
-  refuse_third_derivative("rnnt_loss", tangents[4].defined());
-  const Point at{call.tensor(2), Problem::from(call.args)};
-  const bool transposed = call.args[3].toBool();
-  Tensor result;
-  if (tangents[0].defined()) result = at.hvp(tangents[0], call.tensor(1), transposed);
-  if (tangents[1].defined()) result = plus(result, at.hvp(call.tensor(0), tangents[1], transposed));
-  return {result};
+  return {Point::at(call.outputs[1], call.args).jvp(tangents[0])};
 }
 
 TORCH_LIBRARY_IMPL(batchrules, Autograd, m) {
+  using Formulas = sequence::Formulas<Point>;
   m.impl("rnnt_loss", autograd_kernel({"RnntLossBackward", {0}, {1}, loss_vjp, loss_jvp}));
-  m.impl("rnnt_loss_backward",
-         autograd_kernel({"RnntLossBackwardBackward", {0}, {}, backward_vjp, backward_jvp}));
-  m.impl("rnnt_loss_jvp", autograd_kernel({"RnntLossJvpBackward", {0}, {}, jvp_vjp, jvp_jvp}));
-  m.impl("rnnt_loss_hvp", autograd_kernel({"RnntLossHvpBackward", {0}, {}, hvp_vjp, hvp_jvp}));
+  m.impl("rnnt_loss_backward", Formulas::of_backward("RnntLossBackwardBackward"));
+  m.impl("rnnt_loss_jvp", Formulas::of_jvp("RnntLossJvpBackward"));
+  m.impl("rnnt_loss_hvp", Formulas::of_hvp("RnntLossHvpBackward"));
 }
-
-// Batch rules. vmap's dim becomes the first batch dim. What the examples share is expanded, which
-// copies nothing.
-
-Problem lift(const Batched& logits, const Batched& targets, const Batched& logit_lengths,
-             const Batched& target_lengths, int64_t blank, double clamp, bool fused_log_softmax) {
-  return {logits.front(), targets.front(), logit_lengths.front(), target_lengths.front(),
-          blank,          clamp,           fused_log_softmax};
-}
-
-// The rules take a Problem's fields as they come.
-template <class... Fields>
-struct RulesTaking {
-  static std::tuple<Batched, Batched> loss(Fields... fields) {
-    const Stack results = run("batchrules::rnnt_loss", {}, lift(fields...));
-    return {at_front(results[0].toTensor()), at_front(results[1].toTensor())};
-  }
-
-  static Batched backward(Batched grad, Batched lattice, Fields... fields) {
-    return at_front(Point{lattice.front(), lift(fields...)}.backward(grad.front()));
-  }
-
-  static Batched jvp(Batched direction, Batched lattice, Fields... fields) {
-    return at_front(Point{lattice.front(), lift(fields...)}.jvp(direction.front()));
-  }
-
-  static Batched hvp(Batched grad, Batched direction, Batched lattice, bool transposed,
-                     Fields... fields) {
-    const Point at{lattice.front(), lift(fields...)};
-    return at_front(at.hvp(grad.front(), direction.front(), transposed));
-  }
-};
-
-using Rules = RulesTaking<Batched, Batched, Batched, Batched, int64_t, double, bool>;
-
-constexpr auto kBothVmaps = {Stage::kBatch, Stage::kOlderVmap};
 
 const Family family("rnnt",
-                    {
-                        batch_rule<Rules::loss>("batchrules::rnnt_loss", kBothVmaps),
-                        batch_rule<Rules::backward>("batchrules::rnnt_loss_backward", kBothVmaps),
-                        batch_rule<Rules::jvp>("batchrules::rnnt_loss_jvp", kBothVmaps),
-                        batch_rule<Rules::hvp>("batchrules::rnnt_loss_hvp", kBothVmaps),
-                    });
+                    {sequence::batch_links("batchrules::rnnt_loss batchrules::rnnt_loss_backward "
+                                           "batchrules::rnnt_loss_jvp batchrules::rnnt_loss_hvp")});
 
 }  // namespace
 }  // namespace batchrules::rnnt

@@ -29,7 +29,7 @@ struct Problem {
 
   static constexpr size_t kFields = 7;
 
-  // From the end of an op's arguments.
+  // Reads the fields from the end of an op's arguments.
   static Problem from(c10::ArrayRef<c10::IValue> args) {
     const c10::IValue* a = args.end() - kFields;
     return {a[0].toTensor(), a[1].toTensor(), a[2].toTensor(), a[3].toTensor(),
@@ -40,7 +40,7 @@ struct Problem {
 // A call of any of the ops, checked as far as shapes and dtypes allow. The tensors that the op does
 // not take are undefined.
 struct Arguments : Problem {
-  // Takes them off the stack.
+  // Takes the op's arguments off the stack.
   Arguments(const c10::FunctionSchema&, std::vector<c10::IValue>& stack);
 
   Tensor grad, direction, lattice;
@@ -48,7 +48,7 @@ struct Arguments : Problem {
 
   c10::SymDimVector loss_sizes;     // (batch...)
   c10::SymDimVector lattice_sizes;  // (batch..., T, 4, U + 1)
-  c10::ScalarType loss_dtype;       // and the lattice's: float32, unless logits are float64
+  c10::ScalarType loss_dtype;       // also the lattice's; float32 unless logits are float64
 };
 
 }  // namespace batchrules::rnnt

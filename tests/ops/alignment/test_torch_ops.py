@@ -1,6 +1,9 @@
 """The route of other devices. Most tests in this folder also run it on the CPU."""
 
 import math
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -67,7 +70,7 @@ def test_blocks_are_optimal_where_the_target_is_shorter_than_one(torch_route, an
     assert_optimal(forced_align(*batch), *batch)
 
 
-def test_launches_grow_with_the_frames_alone_and_two_values_come_to_the_host():
+def test_launches_grow_with_the_frames_alone_and_two_copies_come_to_the_host():
     def work_for(*shape):
         batch = to_simulated(ragged_batch(*shape, 6))
         with recorded() as work:
@@ -77,3 +80,14 @@ def test_launches_grow_with_the_frames_alone_and_two_values_come_to_the_host():
 
     assert work_for(2, 20, 3) == work_for(9, 20, 8)
     assert work_for(2, 30, 3) - work_for(2, 20, 3) == 10 * 6
+
+
+def test_an_environment_variable_selects_it_on_the_cpu():
+    code = """
+import torch, batchrules
+with torch.profiler.profile() as profile:
+    batchrules.forced_align(torch.zeros(3, 2), torch.tensor([1]))
+assert "aten::gather" in [event.name for event in profile.events()]
+"""
+    environment = os.environ | {"BATCHRULES_ALIGNMENT_TORCH_OPS": "1"}
+    assert subprocess.run([sys.executable, "-c", code], env=environment).returncode == 0

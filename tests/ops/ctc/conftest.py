@@ -1,6 +1,7 @@
 import pytest
 
-from batchrules._ops.ctc import backends, torch_ops
+from batchrules._ops.ctc import torch_ops
+from batchrules._ops.sequence import backends
 
 
 @pytest.fixture(autouse=True)

@@ -17,6 +17,7 @@ from version_marks import needs_torchscript
 
 import batchrules
 from batchrules._ops.ctc import logits as other_devices
+from batchrules._ops.sequence import backends
 
 MODES = [jacrev, jacfwd]
 PARTS = "", "_occupancy", "_forward", "_backward", "_jvp", "_hvp"
@@ -30,7 +31,7 @@ def route(request):
         yield
         return
     request.getfixturevalue("native_route")
-    library = other_devices.register("CPU")
+    library = backends.register("CPU", other_devices.KERNELS)
     yield
     library._destroy()
 

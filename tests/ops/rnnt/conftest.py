@@ -1,6 +1,7 @@
 import pytest
 
-from batchrules._ops.rnnt import backends, torch_ops
+from batchrules._ops.rnnt import torch_ops
+from batchrules._ops.sequence import backends
 
 
 @pytest.fixture(autouse=True)
@@ -11,7 +12,7 @@ def never_loop(no_fallback):
 @pytest.fixture
 def torch_route():
     """Gives the CPU the kernels of other devices."""
-    library = backends.register("CPU", torch_ops.Call)
+    library = backends.register("CPU", torch_ops.KERNELS)
     yield
     library._destroy()
 

@@ -197,7 +197,12 @@ def test_a_bad_argument_is_named(change, error, message):
         rnnt_loss(**dict(zip(names, ragged_batch(3, 4, 3, 5), strict=True)) | change)
 
 
-@pytest.mark.parametrize("shape", [(1, 10**6, 10**5, 2), (1, 1000, 1000, 10**9)])
+@pytest.mark.parametrize(
+    "shape",
+    [(1, 10**6, 10**5, 2), (1, 1000, 1000, 10**9), (10**5, 1000, 400, 2), (5 * 10**9, 1, 2, 2)],
+    ids=str,
+)
 def test_an_absurd_size_is_refused(shape):
-    with pytest.raises(RuntimeError, match="past the limit"):
-        rnnt_loss(torch.zeros(()).expand(shape), torch.zeros(1, 1).long(), [shape[1]], [1])
+    ones = torch.ones((), dtype=torch.long).expand(shape[0])
+    with pytest.raises(RuntimeError, match=r"past the limit .* Split"):
+        rnnt_loss(torch.zeros(()).expand(shape), ones[:, None], ones, ones)

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from batchrules._ops.ctc import checks
-from batchrules._ops.ctc.call import ARGUMENT_COUNT, Call
+from batchrules._ops.ctc.problem import Problem
+from batchrules._ops.sequence import checks
 
 _NONE, _MEAN = 0, 1
 _OPTION_COUNT = 5  # the arguments that are not tensors
@@ -43,8 +43,8 @@ def _checked_sizes(
 ) -> Sizes:
     stand_ins = [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in tensors]
     args: tuple[Any, ...] = (*stand_ins, *options)
-    checks.check_shapes(name, args)
-    call = Call(*args[-ARGUMENT_COUNT:], operands=args[:-ARGUMENT_COUNT])
+    checks.check_shapes("ctc_loss", name, args)
+    call = Problem(args)
     vmap, width = tuple(call.vmap_shape), call.targets.shape[-1]
     if max(call.frames, width, call.classes) > _LARGEST_SIZE:
         raise RuntimeError(
@@ -80,7 +80,7 @@ class Batch:
         device = self.log_probs.device
         for tensor in tensors:
             if tensor.layout != torch.strided:
-                checks.check_shapes(name, args)  # raises
+                checks.check_shapes("ctc_loss", name, args)  # raises
             if tensor.device != device:
                 raise RuntimeError(
                     f"ctc_loss: a tensor is on {tensor.device}, but log_probs is on {device}"

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._ops.ctc import checks
-from batchrules._ops.ctc.call import ARGUMENT_COUNT, Call
+from batchrules._ops.ctc.problem import ARGUMENT_COUNT
 from batchrules._ops.ctc.triton_ops import recursion, results
 from batchrules._ops.ctc.triton_ops.batch import Batch, Sizes
+from batchrules._ops.sequence import checks
 
 # The numbers of threads that a program of the recursion may have. Each is compiled on first use.
 BLOCKS = {torch.float32: (32, 128, 256), torch.float64: (128,)}
@@ -157,7 +157,7 @@ def _run(name: str, op: Callable[..., Tensor], *args: Any) -> Tensor:
     batch, operands = Batch(name, args), args[:-ARGUMENT_COUNT]
     # An op with operands follows one without, which had the same labels and lengths.
     if not operands and os.environ.get("BATCHRULES_CTC_CHECK") == "1":
-        checks.check_values(Call(*args, operands=()))
+        checks.check_values("ctc_loss", args)
     with torch.cuda.device_of(batch.log_probs):  # Triton launches on the current one
         return op(batch, *operands)
 

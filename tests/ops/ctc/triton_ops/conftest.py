@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.utils import _pytree as pytree
 
-from batchrules._ops.ctc import backends, logits
+from batchrules._ops.ctc import logits, triton_kernels
+from batchrules._ops.sequence import backends
 
 
 @pytest.fixture
@@ -21,12 +22,11 @@ def installed(triton_checks):
 
     @contextlib.contextmanager
     def install(key):
-        libraries = backends.register_triton(key), logits.register(key)
+        library = backends.register(key, {**triton_kernels(), **logits.KERNELS})
         try:
             yield
         finally:
-            for library in libraries:
-                library._destroy()
+            library._destroy()
 
     return install
 

@@ -116,4 +116,4 @@ assert torch.ops.batchrules.ctc_loss.default.has_kernel_for_dispatch_key("CUDA")
 def test_the_request_fails_clearly_without_triton(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     with pytest.raises(ImportError, match="BATCHRULES_CTC_TRITON=1 needs Triton"):
-        batchrules._ops.ctc.backends.register_triton("CUDA")
+        batchrules._ops.ctc.triton_kernels()

@@ -47,7 +47,7 @@ def moved(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def copied(tensor: Tensor, device: torch.device) -> Tensor:
-    """Labels or lengths for the backward pass to keep, so that the caller may refill its own."""
+    """Copies labels or lengths for the backward pass, so that the caller may refill its own."""
     if tensor.is_floating_point() and tensor.numel() == 0:  # as torch.tensor([]) is
         return tensor.to(device, torch.long)
     # Copying a huge expanded tensor could fill the memory before the op has refused its size.
