@@ -75,7 +75,8 @@ class new_level:
         if error and _functorch.maybe_current_level() != self._level:
             # An interrupt has skipped an inner transform's exit, which runs when its frame goes.
             interrupts.free_frames(error)
-        _functorch.pop_dynamic_layer_stack_and_undo_to_depth(self._level - 1)
+        if _functorch.maybe_current_level() == self._level:  # or else the thread gets restored
+            _functorch._vmap_decrement_nesting()
 
 
 def flatten_out_dims(out_dims: Any, structure: pytree.TreeSpec) -> list[Any] | None:

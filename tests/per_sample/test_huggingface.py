@@ -146,12 +146,8 @@ def relative_error(got, want):
 
 
 def check(model, batch, batched=True):
-    randomness = "same" if model.training else "error"
     with batchrules.audit(strict=batched) as report:
-        got, calls = ours(model, batch, randomness=randomness)
-        # Some models set an attribute in their first call, which is then checked on dummies.
-        if batched and calls >= SIZE:
-            _, calls = ours(model, batch, randomness=randomness)
+        got, calls = ours(model, batch, randomness="same" if model.training else "error")
     assert calls < SIZE if batched else report.loops
     assert relative_error(got, stock(model, rows_of(batch))) < TOLERANCE
 
