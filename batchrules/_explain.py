@@ -1,8 +1,11 @@
 """`python -m batchrules explain OP`, which prints an op's chain."""
 
 import difflib
+from collections.abc import Iterator
 
 from batchrules._core import registry, schemas
+from batchrules._core.chains import Link
+from batchrules._core.plumbing import Taken
 
 
 def ops_named(name: str) -> list[str]:
@@ -31,12 +34,33 @@ def explain(name: str) -> str:
 
 
 def _describe(op: str) -> str:
-    rows = [
-        f"  {link.stage.name.lower():14}{link.family:18}{link.language:8}{link.file}"
-        for link in registry.chain(op)
-    ]
+    rows = []
+    for link in registry.chain(op):
+        rows.append(f"  {link.stage.name.lower():14}{link.family:18}{link.language:8}{link.file}")
+        rows += [f"{'':16}only if {condition}" for condition in _conditions(link)]
     with registry.disabled():
         return "\n".join([op, *rows, f"  {'stock':14}{_what_stock_does(op)}"])
+
+
+def _conditions(link: Link) -> Iterator[str]:
+    """What a call must meet to reach the link. The others go past it."""
+    if link.taken:
+        kinds = " or ".join(str(kind.name).lower() for kind in Taken(link.taken))
+        yield f"a derivative is taken: {kinds}"
+    if not (gate := link.filter):
+        return
+    if gate.vmapped:
+        yield "a vmap is active"
+    if gate.any_of and (op := schemas.find(link.op)):
+        names = [x for i, x in enumerate(schemas.argument_names(op)) if gate.any_of >> i & 1]
+        yield f"{' or '.join(names)} is batched or set"
+    either = []
+    if gate.min_elements:
+        either.append(f"a tensor has {gate.min_elements} elements in the batch")
+    if gate.stock_fails:
+        either.append(f"{gate.stock_fails.decode()}() in csrc/rules/call_tests.cpp holds")
+    if either:
+        yield ", or ".join(either)
 
 
 def _what_stock_does(op: str) -> str:

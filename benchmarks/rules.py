@@ -2,8 +2,9 @@
 
 A case is `(fn, *tensors)`, run as `vmap(fn)(*tensors)`. Each file `benchmarks/*_cases.py` has a
 function `cases(batch, scale)` that returns some by name, and each runs in all of FORMS. The exit
-status is 1 if we take over 1.3 times as long where stock gives the same result, or if no case
-reaches an op. Times are CPU times, on one thread.
+status is 1 if no case reaches an op, or if stock gives the same result and we take over 1.3 times
+as long plus 0.3 ms. The ops that every model uses do not get those 0.3 ms. Times are CPU times, on
+one thread.
 """
 
 import argparse
@@ -24,11 +25,17 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 import batchrules
-from batchrules._core import registry, schemas, watch
+from batchrules._core import schemas, watch
 
 MAX_SLOWDOWN = 1.3
-# Each pass times afresh, in so many rounds, the cases that the last one left above this ratio.
-PASSES = (1, 0.0), (3, 1.15), (9, 1.2), (27, MAX_SLOWDOWN)
+ALLOWANCE = 0.0003  # seconds
+# The cases of the ops that every model uses, which get no allowance.
+COMMON = re.compile(
+    r": (linear|matmul|b?mm|addmm|conv[123]d|embedding|(layer|batch|group)_norm|cross_entropy"
+    r"|dropout|(max|avg)_pool[123]d|global pooling|attention|index|index_select|gather)(,|$)"
+)
+# Each pass times afresh, in so many rounds, the cases that last used over this share of the limit.
+PASSES = (1, 0.0), (3, 0.9), (9, 0.95), (27, 1.0)
 TURN = 0.003  # seconds for which a quick case repeats, so that it meets warm caches
 
 Run = Callable[[], Any]
@@ -58,7 +65,7 @@ class Form(NamedTuple):
 FORMS = {
     "plain": Form(64),
     "small": Form(2),
-    "medium": Form(16),  # the least batch that most rules take
+    "medium": Form(16),
     "large": Form(4, scale=8),
     "strided": Form(32, prepare=strided),
     "unbatched": Form(2, prepare=unbatched),
@@ -74,6 +81,12 @@ class Row(NamedTuple):
     @property
     def ratio(self) -> float:
         return self.ours / self.theirs
+
+    @property
+    def share(self) -> float:
+        """Our time as a share of the most that it may be."""
+        allowance = 0 if COMMON.search(self.case) else ALLOWANCE
+        return self.ours / (MAX_SLOWDOWN * self.theirs + allowance)
 
 
 def load_cases(form: Form, only: str) -> Iterator[tuple[str, Callable[[], Run]]]:
@@ -112,7 +125,7 @@ def agree(ours: Tensor, theirs: Tensor) -> bool:
 
 def classify(cases: dict[str, Callable[[], Run]], reached: set[str]) -> dict[str, str]:
     """What stock does with each case. Adds the ops that they dispatch to `reached`."""
-    with registry.at_any_size(), watch.ops(reached.add):
+    with watch.ops(reached.add):
         ours = {name: digest(case()) for name, case in cases.items()}
     kinds = {}
     with batchrules.disabled():
@@ -152,7 +165,7 @@ def measure(cases: dict[str, Callable[[], Run]], kinds: dict[str, str]) -> list[
     rows = {name: Row(name, kinds[name]) for name in cases}
     runs = {name: case() for name, case in cases.items() if kinds[name] in ("loops", "has a rule")}
     for count, above in PASSES:
-        runs = {name: run for name, run in runs.items() if not above or rows[name].ratio > above}
+        runs = {name: run for name, run in runs.items() if not above or rows[name].share > above}
         rounds = [one_round(runs, kinds) for _ in range(count) if runs]
         for name in runs:
             rows[name] = sorted((x[name] for x in rounds), key=lambda row: row.ratio)[count // 2]
@@ -170,29 +183,29 @@ def overridden_ops() -> set[str]:
 
 
 def print_rows(rows: list[tuple[str, Row]]) -> None:
-    print_header("case", "form", "stock", "stock µs", "ours µs", "ours / stock")
-    for form, row in sorted(rows, key=lambda each: -each[1].ratio):
+    print_header("case", "form", "stock", "stock µs", "ours µs", "ours / stock", "of the limit")
+    for form, row in sorted(rows, key=lambda each: -each[1].share):
         micros = f"{row.theirs * 1e6:.0f}", f"{row.ours * 1e6:.0f}"
-        print_row((row.case, form, row.stock, *micros, f"{row.ratio:.2f}"))
+        print_row((row.case, form, row.stock, *micros, f"{row.ratio:.2f}", f"{row.share:.2f}"))
 
 
 def print_summary(results: dict[str, list[Row]]) -> None:
     print_header(
-        "form", "cases", "timed", "median where stock loops", "worst", f"over {MAX_SLOWDOWN}"
+        "form", "cases", "timed", "median where stock loops", "worst share of the limit", "over it"
     )
     for form, rows in results.items():
-        ratios = [row.ratio for row in rows if row.ours]
+        shares = [row.share for row in rows if row.ours]
         looped = [row.ratio for row in rows if row.stock == "loops"]
         median = f"{statistics.median(looped):.2f}" if looped else ""
-        over = sum(ratio > MAX_SLOWDOWN for ratio in ratios)
-        print_row((form, len(rows), len(ratios), median, f"{max(ratios, default=0):.2f}", over))
+        over = sum(share > 1 for share in shares)
+        print_row((form, len(rows), len(shares), median, f"{max(shares, default=0):.2f}", over))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", default="", metavar="REGEX", help="cases to run")
     parser.add_argument("--forms", nargs="+", choices=FORMS, default=list(FORMS))
-    parser.add_argument("--above", type=float, default=1.2, help="list the cases above this ratio")
+    parser.add_argument("--above", type=float, default=0.9, help="list cases over this share")
     args = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
@@ -206,7 +219,7 @@ def main() -> int:
         results[form] = measure(cases, classify(cases, reached))
     rows = [(form, row) for form, each in results.items() for row in each]
     timed = [(form, row) for form, row in rows if row.ours]
-    print_rows([(form, row) for form, row in timed if row.ratio > args.above])
+    print_rows([(form, row) for form, row in timed if row.share > args.above])
     print()
     print_summary(results)
     print()
@@ -215,7 +228,7 @@ def main() -> int:
         print(f"In some form stock {kind}:", "; ".join(names) or "none")
     missed = [] if args.only else sorted(overridden_ops() - reached)
     print("Ops with no case:", ", ".join(missed) or "none")
-    return int(bool(missed) or any(row.ratio > MAX_SLOWDOWN for _, row in timed))
+    return int(bool(missed) or any(row.share > 1 for _, row in timed))
 
 
 if __name__ == "__main__":

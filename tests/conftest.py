@@ -3,7 +3,6 @@ import torch
 from hypothesis import settings
 
 import batchrules
-from batchrules._core import registry
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
@@ -41,10 +40,3 @@ def no_fallback():
     torch._C._functorch._set_vmap_fallback_enabled(False)
     yield
     torch._C._functorch._set_vmap_fallback_enabled(True)
-
-
-@pytest.fixture
-def at_any_size():
-    """Lets small calls reach the rules that leave them to stock."""
-    with registry.at_any_size():
-        yield

@@ -3,6 +3,7 @@
 import torch
 from torch.func import grad, jvp, vmap
 from torch.testing import assert_close
+from torch.utils._pytree import tree_map
 
 import batchrules
 
@@ -34,6 +35,28 @@ def assert_matches_stock(transform, fn, in_dims, *args, **tolerances):
     with batchrules.disabled():
         expected = transform(loop(fn, in_dims))(*args)
     assert_close(transform(vmap(fn, in_dims))(*args), expected, **tolerances)
+
+
+def assert_large_batch_matches_stock(transform, fn, in_dims, *args, **tolerances):
+    """As `assert_matches_stock`, at a size that passes every rule's `min_elements`.
+
+    The batch repeats the given examples in a random order, so the loop runs only those few.
+    """
+    examples = args[in_dims.index(0)]
+    picks = torch.randint(len(examples), ((1 << 17) // examples[0].numel() + 1,))
+
+    def large_batch(*args):
+        picked = (x if dim is None else x[picks] for x, dim in zip(args, in_dims, strict=True))
+        return vmap(fn, in_dims)(*picked)
+
+    def repeated_loop(*args):
+        return tree_map(lambda result: result[picks], loop(fn, in_dims)(*args))
+
+    with batchrules.disabled():
+        expected = transform(repeated_loop)(*args)
+    actual = transform(large_batch)(*args)
+    assert_close(actual, expected, **tolerances)
+    return actual
 
 
 def itself(fn):

@@ -15,14 +15,7 @@ import torch
 from torch._ops import OpOverload
 
 from batchrules._core import native, plumbing, schemas
-from batchrules._core.plumbing import (
-    Entry,
-    decompose,
-    differentiate_as,
-    intercept,
-    looped_if_small,
-    only_if,
-)
+from batchrules._core.plumbing import Entry, decompose, differentiate_as, intercept, only_if
 
 # The dispatch keys at which links sit.
 BEFORE_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
@@ -130,20 +123,17 @@ def native_links() -> list[Link]:
 
 
 def python_links(
-    op: OpOverload,
-    entry: Entry | differentiate_as | only_if | looped_if_small,
-    family: str,
-    file: str,
+    op: OpOverload, entry: Entry | differentiate_as | only_if, family: str, file: str
 ) -> list[Link]:
     """For one line of a family's table."""
     name = op.name()
     if isinstance(entry, differentiate_as):
         kernels = dict.fromkeys(_KEYS[Stage.DERIVATIVE], entry.fn)
         test = entry.stock_fails.encode()
-        calls = native.Filter(stock_fails=test, loop_fails=b"") if test else None
+        calls = native.Filter(stock_fails=test) if test else None
         return [Link(name, Stage.DERIVATIVE, family, file, kernels, entry.when, calls)]
     when = entry if isinstance(entry, only_if) else only_if(entry)
-    rule = when.rule.rule if isinstance(when.rule, looped_if_small) else when.rule
+    rule = when.rule
     if isinstance(rule, intercept):
         run = plumbing.declining_own_calls(rule.fn)
         stages = [Stage.LOOPED if isinstance(rule, when_looped) else Stage.INTERCEPT]
@@ -160,19 +150,11 @@ def python_links(
 
 
 def _filter(op: OpOverload, when: only_if, stage: Stage) -> native.Filter:
-    intercepts, in_vmap = stage == Stage.INTERCEPT, stage in (Stage.DECOMPOSE, Stage.BATCH)
-    if isinstance(loop := when.rule, looped_if_small):
-        loops = True
-    else:
-        loop, loops = looped_if_small(loop), in_vmap and schemas.is_looped(op.name())
     return native.Filter(
         any_of=sum(1 << schemas.argument_position(op, name) for name in when.any_of),
         min_elements=when.min_elements,
         vmapped=when.vmapped,
         # An op that returns a bool may steer code that does have batched tensors.
-        skips_plain_calls=intercepts and schemas.result_types(op) != ["bool"],
-        loops_up_to=loop.up_to if loops and schemas.can_loop(op) else 0,
-        before_transforms=intercepts,
+        skips_plain_calls=stage == Stage.INTERCEPT and schemas.result_types(op) != ["bool"],
         stock_fails=when.stock_fails.encode(),
-        loop_fails=loop.unless.encode(),
     )

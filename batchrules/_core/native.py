@@ -18,12 +18,9 @@ class Filter(ctypes.Structure):
     _fields_ = (
         ("any_of", ctypes.c_uint64),
         ("min_elements", ctypes.c_int64),
-        ("loops_up_to", ctypes.c_int64),
         ("vmapped", ctypes.c_bool),
         ("skips_plain_calls", ctypes.c_bool),
-        ("before_transforms", ctypes.c_bool),
         ("stock_fails", ctypes.c_char_p),
-        ("loop_fails", ctypes.c_char_p),
     )
 
 
@@ -41,8 +38,6 @@ _install_slot = _function("install_slot", _Text, _Pointer)
 _remove_slot = _function("remove_slot", None, _Pointer)
 _delete_slot = _function("delete_slot", None, _Pointer)
 
-# Whether no call counts as small. It returns the earlier value.
-set_any_size = _function("set_any_size", ctypes.c_bool, ctypes.c_bool)
 # How often csrc/rules/values.cpp has found that the examples agree, on this thread.
 answers_given = _function("answers_given", ctypes.c_int64)
 

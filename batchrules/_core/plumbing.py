@@ -120,34 +120,11 @@ class only_if:
     A call must meet every condition that is given, except that of the last two either is enough.
     """
 
-    rule: "Entry | looped_if_small"
+    rule: Entry
     any_of: tuple[str, ...] = ()  # one of these arguments is a batched tensor, or not 0.0 or False
     vmapped: bool = False  # a vmap is active, even with other transforms inside it
     min_elements: int = 0  # some tensor is this large, counted once for each example
     stock_fails: str = ""  # the test of this name in csrc/rules/call_tests.cpp holds
-
-
-@dataclass(frozen=True)
-class looped_if_small:
-    """C++ runs a few small examples one by one, which takes less time than to start the rule.
-
-    A table's batch rule or `decompose` is so by default, if stock has no rule for the op. The rule
-    still gets a call that is traced, is not on the CPU, or raises in the loop.
-    """
-
-    rule: Entry
-    unless: str = ""  # names a test in csrc/rules/call_tests.cpp
-    up_to: int = 15  # examples; timed by the forms "small" and "medium" of benchmarks/rules.py
-
-
-def slow_to_start(rule: Entry, unless: str = "") -> looped_if_small:
-    """For a rule that calls a dozen ops or more, as one does that checks indices."""
-    return looped_if_small(rule, unless, up_to=47)
-
-
-def never_looped(rule: Entry) -> looped_if_small:
-    """For a rule that checks or corrects what the op's own kernel does not."""
-    return looped_if_small(rule, up_to=0)
 
 
 class _Running(threading.local):

@@ -126,16 +126,6 @@ def disabled() -> Iterator[None]:
             _switch(*_suspended.pop())
 
 
-@contextlib.contextmanager
-def at_any_size() -> Iterator[None]:
-    """For tests: in this block, in every thread, a small call reaches the rule as a large one."""
-    before = native.set_any_size(True)
-    try:
-        yield
-    finally:
-        native.set_any_size(before)
-
-
 def rules() -> list[Rule]:
     """Every link of every chain as `(op, family, language)`, whether the rules are on or off.
 

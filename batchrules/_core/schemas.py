@@ -38,14 +38,6 @@ def is_looped(name: str) -> bool:
     return not any(has_kernel(name, key) for key in keys)
 
 
-def can_loop(op: OpOverload) -> bool:
-    """Whether its results are new tensors, which can be stacked, or it works in place."""
-    aliased = [each for each in op._schema.arguments if each.alias_info]
-    if set(result_types(op)) != {"Tensor"} or torch.Tag.inplace_view in op.tags:
-        return False
-    return not aliased or (op._schema.name.endswith("_") and len(aliased) == 1)
-
-
 def argument_types(op: OpOverload) -> list[str]:
     """Such as "Tensor", "Optional[Tensor]" or "List[int]"."""
     return [str(argument.type) for argument in op._schema.arguments]

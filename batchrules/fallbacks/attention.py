@@ -1,13 +1,13 @@
 """Attention. The rules are in batchrules/_ops/attention."""
 
-from batchrules._core.plumbing import intercept, looped_if_small, only_if
+from batchrules._core.plumbing import intercept, only_if
 from batchrules._ops.attention.cuda import fold_fused
 from batchrules._ops.attention.sdpa import scaled_dot_product_attention
 from batchrules.fallbacks._aten import aten
 
 RULES = {
     aten.scaled_dot_product_attention.default: only_if(
-        looped_if_small(intercept(scaled_dot_product_attention), unless="recorded"),
+        intercept(scaled_dot_product_attention),
         stock_fails="attention",
     ),
     aten._scaled_dot_product_flash_attention.default: fold_fused,

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import Batched, intercept, looped_if_small, only_if
+from batchrules._core.plumbing import Batched, intercept, only_if
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._dims import fold, unfold
 
@@ -239,10 +239,8 @@ def conv_tbc_backward(
 RULES = {
     aten.convolution.default: only_if(convolution, min_elements=2 * _MIN_ELEMENTS),
     aten.convolution_backward.default: only_if(convolution_backward, min_elements=_MIN_ELEMENTS),
-    aten.conv_tbc.default: only_if(
-        looped_if_small(intercept(conv_tbc)), stock_fails="beyond_plain_gradient"
-    ),
+    aten.conv_tbc.default: only_if(intercept(conv_tbc), stock_fails="beyond_plain_gradient"),
     aten.conv_tbc_backward.default: only_if(
-        looped_if_small(intercept(conv_tbc_backward)), any_of=("self", "input", "weight")
+        intercept(conv_tbc_backward), any_of=("self", "input", "weight")
     ),
 }

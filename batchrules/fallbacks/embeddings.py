@@ -9,12 +9,10 @@ from torch._ops import OpOverload
 
 from batchrules._core.plumbing import (
     Batched,
-    Entry,
     decompose,
     differentiate_as,
     intercept,
     only_if,
-    slow_to_start,
 )
 from batchrules._core.transforms import batch_levels, is_constant
 from batchrules.fallbacks._aten import aten
@@ -313,24 +311,20 @@ def _differentiable_bag(op: OpOverload) -> differentiate_as:
     return differentiate_as(fn, BEYOND_GRADIENT)
 
 
-_BAGS: dict[OpOverload, Entry] = {
+RULES = {
     **composites(aten.embedding_bag.default, aten.embedding_bag.padding_idx),
     aten._embedding_bag.default: bag,
     aten._embedding_bag_forward_only.default: bag,
     aten._embedding_bag_backward.default: decompose(bag_backward),
     aten._embedding_bag_dense_backward.default: decompose(bag_dense_backward),
     aten._embedding_bag_per_sample_weights_backward.default: decompose(bag_weights_backward),
-}
-
-RULES = {
-    **{op: slow_to_start(rule, unless="bad_bags") for op, rule in _BAGS.items()},
     aten.embedding.default: only_if(embedding, stock_fails="embedding"),
     aten.embedding_backward.default: only_if(intercept(embedding_backward), any_of=("sparse",)),
     aten.embedding_dense_backward.default: only_if(
         dense_backward, min_elements=_MIN_TERMS, stock_fails="unusual_lookups"
     ),
-    aten.embedding_renorm_.default: slow_to_start(renorm_, unless="bad_index"),
-    aten.embedding_renorm.default: slow_to_start(decompose(renorm), unless="bad_index"),
+    aten.embedding_renorm_.default: renorm_,
+    aten.embedding_renorm.default: decompose(renorm),
 }
 
 DERIVATIVES = {

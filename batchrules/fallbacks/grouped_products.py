@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import Batched, looped_if_small
+from batchrules._core.plumbing import Batched
 from batchrules._core.transforms import is_readable
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require
@@ -221,5 +221,5 @@ def _alignment_in_elements(x: Tensor) -> int:
 
 
 RULES = {
-    aten._grouped_mm.default: looped_if_small(grouped_mm, unless="bad_groups"),
+    aten._grouped_mm.default: grouped_mm,
 }

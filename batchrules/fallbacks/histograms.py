@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from batchrules._control_flow.agreement import agreed_int
-from batchrules._core.plumbing import Batched, slow_to_start
+from batchrules._core.plumbing import Batched
 from batchrules._core.transforms import is_traced
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import can_wait_for, require
@@ -194,13 +194,13 @@ def bincount(op: OpOverload, self: Batched, weights: Batched | None, minlength: 
 
 
 RULES = {
-    aten.bincount.default: slow_to_start(bincount),
-    aten.histc.default: slow_to_start(histc),
-    aten.histogram.bin_ct: slow_to_start(histogram),
-    aten.histogram.bins_tensor: slow_to_start(histogram),
+    aten.bincount.default: bincount,
+    aten.histc.default: histc,
+    aten.histogram.bin_ct: histogram,
+    aten.histogram.bins_tensor: histogram,
     aten._histogramdd_bin_edges.default: edges_dd,
-    aten._histogramdd_from_bin_cts.default: slow_to_start(histogram_dd),
-    aten._histogramdd_from_bin_tensors.default: slow_to_start(histogram_dd),
+    aten._histogramdd_from_bin_cts.default: histogram_dd,
+    aten._histogramdd_from_bin_tensors.default: histogram_dd,
     **composites(
         aten.histogramdd.default,
         aten.histogramdd.int_bins,

@@ -10,12 +10,9 @@ from torch._ops import OpOverload
 
 from batchrules._core.plumbing import (
     Batched,
-    Entry,
     decompose,
     intercept,
-    looped_if_small,
     only_if,
-    slow_to_start,
 )
 from batchrules._core.transforms import may_need_gradient
 from batchrules.fallbacks._aten import aten
@@ -33,11 +30,6 @@ _MIN_SLICE_ELEMENTS = 32
 _MAX_TESTS_TO_COMPARE = 16
 # From this many elements for each index, a strided tensor is not worth flattening: "put_, strided".
 _MIN_SPARSITY = 8
-
-
-def _checked_first(rule: Entry) -> looped_if_small:
-    """A loop would write to the first examples before it met a bad index in a later one."""
-    return slow_to_start(rule, unless="bad_index")
 
 
 def _flat_places(index: Batched, size: int) -> Tensor:
@@ -139,7 +131,7 @@ def index_add(scatter_add: Callable[..., Tensor]) -> only_if:
     def if_index_is_batched(op: OpOverload, self: Batched, *args: Any, alpha: Any) -> Any:
         return NotImplemented if args[1].bdim is None else rule(op, self, *args, alpha=alpha)
 
-    return only_if(_checked_first(if_index_is_batched), any_of=("index",))
+    return only_if(if_index_is_batched, any_of=("index",))
 
 
 def _scaled(tensor: Tensor, alpha: Any) -> Tensor:
@@ -236,7 +228,7 @@ def index_fill_by_tensor(in_place: bool) -> only_if:
         filled = self.permute(order).masked_fill(mask.permute(order), value)
         return filled.movedim(tuple(range(self.dim())), tuple(order))
 
-    return only_if(intercept(fn), any_of=("index", "value"), stock_fails="unusual_fill")
+    return only_if(intercept(fn), any_of=("index", "value"))
 
 
 def _can_scatter(self: Tensor, index: Tensor, value: Tensor) -> bool:
@@ -247,17 +239,17 @@ def _can_scatter(self: Tensor, index: Tensor, value: Tensor) -> bool:
 
 
 RULES = {
-    aten.take.default: slow_to_start(take),
-    aten.put_.default: _checked_first(put_),
+    aten.take.default: take,
+    aten.put_.default: put_,
     aten.index_add.default: index_add(Tensor.scatter_add),
     aten.index_add_.default: index_add(Tensor.scatter_add_),
-    aten.index_copy_.default: _checked_first(by_slices(aten.scatter_.src)),
-    aten.index_fill.int_Scalar: _checked_first(index_fill(aten.scatter.value)),
-    aten.index_fill_.int_Scalar: _checked_first(index_fill(aten.scatter_.value)),
+    aten.index_copy_.default: by_slices(aten.scatter_.src),
+    aten.index_fill.int_Scalar: index_fill(aten.scatter.value),
+    aten.index_fill_.int_Scalar: index_fill(aten.scatter_.value),
     aten.index_fill.int_Tensor: index_fill_by_tensor(in_place=False),
     aten.index_fill_.int_Tensor: index_fill_by_tensor(in_place=True),
-    aten.index_reduce.default: slow_to_start(by_slices(aten.scatter_reduce.two)),
-    aten.index_reduce_.default: _checked_first(by_slices(aten.scatter_reduce_.two)),
+    aten.index_reduce.default: by_slices(aten.scatter_reduce.two),
+    aten.index_reduce_.default: by_slices(aten.scatter_reduce_.two),
     aten.scatter_.reduce: along_dim,
     aten.scatter_.src: along_dim,
     aten.scatter_.value: along_dim,
@@ -266,6 +258,6 @@ RULES = {
     aten.isin.Tensor_Scalar: isin,
     aten.isin.Tensor_Tensor: isin,
     aten.searchsorted.Scalar: decompose(searchsorted),
-    aten.nonzero_static.default: slow_to_start(nonzero_static),
+    aten.nonzero_static.default: nonzero_static,
     **composites(aten.cummaxmin_backward.default),
 }

@@ -10,10 +10,7 @@ from torch._ops import OpOverload
 from batchrules._core.plumbing import (
     Batched,
     decompose,
-    looped_if_small,
-    never_looped,
     only_if,
-    slow_to_start,
 )
 from batchrules._core.schemas import composite_kernel
 from batchrules._core.transforms import may_need_gradient
@@ -207,29 +204,27 @@ RULES = {
     aten.ormqr.default: matrices,
     aten.tril_.default: matrices,
     aten.triu_.default: matrices,
-    aten.lu_unpack.default: only_if(lu_unpack, stock_fails="partly_unpacked"),
-    aten.linalg_lu_solve.default: only_if(lu_solve, stock_fails="stack_of_factors"),
+    aten.lu_unpack.default: lu_unpack,
+    aten.linalg_lu_solve.default: lu_solve,
     aten.linalg_pinv.atol_rtol_tensor: only_if(pinv, any_of=("atol", "rtol")),
-    aten.linalg_ldl_solve.default: never_looped(ldl_solve),
+    aten.linalg_ldl_solve.default: ldl_solve,
     aten.linalg_tensorsolve.default: decompose(tensorsolve),
-    aten.addbmm_.default: looped_if_small(accumulate(_summed_bmm), unless="resizes"),
+    aten.addbmm_.default: accumulate(_summed_bmm),
     aten.addmm_.default: accumulate(torch.mm),
     aten.addmv_.default: accumulate(torch.mv),
     aten.addr_.default: accumulate(torch.outer),
     aten.baddbmm_.default: accumulate(torch.bmm),
     aten.vander.default: under_vmap(vander),
-    aten._euclidean_dist.default: only_if(euclidean_dist, stock_fails="unlike_ranks"),
-    aten._cdist_backward.default: only_if(cdist_backward, stock_fails="shared_distances"),
-    aten._pdist_forward.default: slow_to_start(pdist),
-    aten._pdist_backward.default: slow_to_start(pdist_backward),
+    aten._euclidean_dist.default: euclidean_dist,
+    aten._cdist_backward.default: cdist_backward,
+    aten._pdist_forward.default: pdist,
+    aten._pdist_backward.default: pdist_backward,
     **composites(
         aten.chain_matmul.default,
         aten.linalg_cond.p_str,
         aten.linalg_pinv.rcond_tensor,
         aten.lu_solve.default,
+        aten._sparse_mm.default,
+        aten.pdist.default,
     ),
-    **{
-        op: slow_to_start(rule)
-        for op, rule in composites(aten._sparse_mm.default, aten.pdist.default).items()
-    },
 }

@@ -19,7 +19,6 @@ from batchrules._core.plumbing import (
     decompose,
     differentiate_as,
     intercept,
-    looped_if_small,
     only_if,
 )
 from batchrules._core.transforms import derivative_kinds, is_constant
@@ -367,15 +366,9 @@ def _unless_small(rule: Entry) -> only_if:
     return only_if(rule, min_elements=_MIN_ELEMENTS, stock_fails="unusual_norm")
 
 
-# Torch's second derivative is wrong, so these do not loop where plain autograd may take one.
-_WEIGHT_NORMS = {
-    **composites(aten._weight_norm.default),
-    aten._weight_norm_interface.default: decompose(weight_norm),
-}
-
 RULES = {
-    **composites(aten.norm_except_dim.default),
-    **{op: looped_if_small(rule, unless="recorded") for op, rule in _WEIGHT_NORMS.items()},
+    **composites(aten.norm_except_dim.default, aten._weight_norm.default),
+    aten._weight_norm_interface.default: decompose(weight_norm),
     aten.native_batch_norm.default: _unless_small(batch_norm),
     aten._native_batch_norm_legit.default: _unless_small(batch_norm),
     aten.native_batch_norm_backward.default: _unless_small(batch_norm_backward),

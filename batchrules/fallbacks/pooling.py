@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch._prims_common import suggest_memory_format
 
-from batchrules._core.plumbing import Batched, intercept, looped_if_small, only_if
+from batchrules._core.plumbing import Batched, intercept, only_if
 from batchrules._core.transforms import is_constant, is_readable, may_need_gradient
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require_range
@@ -121,6 +121,6 @@ RULES = {
     aten.fractional_max_pool3d.default: fractional,
     aten.fractional_max_pool2d_backward.default: fractional_backward,
     aten.fractional_max_pool3d_backward.default: fractional_backward,
-    aten.max_unpool2d.default: looped_if_small(intercept(unpool)),
-    aten.max_unpool3d.default: looped_if_small(intercept(unpool)),
+    aten.max_unpool2d.default: intercept(unpool),
+    aten.max_unpool3d.default: intercept(unpool),
 }

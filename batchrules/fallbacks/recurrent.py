@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from batchrules._core.chains import also_linearized
-from batchrules._core.plumbing import intercept, looped_if_small
+from batchrules._core.plumbing import intercept
 from batchrules._ops.rnn.cells import gru_cell, lstm_cell, rnn_cell
 from batchrules._ops.rnn.layers import packed, padded
 from batchrules.fallbacks._aten import aten
@@ -19,8 +19,8 @@ RULES = {
     aten.gru.data: intercept(partial(packed, "gru")),
     aten.rnn_tanh.data: intercept(partial(packed, "rnn_tanh")),
     aten.rnn_relu.data: intercept(partial(packed, "rnn_relu")),
-    aten.lstm_cell.default: looped_if_small(also_linearized(lstm_cell)),
-    aten.gru_cell.default: looped_if_small(also_linearized(gru_cell)),
-    aten.rnn_tanh_cell.default: looped_if_small(also_linearized(partial(rnn_cell, torch.tanh))),
-    aten.rnn_relu_cell.default: looped_if_small(also_linearized(partial(rnn_cell, torch.relu))),
+    aten.lstm_cell.default: also_linearized(lstm_cell),
+    aten.gru_cell.default: also_linearized(gru_cell),
+    aten.rnn_tanh_cell.default: also_linearized(partial(rnn_cell, torch.tanh)),
+    aten.rnn_relu_cell.default: also_linearized(partial(rnn_cell, torch.relu)),
 }

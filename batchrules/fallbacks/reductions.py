@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import Batched, Taken, decompose, differentiate_as, never_looped
+from batchrules._core.plumbing import Batched, Taken, decompose, differentiate_as
 from batchrules._core.transforms import make_dual, unpack_dual
 from batchrules._core.versions import unless_in_stock
 from batchrules.fallbacks._aten import aten
@@ -122,8 +122,8 @@ RULES = {
     aten._assert_async.msg: assert_async,
     aten.renorm.default: renorm,
     aten.renorm_.default: renorm_,
-    aten.segment_reduce.default: never_looped(segments),
-    aten._segment_reduce_backward.default: never_looped(segments),
+    aten.segment_reduce.default: segments,
+    aten._segment_reduce_backward.default: segments,
     **unless_in_stock({aten.count_nonzero.default: decompose(count_nonzero)}),
     **composites(
         aten.nanquantile.default,

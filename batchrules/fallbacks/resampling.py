@@ -7,7 +7,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from batchrules._core import versions
-from batchrules._core.plumbing import Batched, Entry, decompose, only_if
+from batchrules._core.plumbing import Batched, Entry, decompose
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._composites import composites
 from batchrules.fallbacks._dims import fold, unfold
@@ -43,12 +43,12 @@ def grid_sample_backward(op: OpOverload, *args: Any) -> Any:
 
 _LOOPED_BY_STOCK = [*(f"_upsample_nearest_exact{d}d" for d in (1, 2, 3)), "_upsample_lanczos2d_aa"]
 
-RULES: dict[OpOverload, Entry | only_if] = {
+RULES: dict[OpOverload, Entry] = {
     aten.affine_grid_generator.default: affine_grid,
     aten.affine_grid_generator_backward.default: affine_grid,
-    aten.cudnn_grid_sampler.default: only_if(grid_sample, stock_fails="unlike_batch_dims"),
-    aten.grid_sampler_2d.default: only_if(grid_sample, stock_fails="unlike_batch_dims"),
-    aten.grid_sampler_3d.default: only_if(grid_sample, stock_fails="unlike_batch_dims"),
+    aten.cudnn_grid_sampler.default: grid_sample,
+    aten.grid_sampler_2d.default: grid_sample,
+    aten.grid_sampler_3d.default: grid_sample,
 }
 if versions.GRID_BACKWARD_NEEDS_IMAGE:
     for _op in aten.grid_sampler_2d_backward.default, aten.grid_sampler_3d_backward.default:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules._core.plumbing import intercept, looped_if_small, never_looped
+from batchrules._core.plumbing import intercept
 from batchrules.fallbacks._aten import aten
 
 _KEY_PADDING = 1  # the mask_type of a (N, S) mask; the others broadcast as they are
@@ -109,12 +109,8 @@ def refuse_nesting(*args: Any) -> NoReturn:
 
 
 RULES = {
-    aten._native_multi_head_attention.default: looped_if_small(
-        intercept(multi_head_attention), unless="recorded"
-    ),
-    aten._transformer_encoder_layer_fwd.default: looped_if_small(
-        intercept(encoder_layer), unless="recorded"
-    ),
+    aten._native_multi_head_attention.default: intercept(multi_head_attention),
+    aten._transformer_encoder_layer_fwd.default: intercept(encoder_layer),
     aten._nested_tensor_from_mask_left_aligned.default: intercept(keep_padded),
-    aten._nested_tensor_from_mask.default: never_looped(refuse_nesting),
+    aten._nested_tensor_from_mask.default: refuse_nesting,
 }

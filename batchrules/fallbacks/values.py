@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from batchrules._control_flow.agreement import agreed_int, agreed_value
-from batchrules._core.plumbing import Batched, intercept, looped_if_small, only_if, slow_to_start
+from batchrules._core.plumbing import Batched, intercept
 from batchrules._core.schemas import composite_kernel
 from batchrules._core.transforms import batch_levels, is_traced, outside_transforms
 from batchrules.fallbacks._aten import aten
@@ -242,16 +242,15 @@ RULES = {
     aten.equal.default: equal,
     aten.allclose.default: allclose,
     aten.nonzero.default: nonzero,
-    aten.argwhere.default: slow_to_start(_unless_traced(nonzero)),
-    aten.masked_select.default: looped_if_small(masked_select),
-    # The rule sorts, where the op hashes.
-    aten._unique.default: looped_if_small(_unless_traced(unique), up_to=255),
+    aten.argwhere.default: _unless_traced(nonzero),
+    aten.masked_select.default: masked_select,
+    aten._unique.default: _unless_traced(unique),
     aten._unique2.default: unique,
     aten.unique_dim.default: unique_dim,
     aten.unique_consecutive.default: unique_consecutive,
     aten.unique_dim_consecutive.default: unique_dim_consecutive,
     aten.repeat_interleave.Tensor: repeat_interleave,
     aten.tensor_split.tensor_indices_or_sections: intercept(tensor_split),
-    aten.one_hot.default: only_if(intercept(one_hot), stock_fails="one_hot"),
+    aten.one_hot.default: intercept(one_hot),
     **composites(aten.narrow.Tensor, aten.nonzero_numpy.default, aten.where.default),
 }

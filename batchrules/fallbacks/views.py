@@ -7,14 +7,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import (
-    Batched,
-    decompose,
-    intercept,
-    looped_if_small,
-    never_looped,
-    only_if,
-)
+from batchrules._core.plumbing import Batched, decompose, intercept, only_if
 from batchrules._core.versions import unless_in_stock
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._composites import composites, under_vmap
@@ -136,16 +129,14 @@ RULES = {
     aten.view_as_real_copy.default: copy_of(torch.view_as_real),
     aten.view_copy.dtype: view_copy_as_dtype,
     aten.unsafe_split_with_sizes.default: copy_of(aten.split_with_sizes.default),
-    aten.squeeze_.default: only_if(decompose(squeeze_), stock_fails="batch_of_one"),
+    aten.squeeze_.default: decompose(squeeze_),
     aten.as_strided_.default: decompose(as_strided_),
     # `torch.tensor(x)` ends with this. Stock loops over views of the batch, which refuse it.
-    aten.detach_.default: never_looped(lambda op, x: op(x.value)),
-    aten.block_diag.default: looped_if_small(block_diag),
+    aten.detach_.default: lambda op, x: op(x.value),
+    aten.block_diag.default: block_diag,
     aten._chunk_cat.default: chunk_cat,
     aten.pad_sequence.default: under_vmap(pad_sequence),
-    aten.fill_diagonal_.default: only_if(
-        looped_if_small(intercept(fill_diagonal_), unless="strided"), vmapped=True
-    ),
+    aten.fill_diagonal_.default: only_if(intercept(fill_diagonal_), vmapped=True),
     **unless_in_stock({aten.unbind_copy.int: copy_of(torch.unbind), aten.view.dtype: view_dtype}),
     **composites(
         aten.column_stack.default,

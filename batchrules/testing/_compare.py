@@ -324,8 +324,7 @@ def assert_vmap_matches_loop(fn: Callable[..., Any], *args: Any, views: bool = F
         ]
     if not trials:
         raise ValueError("assert_vmap_matches_loop: the results of fn cannot be stacked")
-    with registry.at_any_size():
-        results = [(transform, trial, trial.run()) for transform, trial in trials]
+    results = [(transform, trial, trial.run()) for transform, trial in trials]
     if views:
         with registry.disabled(), warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -71,7 +71,7 @@ def names() -> list[str]:
 def survey(name: str, transforms: Sequence[str], stock: bool) -> list[Finding]:
     """A basic check, fair to both stock and our rules: real samples, every tensor batched."""
     cases = _survey_cases(name, tuple(transforms))
-    with registry.disabled() if stock else registry.at_any_size():
+    with registry.disabled() if stock else contextlib.nullcontext():
         findings = [case.finding(case.trial.run()) for case in cases]
     return _distinct(
         x._replace(outcome="n/a") if stock and _DYNAMIC_SHAPE.search(x.detail) else x
@@ -106,36 +106,21 @@ def check(name: str, transforms: Sequence[str]) -> list[Finding]:
 
 
 def _run(cases: list[_Case], findings: list[Finding]) -> list[_Case]:
-    """Adds to `findings`, and returns the cases that reach our rules.
-
-    The rules take every sample first. A case whose samples may be too small for a rule then runs
-    again, as it does for a user.
-    """
-    reaching, sized = [], []
+    """Adds to `findings`, and returns the cases that reach our rules."""
+    reaching = []
     for case in cases:
-        with registry.at_any_size():
-            result, ops = case.trial.run_and_grow()
+        result, ops = case.trial.run_and_grow()
         findings.append(case.finding(result))
         is_refused = findings[-1].outcome == "n/a"  # as random, which it is in every layout
         if not is_refused and _batched_by_us().intersection(ops):
             reaching.append(case)
-        if result.outcome == "ok" and _batched_if_large().intersection(ops):
-            sized.append(replace(case, trial=replace(case.trial)))
-    findings += [x.finding(x.trial.run(), ", as a small call") for x in sized]
     with registry.disabled():
-        findings += [x.finding(x.trial.check_views(), ", views") for x in (*cases, *sized)]
+        findings += [x.finding(x.trial.check_views(), ", views") for x in cases]
     return reaching
 
 
 def _links() -> Iterator[Link]:
     return (link for op in {rule.op for rule in registry.rules()} for link in registry.chain(op))
-
-
-@functools.cache
-def _batched_if_large() -> set[str]:
-    return {
-        link.op for link in _links() if (x := link.filter) and (x.min_elements or x.loops_up_to)
-    }
 
 
 @functools.cache

@@ -17,8 +17,6 @@ bool is_set(const c10::IValue& arg) {
   return arg.isDouble() ? arg.toDouble() != 0 : arg.isBool() ? arg.toBool() : !arg.isNone();
 }
 
-CallTest test_named(std::string_view name) { return name.empty() ? nullptr : find_call_test(name); }
-
 }  // namespace
 
 const c10::IValue& OpCall::operator[](std::string_view name) const {
@@ -73,12 +71,9 @@ bool OpCall::draws() const {
 Condition::Condition(const Filter& filter)
     : any_of_(filter.any_of),
       min_elements_(filter.min_elements),
-      loops_up_to_(filter.loops_up_to),
       vmapped_(filter.vmapped),
       skips_plain_calls_(filter.skips_plain_calls),
-      before_transforms_(filter.before_transforms),
-      stock_fails_(test_named(filter.stock_fails)),
-      loop_fails_(test_named(filter.loop_fails)) {}
+      stock_fails_(*filter.stock_fails ? find_call_test(filter.stock_fails) : nullptr) {}
 
 bool Condition::holds(const OpCall& call) const {
   if (vmapped_ && std::ranges::none_of(detail::layers(), is_vmap)) return false;
@@ -96,13 +91,7 @@ bool Condition::holds(const OpCall& call) const {
     const auto examples = call.is_half_precision() ? kUsualExamples : OpCall::examples();
     return !count || !examples || double(*count) * double(*examples) >= double(min_elements_);
   };
-  return (min_elements_ && (any_size || call.any_tensor(is_large))) ||
-         (stock_fails_ && stock_fails_(call));
-}
-
-// Python calls this through ctypes. It returns the earlier value.
-extern "C" C10_EXPORT bool batchrules_set_any_size(bool on) {
-  return Condition::any_size.exchange(on);
+  return (min_elements_ && call.any_tensor(is_large)) || (stock_fails_ && stock_fails_(call));
 }
 
 }  // namespace batchrules

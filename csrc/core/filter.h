@@ -1,9 +1,8 @@
 // Spares a call the fixed cost of a Python rule, which is tens of microseconds or more.
-// `only_if` and `looped_if_small` in batchrules/_core/plumbing.py describe the choices.
+// `only_if` in batchrules/_core/plumbing.py describes the conditions.
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 #include <string_view>
 
 #include "levels.h"
@@ -58,11 +57,9 @@ CallTest find_call_test(std::string_view name);
 struct Filter {
   uint64_t any_of;  // a bit for each argument
   int64_t min_elements;
-  int64_t loops_up_to;  // examples
   bool vmapped;
-  bool skips_plain_calls;  // for an intercept: those that no transform would change
-  bool before_transforms;
-  const char *stock_fails, *loop_fails;  // names of tests, or empty
+  bool skips_plain_calls;   // for an intercept: those that no transform would change
+  const char* stock_fails;  // the name of a test, or empty
 };
 
 // A Filter, ready to judge calls.
@@ -73,17 +70,11 @@ class Condition {
   // If not, the call goes to the rest of the chain.
   bool holds(const OpCall& call) const;
 
-  // Answers a small call by a loop, as a Handler would. In small_calls.cpp.
-  bool ran_as_loop(const c10::OperatorHandle& op, Stack& stack) const;
-
-  // For tests: while this is set, no call counts as small.
-  static inline std::atomic<bool> any_size = false;
-
  private:
   const uint64_t any_of_;
-  const int64_t min_elements_, loops_up_to_;
-  const bool vmapped_, skips_plain_calls_, before_transforms_;
-  const CallTest stock_fails_, loop_fails_;
+  const int64_t min_elements_;
+  const bool vmapped_, skips_plain_calls_;
+  const CallTest stock_fails_;
 };
 
 }  // namespace batchrules

@@ -72,20 +72,6 @@ struct Gate final : c10::OperatorKernel {
   Test admits;
 };
 
-// As a Gate, before a Python rule. It may also answer a small call itself.
-struct FilterKernel final : c10::OperatorKernel {
-  FilterKernel(SafeKernelFunction link, SafeKernelFunction past, const Condition& condition)
-      : link(std::move(link)), past(std::move(past)), condition(condition) {}
-
-  void operator()(const OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-    if (!condition.holds({op, *stack})) return past.callBoxed(op, keys, stack);
-    if (!condition.ran_as_loop(op, *stack)) link.callBoxed(op, keys, stack);
-  }
-
-  SafeKernelFunction link, past;
-  Condition condition;
-};
-
 // Overriding is the point, so the dispatcher's warning about it is dropped.
 struct Silence final : c10::WarningHandler {
   void process(const c10::Warning&) override {}
@@ -237,8 +223,8 @@ C10_EXPORT void batchrules_add_looped_gate(void* slot) {
 C10_EXPORT const char* batchrules_add_filter(void* slot, const Filter* filter) {
   return message_of([&] {
     const Condition condition(*filter);
-    static_cast<Slot*>(slot)->add([=](const auto& below, const auto& before) {
-      return std::make_unique<FilterKernel>(below, before, condition);
+    add_gate(slot, [=](const OperatorHandle& op, const Stack& stack) {
+      return condition.holds({op, stack});
     });
   });
 }

@@ -1,6 +1,8 @@
-// The tests that the tables of batchrules/fallbacks name in `only_if(stock_fails=...)` and
-// `looped_if_small(unless=...)`. Each is true of a call that needs the Python rule. When in doubt
-// it is true, which costs only time.
+// The tests that the tables of batchrules/fallbacks name in `stock_fails`. Each is true of a call
+// that needs the Python rule. When in doubt it is true, which costs only time.
+//
+// Add one only for an op that every model uses, or to keep a first derivative out of Python. For
+// any other op, let the Python rule return NotImplemented.
 #include <ATen/core/Reduction.h>
 
 #include <cmath>
@@ -71,43 +73,15 @@ bool all_below(const IValue& indices, int64_t limit) {
   });
 }
 
-// The rule checks every example's index before it writes anything.
-bool bad_index(const OpCall& call) {
-  const Tensor& self = call["self"].toTensor();
-  if (is_given(call["indices"]))
-    return self.dim() == 0 || !all_below(call["indices"], self.size(0));
-  if (!call["dim"].isInt()) return !all_below(call["index"], self.numel());
-  const int64_t dim = call["dim"].toInt();
-  return dim < -self.dim() || dim >= self.dim() || !all_below(call["index"], self.size(dim));
-}
-
 // Torch's kernels trust the offsets, and count frequencies wrongly.
 bool bad_bags(const OpCall& call) {
   if (is_true(call["scale_grad_by_freq"]) || is_true(call["sparse"])) return true;
-  // A backward op is not told of include_last_offset, and its forward op may have met the rule,
-  // which gives the indices after the last offset a bag of their own.
-  const bool backward = is_given(call["grad"]);
-  if (backward && call["grad"].toTensor().dim() != 2) return true;
-  const int64_t bags = backward ? call["grad"].toTensor().size(0) : 0;
-  if (backward && !all_below(call["offset2bag"], bags)) return true;
   if (!is_given(call["offsets"])) return false;
   const int64_t length = call["indices"].toTensor().numel();
-  const bool ends =
-      backward ? call["offsets"].toTensor().numel() > bags : is_true(call["include_last_offset"]);
+  const bool ends = is_true(call["include_last_offset"]);
   return !each_example(call["offsets"], [&](at::IntArrayRef own) {
     return own.size() > size_t(ends) && own[0] == 0 && std::ranges::is_sorted(own) &&
            (ends ? own.back() == length : own.back() <= length);
-  });
-}
-
-// Torch's kernel trusts the ends of the groups, and leaves what lies past the last unwritten.
-bool bad_groups(const OpCall& call) {
-  if (!is_given(call["offs"])) return false;
-  const Tensor &a = call["self"].toTensor(), &b = call["mat2"].toTensor();
-  if (a.dim() < 2 || b.dim() < 2) return true;
-  const int64_t length = a.dim() == 3 ? b.size(-1) : a.size(b.dim() == 3 ? 0 : 1);
-  return !each_example(call["offs"], [&](at::IntArrayRef own) {
-    return !own.empty() && own[0] >= 0 && std::ranges::is_sorted(own) && own.back() == length;
   });
 }
 
@@ -131,23 +105,16 @@ bool unusual_lookups(const OpCall& call) {
          !all_below(call["indices"], call["num_weights"].toInt());
 }
 
-bool one_hot(const OpCall& call) {
-  const Tensor& labels = call["self"].toTensor();
-  if (!is_batched(labels)) return false;
-  return beyond_one_vmap(call) || !call["num_classes"].isInt() || call["num_classes"].toInt() < 1 ||
-         labels.dtype() != at::kLong || !all_below(labels, call["num_classes"].toInt());
-}
-
 // Stock takes its math kernel unless the rank is 4 and the features are adjacent. That kernel adds
-// the mask in place, and its tangent has no derivative in a row that is masked throughout.
+// the mask in place, and its tangent has no derivative in a row that is masked throughout. The
+// fused kernel for the CPU has a batch rule in csrc/ops/attention, which serves a plain call.
 bool attention(const OpCall& call) {
   const Tensor& query = call["query"].toTensor();
+  const IValue &mask = call["attn_mask"], &scale = call["scale"];
   const bool unusual = beyond_one_vmap(call);
-  if (query.dim() == 4 &&
-      (unusual || !query.is_cpu() || query.stride(3) == 1 || query.size(3) == 1))
-    return true;
-  const IValue& mask = call["attn_mask"];
-  return is_given(mask) && (unusual || is_batched(mask.toTensor()));
+  if (is_given(mask) && (unusual || is_batched(mask.toTensor()))) return true;
+  return query.dim() == 4 && (unusual || !query.is_cpu() || differentiated(call) || call.draws() ||
+                              (scale.isDouble() && scale.toDouble() <= 0));
 }
 
 // The encoder's fused kernels take any nonzero entry for -inf, and give NaN in a row of those.
@@ -169,13 +136,6 @@ bool narrow_or_off_cpu(const OpCall& call) {
 // The CPU's kernel adds up a layer norm's weight gradient in the dtype of the input.
 bool narrow_on_cpu(const OpCall& call) {
   return call.args[0].toTensor().is_cpu() && call.is_half_precision();
-}
-
-// csrc/rules/shared_operands.cpp has a quick path for the others.
-bool unusual_fill(const OpCall& call) {
-  const Tensor& self = call["self"].toTensor();
-  return beyond_one_vmap(call) || differentiated(call) || !is_batched(self) ||
-         call["value"].toTensor().dtype() != self.dtype() || bad_index(call);
 }
 
 bool smoothing(const OpCall& call) {
@@ -245,44 +205,12 @@ bool unusual_norm(const OpCall& call) {
          call.any_tensor([&](const Tensor& other) { return other.dtype() != x.dtype(); });
 }
 
-bool unlike_batch_dims(const OpCall& call) {
-  return beyond_one_vmap(call) ||
-         (bdim(call.args[0]) && bdim(call.args[1]) && bdim(call.args[0]) != bdim(call.args[1]));
-}
-
-bool unlike_ranks(const OpCall& call) {
-  return call.args[0].toTensor().dim() != call.args[1].toTensor().dim();
-}
-
-bool shared_distances(const OpCall& call) { return beyond_one_vmap(call) || !bdim(call["cdist"]); }
-
-bool partly_unpacked(const OpCall& call) {
-  return !call["unpack_data"].toBool() || !call["unpack_pivots"].toBool();
-}
-
-bool stack_of_factors(const OpCall& call) {
-  return beyond_one_vmap(call) || call["LU"].toTensor().dim() != 2 ||
-         call["B"].toTensor().dim() != 2 || OpCall::examples() == 1 ||
-         bdim(call["LU"]) != bdim(call["pivots"]);
-}
-
-bool batch_of_one(const OpCall& call) { return beyond_one_vmap(call) || OpCall::examples() == 1; }
-
 // Unless nothing is batched, and one gradient is the only derivative.
 bool beyond_plain_gradient(const OpCall& call) {
   const auto is_jvp = [](const auto& x) { return x.key() == at::functorch::TransformType::Jvp; };
   return call.any_tensor(is_batched) || call.has_tangent() ||
          std::ranges::any_of(detail::layers(), is_jvp) ||
          std::ranges::count_if(detail::layers(), differentiates) > 1;
-}
-
-bool recorded(const OpCall& call) { return call.is_recorded(); }
-
-// addbmm_ would resize an example, over the memory of the next.
-bool resizes(const OpCall& call) {
-  const Tensor &a = call["batch1"].toTensor(), &b = call["batch2"].toTensor();
-  return a.dim() != 3 || b.dim() != 3 ||
-         !call["self"].toTensor().sizes().equals({a.size(1), b.size(2)});
 }
 
 bool beyond_float32(const OpCall& call) {
@@ -371,17 +299,12 @@ bool scores_far_apart(const OpCall& call) {
   return all.dtype() != at::kDouble || any_beyond(all.const_data_ptr<double>(), 6);
 }
 
-bool strided(const OpCall& call) { return !call["self"].toTensor().is_contiguous(); }
-
 }  // namespace
 
 CallTest find_call_test(std::string_view name) {
   static const std::map<std::string_view, CallTest> tests{
       {"attention", attention},
       {"bad_bags", bad_bags},
-      {"bad_groups", bad_groups},
-      {"bad_index", bad_index},
-      {"batch_of_one", batch_of_one},
       {"beyond_float32", beyond_float32},
       {"beyond_plain_gradient", beyond_plain_gradient},
       {"embedding", embedding},
@@ -391,21 +314,11 @@ CallTest find_call_test(std::string_view name) {
       {"moving_weights_or_tangent", moving_weights_or_tangent},
       {"narrow_on_cpu", narrow_on_cpu},
       {"narrow_or_off_cpu", narrow_or_off_cpu},
-      {"one_hot", one_hot},
-      {"partly_unpacked", partly_unpacked},
       {"product_of_zeros", product_of_zeros},
       {"real_tangent_among_complex", real_tangent_among_complex},
-      {"recorded", recorded},
-      {"resizes", resizes},
       {"scores_far_apart", scores_far_apart},
       {"second_order_or_moving_data", second_order_or_moving_data},
-      {"shared_distances", shared_distances},
       {"smoothing", smoothing},
-      {"stack_of_factors", stack_of_factors},
-      {"strided", strided},
-      {"unlike_batch_dims", unlike_batch_dims},
-      {"unlike_ranks", unlike_ranks},
-      {"unusual_fill", unusual_fill},
       {"unusual_lookups", unusual_lookups},
       {"unusual_mask", unusual_mask},
       {"unusual_norm", unusual_norm},

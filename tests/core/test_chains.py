@@ -50,6 +50,20 @@ def test_explain_prints_the_chain_with_each_links_file(name, capsys):
     assert links[-1][1:] == ["products", "C++", "csrc/rules/products.cpp"]
 
 
+@pytest.mark.parametrize(
+    ("name", "condition"),
+    [
+        ("einsum", "only if path is batched or set"),
+        ("vander", "only if a vmap is active"),
+        ("native_group_norm", "131072 elements in the batch, or unusual_norm()"),
+        ("native_layer_norm", "only if a derivative is taken: over_forward or third_order"),
+    ],
+)
+def test_explain_shows_what_a_call_must_meet_to_reach_a_link(name, condition, capsys):
+    main(["explain", name])
+    assert condition in capsys.readouterr().out
+
+
 def test_explain_puts_a_users_rule_first_with_its_line(capsys):
     with batchrules.fallbacks.register("aten::addmm", lambda *args, **kwargs: NotImplemented):
         main(["explain", "addmm"])

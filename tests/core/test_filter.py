@@ -1,6 +1,5 @@
 """Which calls reach a Python rule, as csrc/core/filter.h decides."""
 
-import contextlib
 import copy
 import warnings
 from functools import partial
@@ -9,11 +8,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from loop_checks import looped
-from torch.func import functionalize, grad, jvp, vjp, vmap
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.func import grad, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
-from version_marks import needs_torchscript
 
 import batchrules
 from batchrules._core import chains, plumbing, python_kernels, registry
@@ -42,40 +39,28 @@ def attend(x, mask=None):
     return F.scaled_dot_product_attention(x, x, x, mask)
 
 
-CELL = torch.nn.GRUCell(4, 4).double()
 SPARED = {
-    "pointwise": lambda: (log_ndtr, rand(3, 4)),
-    "in place": lambda: (lambda x, y: x.clone().addcmul_(y, y), rand(3, 4), rand(3, 4)),
-    "composite": lambda: (lambda x: x.quantile(0.3), rand(3, 5)),
-    "two results": lambda: (lambda x: tuple(torch.histogram(x, 3)), rand(3, 9)),
-    "list of tensors": lambda: (torch.block_diag, rand(3, 2, 2), rand(3, 1, 2)),
-    "intercept": lambda: (lambda x: CELL(x, x), rand(3, 2, 4)),
-    "own index": lambda: (lambda x, i: x.clone().index_fill_(0, i, 2), rand(3, 5), own(5, 2)),
-    "bags": lambda: (F.embedding_bag, own(5, 2, 2), rand(3, 5, 4)),
-    "under grad": lambda: (grad(F.multi_margin_loss), rand(3, 2, 5), own(5, 2)),
     "fused attention": lambda: (attend, rand(3, 1, 2, 4, 4)),
+    "masked attention": lambda: (lambda x: attend(x, torch.eye(4) > 0), rand(3, 1, 2, 4, 4)),
     "unfused attention": lambda: (lambda x: attend(x, torch.eye(4) > 0), rand(3, 4, 4)),
-    "own value": lambda: (lambda x, i, v: x.index_fill(1, i, v), rand(3, 2, 5), own(5, 2), rand(3)),
     "own tables": lambda: (F.embedding, own(5, 2), rand(3, 5, 4)),
     "shared table": lambda: (vmap(partial(F.embedding, weight=rand(5, 4))), own(5, 2, 2)),
     "table's gradient": lambda: (
         partial(grad(lambda table, i: F.embedding(i, table).sin().sum()), rand(5, 4)),
         own(5, 2, 3).int(),
     ),
-    "one_hot": lambda: (lambda labels: F.one_hot(labels, 5), own(5, 2)),
     "smoothing": lambda: (
         lambda x, labels: F.cross_entropy(x, labels, label_smoothing=0.1),
         rand(3, 2, 5),
         own(5, 2),
     ),
-    "sparse matrix": lambda: (partial(torch.sparse.mm, rand(4, 4).to_sparse()), rand(3, 4, 2)),
     "global pooling": lambda: (lambda x: F.adaptive_avg_pool2d(x, 1), rand(3, 1, 2, 4, 4)),
     "norm": lambda: (grad(lambda x: F.layer_norm(x, (4,)).sin().sum()), rand(3, 2, 4)),
 }
 
 
 @pytest.mark.parametrize("name", SPARED)
-def test_a_small_call_gives_the_loops_result_without_python_a_warning_or_a_report(name, in_python):
+def test_a_small_call_of_a_common_op_gives_the_loops_result_without_python(name, in_python):
     fn, *args = SPARED[name]()
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -86,66 +71,18 @@ def test_a_small_call_gives_the_loops_result_without_python_a_warning_or_a_repor
     assert_close(actual, looped(fn)(*args))
 
 
-@pytest.mark.parametrize("shape", [(16, 2), (2, 1 << 18), (0, 2)])
-def test_many_examples_large_ones_and_none_reach_the_rule(shape, in_python):
-    xs = rand(*shape)
-    assert_close(vmap(log_ndtr)(xs), log_ndtr(xs))
-    assert in_python == [aten.special_log_ndtr.default]
-
-
-def test_the_examples_of_nested_vmaps_count_together(in_python):
-    xs = rand(4, 4, 2)
-    assert_close(vmap(vmap(log_ndtr))(xs[:3]), log_ndtr(xs[:3]))
+def test_the_examples_of_nested_vmaps_count_together_towards_min_elements(in_python):
+    xs, pool = rand(16, 16, 8, 8, 8), partial(F.max_pool2d, kernel_size=2)
+    vmap(vmap(pool))(xs[:15])
     assert in_python == []
-    assert_close(vmap(vmap(log_ndtr))(xs), log_ndtr(xs))
-    assert in_python != []
+    assert_close(vmap(vmap(pool))(xs).flatten(0, 1), pool(xs.flatten(0, 1)))
+    assert aten.max_pool2d_with_indices.default in in_python
 
 
-def test_an_intercept_loops_in_nested_vmaps_that_batch_different_arguments(in_python):
-    xs, states = rand(2, 1, 4), rand(3, 1, 4)
-    pairs = lambda vmap: vmap(vmap(CELL, (None, 0)), (0, None))(xs, states)
-    assert_close(pairs(vmap), pairs(looped))
-    assert in_python == []
-
-
-def test_at_any_size_sends_a_small_call_to_the_rule(in_python):
-    with registry.at_any_size():
-        vmap(log_ndtr)(rand(2, 3))
-    vmap(log_ndtr)(rand(2, 3))
-    assert len(in_python) == 1
-
-
-def test_nothing_loops_where_vmaps_fallback_is_turned_off(in_python, no_fallback):
-    vmap(log_ndtr)(rand(2, 3))
-    assert len(in_python) == 1
-
-
-@pytest.mark.parametrize("mode", ["real", "fake", "symbolic"])
-def test_a_trace_of_a_small_batch_holds_no_loop(mode):
-    graph = make_fx(lambda xs: vmap(log_ndtr)(xs), tracing_mode=mode)(rand(2, 3))
-    assert graph.code.count("aten.special_log_ndtr") == 1 and "stack" not in graph.code
-
-
-@pytest.mark.filterwarnings("ignore")
-@needs_torchscript
-def test_jit_trace_of_a_small_batch_holds_no_loop():
-    traced = torch.jit.trace(lambda xs: vmap(log_ndtr)(xs), rand(2, 3))
-    assert "aten::stack" not in str(traced.graph)
-
-
-def test_a_transform_outside_the_vmap_meets_the_rule(in_python):
-    xs = rand(2, 3)
-    grad(lambda xs: vmap(log_ndtr)(xs).sum())(xs)
-    jvp(vmap(log_ndtr), (xs,), (xs,))
-    functionalize(vmap(log_ndtr))(xs)
-    assert in_python.count(aten.special_log_ndtr.default) == 3
-
-
-def test_each_result_keeps_the_layout_that_it_has_in_the_loop(in_python):
+def test_each_result_keeps_the_layout_that_it_has_in_the_loop():
     xs = rand(3, 2, 4, 5)
     fn = lambda x: log_ndtr(x.permute(1, 2, 0)).permute(2, 0, 1).view(-1)
     assert_close(vmap(fn)(xs), looped(fn)(xs))
-    assert in_python == []
 
 
 @pytest.mark.parametrize("fn", [lambda x: x.clone().cumprod_(0), lambda x: x.quantile(0.3)])
@@ -203,11 +140,10 @@ def test_one_hot_of_an_empty_batch_needs_no_number_of_classes():
     assert len(vmap(F.one_hot)(torch.zeros(0, 2).long())) == 0
 
 
-def test_one_hot_of_strided_labels_is_contiguous(in_python):
+def test_one_hot_of_strided_labels_is_contiguous():
     labels = own(5, 2, 4)
     fn = lambda labels: F.one_hot(labels.T, 5).view(-1)
     assert_close(vmap(fn, 1)(labels), looped(fn, 1)(labels))
-    assert in_python == []
 
 
 def test_small_group_norm_backward_takes_batched_statistics_of_a_shared_input():
@@ -221,7 +157,7 @@ def test_nothing_loops_off_the_cpu(in_python):
     assert in_python == [aten.special_log_ndtr.default]
 
 
-def test_an_error_in_the_loop_is_the_rules_and_names_the_example():
+def test_an_error_names_the_example():
     with pytest.raises(IndexError, match="of example 1 is 7"):
         vmap(torch.take)(rand(2, 3), torch.tensor([[0], [7]]))
 
@@ -256,24 +192,6 @@ def test_bad_offsets_never_reach_torchs_kernel():
     offsets, table = torch.tensor([[0, 1, 2], [0, 3, 1]]), rand(4, 2)
     with pytest.raises(RuntimeError, match="offsets"):
         vmap(lambda o: F.embedding_bag(torch.arange(4), table, o))(offsets)
-
-
-@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
-@pytest.mark.parametrize("ends", [False, True])
-@pytest.mark.parametrize("rule_goes_first", [False, True])
-def test_the_loop_and_the_rule_read_what_the_other_saved_of_bags(mode, ends, rule_goes_first):
-    table, indices, offsets = rand(5, 2), own(5, 6), torch.tensor([0, 2, 2, 6])
-    bag = lambda table, i: F.embedding_bag(
-        i, table, offsets, mode=mode, include_last_offset=ends, padding_idx=1
-    )
-
-    def gradient(indices):
-        with registry.at_any_size() if rule_goes_first else contextlib.nullcontext():
-            bags, pull = vjp(lambda table: bag(table, indices), table)
-        with contextlib.nullcontext() if rule_goes_first else registry.at_any_size():
-            return pull(bags)[0]
-
-    assert_close(vmap(gradient)(indices), looped(gradient)(indices))
 
 
 @pytest.mark.parametrize("nested", [False, True])
@@ -326,7 +244,7 @@ def test_a_small_gradient_of_a_table_takes_batch_dims_anywhere(dims):
         lambda w, x: F.soft_margin_loss(w * x, x.sign()),
         lambda w, x: (F.embedding((x[:, 0] > 0).long(), w) * x).sum(),
     ],
-    ids=["a small call", "min_elements"],
+    ids=["no threshold", "min_elements"],
 )
 def test_in_half_precision_the_number_of_examples_does_not_choose_the_route(loss):
     w, xs = torch.randn(16, 8).bfloat16(), torch.randn(300, 16, 8).bfloat16()

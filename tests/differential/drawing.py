@@ -13,7 +13,7 @@ from batchrules._core import registry
 from batchrules.testing import _layouts, _views
 from batchrules.testing._example import Example, is_continuous
 from batchrules.testing._layouts import Level
-from batchrules.testing._outcomes import FAILURES, Result
+from batchrules.testing._outcomes import Result
 
 
 def draw(name: str, seed: int) -> Draw | None:
@@ -116,15 +116,7 @@ def choose(seeds: Sequence[int], name: str = "") -> list[tuple[str, int]]:
 
 
 def check(keys: Sequence[tuple[str, int]]) -> list[tuple[Result, str]]:
-    """For each op and seed, the worse result of the two routes, and what was drawn."""
+    """For each op and seed, the result and what was drawn."""
     with registry.disabled():
         drawn = [draw(*key) for key in keys]
-    small = [verdicts.judge(each) for each in drawn]
-    with registry.at_any_size():
-        large = [verdicts.judge(each) for each in drawn]
-    results = [max(pair, key=_gravity) for pair in zip(small, large, strict=True)]
-    return [(result, str(each)) for result, each in zip(results, drawn, strict=True)]
-
-
-def _gravity(result: Result) -> int:
-    return ("ok", "n/a", *FAILURES).index(result.outcome)
+    return [(verdicts.judge(each), str(each)) for each in drawn]

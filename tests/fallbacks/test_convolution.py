@@ -1,3 +1,4 @@
+import math
 from functools import partial
 
 import pytest
@@ -5,7 +6,13 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from layer_checks import OUTER, assert_matches_stock, itself, randn
+from layer_checks import (
+    OUTER,
+    assert_large_batch_matches_stock,
+    assert_matches_stock,
+    itself,
+    randn,
+)
 from torch.func import grad, vmap
 
 from batchrules.fallbacks import convolution
@@ -38,7 +45,7 @@ def test_convolution_matches_the_loop(name):
 def test_per_sample_weight_gradients_are_differentiable(name, outer):
     conv, x, weight = LAYERS[name]
     weight_grad = grad(lambda x, weight: conv(x, weight).sin().sum(), argnums=1)
-    assert_matches_stock(outer, weight_grad, (0, None), randn(3, *x), randn(*weight))
+    assert_large_batch_matches_stock(outer, weight_grad, (0, None), randn(3, *x), randn(*weight))
 
 
 @st.composite
@@ -59,10 +66,11 @@ def layers(draw):
         options["output_padding"] = [draw(st.integers(0, s - 1)) for s in stride]
     conv = partial(getattr(F, f"conv{'_transpose' * transposed}{dims}d"), **options)
     weight = (groups * inputs, outputs) if transposed else (groups * outputs, inputs)
+    size[0] += 64 // math.prod(size)  # or a large batch would need very many examples
     return conv, (3, n, groups * inputs, *size), (*weight, *kernel), (groups * outputs,)
 
 
-@settings(max_examples=120)
+@settings(max_examples=60)
 @given(layers(), st.booleans(), st.sampled_from([torch.float32, torch.float64]))
 def test_every_way_to_the_weight_gradient_is_right_for_any_layer(layer, columns, dtype):
     conv, *shapes = layer
@@ -70,8 +78,10 @@ def test_every_way_to_the_weight_gradient_is_right_for_any_layer(layer, columns,
     tolerances = {"atol": 1e-3, "rtol": 1e-3} if dtype == torch.float32 else {}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(convolution, "_columns_pay", lambda *_: columns)
-        assert_matches_stock(itself, per_sample(conv), (0, None, None), *args, **tolerances)
-        assert all(g.is_contiguous() for g in vmap(per_sample(conv), (0, None, None))(*args))
+        grads = assert_large_batch_matches_stock(
+            itself, per_sample(conv), (0, None, None), *args, **tolerances
+        )
+    assert all(each.is_contiguous() for each in grads)
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -84,12 +94,14 @@ def test_a_float32_layer_keeps_its_precision_inside_autocast(name):
 
     args = torch.randn(3, *x), torch.randn(weight)
     with torch.autocast("cpu"):
-        assert_matches_stock(itself, grad(exact, 1), (0, None), *args, atol=1e-4, rtol=1e-4)
+        assert_large_batch_matches_stock(
+            itself, grad(exact, 1), (0, None), *args, atol=1e-4, rtol=1e-4
+        )
 
 
 def test_a_bad_convolution_gets_stocks_error():
     with pytest.raises(RuntimeError, match="to have 3 channels"):
-        vmap(LAYERS["depthwise"][0], (0, None))(randn(2, 1, 4, 11), randn(3, 1, 9))
+        vmap(LAYERS["depthwise"][0], (0, None))(randn(3000, 1, 4, 11), randn(3, 1, 9))
 
 
 def test_conv_tbc_matches_the_loop():

@@ -4,7 +4,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from derivative_checks import assert_tangent_of_constant
-from layer_checks import OUTER, assert_matches_stock, itself, loop, rand, randn
+from layer_checks import (
+    OUTER,
+    assert_large_batch_matches_stock,
+    assert_matches_stock,
+    itself,
+    loop,
+    rand,
+    randn,
+)
 from torch.func import functionalize, grad, vmap
 from torch.testing import assert_close
 
@@ -23,6 +31,14 @@ NORMS = {
 @pytest.mark.parametrize("name", NORMS)
 def test_norm_matches_the_loop(name):
     assert_vmap_matches_loop(NORMS[name], randn(2, 4, 4), randn(4), randn(4))
+
+
+@pytest.mark.parametrize("in_dims", [(0, None, None), (0, 0, None), (0, 0, 0)])
+@pytest.mark.parametrize("name", NORMS)
+def test_a_large_batch_of_norms_has_the_loops_gradients(name, in_dims):
+    fn = grad(lambda *args: NORMS[name](*args).sin().sum(), argnums=(0, 1, 2))
+    affine = [randn(4) if dim is None else randn(3, 4) for dim in in_dims[1:]]
+    assert_large_batch_matches_stock(itself, fn, in_dims, randn(3, 2, 4, 8, 4), *affine)
 
 
 @pytest.mark.parametrize("name", NORMS)

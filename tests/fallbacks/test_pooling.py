@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from layer_checks import assert_matches_stock, itself, rand, randn
+from layer_checks import assert_large_batch_matches_stock, assert_matches_stock, itself, rand, randn
 from torch.func import jacrev, vmap
 from torch.testing import assert_close
 
@@ -14,7 +14,9 @@ from batchrules.testing import assert_vmap_matches_loop
 @pytest.mark.parametrize("leading", [(8,), (2, 9)])
 def test_max_pool_over_many_channels_matches_the_loop(leading):
     pool = partial(F.max_pool2d, kernel_size=(3, 2), stride=2, padding=1, ceil_mode=True)
-    assert_vmap_matches_loop(partial(pool, return_indices=True), torch.randn(*leading, 5, 6))
+    pool, xs = partial(pool, return_indices=True), torch.randn(3, *leading, 5, 6)
+    assert_vmap_matches_loop(pool, xs[0])
+    assert_large_batch_matches_stock(itself, pool, (0,), xs)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
@@ -23,8 +25,8 @@ def test_max_pool_breaks_ties_as_stock_does_and_stays_contiguous(pool, dtype):
     values = torch.tensor([0, 0, 1, -torch.inf, -torch.inf, -torch.inf, torch.nan], dtype=dtype)
     x = values[torch.randint(7, (3, 17, 9, 6, 6))]
     pool = partial(pool, kernel_size=2, return_indices=True)
-    assert_matches_stock(itself, pool, (0,), x, equal_nan=True)
-    assert all(each.is_contiguous() for each in vmap(pool)(x))
+    results = assert_large_batch_matches_stock(itself, pool, (0,), x, equal_nan=True)
+    assert all(each.is_contiguous() for each in results)
 
 
 @pytest.mark.parametrize("leading", [(3,), (2, 3)])

@@ -115,8 +115,7 @@ class Step(NamedTuple):
 
 STEPS_OVER = {
     "a batch of one": Step(1),
-    "small calls": Step(15),
-    "small calls of slow rules": Step(47),
+    "a small batch": Step(15),
     "the largest tiny group": Step(40, short=range(37, 41)),
     "the size of tiny groups": Step(23, short=range(3)),
     "a new chunk": Step(128, chunk_size=64),
