@@ -64,6 +64,7 @@ def sparse(batch: int) -> dict[str, Case]:
         "embedding, own row, max_norm": (partial(F.embedding, max_norm=1.0), rows, big),
         "embedding_bag, own row": (lambda own, x: F.embedding_bag(own[None], x), rows, big),
         "nonzero_static, first place": (partial(torch.nonzero_static, size=1), big),
+        "bincount, long examples": (torch.bincount, torch.randint(64, (min(batch, 4), 1 << 17))),
         "isin, one element": (torch.isin, big[:, 0, :1], big),
         "searchsorted, one number": (
             lambda x: torch.searchsorted(x, 0.5),

@@ -14,8 +14,7 @@ from batchrules.fallbacks._dims import fold, unfold
 
 # Thresholds. The cases in quotes, in benchmarks/layer_cases.py, measure them.
 # oneDNN's depthwise kernels are slow with more padding or more taps in a row: "conv1d, depthwise".
-_MAX_DEPTHWISE_PADDING = 3
-_MAX_DEPTHWISE_TAPS = 3
+_MAX_DEPTHWISE_REACH = 3
 # Its forward kernel unrolls a filter's row, so a longer one is too slow: "conv1d, long depthwise".
 _MAX_FILTER_ROW = 2048
 # From this many taps in a row, copying columns tap by tap is quickest: "conv1d, 11 taps".
@@ -27,14 +26,8 @@ _GROUPED_DATA_COST_PERCENT = 80
 # Copying rows as short as this costs several times more for each element: "conv2d, wide", large.
 _MAX_SHORT_ROW = 4
 _SHORT_ROW_COST = 3
-# How many times more columns float64 may take, while the batch has few: "conv2d, float64".
-_FLOAT64_ALLOWANCE = 10
-_FEW_FLOAT64_COLUMNS = 1 << 20
 # From this height, the rows of a kernel on one channel are best made channels: "conv2d, tall".
 _MIN_TALL_KERNEL = 11
-# That copies the input for each row, which takes this many filters to repay. See
-# "conv2d, one tall filter" in benchmarks/overhead_cases.py, which has the next case too.
-_MIN_TALL_FILTERS = 16
 # If no tensor has this many elements in the batch, stock's is quicker: "conv2d, small". The forward
 # rule saves less, and needs twice as many.
 _MIN_ELEMENTS = 1 << 16
@@ -73,7 +66,7 @@ def convolution(
     if not geometry.is_tuned(x, weight) or (bias is not None and bias.bdim is not None):
         return NotImplemented
     depthwise_1d = x.rank == 3 and geometry.is_depthwise(weight)
-    if not (depthwise_1d and geometry.padding[0] > _MAX_DEPTHWISE_PADDING):
+    if not (depthwise_1d and geometry.padding[0] > _MAX_DEPTHWISE_REACH):
         return unfold(op(fold(x), weight.value, bias and bias.value, *geometry), x)
     # oneDNN's depthwise kernel limits padding along the width only. Make time the height instead.
     stride, padding, dilation = (each[0] for each in geometry[:3])
@@ -115,9 +108,8 @@ def _by_columns(grad: Tensor, x: Tensor, kernel: tuple[int, ...], geometry: Geom
 def _columns_pay(grad: Batched, x: Batched, weight: Batched, groups: int) -> bool:
     """Whether copying the input once for each tap beats a convolution with a group per example.
 
-    In float32 that convolution copies its operands and its result to another layout, and the result
-    is the slowest. In float64 it makes the same columns, one group at a time, so the only cost of
-    making them all at once is memory.
+    That convolution copies its operands and its result to another layout, and the result is the
+    slowest.
     """
     if x.value.dtype not in (torch.float32, torch.float64):
         return False
@@ -127,10 +119,8 @@ def _columns_pay(grad: Batched, x: Batched, weight: Batched, groups: int) -> boo
     if grad.shape[-1] <= _MAX_SHORT_ROW and weight.shape[-1] < _MIN_TAPS_TO_COPY_ALONG:
         columns *= _SHORT_ROW_COST
     data = math.prod(grad.shape) + math.prod(x.shape)
-    is_allowed = x.value.dtype == torch.float64 and columns * x.batch_size <= _FEW_FLOAT64_COLUMNS
-    allowance = _FLOAT64_ALLOWANCE if is_allowed else 1
     cost = _GROUPED_WEIGHT_COST * math.prod(weight.shape) + _GROUPED_DATA_COST_PERCENT * data // 100
-    return columns <= allowance * cost
+    return columns <= cost
 
 
 def _by_correlation(grad: Tensor, x: Tensor, kernel: tuple[int, ...], geometry: Geometry) -> Tensor:
@@ -171,7 +161,7 @@ def _by_rows(grad: Tensor, x: Tensor, kernel: tuple[int, ...], geometry: Geometr
 
 def _weight_grads(grad: Batched, x: Batched, weight: Batched, geometry: Geometry) -> Tensor:
     kernel = weight.shape[2:]
-    long_rows = kernel[-1] > _MAX_DEPTHWISE_TAPS and grad.shape[-1] <= _MAX_FILTER_ROW
+    long_rows = kernel[-1] > _MAX_DEPTHWISE_REACH and grad.shape[-1] <= _MAX_FILTER_ROW
     if geometry.is_depthwise(weight) and long_rows and x.value.dtype != torch.float64:
         return _by_correlation(grad.front(), x.front(), kernel, geometry)
     small, large = (x, grad) if geometry.transposed else (grad, x)
@@ -183,7 +173,7 @@ def _weight_grads(grad: Batched, x: Batched, weight: Batched, geometry: Geometry
         and not geometry.transposed
         and geometry.dilation == [1, 1]
         and kernel[0] >= _MIN_TALL_KERNEL
-        and weight.shape[0] >= _MIN_TALL_FILTERS
+        and weight.shape[0] >= _CHANNEL_BLOCK
     ):
         return _by_rows(grad.front(), x.front(), kernel, geometry)
     return _by_groups(grad.front(), x.front(), weight.shape, geometry)

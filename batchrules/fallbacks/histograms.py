@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 
 from batchrules._control_flow.agreement import agreed_int
 from batchrules._core.plumbing import Batched
-from batchrules._core.transforms import is_traced
+from batchrules._core.transforms import is_readable, is_traced
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import can_wait_for, require
 from batchrules.fallbacks._composites import composites
@@ -180,17 +180,24 @@ def bincount(op: OpOverload, self: Batched, weights: Batched | None, minlength: 
     places = self.front().long()
     if not self.shape[0]:
         return places.new_zeros(self.batch_size, minlength)
-    least = Batched(places.amin(1), 0)
-    name = "bincount: least input"
-    require(least.value >= 0, least, name, "none may be negative", RuntimeError, wait=True)
+    if not is_readable(places):
+        _refuse_negative(places)
     lengths = Batched((places.amax(1) + 1).clamp(min=minlength), 0)
     bins = agreed_int(lengths, "the length of bincount's result", if_empty=minlength)
-    starts = torch.arange(self.batch_size, device=places.device)[:, None] * bins
-    amounts = None if weights is None else weights.front().flatten()
-    counts = op((places + starts).flatten(), amounts, self.batch_size * bins)
-    if amounts is not None:  # the op forgets the weights' dtype when there are none
-        counts = counts.to(torch.float32 if amounts.dtype == torch.float32 else torch.float64)
-    return counts.reshape(self.batch_size, bins)
+    amounts = places.new_ones(()) if weights is None else weights.front()
+    if weights is not None and amounts.dtype != torch.float32:
+        amounts = amounts.double()
+    zeros = amounts.new_zeros(()).expand(self.batch_size, bins)
+    try:
+        return zeros.scatter_add(1, places, amounts.expand_as(places))
+    except RuntimeError:
+        _refuse_negative(places)  # the CPU's kernel checks the range, which saves a pass
+        raise
+
+
+def _refuse_negative(places: Tensor) -> None:
+    least, name = Batched(places.amin(1), 0), "bincount: least input"
+    require(least.value >= 0, least, name, "none may be negative", RuntimeError, wait=True)
 
 
 RULES = {

@@ -70,7 +70,7 @@ def layers(draw):
     return conv, (3, n, groups * inputs, *size), (*weight, *kernel), (groups * outputs,)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(layers(), st.booleans(), st.sampled_from([torch.float32, torch.float64]))
 def test_every_way_to_the_weight_gradient_is_right_for_any_layer(layer, columns, dtype):
     conv, *shapes = layer

@@ -3,7 +3,16 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from layer_checks import OUTER, assert_matches_stock, backward, gradient, itself, loop, randn
+from layer_checks import (
+    OUTER,
+    assert_large_batch_matches_stock,
+    assert_matches_stock,
+    backward,
+    gradient,
+    itself,
+    loop,
+    randn,
+)
 from torch import tensor
 from torch.func import functionalize, grad, jacrev, vmap
 from torch.testing import assert_close
@@ -173,3 +182,9 @@ def test_a_lookup_may_be_viewed_whichever_dim_is_the_batch(options):
     index, table = torch.randint(5, (2, 3, 4)), randn(5, 6, 4)
     expected = torch.stack(list(map(f, index.unbind(2), table.unbind(2))))
     assert_close(vmap(f, 2)(index, table), expected)
+
+
+@pytest.mark.parametrize("padding", [None, 1])
+def test_a_large_batch_of_lookups_has_the_loops_gradients(padding):
+    fn = grad(lambda table, indices: F.embedding(indices, table, padding).sin().sum())
+    assert_large_batch_matches_stock(itself, fn, (None, 0), randn(5, 2), torch.randint(5, (3, 64)))

@@ -68,6 +68,15 @@ def test_bincount_needs_results_of_one_length():
         vmap(torch.bincount)(T([[0, 1], [0, 2]]))
     with pytest.raises((RuntimeError, IndexError), match="negative"):
         vmap(torch.bincount)(T([[0, 1], [-1, 1]]))
+    with pytest.raises(RuntimeError, match="negative"):
+        vmap(vmap(torch.bincount))(T([[[-2, -1], [-1, -1]]]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.int32])
+def test_bincount_sums_weights_in_the_loops_dtype(dtype):
+    xs, weights = T([[0, 2, 2], [2, 1, 0]]), (9 * torch.rand(2, 3)).to(dtype)
+    expected = torch.stack(list(map(torch.bincount, xs, weights)))
+    torch.testing.assert_close(vmap(torch.bincount)(xs, weights), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("bins", [1, 4, 5])
