@@ -29,10 +29,12 @@ from batchrules._core import schemas, watch
 
 MAX_SLOWDOWN = 1.3
 ALLOWANCE = 0.0003  # seconds
-# The cases of the ops that every model uses, which get no allowance.
+# The cases of the ops that every model uses, which get no allowance. The last line leaves out the
+# variants that call a rarer op.
 COMMON = re.compile(
     r": (linear|matmul|b?mm|addmm|conv[123]d|embedding|(layer|batch|group)_norm|cross_entropy"
-    r"|dropout|(max|avg)_pool[123]d|global pooling|attention|index|index_select|gather)(,|$)"
+    r"|dropout|(max|avg)_pool[123]d|global pooling.*|attention|index|index_select|gather)"
+    r"(?!.*(max_norm|functional|no training))(,|$)"
 )
 # Each pass times afresh, in so many rounds, the cases that last used over this share of the limit.
 PASSES = (1, 0.0), (3, 0.9), (9, 0.95), (27, 1.0)

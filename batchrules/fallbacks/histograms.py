@@ -184,7 +184,7 @@ def bincount(op: OpOverload, self: Batched, weights: Batched | None, minlength: 
         _refuse_negative(places)
     lengths = Batched((places.amax(1) + 1).clamp(min=minlength), 0)
     bins = agreed_int(lengths, "the length of bincount's result", if_empty=minlength)
-    amounts = places.new_ones(()) if weights is None else weights.front()
+    amounts = places.new_ones(self.shape) if weights is None else weights.front()
     if weights is not None and amounts.dtype != torch.float32:
         amounts = amounts.double()
     zeros = amounts.new_zeros(()).expand(self.batch_size, bins)

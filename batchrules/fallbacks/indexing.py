@@ -14,7 +14,7 @@ from batchrules._core.plumbing import (
     intercept,
     only_if,
 )
-from batchrules._core.transforms import may_need_gradient
+from batchrules._core.transforms import batch_levels, may_need_gradient
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require_range
 from batchrules.fallbacks._composites import composites
@@ -213,12 +213,14 @@ def index_fill_by_tensor(in_place: bool) -> only_if:
             return NotImplemented
         dim = shifted(dim, self.dim()) - 1
         sizes = [size if d == dim else 1 for d, size in enumerate(self.shape)]
-        if in_place and _can_scatter(self, index, value):
+        is_writable = in_place or batch_levels(self) >= batch_levels(index) | batch_levels(value)
+        if is_writable and _can_scatter(self, index, value):
             size, places = self.shape[dim], index.flatten()
             require_range(places, -size, size, "index_fill: index")
             places = places.remainder(size).view([-1 if d == dim else 1 for d in range(self.dim())])
             places = places.expand(*self.shape[:dim], -1, *self.shape[dim + 1 :])
-            return self.scatter_(dim, places, value.expand_as(places))
+            target = self if in_place else self.clone()
+            return target.scatter_(dim, places, value.expand_as(places))
         # Stock's gradient takes the unique indices, whose count varies. A mask needs no such count.
         mask = torch.zeros(sizes, dtype=torch.bool, device=self.device).index_fill(dim, index, 1)
         if in_place:
