@@ -113,8 +113,10 @@ bool attention(const OpCall& call) {
   const IValue &mask = call["attn_mask"], &scale = call["scale"];
   const bool unusual = beyond_one_vmap(call);
   if (is_given(mask) && (unusual || is_batched(mask.toTensor()))) return true;
-  return query.dim() == 4 && (unusual || !query.is_cpu() || differentiated(call) || call.draws() ||
-                              (scale.isDouble() && scale.toDouble() <= 0));
+  if (query.dim() != 4) return false;
+  return unusual || !is_readable(plain_tensor(query)) || differentiated(call) || call.draws() ||
+         call["key"].toTensor().sizes() != call["value"].toTensor().sizes() ||
+         (scale.isDouble() && scale.toDouble() <= 0);
 }
 
 // The encoder's fused kernels take any nonzero entry for -inf, and give NaN in a row of those.
