@@ -14,7 +14,7 @@ from batchrules._core.plumbing import (
     intercept,
     only_if,
 )
-from batchrules._core.transforms import batch_levels, may_need_gradient
+from batchrules._core.transforms import batch_levels, kinds, may_need_gradient
 from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require_range
 from batchrules.fallbacks._composites import composites
@@ -213,8 +213,7 @@ def index_fill_by_tensor(in_place: bool) -> only_if:
             return NotImplemented
         dim = shifted(dim, self.dim()) - 1
         sizes = [size if d == dim else 1 for d, size in enumerate(self.shape)]
-        is_writable = in_place or batch_levels(self) >= batch_levels(index) | batch_levels(value)
-        if is_writable and _can_scatter(self, index, value):
+        if (in_place or _can_fill_a_copy(self, index, value)) and _can_scatter(self, index, value):
             size, places = self.shape[dim], index.flatten()
             require_range(places, -size, size, "index_fill: index")
             places = places.remainder(size).view([-1 if d == dim else 1 for d in range(self.dim())])
@@ -231,6 +230,12 @@ def index_fill_by_tensor(in_place: bool) -> only_if:
         return filled.movedim(tuple(range(self.dim())), tuple(order))
 
     return only_if(intercept(fn), any_of=("index", "value"))
+
+
+def _can_fill_a_copy(self: Tensor, index: Tensor, value: Tensor) -> bool:
+    """Each example needs a copy of its own, and a tangent of `self` may be shared."""
+    others = batch_levels(index) | batch_levels(value)
+    return batch_levels(self) >= others and "Jvp" not in kinds()
 
 
 def _can_scatter(self: Tensor, index: Tensor, value: Tensor) -> bool:
