@@ -7,3 +7,7 @@ from batchrules._core import versions
 needs_torchscript = pytest.mark.skipif(
     not versions.HAS_TORCHSCRIPT, reason="this torch has no jit.script or jit.trace"
 )
+needs_hop_compile_step = pytest.mark.skipif(
+    not versions.HAS_HOP_COMPILE_STEP,
+    reason="this torch's cond always compiles, and grad refuses that",
+)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch._higher_order_ops.utils
 from torch._ops import OpOverload
 
 from batchrules._core.schemas import has_kernel
@@ -41,6 +42,8 @@ OUT_TAG = getattr(torch.Tag, "out", getattr(torch.Tag, "out_variant", None))
 REFERENCE = "2.13"
 IS_REFERENCE = minor() == REFERENCE
 HAS_TORCHSCRIPT = _VERSION < (2, 16)
+# Whether `torch.cond` and its kin compile their functions in one place, which we can then skip.
+HAS_HOP_COMPILE_STEP = hasattr(torch._higher_order_ops.utils, "_hop_compile_and_call")
 HAS_LANCZOS = _VERSION >= (2, 12)
 HAS_LINEAR_CROSS_ENTROPY = _VERSION >= (2, 13)
 # Whether a checkpoint starts with a Function that vmap refuses, before it sets its hooks.

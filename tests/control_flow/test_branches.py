@@ -4,8 +4,11 @@ from loop_checks import SIGNS, signed
 from torch.func import grad, hessian, jacfwd, jacrev, jvp, linearize, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
+from version_marks import needs_hop_compile_step
 
 import batchrules
+
+pytestmark = needs_hop_compile_step
 
 
 def python_cond(pred, true_fn, false_fn, operands=()):

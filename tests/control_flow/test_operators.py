@@ -6,8 +6,11 @@ from torch._higher_order_ops.map import map as map_rows
 from torch.func import functionalize, grad, jvp, linearize, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
+from version_marks import needs_hop_compile_step
 
 import batchrules
+
+pytestmark = needs_hop_compile_step
 
 
 def summed(w, xs):
