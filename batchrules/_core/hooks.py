@@ -71,7 +71,7 @@ class BatchedMethod:
     def __get__(self, tensor: Tensor | None, owner: type | None = None) -> Any:
         if tensor is not None and _functorch.is_functorch_wrapped_tensor(tensor):
             return functools.partial(self._replacement, tensor)
-        if tensor is None and torch.compiler.is_compiling():
+        if tensor is None and torch._guards.TracingContext.try_get():
             return self  # so that a traced `func is Tensor.tolist` finds one object on both sides
         return self._original.__get__(tensor, owner)
 
