@@ -172,6 +172,7 @@ def small(batch: int) -> dict[str, Case]:
         "layer_norm, small": (partial(F.layer_norm, normalized_shape=(8,)), images),
         "group_norm, small": (partial(F.group_norm, num_groups=2), images),
         "instance_norm, small": (F.instance_norm, images),
+        "assigning a shared tensor's data": (lambda x: setattr(table, "data", table) or x, images),
         "bool of a shared tensor": (lambda x: [bool(flag) for _ in range(200)] and x, images),
     }
 
