@@ -189,6 +189,7 @@ class Keeper:
         if self.policy is Policy.PURE and not (self.differentiates or self.findings.has_escapes):
             self._make(self.findings.agreed)
             self._stores, self.findings = [], Findings()
+            modules.listen(running.keepers[:-1])
 
     # What follows is called during a pass.
 

@@ -90,9 +90,8 @@ class Snapshot:
                     self._add_attribute(each, module)
             else:
                 self._add_attribute(value, module)
-        for cls in itertools.takewhile(self._is_new, type(module).__mro__):
-            if not is_users(cls):
-                continue
+        classes = () if id(type(module)) in self._known else type(module).__mro__
+        for cls in filter(is_users, filter(self._is_new, classes)):
             for name, value in self._copied(ClassAttributes(cls), module).items():
                 if not name.startswith(_NOTES):
                     self._add_attribute(value, module)
