@@ -6,6 +6,7 @@ to copy, so that an edit of its result would reach the original. A mode makes th
 """
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 from torch._C import _functorch
 from torch._functorch import eager_transforms
+from torch._ops import OpOverloadPacket
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
@@ -38,6 +40,15 @@ def _storage(tensor: Tensor) -> int | None:
     return None
 
 
+@functools.cache
+def _changes_layout(name: str) -> bool:
+    """Whether this names an in-place view, such as `t_`."""
+    op = getattr(torch.ops.aten, name.partition(".")[0], None)
+    return isinstance(op, OpOverloadPacket) and any(
+        torch.Tag.inplace_view in getattr(op, overload).tags for overload in op.overloads()
+    )
+
+
 class _EagerLayouts(TorchFunctionMode):
     """Follows the strides that tensors would have outside the transform, on meta tensors."""
 
@@ -46,8 +57,11 @@ class _EagerLayouts(TorchFunctionMode):
         self._metas = WeakIdKeyDictionary()  # only of the tensors whose own strides differ
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        inputs = _tensors(args)
+        if inputs and _changes_layout(getattr(func, "__name__", "")):
+            self._metas[inputs[0]] = self._as_meta(inputs[0])  # the call overwrites its layout
         result = func(*args, **kwargs or {})
-        results, inputs = _tensors(result), _tensors(args)
+        results = _tensors(result)
         if not (results and inputs):
             return result
         storage = _storage(inputs[0])
@@ -62,18 +76,20 @@ class _EagerLayouts(TorchFunctionMode):
         for x, meta in zip(results, metas, strict=False):
             if x.layout == torch.strided and x.stride() != meta.stride():
                 self._metas[x] = meta
+            else:
+                self._metas.pop(x, None)
         return result
+
+    def _as_meta(self, x: Tensor) -> Tensor:
+        like = self._metas.get(x, x)
+        with _C._DisableTorchDispatch(), transforms.outside_transforms():
+            return torch.empty_strided(like.shape, like.stride(), dtype=x.dtype, device="meta")
 
     def _on_meta(self, func: Any, args: Any, kwargs: Any) -> tuple[list[Tensor], bool]:
         """The call's results, and whether they may share memory with its first tensor."""
-
-        def as_meta(x: Tensor) -> Tensor:
-            like = self._metas.get(x, x)
-            return torch.empty_strided(like.shape, like.stride(), dtype=x.dtype, device="meta")
-
         with _C._DisableTorchDispatch(), transforms.outside_transforms():
             try:
-                args, kwargs = pytree.tree_map_only(Tensor, as_meta, (args, kwargs))
+                args, kwargs = pytree.tree_map_only(Tensor, self._as_meta, (args, kwargs))
                 metas = _tensors(func(*args, **kwargs))
                 if all(meta.is_meta for meta in metas):
                     return metas, transforms.share_memory(metas[0], _tensors(args)[0])

@@ -51,6 +51,9 @@ RESHAPES = {
     "there and back": lambda y: y.t().t().reshape(-1),
     "flat column": lambda y: y[:, 1].reshape(-1),
     "copied twice": lambda y: y.t().contiguous().reshape(-1),
+    "transposed in place": lambda y: y.transpose_(0, 1).contiguous(),
+    "in place, then flat": lambda y: y.unsqueeze_(0).transpose_(1, 2).reshape(-1),
+    "in place and back": lambda y: y.transpose_(0, 1).transpose_(0, 1).reshape(-1),
 }
 
 
