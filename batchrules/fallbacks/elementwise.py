@@ -171,6 +171,25 @@ def power(base: Tensor, exponent: Tensor) -> Any:
     return result.where(~by_logs, logs.exp().to(result.dtype))
 
 
+def each_power(bases: Any, exponents: Any) -> Any:
+    """Torch's formulas for lists repeat the faults of those for one tensor."""
+    count = len(bases if isinstance(bases, list) else exponents)
+    lists = [x if isinstance(x, list) else [x] * count for x in (bases, exponents)]
+    return list(map(torch.pow, *lists)) if len(lists[1]) == count else NotImplemented
+
+
+def each_power_(bases: list[Tensor], exponents: Any) -> Any:
+    powers = each_power([base.clone() for base in bases], exponents)
+    if powers is NotImplemented or not all(
+        torch.can_cast(result.dtype, base.dtype) and result.shape == base.shape
+        for base, result in zip(bases, powers, strict=True)
+    ):
+        return NotImplemented  # torch raises
+    for base, result in zip(bases, powers, strict=True):
+        base.copy_(result)
+    return None
+
+
 def sinc_formula(self: Tensor) -> Tensor:
     """Torch's second derivative at 0 is 0."""
     angles = math.pi * widened(self)
@@ -290,6 +309,14 @@ DERIVATIVES = {
         op: differentiate_as(partial(as_complex, op), Taken.FORWARD, "real_tangent_among_complex")
         for op in (aten.pow.Tensor_Scalar, aten.pow.Scalar, aten.rsub.Scalar)
     },
+    **dict.fromkeys(
+        _overloads("_foreach_pow", "List", "Scalar", "ScalarList", "ScalarAndTensor"),
+        differentiate_as(each_power, BEYOND_GRADIENT),
+    ),
+    **dict.fromkeys(
+        _overloads("_foreach_pow_", "List", "Scalar", "ScalarList"),
+        differentiate_as(each_power_, BEYOND_GRADIENT),
+    ),
     **{op: _tangent_of_second(op, slope) for op, slope in _SLOPES.items()},
     aten.native_dropout_backward.default: differentiate_as(dropout_gradient, Taken.FORWARD),
     # `hessian` meets this one under no_grad.

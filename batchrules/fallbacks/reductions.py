@@ -1,5 +1,6 @@
 """Reductions and scans."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -105,6 +106,13 @@ def safe_softmax(self: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
     return make_dual(shares, moved - shares * moved.sum(dim, keepdim=True))
 
 
+def real_product(op: OpOverload, self: Tensor, *args: Any, dtype: torch.dtype | None = None) -> Any:
+    """Torch's tangent keeps the imaginary parts that a real `dtype` discards."""
+    if dtype is None or dtype.is_complex or not self.is_complex():
+        return NotImplemented
+    return op(self.real, *args, dtype=dtype)
+
+
 def count_nonzero(self: Tensor, dim: int | None) -> Tensor:
     return torch.count_nonzero(self, () if dim is None else (dim,))
 
@@ -136,4 +144,10 @@ RULES = {
 DERIVATIVES = formulas(
     (aten.segment_reduce.default, segment_formula, BEYOND_GRADIENT),
     (aten.renorm.default, renorm_formula, SECOND_ORDER, "has_zero"),
-) | {aten._safe_softmax.default: differentiate_as(safe_softmax, Taken.OVER_FORWARD)}
+) | {
+    aten._safe_softmax.default: differentiate_as(safe_softmax, Taken.OVER_FORWARD),
+    **{
+        op: differentiate_as(partial(real_product, op), Taken.OVER_FORWARD)
+        for op in (aten.prod.default, aten.prod.dim_int)
+    },
+}

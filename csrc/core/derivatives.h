@@ -36,8 +36,8 @@ inline int64_t derivatives_taken(c10::ArrayRef<c10::IValue> args) {
     return 0;
   }
   bool forward = false, reverse = false, by_autograd = false, by_forward_ad = false;
-  for (const c10::IValue& arg : args) {
-    if (!arg.isTensor() || !arg.toTensor().defined()) continue;
+  const auto read = [&](const c10::IValue& arg) {
+    if (!arg.isTensor() || !arg.toTensor().defined()) return;
     const at::Tensor& tensor = arg.toTensor();
     c10::TensorImpl* plain = Unwrapped(tensor).plain;
     forward |= tensor._fw_grad(/*level=*/0).defined();
@@ -46,6 +46,9 @@ inline int64_t derivatives_taken(c10::ArrayRef<c10::IValue> args) {
     by_forward_ad |= at::Tensor(c10::intrusive_ptr<c10::TensorImpl>::reclaim_copy(plain))
                          ._fw_grad(/*level=*/0)
                          .defined();
+  };
+  for (const c10::IValue& arg : args) {
+    std::ranges::for_each(arg.isList() ? arg.toListRef() : c10::ArrayRef(arg), read);
   }
   if (layers.empty()) return forward ? kForward + kOverForward * by_autograd : 0;
   // A tangent beside a gradient comes from forward_ad.dual_level inside grad.

@@ -53,8 +53,29 @@ CASES = {
         lambda x: (x**1.5j, (1 + 2j) ** x, x**TURNS, TURNS**x, (TURNS * x).pow_(x), x ** TURNS[0]),
         tensor([0.5, 1.5, 2]),
     ),
+    "pow of lists": (
+        lambda x: (
+            *torch._foreach_pow([x, x + 1], [TURNS, x]),
+            *torch._foreach_pow([x, x + 1], [1.5j, 2]),
+            *torch._foreach_pow([x], 2 + 1j),
+            *torch._foreach_pow(2, [x]),
+        ),
+        tensor([0.5, 1.5, 2]),
+    ),
+    "pow of lists, in place": (
+        lambda x: (
+            *torch._foreach_pow_([TURNS * x, x + 1], [x, x]),
+            *torch._foreach_pow_([TURNS * x, x + 1], [1.5j, 2]),
+            *torch._foreach_pow_([x + 1], 3),
+        ),
+        tensor([0.5, 1.5, 2]),
+    ),
     "complex pow at an exponent of zero": (lambda x: (1 + 1j * x) ** (1j * x), tensor([0, 1])),
     "rsub from a complex number": (lambda x: (1j - x, torch.rsub(x, 1j, alpha=2j)), (3,)),
+    "real product of complex numbers": (
+        lambda x: ((x * TURNS + x).prod(dtype=x.dtype), (x * TURNS + x).prod(0, dtype=x.dtype)),
+        (3,),
+    ),
     "renorm": (lambda x: x.renorm(2, 0, 1.5), tensor([[0, 0], [1, 0.5], [3, 0]])),
     "segments of zeros": (
         lambda x: torch.segment_reduce(x, "prod", lengths=torch.tensor([3, 2])),
@@ -80,7 +101,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.filterwarnings("ignore:index_reduce.. is in beta")
+@pytest.mark.filterwarnings("ignore:index_reduce.. is in beta", "ignore:Casting complex values")
 def test_forward_mode_and_second_derivatives_equal_finite_differences(name):
     fn, *args = CASES[name]
     args = [rand(*arg) if isinstance(arg, tuple) else arg for arg in args]
