@@ -44,6 +44,20 @@ def merged(*parts: Cases) -> Cases:
     return {name: case for part in parts for name, case in part.items()}
 
 
+def list_powers(x: torch.Tensor) -> Cases:
+    """Their tangents, since only the derivatives are ours."""
+    powers = {
+        "_foreach_pow.List": lambda x: torch._foreach_pow([x], [x]),
+        "_foreach_pow.Scalar": lambda x: torch._foreach_pow([x], 2),
+        "_foreach_pow.ScalarAndTensor": lambda x: torch._foreach_pow(2, [x]),
+        "_foreach_pow.ScalarList": lambda x: torch._foreach_pow([x], [2]),
+        "_foreach_pow_.List": lambda x: torch._foreach_pow_([x.clone()], [x]),
+        "_foreach_pow_.Scalar": lambda x: torch._foreach_pow_([x.clone()], 2),
+        "_foreach_pow_.ScalarList": lambda x: torch._foreach_pow_([x.clone()], [2]),
+    }
+    return {name: (lambda x, fn=fn: jvp(fn, (x,), (x,)), x) for name, fn in powers.items()}
+
+
 def elementwise(batch: int, n: int) -> Cases:
     x, scalar = torch.rand(batch, n, n) + 0.5, torch.rand(batch)
     z, mask = torch.complex(x, x), x > 1
@@ -60,6 +74,7 @@ def elementwise(batch: int, n: int) -> Cases:
         call("masked_fill.Tensor", x, mask, scalar),
         call("masked_fill_.Tensor", x, mask, scalar),
         call("rrelu_with_noise_backward", x, x, x, 0.1, 0.3, True, False),
+        list_powers(x),
     )
     plain = {}
     for rule in batchrules.rules():
