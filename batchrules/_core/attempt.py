@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils import checkpoint
 
-from batchrules._build import loader
+from batchrules._core import native
 from batchrules._core.hooks import skip_in_higher_order_ops
 from batchrules._core.versions import outside_transforms
 
@@ -23,26 +23,22 @@ _hooks = torch.library.Library("_batchrules", "IMPL")
 skip_in_higher_order_ops(_KEY_NAME)
 
 
-def _function(name: str, result: Any = None, *arguments: Any) -> Any:
-    return ctypes.PYFUNCTYPE(result, *arguments)((f"batchrules_{name}", loader.library))
-
-
-_begin, _end = _function("begin_pass", None, ctypes.c_void_p), _function("end_pass")
+_begin, _end = native.function("begin_pass", None, ctypes.c_void_p), native.function("end_pass")
 _address = operator.attrgetter("_cdata")
-_reads_example = _function("reads_example", ctypes.c_bool, ctypes.c_void_p)
-_mark_escaped = _function("mark_escaped", None, ctypes.c_void_p)
-_any_wrapper_alive = _function("any_wrapper_alive", ctypes.c_bool)
+_reads_example = native.function("reads_example", ctypes.c_bool, ctypes.c_void_p)
+_mark_escaped = native.function("mark_escaped", None, ctypes.c_void_p)
+_any_wrapper_alive = native.function("any_wrapper_alive", ctypes.c_bool)
 
 # A scope is what the passes of one call share. The functions below work on the innermost.
-open_scope = _function("open_scope")
+open_scope = native.function("open_scope")
 # Takes how many scopes to leave open, and whether to put the thread back as it was before the rest.
-close_scopes = _function("close_scopes", None, ctypes.c_int64, ctypes.c_bool)
+close_scopes = native.function("close_scopes", None, ctypes.c_int64, ctypes.c_bool)
 # The second puts the thread back as it was at the first, and ends the pass that began in between.
-mark_thread, recover_thread = _function("mark_thread"), _function("recover_thread")
+mark_thread, recover_thread = native.function("mark_thread"), native.function("recover_thread")
 # From now on, every tensor counts as older than the call.
-forget_storages = _function("forget_storages")
+forget_storages = native.function("forget_storages")
 # Whether a shared tensor that the latest attempt made, and then updated in place, is still alive.
-any_stepped_alive = _function("any_stepped_alive", ctypes.c_bool)
+any_stepped_alive = native.function("any_stepped_alive", ctypes.c_bool)
 
 # Checkpointing raises this through the user's code once it has recomputed all that it needs.
 StopRecomputation = checkpoint._StopRecomputationError

@@ -17,8 +17,7 @@ from torch._functorch.eager_transforms import (
 from torch._functorch.vmap import doesnt_support_saved_tensors_hooks
 from torch.autograd.graph import Node, _engine_run_backward
 
-from batchrules._build import loader
-from batchrules._core import versions
+from batchrules._core import native, versions
 
 _C: Any = torch._C  # its stubs lack some of the names used here
 
@@ -185,6 +184,4 @@ def isolate_hooks(tensor: Tensor) -> set[int]:
 
 
 _Listener = ctypes.PYFUNCTYPE(None, ctypes.c_uint64)
-_isolate_hooks = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, _Listener)(
-    ("batchrules_isolate_hooks", loader.library)
-)
+_isolate_hooks = native.function("isolate_hooks", None, ctypes.c_void_p, _Listener)

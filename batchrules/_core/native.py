@@ -8,7 +8,8 @@ from typing import Any
 from batchrules._build.loader import library
 
 
-def _function(name: str, result: Any, *arguments: Any) -> Any:
+def function(name: str, result: Any = None, *arguments: Any) -> Any:
+    """One that the C++ library exports, given the C types of its result and arguments."""
     return ctypes.PYFUNCTYPE(result, *arguments)((f"batchrules_{name}", library))
 
 
@@ -25,21 +26,21 @@ class Filter(ctypes.Structure):
 
 
 _Text, _Pointer = ctypes.c_char_p, ctypes.c_void_p
-_links = _function("links", _Text)
-_new_slot = _function("new_slot", _Text, _Text, _Text, ctypes.POINTER(_Pointer))
-_add_link = _function("add_link", None, _Pointer, ctypes.c_int64)
-_define_proxy = _function("define_proxy", _Text, _Text, _Text)
-_add_proxy = _function("add_proxy", None, _Pointer, _Text)
-_add_gate = _function("add_gate", None, _Pointer, ctypes.c_bool)
-_add_derivative_gate = _function("add_derivative_gate", None, _Pointer, ctypes.c_int64)
-_add_looped_gate = _function("add_looped_gate", None, _Pointer)
-_add_filter = _function("add_filter", _Text, _Pointer, ctypes.POINTER(Filter))
-_install_slot = _function("install_slot", _Text, _Pointer)
-_remove_slot = _function("remove_slot", None, _Pointer)
-_delete_slot = _function("delete_slot", None, _Pointer)
+_links = function("links", _Text)
+_new_slot = function("new_slot", _Text, _Text, _Text, ctypes.POINTER(_Pointer))
+_add_link = function("add_link", None, _Pointer, ctypes.c_int64)
+_define_proxy = function("define_proxy", _Text, _Text, _Text)
+_add_proxy = function("add_proxy", None, _Pointer, _Text)
+_add_gate = function("add_gate", None, _Pointer, ctypes.c_bool)
+_add_derivative_gate = function("add_derivative_gate", None, _Pointer, ctypes.c_int64)
+_add_looped_gate = function("add_looped_gate", None, _Pointer)
+_add_filter = function("add_filter", _Text, _Pointer, ctypes.POINTER(Filter))
+_install_slot = function("install_slot", _Text, _Pointer)
+_remove_slot = function("remove_slot", None, _Pointer)
+_delete_slot = function("delete_slot", None, _Pointer)
 
 # How often csrc/rules/values.cpp has found that the examples agree, on this thread.
-answers_given = _function("answers_given", ctypes.c_int64)
+answers_given = function("answers_given", ctypes.c_int64)
 
 
 def links() -> Iterator[tuple[str, int, str, str]]:

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 
 from batchrules._build import loader
-from batchrules._core import versions
+from batchrules._core import native, versions
 
 Listener = Callable[[str], None]
 
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 _library = loader.library
 _library.batchrules_unwatch.argtypes = [ctypes.c_uint64]
-_is_stashed = ctypes.PYFUNCTYPE(ctypes.c_bool, ctypes.c_char_p)(("batchrules_is_stashed", _library))
-_drop_stashed = ctypes.PYFUNCTYPE(None, ctypes.c_char_p)(("batchrules_drop_stashed", _library))
+_is_stashed = native.function("is_stashed", ctypes.c_bool, ctypes.c_char_p)
+_drop_stashed = native.function("drop_stashed", None, ctypes.c_char_p)
 _C: Any = torch._C  # its stubs lack some of the names used here
 
 
