@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from batchrules._core import autograd, transforms
+from batchrules._core import autograd, overrides, storages, transforms
 
 Rows = Sequence[int]  # places in the batch, in rising order
 
@@ -134,7 +134,7 @@ class Arguments:
             return False
         step, starts, ends = tensor.stride(dim), [], []
         for leaf, at in zip(self.leaves, self.dims, strict=True):
-            if isinstance(leaf, Tensor) and transforms.share_memory(leaf, tensor):
+            if isinstance(leaf, Tensor) and storages.share_memory(leaf, tensor):
                 if at is None or leaf.stride(at) != step or leaf.dtype != tensor.dtype:
                     return False
                 row = leaf.select(at, 0)
@@ -162,11 +162,11 @@ class Arguments:
 
 def has_own_functions(tensor: Tensor) -> bool:
     """Whether its class has a `__torch_function__`, which a transform's wrapper would lack."""
-    return type(tensor) is not Tensor and transforms.overrides_functions(type(tensor))
+    return type(tensor) is not Tensor and overrides.overrides_functions(type(tensor))
 
 
 def _memory(tensor: Tensor) -> int:
-    return transforms.storage_id(transforms.unwrap(tensor)[0])
+    return storages.storage_id(transforms.unwrap(tensor)[0])
 
 
 def as_index(rows: Rows) -> slice | Tensor:

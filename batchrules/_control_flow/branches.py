@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from batchrules._core import hooks, mapping, transforms
+from batchrules._core import mapping, overrides, transforms
 
 
 def is_agreed(taken: Tensor) -> bool:
@@ -50,7 +50,7 @@ def _is_known(tensor: Tensor) -> bool:
 @contextlib.contextmanager
 def _values_of(tensor: Tensor) -> Iterator[tuple[Tensor, list[int]]]:
     """A block for work on what `transforms.unwrap` returns, which no enclosing side sees."""
-    with hooks.without_overrides():
+    with overrides.without_overrides():
         unwrapped = transforms.unwrap(tensor)
         with transforms.outside_transforms():
             yield unwrapped
@@ -83,7 +83,9 @@ class _Side(TorchFunctionMode):
         super().__init__()
         self._taken, self._stand_in = taken, _stand_in(taken)
         self._grad_mode = torch.is_grad_enabled()
-        self._enclosing = [mode for mode in hooks.function_modes() if isinstance(mode, _Side)][-1:]
+        self._enclosing = [mode for mode in overrides.function_modes() if isinstance(mode, _Side)][
+            -1:
+        ]
         self._made: dict[int, weakref.ref[Tensor]] = {}  # by id, as is the next
         self._entered: dict[int, _Entry] = {}
 
@@ -102,7 +104,7 @@ class _Side(TorchFunctionMode):
 
     def has_edited(self) -> bool:
         """Whether it wrote to a tensor that it did not make, and that has outlived it."""
-        with hooks.without_overrides():
+        with overrides.without_overrides():
             return any(
                 original() is not None and transforms.edit_count(replacement) != edits
                 for original, replacement, edits in self._entered.values()
@@ -115,7 +117,7 @@ class _Side(TorchFunctionMode):
             return x
         if (entry := self._entered.get(id(x))) and entry.original() is x:
             return entry.replacement
-        with hooks.without_overrides(), torch.set_grad_enabled(self._grad_mode):
+        with overrides.without_overrides(), torch.set_grad_enabled(self._grad_mode):
             masked = self._masked(self._enclosing[0]._replacement(x) if self._enclosing else x)
             self._entered[id(x)] = _Entry(weakref.ref(x), masked, transforms.edit_count(masked))
         return masked

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from batchrules._control_flow.agreement import agreed_value, splitters
 from batchrules._core import registry
-from batchrules._core.hooks import BatchedMethod
+from batchrules._core.patches import BatchedMethod
 from batchrules._core.transforms import batch_levels, outside_transforms
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from batchrules._control_flow.agreement import agreed_int, splitters
-from batchrules._core import attempt, transforms
+from batchrules._core import attempt, overrides, transforms
 
 _COUNT = "how many elements a mask selects"
 
@@ -28,7 +28,7 @@ class Ragged(Tensor):
 
     @staticmethod
     def __new__(cls, padded: Tensor, count: Tensor) -> "Ragged":
-        self: Ragged = transforms.opaque_tensor(cls, padded)
+        self: Ragged = overrides.opaque_tensor(cls, padded)
         self.padded, self.count, self.level = padded, count, transforms.current_level()
         return self
 

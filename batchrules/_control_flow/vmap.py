@@ -14,7 +14,7 @@ from batchrules._control_flow.hints import hints_for
 from batchrules._control_flow.results import Stack
 from batchrules._control_flow.state.keeper import Keeper, Policy
 from batchrules._control_flow.state.store import named_by
-from batchrules._core import hooks, mapping, transforms
+from batchrules._core import dynamo, mapping, transforms
 
 _NAME = "batchrules.vmap"
 _POLICIES = Policy.PURE, Policy.AFTER_FIRST, Policy.IN_ORDER
@@ -59,7 +59,7 @@ def vmap(
     def mapped(*args: Any, **kwargs: Any) -> Any:
         # A graph cannot hold a split. Where the graph cannot be broken, it gets torch's own vmap.
         compiling = torch.compiler.is_dynamo_compiling()
-        if hooks.compiles_one_graph() if compiling else transforms.is_traced():
+        if dynamo.compiles_one_graph() if compiling else transforms.is_traced():
             stock = torch.vmap(func, in_dims, out_dims, randomness, chunk_size=chunk_size)
             return stock(*args, **kwargs)
         return _in_groups(func, in_dims, out_dims, randomness, chunk_size, args, kwargs)
@@ -69,7 +69,7 @@ def vmap(
     return functools.update_wrapper(mapped, func, updated=())
 
 
-@hooks.never_compiled
+@dynamo.never_compiled
 def _in_groups(
     func: Callable[..., Any],
     in_dims: Any,

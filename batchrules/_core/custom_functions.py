@@ -13,8 +13,8 @@ from torch._functorch.autograd_function import WrappedCtx, custom_function_call
 from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
 
-from batchrules._core import registry, transforms
-from batchrules._core.hooks import Patch
+from batchrules._core import transforms
+from batchrules._core.patches import patch
 
 
 def _primals(tree: Any) -> Any:
@@ -52,4 +52,4 @@ def _under_jvp(stock: Callable[..., Any], interpreter: Any, function: Any, *args
 
 
 _rules = custom_function_call.functorch_table
-registry.followers.append(Patch(_rules, TransformType.Jvp, _under_jvp).switch)
+patch(_rules, TransformType.Jvp, _under_jvp)

@@ -21,7 +21,7 @@ from torch.utils import _pytree as pytree
 from batchrules._core import formulas, registry, schemas, transforms
 from batchrules._core.autocast import autocast_first
 from batchrules._core.chains import BEFORE_TRANSFORMS
-from batchrules._core.hooks import Patch
+from batchrules._core.patches import patch
 from batchrules._core.python_kernels import PythonSlot
 
 # `linearize` is a trace and no transform. Its calls pass this key before they reach autograd.
@@ -137,4 +137,5 @@ def differentiated() -> Iterator[None]:
         _switch(registry.is_enabled())
 
 
-registry.followers += _switch, Patch(Library, "impl", _impl).switch
+registry.followers.append(_switch)
+patch(Library, "impl", _impl)

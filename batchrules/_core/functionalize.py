@@ -20,7 +20,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
-from batchrules._core import hooks, registry, transforms
+from batchrules._core import overrides, storages, transforms
+from batchrules._core.patches import patch
 
 _C: Any = torch._C  # its stubs lack some of the names used here
 
@@ -35,7 +36,7 @@ def _storage(tensor: Tensor) -> int | None:
     """Equal for tensors that `functionalize` takes to share memory, and None for any other."""
     while transforms.is_wrapped(tensor):
         if _functorch.is_functionaltensor(tensor):
-            return transforms.storage_id(tensor)
+            return storages.storage_id(tensor)
         tensor = _functorch.get_unwrapped(tensor)
     return None
 
@@ -69,7 +70,7 @@ class _EagerLayouts(TorchFunctionMode):
         is_new_view = is_alias and results[0] is not inputs[0]
         if not (is_new_view or any(x in self._metas for x in inputs)):
             return result
-        with hooks.without_overrides():
+        with overrides.without_overrides():
             metas, would_alias = self._on_meta(func, args, kwargs or {})
         if is_alias and not would_alias and isinstance(result, Tensor):
             results = [result := result.clone()]
@@ -92,7 +93,7 @@ class _EagerLayouts(TorchFunctionMode):
                 args, kwargs = pytree.tree_map_only(Tensor, self._as_meta, (args, kwargs))
                 metas = _tensors(func(*args, **kwargs))
                 if all(meta.is_meta for meta in metas):
-                    return metas, transforms.share_memory(metas[0], _tensors(args)[0])
+                    return metas, storages.share_memory(metas[0], _tensors(args)[0])
             except Exception:  # it needs values
                 pass
             return [], True
@@ -122,5 +123,5 @@ def _exit(stock: Callable[[], int]) -> int:
     return level
 
 
-registry.followers.append(hooks.Patch(eager_transforms, "_func_increment_nesting", _enter).switch)
-registry.followers.append(hooks.Patch(eager_transforms, "_func_decrement_nesting", _exit).switch)
+patch(eager_transforms, "_func_increment_nesting", _enter)
+patch(eager_transforms, "_func_decrement_nesting", _exit)

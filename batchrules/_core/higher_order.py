@@ -9,8 +9,8 @@ from torch._higher_order_ops import utils
 from torch._ops import HigherOrderOperator
 from torch.utils import _pytree as pytree
 
-from batchrules._core import chains, registry, transforms
-from batchrules._core.hooks import Patch
+from batchrules._core import chains, transforms
+from batchrules._core.patches import patch
 
 _modules: set[str] = set()  # of the ops that are replaced
 
@@ -35,7 +35,7 @@ def replace(name: str, rule: Callable[..., Any]) -> None:
 
     kind = type(getattr(torch.ops.higher_order, name))
     _modules.add(kind.__module__)
-    registry.followers.append(Patch(kind, "__call__", call).switch)
+    patch(kind, "__call__", call)
 
 
 def is_compiled(function: Callable[..., Any]) -> bool:
@@ -57,4 +57,4 @@ def _compile_and_call(stock: Any, fn: Any, args: Any, kwargs: Any = None) -> Any
     return stock(fn, args, kwargs)
 
 
-registry.followers.append(Patch(utils, "_hop_compile_and_call", _compile_and_call).switch)
+patch(utils, "_hop_compile_and_call", _compile_and_call)

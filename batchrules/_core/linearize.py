@@ -14,8 +14,8 @@ from torch._ops import OpOverload
 from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental import const_fold
 
-from batchrules._core import registry, schemas
-from batchrules._core.hooks import Patch
+from batchrules._core import schemas
+from batchrules._core.patches import patch
 
 
 def _is_alias(node: Any) -> bool:
@@ -53,4 +53,4 @@ def _wrap_step(stock: Callable[..., Any], step: Callable[..., Any]) -> Callable[
     return lambda module: run(module, _edited(module).__contains__)
 
 
-registry.followers.append(Patch(eager_transforms, "lazy_dynamo_disallow", _wrap_step).switch)
+patch(eager_transforms, "lazy_dynamo_disallow", _wrap_step)

@@ -294,42 +294,9 @@ def overlaps_itself(tensor: Tensor) -> bool:
     return False
 
 
-def opaque_tensor(cls: Any, like: Tensor) -> Any:
-    """An instance of a subclass, with no data. Even C++ must ask the subclass for its shape."""
-    return Tensor._make_wrapper_subclass(
-        cls, like.shape, dtype=like.dtype, device=like.device, dispatch_sizes_strides_policy="sizes"
-    )
-
-
 def depends_on_inputs(tensor: Tensor) -> bool:
     """Whether it depends on the inputs of the innermost transform, a `grad` or a `vjp`."""
     return _functorch.maybe_get_level(tensor) == current_level() and tensor.requires_grad
-
-
-def share_memory(first: Tensor, second: Tensor) -> bool:
-    """For plain tensors: whether they have one storage."""
-    return bool(_C._is_alias_of(first, second))
-
-
-def is_same_view(first: Tensor, second: Tensor) -> bool:
-    """Whether two plain tensors have the same elements of one storage."""
-    geometry = lambda x: (x.storage_offset(), x.size(), x.stride(), x.dtype)
-    return share_memory(first, second) and geometry(first) == geometry(second)
-
-
-def overrides_functions(kind: type[Tensor]) -> bool:
-    """Whether torch's functions ask a subclass of Tensor first. They do not ask `Parameter`."""
-    return kind.__torch_function__ is not _C._disabled_torch_function_impl
-
-
-def overrides_ops(kind: type[Tensor]) -> bool:
-    """Whether a subclass of Tensor has a `__torch_dispatch__`."""
-    return kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl
-
-
-def storage_id(tensor: Tensor) -> int:
-    """Equal for plain tensors that share memory."""
-    return int(_C._storage_id(tensor))
 
 
 without_autocast = _C._DisableAutocast

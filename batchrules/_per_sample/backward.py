@@ -13,7 +13,7 @@ from batchrules import _audit
 from batchrules._control_flow.arguments import Rows, has_own_functions
 from batchrules._control_flow.attempts import Attempt
 from batchrules._control_flow.state.keeper import Keeper
-from batchrules._core import autograd, chains, transforms
+from batchrules._core import autograd, chains, overrides, storages, transforms
 from batchrules._core.modules import Swap
 from batchrules._per_sample.factors.factored import Factored
 from batchrules._per_sample.factors.graph import Graph
@@ -150,7 +150,7 @@ class Backward:
         for param, leaf, origin in zip(
             self._params.leaves, self._leaves, self._origins, strict=True
         ):
-            if leaf.layout == torch.strided and not transforms.is_same_view(leaf, origin):
+            if leaf.layout == torch.strided and not storages.is_same_view(leaf, origin):
                 param.data, leaf.data, self._leaves = leaf.data, origin, []
 
     def _loss(self, leaves: list[Tensor], example: tuple[Any, ...]) -> tuple[Tensor, Any]:
@@ -190,7 +190,7 @@ def _dress_as(leaf: Tensor, param: Tensor) -> None:
     cls = type(param)
     if cls in (Tensor, Parameter):
         leaf.__dict__ = param.__dict__
-    elif Parameter in cls.__mro__ and not transforms.overrides_ops(cls):
+    elif Parameter in cls.__mro__ and not overrides.overrides_ops(cls):
         leaf.__dict__, leaf.__class__ = param.__dict__, cls
 
 

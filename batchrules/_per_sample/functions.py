@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from batchrules._control_flow.arguments import has_own_functions
-from batchrules._core import hooks
+from batchrules._core import dynamo
 from batchrules._per_sample.inputs import (
     check_max_norm,
     describe,
@@ -65,7 +65,7 @@ def per_sample_grad(
         grads, aux = Run(options, weights, [examples]).result_of(stack.stacked)
         return options.with_aux(weights.like(grads), aux)
 
-    return hooks.never_compiled(gradients)
+    return dynamo.never_compiled(gradients)
 
 
 def clipped_grad(
@@ -112,7 +112,7 @@ def clipped_grad(
         grads = [_laid_out_as(*pair) for pair in zip(weights.leaves, sums, strict=True)]
         return options.with_aux(ClippedGrad(weights.like(grads), norms, losses), aux)
 
-    return hooks.never_compiled(clipped)
+    return dynamo.never_compiled(clipped)
 
 
 def grad_norms(
@@ -135,7 +135,7 @@ def grad_norms(
         _, norms, _, aux = Run(options, weights, [examples]).result_of(clip.clipped, None)
         return options.with_aux(norms, aux)
 
-    return hooks.never_compiled(norms)
+    return dynamo.never_compiled(norms)
 
 
 def grad_dots(
@@ -166,7 +166,7 @@ def grad_dots(
         second = flatten_batch(options.name, tuple(other), called="other")
         return Run(options, weights, [first, second]).result_of(dots.all_products)
 
-    return hooks.never_compiled(products)
+    return dynamo.never_compiled(products)
 
 
 def _laid_out_as(param: Tensor, grad: Tensor | None) -> Tensor:

@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 from batchrules._control_flow.arguments import Arguments
 from batchrules._core.mapping import flatten_tuple, is_flat
-from batchrules._core.transforms import share_memory
+from batchrules._core.storages import share_memory
 from batchrules._per_sample.arithmetic import Limit, norm_dtype
 
 

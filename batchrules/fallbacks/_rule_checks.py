@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
 from batchrules._control_flow.generators import States
-from batchrules._core import schemas, transforms
+from batchrules._core import schemas, storages, transforms
 from batchrules._core.plumbing import Batched, Entry, decompose, intercept
 from batchrules._core.versions import is_in_place
 from batchrules.fallbacks._generic import fold_into_dim0, pointwise
@@ -90,4 +90,4 @@ def refusing_draws(op: OpOverload, tensors: Sequence[Tensor]) -> Iterator[None]:
 
 
 def _share_memory(*tensors: Tensor) -> bool:
-    return transforms.share_memory(*(transforms.unwrap(each)[0] for each in tensors))
+    return storages.share_memory(*(transforms.unwrap(each)[0] for each in tensors))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from batchrules._core import attempt, transforms
+from batchrules._core import attempt, storages, transforms
 
 _ASSIGN: Any = vars(Tensor.__base__)["data"].__set__
 _ARE_COMPATIBLE = torch._has_compatible_shallow_copy_type  # `Module.to` asks before it assigns
@@ -40,7 +40,7 @@ class AssignData(TorchFunctionMode):
             self._refuse("a tensor's .data is assigned to inside another transform")
         with attempt.unseen():
             value = transforms.as_constant(value, 0)
-            if transforms.is_same_view(inner, value):
+            if storages.is_same_view(inner, value):
                 return
         # A wrapper keeps its own shape, and shares the tensor inside with what autograd has saved.
         if inner is not target and not (target.is_leaf and _layout(inner) == _layout(value)):

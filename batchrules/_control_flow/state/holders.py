@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from batchrules._core import transforms
+from batchrules._core import storages
 
 # An attribute that holds more values than this, at any depth, is taken to be data and not state.
 MOST_VALUES = 2000
@@ -133,7 +133,7 @@ def _holds(value: Any, target: Any, depth: int) -> bool:
     if value is target:
         return True
     if kind is Kind.TENSOR and isinstance(target, Tensor):
-        return transforms.share_memory(value, target)
+        return storages.share_memory(value, target)
     if not depth or kind in (None, Kind.ARRAY, Kind.MODULE):
         return False
     if kind in (Kind.OBJECT, Kind.TENSOR) and (value := attributes_of(value)) is target:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from batchrules._control_flow.state.edits import Edit, have_equal_values
-from batchrules._core import attempt, transforms
+from batchrules._core import attempt, storages, transforms
 
 
 class _Binding(NamedTuple):
@@ -23,7 +23,7 @@ class _Binding(NamedTuple):
 
 
 def _place(view: Tensor) -> Hashable:
-    return transforms.storage_id(view), view.storage_offset(), view.shape, view.stride(), view.dtype
+    return storages.storage_id(view), view.storage_offset(), view.shape, view.stride(), view.dtype
 
 
 def _bind(tensor: Any, binding: _Binding) -> None:
@@ -71,9 +71,7 @@ class Journal:
     def has(self, tensor: Tensor) -> bool:
         """Whether it, or any part of its storage, is saved."""
         views = (view for view, _ in self._values.values())
-        return id(tensor) in self._bindings or any(
-            transforms.share_memory(tensor, x) for x in views
-        )
+        return id(tensor) in self._bindings or any(storages.share_memory(tensor, x) for x in views)
 
     def _rebound(self) -> list[tuple[Tensor, _Binding, _Binding]]:
         found = []

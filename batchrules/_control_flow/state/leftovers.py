@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from batchrules._control_flow.state.edits import Edit, are_equal, only_fills, tensors_in
-from batchrules._core import attempt, transforms
+from batchrules._core import attempt, storages, transforms
 
 
 def lasting_edits(
@@ -43,7 +43,7 @@ def lasting_edits(
 
 def is_of_memory(edit: Edit, tensor: Tensor) -> bool:
     with attempt.unseen():
-        return isinstance(edit.target, Tensor) and transforms.share_memory(edit.target, tensor)
+        return isinstance(edit.target, Tensor) and storages.share_memory(edit.target, tensor)
 
 
 def matters(edit: Edit) -> bool:

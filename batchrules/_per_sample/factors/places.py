@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from batchrules._core import transforms
+from batchrules._core import storages, transforms
 from batchrules._core.autograd import result_dtype, result_shape, saved
 
 
@@ -66,7 +66,7 @@ def _replay(place: Place, method: str, args: tuple[Any, ...], number: int) -> Pl
         view = place.of(torch.empty(place.end, device="meta"))
         # A view that cannot be made would raise, and that would abandon the batched call.
         result = getattr(torch.ops.aten, "reshape" if method == "view" else method)(view, *args)
-        if isinstance(result, Tensor) and not transforms.share_memory(result, view):
+        if isinstance(result, Tensor) and not storages.share_memory(result, view):
             return None
         return _place_of(result if isinstance(result, Tensor) else result[number])
 

@@ -1,0 +1,36 @@
+"""Asks Dynamo what it is doing, and keeps it out of our entry points, without importing it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_C: Any = torch._C  # its stubs lack some of the names used here
+
+
+def compiles_one_graph() -> bool:
+    """Returns whether a graph break is an error. Call it only while Dynamo traces."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return bool(InstructionTranslator.current_tx().one_graph)
+
+
+# `torch.compiler.assume_constant_result` does the same, but imports the compiler.
+vars(compiles_one_graph)["_dynamo_marked_constant"] = True
+
+
+def never_compiled(func: Callable[..., Any]) -> Callable[..., Any]:
+    """Does what `torch.compiler.disable` does, which takes a second to import the compiler."""
+
+    @functools.wraps(func)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(func)(*args, **kwargs)
+        before = _C._dynamo.eval_frame.set_eval_frame(None)
+        try:
+            return func(*args, **kwargs)
+        finally:
+            _C._dynamo.eval_frame.set_eval_frame(before)
+
+    return run
