@@ -11,8 +11,9 @@ from collections.abc import Iterator
 from types import FrameType
 
 import torch
+from torch.autograd.graph import Node
 
-from batchrules._core import watch
+from batchrules._core import autograd, watch
 
 _LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 _HINT = (
@@ -20,7 +21,7 @@ _HINT = (
     "See help(batchrules.fallbacks.register)."
 )
 
-_Counts = Counter[tuple[str, str]]  # by cause and source line
+_Counts = Counter[tuple[str, str]]  # The key is the cause and the source line.
 
 
 class Report:
@@ -49,7 +50,7 @@ class Report:
 
     @property
     def formed(self) -> dict[str, str]:
-        """Each large weight whose gradients had no factors, with the autograd node at fault."""
+        """For each large weight that had no factors, the cause: "AutogradNode at file:line"."""
         return dict(self._formed)
 
     def _record(self, op: str) -> None:
@@ -62,8 +63,8 @@ class Report:
             _table(self._loops, "ran in a loop because", "examples") if self._loops else "",
         ]
         text = "\n\n".join(filter(None, parts)) or "No op looped over a batch."
-        for weight, node in self._formed.items():
-            text += f"\nThe gradient of {weight} was formed for each example, because of {node}."
+        for weight, cause in self._formed.items():
+            text += f"\nThe gradient of {weight} was formed for each example, because of {cause}."
         return text
 
 
@@ -93,10 +94,6 @@ class _Open(threading.local):
 _open = _Open()
 
 
-def is_open() -> bool:
-    return bool(_open.reports)
-
-
 def note_split(question: str, line: str) -> None:
     for report in _open.reports:
         report._splits[question, line] += 1
@@ -109,9 +106,28 @@ def note_loop(reason: str, line: str, examples: int) -> bool:
     return bool(_open.reports)
 
 
-def note_formed(weight: str, node: str) -> None:
+def note_formed(weight: str, node: Node, lines: dict[int, str]) -> None:
+    """`lines` is from `lines_of_nodes`."""
     for report in _open.reports:
-        report._formed[weight] = node
+        report._formed[weight] = f"{node.name()} at {lines.get(autograd.node_number(node), '-')}"
+
+
+@contextlib.contextmanager
+def lines_of_nodes() -> Iterator[dict[int, str]]:
+    """Inside an audit, notes the user's line for each autograd node that this block makes in vmap.
+
+    The dict has the nodes' numbers for keys. Outside an audit it stays empty.
+    """
+    lines: dict[int, str] = {}
+    first = autograd.next_node_number()
+
+    def note(op: str) -> None:
+        # An op makes its node and then goes on to vmap, where it is heard again on the same line.
+        if made := range(first + len(lines), autograd.next_node_number()):
+            lines.update(dict.fromkeys(made, users_line()))
+
+    with watch.ops(note) if _open.reports else contextlib.nullcontext():
+        yield lines
 
 
 def _is_users(frame: FrameType) -> bool:
@@ -120,9 +136,9 @@ def _is_users(frame: FrameType) -> bool:
 
 
 def users_line(error: BaseException | None = None) -> str:
-    """The innermost line outside torch and batchrules: that raised `error`, or is running now.
+    """Returns the innermost line outside torch and batchrules that raised `error`, or is running.
 
-    A device's autograd thread has none.
+    A device's autograd thread has no such line, and gets "-".
     """
     raised = list(traceback.walk_tb(error.__traceback__))[::-1] if error else []
     for frames in (raised, traceback.walk_stack(inspect.currentframe())):
@@ -148,7 +164,8 @@ def audit(strict: bool = False) -> Iterator[Report]:
     last-resort loop of `batchrules.vmap` and the gradient functions. It covers what this thread
     runs, custom ops and backward passes included, and takes the place of the warnings about them.
     With `strict=True`, a block with a loop of either kind ends in a `RuntimeError` that holds the
-    report. A split is no error.
+    report. A split is no error, nor is a large weight whose gradients a gradient function had to
+    form for want of factors, which the report names too.
     """
     report = Report()
     _open.reports.append(report)

@@ -3,21 +3,21 @@
 import contextlib
 import ctypes
 import operator
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._functorch.eager_transforms import (
-    _vjp_with_argnums,
     _wrap_all_tensors,
     enable_inplace_requires_grad,
     grad_increment_nesting,
 )
 from torch._functorch.vmap import doesnt_support_saved_tensors_hooks
-from torch.autograd.graph import Node, _engine_run_backward
+from torch.autograd.graph import Node
 
-from batchrules._core import native, versions
+from batchrules._core import native
 
 _C: Any = torch._C  # its stubs lack some of the names used here
 
@@ -62,26 +62,19 @@ class refusing_checkpoints:
             _C._autograd._saved_tensors_hooks_enable()
 
 
-def value_and_grad(loss_fn: Callable[..., Any], params: Any, *example: Any) -> tuple[Any, Any, Any]:
-    """The loss, gradient and aux of a function that returns `(loss, aux)`.
-
-    `torch.func.grad` always records a graph of its backward pass, and `vjp` takes no argnums.
-    """
-    vjp: Any = _vjp_with_argnums
-    with versions.differentiating():
-        loss, pullback, aux = vjp(loss_fn, params, *example, argnums=0, has_aux=True)
-        grads = pullback(torch.ones_like(loss), retain_graph=torch.is_grad_enabled())
-    return loss, grads, aux
-
-
-def gradients_at(loss: Tensor, wanted: tuple[Any, ...], retain_graph: bool) -> tuple[Any, ...]:
-    """`torch.autograd.grad` with `allow_unused`, less the checks that take a small model's time."""
-    seeds = (torch.ones_like(loss),)
-    if torch.overrides.has_torch_function((loss, *wanted)):  # a mode must step aside for the pass
-        return torch.autograd.grad(loss, wanted, seeds, retain_graph, allow_unused=True)
-    return _engine_run_backward(
-        (loss,), seeds, retain_graph, False, wanted, True, accumulate_grad=False
-    )
+def gradients(
+    loss: Tensor, wanted: Sequence[Any], retain_graph: bool, create_graph: bool = False
+) -> list[Tensor | None]:
+    """Returns the gradient at each of these tensors or edges, or None if the loss ignores it."""
+    if not loss.requires_grad:
+        return [None] * len(wanted)
+    # Compiled autograd cannot trace a batch. It is off unless someone has imported it.
+    compiler = sys.modules.get("torch._dynamo.compiled_autograd")
+    with compiler._disable() if compiler else contextlib.nullcontext():
+        grads = torch.autograd.grad(
+            loss, wanted, retain_graph=retain_graph, create_graph=create_graph, allow_unused=True
+        )
+    return list(grads)
 
 
 def nodes_behind(tensor: Tensor) -> list[Node]:
@@ -123,25 +116,29 @@ version: Callable[[Tensor], int] = operator.attrgetter("_version")
 def recorded(
     loss_fn: Callable[..., Any], params: list[Tensor], example: tuple[Any, ...]
 ) -> tuple[Tensor, list[Tensor], Any]:
-    """The forward half of `value_and_grad`: the loss and the leaves of its graph, and the aux.
+    """Runs `loss_fn(leaves, example)` as `torch.func.vjp` would. Returns `(loss, leaves, aux)`.
 
-    `torch.autograd.grad` works on those two, under vmap too. Pass the aux, and what the graph has
-    saved, through `plain`.
+    `gradients` works on the loss and the leaves, under vmap too. They and all that the graph has
+    saved are wrappers of a `grad` that has ended, so pass them through `unwrapped` or `plain`.
     """
     wrap = _C._functorch._wrap_for_grad
-    with versions.differentiating(), grad_increment_nesting() as level, torch.enable_grad():
+    with grad_increment_nesting() as level, torch.enable_grad():
         with enable_inplace_requires_grad(True):
             leaves = [wrap(param, level).requires_grad_() for param in params]
-        wrapped = [
+        each = (
             wrap(x, level) if type(x) is Tensor else _wrap_all_tensors(x, level) for x in example
-        ]
-        loss, aux = loss_fn(leaves, *wrapped)
+        )
+        loss, aux = loss_fn(leaves, tuple(each))
     return loss, leaves, aux
 
 
+# Takes a tensor out of the graph of `recorded`. Enclosing transforms still differentiate it.
+unwrapped: Callable[[Tensor], Tensor] = _C._functorch.unwrap_if_dead
+
+
 def plain(tensor: Tensor) -> Tensor:
-    """A tensor of a recorded graph, cut off from it."""
-    return _C._functorch.unwrap_if_dead(tensor).detach()
+    """Takes a tensor out of the graph of `recorded`, and detaches it from any other."""
+    return unwrapped(tensor).detach()
 
 
 def saved(node: Node, name: str) -> Any:

@@ -294,9 +294,4 @@ def overlaps_itself(tensor: Tensor) -> bool:
     return False
 
 
-def depends_on_inputs(tensor: Tensor) -> bool:
-    """Whether it depends on the inputs of the innermost transform, a `grad` or a `vjp`."""
-    return _functorch.maybe_get_level(tensor) == current_level() and tensor.requires_grad
-
-
 without_autocast = _C._DisableAutocast

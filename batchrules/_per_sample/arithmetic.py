@@ -1,47 +1,62 @@
-"""Norms and clipped sums of gradients that have been formed, with the examples in dim 0."""
+"""Norms, products and clipped sums of tensors that have the examples in dim 0."""
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-Limit = float | list[float]  # on the norm over all parameters, or on that of each
+Limit = float | list[float]  # One number limits the whole norm, and a list each parameter's.
 
-# vector_norm adds in sequence, so its float32 error grows with the length of a row.
-_BLOCK = 1024
-# So does that of a matrix product, which reaches 1% for rows of ten million equal numbers.
-_PRODUCT_BLOCK = 4096
+# `vector_norm` and matrix products add in sequence, so in float32 their error grows with the length
+# of a row, to 1% for ten million equal numbers. Longer rows than these are cut into blocks.
+_NORM_BLOCK, _PRODUCT_BLOCK = 1024, 4096
+# A squared norm is trusted while the numbers that were added up are at most so many times as large.
+_MOST_CANCELLATION = 32
 
 
 def norm_dtype(tensors: Iterable[Tensor]) -> torch.dtype:
-    """The widest of their real dtypes, and float32 at least."""
-    return _widest(frozenset(t.dtype for t in tensors))
+    """Returns the widest of their real dtypes, and float32 at least."""
+    return functools.reduce(torch.promote_types, {x.dtype for x in tensors}, torch.float).to_real()
 
 
-@functools.cache
-def _widest(dtypes: frozenset[torch.dtype]) -> torch.dtype:
-    return functools.reduce(torch.promote_types, dtypes, torch.float).to_real()
+def underflow(dtype: torch.dtype) -> float:
+    """A sum of products that is smaller than this may have lost terms to underflow."""
+    limits = torch.finfo(dtype)
+    return limits.tiny / limits.eps
+
+
+def is_precise(squares: Tensor, sizes: Tensor, dtype: torch.dtype, least: float) -> Tensor:
+    """Returns whether each squared norm can be trusted, given its size (see `Formed.squares`).
+
+    It cannot if it is NaN or far below `least`, if it has overflowed `dtype`, or if it cancels.
+    """
+    most = (_MOST_CANCELLATION * squares).clamp_(max=torch.finfo(dtype).max)
+    return sizes.clamp(min=least) <= most
 
 
 def in_blocks(count: int, step: int) -> list[slice]:
-    """Slices that cover `count` rows, each of `step` rows or at least one."""
+    """Returns slices that cover `count` rows, each of `step` rows or at least one."""
     step = max(step, 1)
     return [slice(start, start + step) for start in range(0, count, step)]
+
+
+def cat(tensors: Sequence[Tensor], dim: int) -> Tensor:
+    """Concatenates, but does not copy a single tensor."""
+    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), dim)
 
 
 def squared_norms(grad: Tensor, dtype: torch.dtype) -> Tensor:
     """Returns float64, but takes the squares in `dtype`, whose range they may leave."""
     rows = _rows(grad, dtype)
-    if rows.shape[1] < 2 * _BLOCK:
+    if rows.shape[1] < 2 * _NORM_BLOCK:
         return torch.linalg.vector_norm(rows, dim=1).double().square_()
-    parts = _norms_of_blocks(rows)
-    return (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).double().square_().sum(1)
+    return _norms_of_blocks(rows).double().square_().sum(1)
 
 
 def row_products(first: Tensor, second: Tensor) -> Tensor:
-    """`first @ second.mT`, with an error that does not grow with the length of the rows."""
+    """Returns `first @ second.mT`, with an error that does not grow with the length of the rows."""
     if first.shape[-1] <= 2 * _PRODUCT_BLOCK:
         return first @ second.mT
     whole = first.shape[-1] // _PRODUCT_BLOCK * _PRODUCT_BLOCK
@@ -54,7 +69,7 @@ def row_products(first: Tensor, second: Tensor) -> Tensor:
 
 
 def added_to(total: Tensor | None, grad: Tensor, scales: Tensor) -> Tensor:
-    """`total` plus each example's gradient times its scale. It may be edited in place."""
+    """Returns `total` plus each example's gradient times its scale, and may edit `total`."""
     rows = _rows(grad, scales.dtype)
     scales = scales.to(rows.device, rows.dtype)
     if grad.dim() == 2:
@@ -70,9 +85,10 @@ def added_to(total: Tensor | None, grad: Tensor, scales: Tensor) -> Tensor:
 
 
 def clip_and_sum(grads: list[Tensor], limit: Limit | None) -> tuple[list[Tensor], Tensor]:
-    """The sums, if there is a limit, and the norms. A gradient that is not finite adds nothing.
+    """Returns the clipped sums, if there is a limit, and the norms. It branches on no value.
 
-    It works in units of each example's largest entry, where nothing overflows or underflows.
+    It works in units of each example's largest entry, where nothing overflows or underflows. A
+    gradient that is not finite adds nothing.
     """
     dtype = norm_dtype(grads)
     peak = _peak(grads, dtype)
@@ -95,42 +111,41 @@ def _clip_together(
     unit = torch.where(finite & (peak > 0), peak, 1)
 
     def rescaled(grad: Tensor) -> Tensor:
-        return torch.where(_column(finite, grad), grad, 0) / _column(unit, grad)
+        return torch.where(column(finite, grad), grad, 0) / column(unit, grad)
 
-    lengths = _norms(_rows(rescaled(grad), peak.dtype) for grad in grads)
+    lengths = torch.cat([_norms_of_blocks(_rows(rescaled(x), peak.dtype)) for x in grads], 1)
+    while lengths.shape[1] > 1:
+        lengths = _norms_of_blocks(lengths)
+    lengths = lengths[:, 0]
     norms = lengths * unit
     if limit is None:
         return [], norms
     too_long = norms > limit
     weights = torch.where(too_long, limit / torch.where(too_long, lengths, 1), unit)
-    return [(rescaled(grad) * _column(weights, grad)).sum(0) for grad in grads], norms
+    return [(rescaled(grad) * column(weights, grad)).sum(0) for grad in grads], norms
 
 
-def _norms_of_blocks(rows: Tensor) -> list[Tensor]:
-    norm, whole = torch.linalg.vector_norm, rows.shape[1] // _BLOCK * _BLOCK
-    if not whole:
-        return [norm(rows, dim=1, keepdim=True)]
-    parts = [norm(rows[:, :whole].unflatten(1, (-1, _BLOCK)), dim=2)]
-    return parts if whole == rows.shape[1] else [*parts, norm(rows[:, whole:], dim=1, keepdim=True)]
-
-
-def _norms(matrices: Iterable[Tensor]) -> Tensor:
-    """The norm of each row of the matrices set side by side."""
-    parts = torch.cat([part for rows in matrices for part in _norms_of_blocks(rows)], dim=1)
-    return torch.linalg.vector_norm(parts, dim=1) if parts.shape[1] <= _BLOCK else _norms([parts])
+def _norms_of_blocks(rows: Tensor) -> Tensor:
+    """Returns an (examples, blocks) tensor whose rows have the same norms as `rows`."""
+    norm, whole = torch.linalg.vector_norm, rows.shape[1] // _NORM_BLOCK * _NORM_BLOCK
+    parts = [norm(rows[:, :whole].unflatten(1, (-1, _NORM_BLOCK)), dim=2)] if whole else []
+    if not whole or whole < rows.shape[1]:
+        parts.append(norm(rows[:, whole:], dim=1, keepdim=True))
+    return cat(parts, 1)
 
 
 def _rows(grad: Tensor, dtype: torch.dtype) -> Tensor:
-    """One row for each example, in memory order: a linear layer's gradient comes transposed."""
+    """Flattens each example in memory order, since a linear layer's gradient comes transposed."""
     if grad.dim() != 2:
         grad = grad.permute(0, *memory_order(grad)).reshape(len(grad), math.prod(grad.shape[1:]))
     return grad if grad.dtype == dtype else grad.to(torch.promote_types(grad.dtype, dtype))
 
 
 def memory_order(grad: Tensor) -> list[int]:
-    """The dims after the first, from the outermost."""
+    """Returns the dims after the first, from the largest stride to the smallest."""
     return sorted(range(1, grad.dim()), key=grad.stride, reverse=True)
 
 
-def _column(values: Tensor, like: Tensor) -> Tensor:
+def column(values: Tensor, like: Tensor) -> Tensor:
+    """Views one value for each example so that it broadcasts against `like`."""
     return values.view(-1, *[1] * (like.dim() - 1))

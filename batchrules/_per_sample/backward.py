@@ -1,6 +1,5 @@
 """The backward pass: under vmap for a group of examples, or by ordinary autograd for one."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,16 +12,17 @@ from batchrules import _audit
 from batchrules._control_flow.arguments import Rows, has_own_functions
 from batchrules._control_flow.attempts import Attempt
 from batchrules._control_flow.state.keeper import Keeper
-from batchrules._core import autograd, chains, overrides, storages, transforms
-from batchrules._core.modules import Swap
+from batchrules._core import autograd, chains, overrides, storages, transforms, versions
+from batchrules._per_sample import recomputation
 from batchrules._per_sample.factors.factored import Factored
 from batchrules._per_sample.factors.graph import Graph
-from batchrules._per_sample.factors.terms import with_tensors
+from batchrules._per_sample.factors.terms import Term, with_tensors
 from batchrules._per_sample.gradients import Formed, Grad, Gradients
-from batchrules._per_sample.inputs import Params, describe, leaf_name
-from batchrules._per_sample.recomputation import modules_rewound
+from batchrules._per_sample.inputs import Options, Params
 
-Outcome = tuple[Gradients, Tensor, Any]  # with the loss, and the aux or None
+Outcome = tuple[Gradients, Tensor, Any]  # the gradients, the loss, and the aux or None
+# For each parameter, this holds its gradient, the terms of its gradient, or None for zeros.
+_Found = Sequence[Tensor | list[Term] | None]
 
 
 class Backward:
@@ -30,61 +30,44 @@ class Backward:
 
     Args:
         is_differentiated: Whether the caller takes a derivative of the gradients.
-        keeps_factors: Whether a gradient may stay factors, or be left out if it is zero.
-        limits_memory: Whether to ask for a smaller group if formed gradients are large.
+        keeps_factors: Whether a gradient may stay factors.
     """
 
     def __init__(
         self,
-        name: str,
-        loss_fn: Callable[..., Any],
+        options: Options,
         params: Params,
         keeper: Keeper,
-        *,
-        has_aux: bool,
         is_differentiated: bool,
         keeps_factors: bool,
-        limits_memory: bool,
     ) -> None:
-        self._name, self._loss_fn, self._has_aux, self._params = name, loss_fn, has_aux, params
-        self._keeper, self._is_differentiated = keeper, is_differentiated
-        self._keeps_factors, self._limits_memory = keeps_factors, limits_memory
+        self._options, self._params, self._keeper = options, params, keeper
+        self._is_differentiated, self._keeps_factors = is_differentiated, keeps_factors
         self.params_were_read = False
-        self._leaves: list[Tensor] = []
+        self._leaves: list[Tensor] = []  # These stand for the parameters in `_by_autograd`.
         self._origins: list[Tensor] = []  # the memory that each leaf was given
 
     def batched(self, attempt: Attempt, example: tuple[Any, ...]) -> Outcome:
         """Runs under vmap. The gradients come out of it, with the examples in dim 0."""
-        found: list[Any]
-        if self._keeps_factors:
-            loss, leaves, aux = autograd.recorded(self._loss_of, self._params.leaves, example)
-            graph = Graph(loss, leaves, attempt.size)
-            attempt.limit(graph.most_at_once() if self._limits_memory else None)
-            for position, node in graph.obstacles.items() if _audit.is_open() else ():
-                _audit.note_formed(self._params.name(position), node)
-            found, loss = graph.backward(retain_graph=False), autograd.plain(loss)
-            aux = pytree.tree_map(autograd.plain, aux) if self._has_aux else None
-        else:
-            found, loss, aux = self._transformed(example)
+        found, loss, aux = self._under_grad(example, attempt if self._keeps_factors else None)
         return self._gradients(found, attempt.rows, lambda x: attempt.unwrap(x).front()), loss, aux
 
     def looped(self, rebuild: Callable[[Sequence[Tensor]], Any], tensors: list[Tensor]) -> Outcome:
-        """`rebuild` makes the example's tuple of arguments from its tensors."""
+        """Runs one example alone. `rebuild` makes its tuple of arguments from its tensors."""
         if not (self._is_differentiated or transforms.is_transformed()):
             found, loss, aux = self._by_autograd(rebuild, tensors)
         elif any(map(has_own_functions, (*self._params.leaves, *tensors))):
             raise TypeError(
-                f"{self._name}: inside another transform, a subclass of Tensor in params or "
-                "the batch would lose its __torch_function__. Make it inside loss_fn."
+                f"{self._options.name}: inside another transform, a subclass of Tensor in params "
+                "or the batch would lose its __torch_function__. Make it inside loss_fn."
             )
         else:
-            found, loss, aux = self._transformed(rebuild(tensors))
+            found, loss, aux = self._under_grad(rebuild(tensors), None)
         return self._gradients(found, [0], lambda x: x.unsqueeze(0)), loss, aux
 
     def _gradients(
-        self, found: list[Any], rows: Rows, with_examples: Callable[[Tensor], Tensor]
+        self, found: _Found, rows: Rows, with_examples: Callable[[Tensor], Tensor]
     ) -> Gradients:
-        """`found` holds, for each parameter, its gradient, a list of terms, or None for zeros."""
         present: dict[int, Grad] = {}
         dtype = self._params.dtype
         for i, grad in enumerate(found):
@@ -93,22 +76,35 @@ class Backward:
                 present[i] = Factored(self._params.leaves[i], terms, len(rows), dtype)
             elif grad is not None:
                 present[i] = Formed(with_examples(grad), dtype)
+        self.params_were_read |= bool(present)
         return Gradients(rows, present)
 
-    def _transformed(self, example: tuple[Any, ...]) -> tuple[list[Any], Tensor, Any]:
-        loss, grads, aux = autograd.value_and_grad(self._loss_of, self._params.leaves, *example)
-        if self._has_aux and not self._is_differentiated:  # it may hold a parameter as it is
-            aux = pytree.tree_map(Tensor.detach, aux)
-        return grads, loss, aux if self._has_aux else None
-
-    def _loss_of(self, leaves: list[Tensor], *example: Any) -> tuple[Tensor, Any]:
-        loss, aux = self._loss(leaves, example)
-        self.params_were_read |= transforms.depends_on_inputs(loss)
-        return loss, aux
+    def _under_grad(
+        self, example: tuple[Any, ...], attempt: Attempt | None
+    ) -> tuple[_Found, Tensor, Any]:
+        """Works inside transforms, as `torch.func.grad` does. With an attempt, it keeps factors."""
+        with versions.differentiating():
+            with _audit.lines_of_nodes() as lines:
+                loss, leaves, aux = autograd.recorded(self._loss, self._params.leaves, example)
+            if attempt:
+                graph = Graph(loss, leaves, attempt.size)
+                attempt.limit(None if self._options.chunk_size else graph.most_at_once())
+                for position, node in graph.obstacles.items() if lines else ():
+                    _audit.note_formed(self._params.name(position), node, lines)
+                found: _Found = graph.backward(retain_graph=False)
+            else:
+                is_recorded = torch.is_grad_enabled()
+                found = autograd.gradients(loss, leaves, is_recorded, create_graph=is_recorded)
+        unwrap = autograd.unwrapped if self._is_differentiated else autograd.plain
+        return found, unwrap(loss), _map_aux(unwrap, aux)
 
     def _by_autograd(
         self, rebuild: Callable[[Sequence[Tensor]], Any], tensors: list[Tensor]
-    ) -> tuple[list[Any], Tensor, Any]:
+    ) -> tuple[_Found, Tensor, Any]:
+        """Runs an ordinary backward pass, which takes what `torch.func.grad` refuses.
+
+        The graph is retained, as `loss_fn` may close over a part of it that other examples need.
+        """
         with (
             torch.inference_mode(False),
             torch.enable_grad(),
@@ -119,25 +115,17 @@ class Backward:
             leaves, record = self._leaves, self._keeper.record
             assert record is not None
             loss, aux = self._loss(leaves, rebuild(list(map(_cut_off, tensors))))
-            has_subclasses = any(map(has_own_functions, (loss, *leaves)))
-            found: list[Any]
-            if self._keeps_factors and not (record.may_be_recomputed or has_subclasses):
+            if record.may_be_recomputed:
+                found: _Found = recomputation.gradients(loss, leaves, self._keeper.swaps.copy())
+            elif self._keeps_factors and not any(map(has_own_functions, (loss, *leaves))):
                 with torch.no_grad():
                     found = Graph(loss, leaves, examples=1).backward(retain_graph=True)
             else:
-                swaps = self._keeper.swaps.copy() if record.may_be_recomputed else None
-                found = _backward(loss, leaves, swaps)
+                found = autograd.gradients(loss, leaves, retain_graph=True)
             if self._keeper.has_written:
                 self._pass_on_assignments()
-        self.params_were_read |= any(grad is not None for grad in found)
-        grads = [_ordinary(x) if isinstance(x, Tensor) else x for x in found]
-        if not self._keeps_factors:
-            pairs = zip(leaves, grads, strict=True)
-            grads = [
-                torch.zeros_like(_ordinary(leaf)) if grad is None else grad for leaf, grad in pairs
-            ]
-        aux = pytree.tree_map(Tensor.detach, aux) if self._has_aux else None
-        return grads, _ordinary(loss.detach()), aux
+        found = [_ordinary(x) if isinstance(x, Tensor) else x for x in found]
+        return found, _ordinary(loss.detach()), _map_aux(Tensor.detach, aux)
 
     def _renew_leaves(self) -> None:
         """Reuses the leaves unless one has a hook, as autocast keeps a copy of each new leaf."""
@@ -156,37 +144,19 @@ class Backward:
     def _loss(self, leaves: list[Tensor], example: tuple[Any, ...]) -> tuple[Tensor, Any]:
         for leaf, param in zip(leaves, self._params.leaves, strict=True):
             _dress_as(leaf, param)
-        loss, aux = self._loss_fn(self._params.like(leaves), *example), ()
-        if self._has_aux:
-            loss, aux = self._checked_pair(loss)
-            if self._keeper.has_written:  # it may hold a buffer, whose edits will be undone
-                aux = pytree.tree_map(Tensor.clone, aux)
-        if not (isinstance(loss, Tensor) and loss.dim() == 0 and loss.is_floating_point()):
-            is_pair = isinstance(loss, tuple) and len(loss) == 2 and not self._has_aux
-            advice = " To return (loss, aux), pass has_aux=True." if is_pair else ""
-            raise ValueError(
-                f"{self._name}: loss_fn must return one example's loss as a 0-d floating-point "
-                f"tensor, but its result is {describe(loss)}.{advice}"
-            )
+        result = self._options.loss_fn(self._params.like(leaves), *example)
+        loss, aux = self._options.loss_and_aux(result)
+        if self._keeper.has_written:  # The aux may hold a buffer, whose edits will be undone.
+            aux = _map_aux(Tensor.clone, aux)
         return loss, aux
 
-    def _checked_pair(self, result: Any) -> tuple[Any, Any]:
-        if not (isinstance(result, tuple) and len(result) == 2):
-            raise ValueError(
-                f"{self._name}: with has_aux=True, loss_fn must return a tuple (loss, aux), but "
-                f"its result is {describe(result)}."
-            )
-        for place, leaf in enumerate(pytree.tree_leaves(result[1])):
-            if not isinstance(leaf, Tensor):
-                raise TypeError(
-                    f"{self._name}: {leaf_name('aux', result[1], place)} is {describe(leaf)}, but "
-                    "aux may hold only tensors."
-                )
-        return result
+
+def _map_aux(change: Callable[[Tensor], Tensor], aux: Any) -> Any:
+    return None if aux is None else pytree.tree_map(change, aux)
 
 
 def _dress_as(leaf: Tensor, param: Tensor) -> None:
-    """Gives it the parameter's attributes, in which a model may keep state, and its subclass."""
+    """Gives a leaf the parameter's attributes, which may hold state, and its subclass."""
     cls = type(param)
     if cls in (Tensor, Parameter):
         leaf.__dict__ = param.__dict__
@@ -207,7 +177,7 @@ def _new_leaf(param: Tensor) -> Tensor:
 
 
 def _cut_off(tensor: Tensor) -> Tensor:
-    """A leaf with the same values, which autograd may save."""
+    """Returns a leaf with the same values, which autograd may save."""
     leaf = tensor.clone() if tensor.is_inference() else tensor
     leaf = leaf.detach().requires_grad_(tensor.requires_grad)
     if type(leaf) is type(tensor) is not Tensor:
@@ -216,49 +186,6 @@ def _cut_off(tensor: Tensor) -> Tensor:
 
 
 def _ordinary(tensor: Tensor) -> Tensor:
-    """Dense, and of no subclass that could change our arithmetic."""
+    """Makes a tensor dense, and drops a subclass that could change our arithmetic."""
     tensor = tensor.as_subclass(Tensor) if has_own_functions(tensor) else tensor
     return tensor.to_dense() if tensor.is_sparse else tensor
-
-
-def _backward(
-    loss: Tensor, leaves: list[Tensor], swapped: list[Swap] | None
-) -> list[Tensor | None]:
-    """`swapped` is None if no part of the model will run again.
-
-    The graph is retained, as `loss_fn` may close over a part of it that other examples need.
-    """
-    if not loss.requires_grad:
-        return [None] * len(leaves)
-    plainly = functools.partial(torch.autograd.grad, retain_graph=True, allow_unused=True)
-    if swapped is None:
-        return list(plainly(loss, leaves))
-    nodes = autograd.nodes_behind(loss)
-    with modules_rewound(swapped, nodes):
-        if any(map(autograd.is_custom, nodes)):
-            return _accumulate(loss, leaves, _within_reach(nodes, swapped))
-        return list(plainly(loss, leaves))
-
-
-def _within_reach(nodes: list[Any], swapped: list[Swap]) -> list[Tensor]:
-    """The leaves of the graph, and the modules' tensors, which a reentrant checkpoint hides."""
-    tensors = [node.variable for node in nodes if autograd.is_accumulator(node)]
-    for module in {swap.module for swap in swapped}:
-        tensors += module.parameters()
-    return tensors + [x for swap in swapped for x in swap.new.values() if isinstance(x, Tensor)]
-
-
-def _accumulate(loss: Tensor, leaves: list[Tensor], others: list[Tensor]) -> list[Tensor | None]:
-    """A reentrant checkpoint, or a reversible layer, gives its weights' gradients only in `.grad`.
-
-    The `.grad` of `others` is left as it was.
-    """
-    before = {x: x.grad for x in (*leaves, *others) if x.is_leaf and x.requires_grad}
-    try:
-        for tensor in before:
-            tensor.grad = None
-        loss.backward(retain_graph=True)
-        return [leaf.grad for leaf in leaves]
-    finally:
-        for tensor, grad in before.items():
-            tensor.grad = grad

@@ -1,12 +1,17 @@
-"""Chooses between a gradient's factors and forming it, and says how much is formed at a time.
+"""Makes every choice between a gradient's factors and forming it, and sizes the blocks of work.
 
 Time is counted in multiplications inside a matrix product. The constants are from the models of
-benchmarks/clipping.py on a CPU. No choice here changes a result beyond rounding.
+benchmarks/clipping.py on a CPU. No choice here changes a result beyond float32's rounding.
+
+In half precision autograd rounds the gradient that it forms, while factors give it exactly. There
+the choice would change an example's gradient, so it must not depend on how many examples there are
+or how far they are padded. So with `is_half` every weight keeps its factors, whatever that costs.
 """
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
@@ -15,39 +20,54 @@ if TYPE_CHECKING:
 
 # The Python for one use's factors takes as long as forming so many elements, over all examples.
 FEWEST_FACTORED = 1 << 17
-FORMING_COST = 32  # of an element that autograd forms
-MEMORY_COST = 128  # of an element that is formed from factors, written and read twice
+FORMING_COST = 32  # the time for one element that autograd forms
+MEMORY_COST = 128  # the time to write one element and read it again, outside a matrix product
 # Gradients that have factors, but are quicker formed by autograd, may fill so many elements plus
 # half as many as the factors.
 ROOM = 1 << 22
-BUSIEST_EXPERT = 4  # is expected to get so many times its share of the rows
-FORMED_BYTES = 16 << 20  # of the gradients that are formed from factors at one time
-# With no chunk_size, a group's gradients that have no factors may take so much, or half as much as
-# the parameters if that is more.
+BUSIEST_EXPERT = 4  # The busiest expert is expected to get so many times its share of the rows.
+SMALL = 4096  # For a gradient of so few elements, starting an op takes longer than its arithmetic.
+SMALL_GROUP = 8  # With fewer examples, the Python of a product takes longer than its arithmetic.
+
+FORMED_BYTES = 16 << 20  # So many bytes of gradients are formed from factors at a time.
+WINDOWS_AT_ONCE = 1 << 20  # So many elements of windows and Gram matrices are made at a time.
+ELEMENTS_AT_ONCE = 1 << 22  # So many elements of an operand of `grad_dots` are made at a time.
+# With no chunk_size, a group's gradients that have no factors may take so many bytes, or half as
+# many as the parameters if that is more.
 GROUP_BYTES = 24 << 20
 
 
-def may_be_factored(weight: Tensor, examples: int) -> bool:
-    """Whether a weight is large enough for its uses to be worth finding."""
-    return weight.numel() * examples >= FEWEST_FACTORED
+def may_be_factored(weight: Tensor, examples: int, is_half: bool) -> bool:
+    """Returns whether it is worth looking for a weight's uses."""
+    return is_half or weight.numel() * examples >= FEWEST_FACTORED
 
 
-def is_worth_reporting(weight: Tensor, examples: int) -> bool:
-    """Whether `audit` should say that a weight's gradients have no factors."""
-    return examples > 1 and weight.numel() >= FEWEST_FACTORED // 2
+def may_have_penalty(weight: Tensor, examples: int, is_half: bool) -> bool:
+    """Returns whether it is worth looking for a penalty, whose gradient the examples share."""
+    return weight.dim() > 1 if is_half else examples > 1
 
 
-def kept_as_factors(uses: dict[int, list["Use"]], weights: list[Tensor], examples: int) -> set[int]:
+def is_worth_reporting(elements: int, examples: int) -> bool:
+    """Returns whether `audit` should say that autograd has to form a weight's gradients."""
+    return examples > 1 and elements >= FEWEST_FACTORED // 2
+
+
+def kept_as_factors(
+    uses: dict[int, list["Use"]], weights: list[Tensor], examples: int, is_half: bool
+) -> set[int]:
     """Chooses among the weights that have factors, by position. Autograd forms the others.
 
     Autograd forms a weight's whole gradient at each of its uses, and then adds those up.
     """
+    if is_half:
+        return set(uses)
     formed = {i: weights[i].numel() * sum(x.steps > 0 for x in each) for i, each in uses.items()}
     sizes = {i: sum(use.size for use in each) for i, each in uses.items()}
     kept = {i for i in uses if sizes[i] < max(formed[i], weights[i].numel())}
     # Gram matrices of many steps take longer than the gradient itself, so form what has room.
     room = ROOM + sum(sizes[i] for i in kept) * examples // 2
-    ratios = {i: _gram_cost(uses[i]) / formed[i] for i in sorted(kept) if formed[i]}
+    gram = lambda each: sum(x.steps for x in each) * sum(x.steps * x.width for x in each)
+    ratios = {i: gram(uses[i]) / formed[i] for i in sorted(kept) if formed[i]}
     for i in sorted(ratios, key=ratios.__getitem__, reverse=True):
         if ratios[i] > FORMING_COST and (needed := weights[i].numel() * examples) <= room:
             room -= needed
@@ -55,23 +75,19 @@ def kept_as_factors(uses: dict[int, list["Use"]], weights: list[Tensor], example
     return kept
 
 
-def _gram_cost(uses: list["Use"]) -> int:
-    return sum(use.steps for use in uses) * sum(use.steps * use.width for use in uses)
-
-
-def norms_need_forming(pieces: list["Piece"], elements: int) -> bool:
-    """Whether forming a weight of so many `elements` is quicker than its Gram matrices."""
+def norms_need_forming(pieces: Iterable["Piece"], weight: Tensor) -> bool:
+    """Returns whether forming a weight's gradients is quicker than their Gram matrices."""
     cost = 0
     for piece in pieces:
         stacked, m, n = piece.place.sizes
         cost += stacked * piece.steps * (piece.steps * (m + n) + piece.lookups * n)
-    return cost > MEMORY_COST * elements
+    return cost > MEMORY_COST * weight.numel()
 
 
 def products_need_forming(
     pairs: Iterable[tuple["Piece", "Piece"]], count: int, others: int
 ) -> bool:
-    """Whether forming is quicker for the products of `count` examples with `others`."""
+    """Returns whether forming is quicker for the products of `count` examples with `others`."""
     by_factors = formed = 0
     for x, y in pairs:
         stacked, m, n = x.place.sizes
@@ -83,12 +99,27 @@ def products_need_forming(
     return by_factors >= formed
 
 
+def lookups_need_forming(matches: int, width: int, products: int) -> bool:
+    """Returns whether so many `products` of formed rows beat fetching the pairs that match."""
+    return matches * width > ELEMENTS_AT_ONCE or matches * MEMORY_COST >= products
+
+
+def is_smaller_formed(pieces: Iterable["Piece"], weight: Tensor) -> bool:
+    size = sum(x.place.sizes[0] * x.steps * sum(x.place.sizes[1:]) for x in pieces)
+    return size > weight.numel()
+
+
 def formed_at_once(bytes_each: int) -> int:
-    """How many examples' gradients to form from their factors at one time."""
-    return max(FORMED_BYTES // bytes_each, 1)
+    """Returns how many examples' gradients to form from their factors at a time."""
+    return FORMED_BYTES // bytes_each
+
+
+def may_fill_a_group(elements: int, examples: int) -> bool:
+    """Returns whether formed gradients with so many elements each may pass `GROUP_BYTES`."""
+    return elements * examples * torch.float64.itemsize >= GROUP_BYTES
 
 
 def largest_group(bytes_each: int, weights: list[Tensor]) -> int:
-    """How many examples may run at once, if autograd forms so many bytes for each."""
+    """Returns how many examples may run at once, if autograd forms so many bytes for each."""
     allowed = max(GROUP_BYTES, sum(x.numel() * x.itemsize for x in weights) // 2)
     return max(allowed // bytes_each, 2)

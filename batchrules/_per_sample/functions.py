@@ -9,14 +9,14 @@ from torch import Tensor
 from batchrules._control_flow.arguments import has_own_functions
 from batchrules._core import dynamo
 from batchrules._per_sample.inputs import (
+    Options,
+    Randomness,
     check_max_norm,
     describe,
-    flatten_batch,
     flatten_max_norm,
-    flatten_params,
 )
 from batchrules._per_sample.reducers import clip, dots, stack
-from batchrules._per_sample.run import Options, Randomness, Run
+from batchrules._per_sample.run import Run
 
 
 class ClippedGrad(NamedTuple):
@@ -58,12 +58,9 @@ def per_sample_grad(
     options = Options("per_sample_grad", loss_fn, chunk_size, randomness, progress, has_aux)
 
     def gradients(params: Any, *batch: Any) -> Any:
-        weights, examples = flatten_params(options.name, params), flatten_batch(options.name, batch)
-        if examples.size == 0:
-            empty = [x.new_zeros(0, *x.shape) for x in weights.leaves]
-            return options.with_aux(weights.like(empty))
-        grads, aux = Run(options, weights, [examples]).result_of(stack.stacked)
-        return options.with_aux(weights.like(grads), aux)
+        run = Run(options, params, batch=batch)
+        grads, aux = run.result_of(stack.stacked)
+        return (run.params.like(grads), aux) if has_aux else run.params.like(grads)
 
     return dynamo.never_compiled(gradients)
 
@@ -106,11 +103,12 @@ def clipped_grad(
     check_max_norm(options.name, max_norm)
 
     def clipped(params: Any, *batch: Any) -> Any:
-        weights, examples = flatten_params(options.name, params), flatten_batch(options.name, batch)
-        limit = flatten_max_norm(options.name, max_norm, weights)
-        sums, norms, losses, aux = Run(options, weights, [examples]).result_of(clip.clipped, limit)
-        grads = [_laid_out_as(*pair) for pair in zip(weights.leaves, sums, strict=True)]
-        return options.with_aux(ClippedGrad(weights.like(grads), norms, losses), aux)
+        run = Run(options, params, batch=batch)
+        limit = flatten_max_norm(options.name, max_norm, run.params)
+        sums, norms, losses, aux = run.result_of(clip.clipped, limit)
+        grads = [_laid_out_as(param, sums.get(i)) for i, param in enumerate(run.params.leaves)]
+        result = ClippedGrad(run.params.like(grads), norms, losses)
+        return (result, aux) if has_aux else result
 
     return dynamo.never_compiled(clipped)
 
@@ -131,9 +129,8 @@ def grad_norms(
     options = Options("grad_norms", loss_fn, chunk_size, randomness, progress, has_aux)
 
     def norms(params: Any, *batch: Any) -> Any:
-        weights, examples = flatten_params(options.name, params), flatten_batch(options.name, batch)
-        _, norms, _, aux = Run(options, weights, [examples]).result_of(clip.clipped, None)
-        return options.with_aux(norms, aux)
+        _, norms, _, aux = Run(options, params, batch=batch).result_of(clip.clipped, None)
+        return (norms, aux) if has_aux else norms
 
     return dynamo.never_compiled(norms)
 
@@ -155,22 +152,20 @@ def grad_dots(
     options = Options("grad_dots", loss_fn, chunk_size, randomness, progress, has_aux=False)
 
     def products(params: Any, batch: tuple[Any, ...], other: tuple[Any, ...]) -> Tensor:
-        weights = flatten_params(options.name, params)
         for name, value in (("batch", batch), ("other", other)):
             if not isinstance(value, tuple | list):
                 raise TypeError(
                     f"grad_dots: {name} must be a tuple of loss_fn's arguments, but is "
                     f"{describe(value)}. Write one argument as (x,)."
                 )
-        first = flatten_batch(options.name, tuple(batch))
-        second = flatten_batch(options.name, tuple(other), called="other")
-        return Run(options, weights, [first, second]).result_of(dots.all_products)
+        run = Run(options, params, batch=tuple(batch), other=tuple(other))
+        return run.result_of(dots.all_products)
 
     return dynamo.never_compiled(products)
 
 
 def _laid_out_as(param: Tensor, grad: Tensor | None) -> Tensor:
-    """With the strides of `param`, which fused optimizers take for granted.
+    """Gives a sum the strides of `param`, which fused optimizers take for granted.
 
     The dtype is float32 at least: one example could tip a coarser rounding by more than max_norm.
     """

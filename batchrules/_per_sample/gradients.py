@@ -15,30 +15,36 @@ class Formed:
     """One parameter's gradients as a tensor. `Factored` has the same operations."""
 
     tensor: Tensor  # (examples, *the parameter's shape)
-    dtype: torch.dtype  # in which it is measured and summed
+    dtype: torch.dtype  # the dtype in which it is measured and summed
 
-    is_cheaper_formed = False  # as it has been formed already
+    is_cheaper_formed = False  # It has been formed already, so that would save nothing.
 
     def __len__(self) -> int:
         return len(self.tensor)
 
     def some(self, places: Tensor, dtype: torch.dtype | None = None) -> "Formed":
-        """The gradients of these examples, whose arithmetic will be in `dtype`."""
+        """Picks the examples at these places. Their arithmetic will be in `dtype`, if given."""
         return Formed(self.tensor[places.to(self.tensor.device)], dtype or self.dtype)
 
     def formed(self, places: slice | None = None) -> Tensor:
+        """Returns the gradients of all examples or of some: (examples, *the parameter's shape)."""
         return self.tensor if places is None else self.tensor[places]
 
-    def squares(self) -> tuple[Tensor, Tensor]:
-        """Each example's squared norm in float64, and the size of the numbers whose sum that is."""
-        squares = arithmetic.squared_norms(self.tensor, self.dtype)
-        return squares, squares
+    @property
+    def squares(self) -> Tensor:
+        """A (2, examples) tensor in float64, with the squared norms and then their sizes.
+
+        A size is how large the numbers were that were added up. Rounding errs by a share of it, so
+        it is far above the squared norm if those numbers nearly cancel. Here they cannot.
+        """
+        return arithmetic.squared_norms(self.tensor, self.dtype).expand(2, -1)
 
     def added_to(self, total: Tensor | None, scales: Tensor) -> Tensor:
-        """`total` plus each example's gradient times its scale. It may be edited in place."""
+        """Returns `total` plus each example's gradient times its scale, and may edit `total`."""
         return arithmetic.added_to(total, self.tensor, scales)
 
     def is_zero(self) -> Tensor:
+        """Returns for each example whether its gradient is sure to be exactly zero."""
         return ~self.tensor[..., None].flatten(1).any(1)
 
 
@@ -48,20 +54,12 @@ Grad = Formed | Factored
 @dataclass(slots=True)
 class Gradients:
     rows: Sequence[int]  # where the examples stand in the batch
-    present: dict[int, Grad]  # by the parameter's position; one that is missing has zeros
+    present: dict[int, Grad]  # The key is the parameter's position. A missing gradient is zero.
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def some(self, places: Tensor, dtype: torch.dtype | None = None) -> "Gradients":
-        """The gradients of these of the examples, whose arithmetic will be in `dtype`."""
+        """Picks the examples at these places. Their arithmetic will be in `dtype`, if given."""
         rows = [self.rows[place] for place in places.tolist()]
         return Gradients(rows, {i: x.some(places, dtype) for i, x in self.present.items()})
-
-    def formed_alone(self, place: int) -> "Gradients":
-        """One example's gradient, with every parameter's formed."""
-        one = slice(place, place + 1)
-        formed: dict[int, Grad] = {
-            i: Formed(x.formed(one), x.dtype) for i, x in self.present.items()
-        }
-        return Gradients(self.rows[one], formed)

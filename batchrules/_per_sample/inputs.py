@@ -1,11 +1,11 @@
-"""Checks and flattens what a gradient function is called with."""
+"""Checks and flattens what the user gives to a gradient function, and what the loss returns."""
 
 import copy
 import numbers
 from collections import UserDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -13,9 +13,14 @@ from torch.nn.parameter import is_lazy
 from torch.utils import _pytree as pytree
 
 from batchrules._control_flow.arguments import Arguments
+from batchrules._control_flow.hints import Hints
+from batchrules._control_flow.vmap import check_chunk_size
+from batchrules._core.autograd import has_gradient_hooks
 from batchrules._core.mapping import flatten_tuple, is_flat
-from batchrules._core.storages import share_memory
+from batchrules._core.transforms import is_transformed
 from batchrules._per_sample.arithmetic import Limit, norm_dtype
+
+Randomness = Literal["error", "different", "same"]
 
 
 def describe(value: Any) -> str:
@@ -25,42 +30,68 @@ def describe(value: Any) -> str:
 
 
 def leaf_name(name: str, tree: Any, place: int) -> str:
-    """As in "params['fc.weight']"."""
+    """Returns a name such as "params['fc.weight']"."""
     return name + pytree.keystr(pytree.tree_leaves_with_path(tree)[place][0])
+
+
+@dataclass(frozen=True)
+class Options:
+    """What a gradient function was made with."""
+
+    name: str
+    loss_fn: Callable[..., Any]
+    chunk_size: int | None
+    randomness: Randomness
+    progress: bool
+    has_aux: bool
+    is_private: bool = False  # whether a model that an example changes is refused
+
+    def __post_init__(self) -> None:
+        name = self.name
+        if not callable(self.loss_fn):
+            raise TypeError(f"{name}: loss_fn must be callable, but is {describe(self.loss_fn)}.")
+        check_chunk_size(name, self.chunk_size)
+        if self.randomness not in get_args(Randomness):
+            raise ValueError(
+                f"{name}: randomness must be one of {get_args(Randomness)}, "
+                f"but is {self.randomness!r}."
+            )
+
+    def loss_and_aux(self, result: Any) -> tuple[Tensor, Any]:
+        """Checks what `loss_fn` has returned. Without `has_aux`, the aux is None."""
+        is_pair = isinstance(result, tuple) and len(result) == 2
+        if self.has_aux and not is_pair:
+            raise ValueError(
+                f"{self.name}: with has_aux=True, loss_fn must return a tuple (loss, aux), but "
+                f"its result is {describe(result)}."
+            )
+        loss, aux = result if self.has_aux else (result, None)
+        for place, leaf in enumerate(pytree.tree_leaves(aux)) if self.has_aux else ():
+            if not isinstance(leaf, Tensor):
+                raise TypeError(
+                    f"{self.name}: {leaf_name('aux', aux, place)} is {describe(leaf)}, but "
+                    "aux may hold only tensors."
+                )
+        if not (isinstance(loss, Tensor) and loss.dim() == 0 and loss.is_floating_point()):
+            advice = " To return (loss, aux), pass has_aux=True." * (is_pair and not self.has_aux)
+            raise ValueError(
+                f"{self.name}: loss_fn must return one example's loss as a 0-d floating-point "
+                f"tensor, but its result is {describe(loss)}.{advice}"
+            )
+        return loss, aux
 
 
 class Params(NamedTuple):
     leaves: list[Tensor]
     like: Callable[[list[Tensor]], Any]  # puts other leaves into the same tree
-    dtype: torch.dtype  # of norms and products
+    dtype: torch.dtype  # the dtype of norms and products
 
     def name(self, place: int) -> str:
         return leaf_name("params", self.like(self.leaves), place)
 
 
-def name_of_memory(
-    params: Params, batches: list[Arguments], named: list[Any], tensor: Tensor
-) -> str:
-    """Finds a plain tensor among the parameters, the batches and the dicts in `named`."""
-    names = {params.name(place): leaf for place, leaf in enumerate(params.leaves)}
-    for batch in batches:
-        if any(share_memory(leaf, tensor) for leaf in batch.leaves):
-            return "the batch, in memory that the examples share"
-    for each in named:
-        names |= each if type(each) is dict else {}
-    found = (k for k, x in names.items() if isinstance(x, Tensor) and share_memory(x, tensor))
-    return str(next(found, ""))
-
-
 def flatten_params(name: str, tree: Any) -> Params:
-    if type(tree) is dict and all(
-        isinstance(x, Tensor) for x in tree.values()
-    ):  # the usual, quickly
-        names = list(tree)
-        leaves, like = list(tree.values()), lambda leaves: dict(zip(names, leaves, strict=True))
-    else:
-        leaves, structure = pytree.tree_flatten(tree)
-        like = structure.unflatten
+    leaves, structure = pytree.tree_flatten(tree)
     for place, leaf in enumerate(leaves):
         if not (isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex())):
             raise TypeError(
@@ -75,7 +106,29 @@ def flatten_params(name: str, tree: Any) -> Params:
             )
     if not any(leaf.numel() for leaf in leaves):
         raise ValueError(f"{name}: params is empty, so there is nothing to differentiate.")
-    return Params(leaves, like, norm_dtype(leaves))
+    return Params(leaves, structure.unflatten, norm_dtype(leaves))
+
+
+def warn_about_params(name: str, params: Params, hints: Hints) -> None:
+    """Warns of calls that work, but probably do not compute what was meant."""
+    trainable = [leaf.requires_grad for leaf in params.leaves]
+    # Inside a transform, requires_grad tells only what that transform differentiates.
+    if any(trainable) and not all(trainable) and not is_transformed():
+        hints.warn_once(
+            "frozen",
+            f"{name}: params mixes trainable tensors with frozen ones, such as "
+            f"{params.name(trainable.index(False))}. The frozen ones get gradients too, which "
+            "count towards each norm. To leave them out, pass "
+            "{k: p for k, p in model.named_parameters() if p.requires_grad}.",
+        )
+    hooked = [has_gradient_hooks(leaf) for leaf in params.leaves]
+    if any(hooked):
+        hints.warn_once(
+            "hooks",
+            f"{name}: {params.name(hooked.index(True))} has a gradient hook, which will not fire, "
+            "because these gradients are returned and never accumulated. Apply it to the result, "
+            "or call register_hook on the tensor that loss_fn is given.",
+        )
 
 
 def check_max_norm(name: str, max_norm: Any) -> None:
@@ -103,7 +156,7 @@ def flatten_max_norm(name: str, max_norm: Any, params: Params) -> Limit:
     return [float(given[path]) for path in paths]
 
 
-def flatten_batch(name: str, batch: tuple[Any, ...], called: str = "batch") -> Arguments:
+def flatten_batch(name: str, batch: tuple[Any, ...], called: str) -> Arguments:
     tree = batch if is_flat(batch) else _open_mappings(batch)
     leaves, structure = flatten_tuple(tree)
     if not leaves:
@@ -144,7 +197,7 @@ def _flatten_with_keys(opened: _Opened) -> tuple[list[Any], Any]:
 
 
 def _with_values(values: Any, mapping: Mapping[Any, Any]) -> Any:
-    """Of the same type where a copy is sure to have items of its own, and otherwise a dict."""
+    """Keeps the mapping's type if a copy is sure to have items of its own, or else gives a dict."""
     items = dict(zip(mapping, values, strict=True))
     if not isinstance(mapping, dict | UserDict):
         return items
@@ -152,11 +205,11 @@ def _with_values(values: Any, mapping: Mapping[Any, Any]) -> Any:
         example = copy.copy(mapping)
         for key, value in items.items():
             example[key] = value
-    except TypeError:  # it is read-only
+    except TypeError:  # It is read-only.
         return items
     attributes = getattr(example, "__dict__", {})
     for key in attributes.keys() & items.keys():
-        if attributes[key] is mapping[key]:  # it offers its items as attributes too
+        if attributes[key] is mapping[key]:  # It offers its items as attributes too.
             attributes[key] = items[key]
     return example
 

@@ -3,8 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,54 +17,27 @@ from batchrules._control_flow.hints import hints_for
 from batchrules._control_flow.results import Stack
 from batchrules._control_flow.state.keeper import Keeper, Policy, running
 from batchrules._control_flow.state.store import named_by
-from batchrules._control_flow.vmap import check_chunk_size
 from batchrules._core import mapping, transforms
 from batchrules._core.plumbing import Batched
-from batchrules._per_sample import advice
+from batchrules._core.storages import share_memory
+from batchrules._per_sample import inputs
 from batchrules._per_sample.backward import Backward, Outcome
 from batchrules._per_sample.gradients import Gradients
-from batchrules._per_sample.inputs import Params, describe, name_of_memory
+from batchrules._per_sample.inputs import Options, Params
 
 Reducer = Callable[[Gradients], list[Tensor]]
-Randomness = Literal["error", "different", "same"]
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Options:
-    """What a gradient function was made with."""
-
-    name: str
-    loss_fn: Callable[..., Any]
-    chunk_size: int | None
-    randomness: Randomness
-    progress: bool
-    has_aux: bool
-    is_private: bool = False  # whether a model that an example changes is refused
-
-    def __post_init__(self) -> None:
-        name = self.name
-        if not callable(self.loss_fn):
-            raise TypeError(f"{name}: loss_fn must be callable, but is {describe(self.loss_fn)}.")
-        check_chunk_size(name, self.chunk_size)
-        if self.randomness not in get_args(Randomness):
-            raise ValueError(
-                f"{name}: randomness must be one of {get_args(Randomness)}, "
-                f"but is {self.randomness!r}."
-            )
-
-    def with_aux(self, result: Any, aux: Any = None) -> Any:
-        return (result, aux) if self.has_aux else result
-
-
 class Run:
-    """One call of a gradient function, which may go over more than one batch."""
+    """One call of a gradient function. Each batch is a tuple, under the name that errors use."""
 
-    def __init__(self, options: Options, params: Params, batches: list[Arguments]) -> None:
-        self.options, self.params, self._batches = options, params, batches
-        tensors = params.leaves + [leaf for batch in batches for leaf in batch.leaves]
+    def __init__(self, options: Options, params: Any, **batches: tuple[Any, ...]) -> None:
+        self.options, self.params = options, inputs.flatten_params(options.name, params)
+        self._batches = [inputs.flatten_batch(options.name, x, name) for name, x in batches.items()]
+        tensors = self.params.leaves + [leaf for batch in self._batches for leaf in batch.leaves]
         self._draws, named = Draws(options.randomness, tensors), named_by(options.loss_fn)
-        name_of = functools.partial(name_of_memory, params, batches, named)
+        name_of = functools.partial(_name_of_memory, self.params, self._batches, named)
         self._keeper = Keeper(options.name, named, True, options.is_private, name_of)
         # An enclosing transform or gradient function may take a derivative of the result.
         self._is_differentiated = transforms.is_differentiated() or any(
@@ -80,7 +52,7 @@ class Run:
 
     @property
     def is_in_order(self) -> bool:
-        """Whether each example finds the model as the one before it left it."""
+        """True if each example finds the model as the one before it left it."""
         return self._keeper.policy is Policy.IN_ORDER
 
     def result_of(self, compute: Callable[..., T], *args: Any) -> T:
@@ -89,13 +61,13 @@ class Run:
         So `compute` must make its own reducer, and keep nothing from an earlier call.
         """
         policies = [Policy.ONCE]
-        if self.options.randomness == "different":  # a lazy module draws its weights, but only once
+        if self.options.randomness == "different":  # A lazy module draws its weights only once.
             policies.append(Policy.AFTER_DUMMY)
         if not self.options.is_private:
             policies.append(Policy.IN_ORDER)
 
         def once() -> T:
-            # No graph, unless the caller's derivative would then take the result for a constant.
+            # Autograd records nothing, unless an enclosing derivative needs the graph.
             with contextlib.nullcontext() if self._is_differentiated else torch.no_grad():
                 result = compute(self, *self._batches, *args)
                 for batch in self._batches:
@@ -109,22 +81,16 @@ class Run:
     ) -> tuple[list[Tensor], Tensor, Any]:
         """Returns the reducer's results, the losses and the aux, each stacked over the examples.
 
-        A group's gradients are freed before the next group runs. Without factors, every parameter
-        is present in them.
+        A group's gradients are freed before the next group runs. An empty batch is one empty group.
         """
         options, params, keeper = self.options, self.params, self._keeper
+        if examples.size == 0:
+            losses = torch.zeros(0, dtype=params.dtype, device=params.leaves[0].device)
+            return reduce(Gradients([], {})), losses, None
         name, hints = options.name, hints_for(options.loss_fn, options.name)
-        advice.check_params(name, params, hints)
-        backward = Backward(
-            name,
-            options.loss_fn,
-            params,
-            keeper,
-            has_aux=options.has_aux,
-            is_differentiated=self._is_differentiated,
-            keeps_factors=wants_factors and self.can_read_values,
-            limits_memory=options.chunk_size is None,
-        )
+        inputs.warn_about_params(name, params, hints)
+        keeps_factors = wants_factors and self.can_read_values
+        backward = Backward(options, params, keeper, self._is_differentiated, keeps_factors)
         special = next((i for i, x in enumerate(params.leaves) if has_own_functions(x)), None)
         reason = "" if special is None else f"grad would drop the class of {params.name(special)}"
         looped = functools.partial(backward.looped, examples.with_batched)
@@ -133,7 +99,12 @@ class Run:
             call = Call(name, backward.batched, looped, examples, self._draws, hints, sink, keeper)
             call.run(options.chunk_size, reason)
         if not backward.params_were_read:
-            advice.params_were_not_read(name, hints)
+            hints.warn_once(
+                "unread",
+                f"{name}: no example's loss depends on params, so every gradient is zero. Does "
+                "loss_fn call the model itself? Use "
+                "torch.func.functional_call(model, params, ...).",
+            )
         *reduced, losses = sink.reduced.result()
         return reduced, losses, sink.aux.result() if sink.aux else None
 
@@ -170,7 +141,20 @@ class _Sink:
         return reduced
 
 
+def _name_of_memory(
+    params: Params, batches: list[Arguments], named: list[Any], tensor: Tensor
+) -> str:
+    """Finds a plain tensor among the batches, the parameters and the dicts in `named`."""
+    if any(share_memory(leaf, tensor) for batch in batches for leaf in batch.leaves):
+        return "the batch, in memory that the examples share"
+    names = {params.name(place): leaf for place, leaf in enumerate(params.leaves)}
+    for each in named:
+        names |= each if type(each) is dict else {}
+    found = (k for k, x in names.items() if isinstance(x, Tensor) and share_memory(x, tensor))
+    return str(next(found, ""))
+
+
 def _progress_bar(total: int) -> Any:
-    from tqdm.auto import tqdm  # slow to import
+    from tqdm.auto import tqdm  # It is slow to import.
 
     return tqdm(total=total, unit="example")

@@ -1,6 +1,8 @@
 """Sums, norms and products from factors equal those of a loop of backward passes in float64."""
 
+import itertools
 import math
+import os
 import random
 import sys
 
@@ -16,7 +18,7 @@ import batchrules
 from batchrules import clipped_grad, grad_dots, grad_norms
 from batchrules._core import autograd
 from batchrules._per_sample import costs, gradients
-from batchrules._per_sample.factors import factored, places, products, uses
+from batchrules._per_sample.factors import factored, places, uses
 from batchrules._per_sample.reducers import clip, dots
 
 R = torch.randn
@@ -25,7 +27,7 @@ R = torch.randn
 @pytest.fixture(params=["gram", "formed"])
 def factors(request, monkeypatch):
     """Keeps factors however small the weight, and lists the parameters' shapes that had them."""
-    shapes, real = [], factored.Factored.__init__
+    shapes, real, by_turns = [], factored.Factored.__init__, itertools.cycle([False, True])
 
     def noting(self, param, *args):
         shapes.append(param.shape)
@@ -35,11 +37,11 @@ def factors(request, monkeypatch):
     monkeypatch.setattr(costs, "FEWEST_FACTORED", 0)
     monkeypatch.setattr(costs, "kept_as_factors", lambda uses, *_: set(uses))
     monkeypatch.setattr(costs, "MEMORY_COST", 1 << 30 if request.param == "gram" else 0)
-    monkeypatch.setattr(products, "PAIR_COST", 0 if request.param == "gram" else math.inf)
-    monkeypatch.setattr(factored, "WINDOWS_AT_ONCE", 100)
-    monkeypatch.setattr(products, "ELEMENTS_AT_ONCE", 200)
+    monkeypatch.setattr(costs, "lookups_need_forming", lambda *_: next(by_turns))
+    monkeypatch.setattr(costs, "WINDOWS_AT_ONCE", 100)
+    monkeypatch.setattr(costs, "ELEMENTS_AT_ONCE", 12)
     monkeypatch.setattr(costs, "FORMED_BYTES", 1000)
-    monkeypatch.setattr(clip, "SMALL", 6)
+    monkeypatch.setattr(costs, "SMALL", 6)
     return shapes
 
 
@@ -272,8 +274,8 @@ def test_norms_and_products_keep_their_digits_when_positions_cancel(gap, factors
 def test_held_examples_that_cancel_are_found_when_a_later_chunk_first_needs_their_factors(
     factors, monkeypatch
 ):
-    answers = iter([[], [0]])
-    monkeypatch.setattr(dots, "_cheaper_by_factors", lambda *_: next(answers))
+    answers = iter([[]])
+    monkeypatch.setattr(dots, "_cheaper_by_factors", lambda *_: next(answers, [0]))
     loss_fn = lambda params, x, signs: ((x @ params[0]) * signs).sum()
     x, signs = R(6, 2, 30), R(6, 1, 20) * torch.tensor([[1.0], [-1]])
     x[0, 1] = x[0, 0] + 2**-18 * R(30)
@@ -460,6 +462,50 @@ def test_in_half_precision_a_weights_gradient_is_never_rounded(dtype, shape):
     assert_close(grad_norms(loss_fn)(R(4, 4, dtype=dtype), x, g), want, rtol=1e-6, atol=0)
 
 
+# Each takes a weight, and gives the weight to multiply by and a penalty.
+IN_HALF = {
+    "times a number": lambda w: (0.5 * w, 0),
+    "over a number": lambda w: (w / 4, 0),
+    "L2": lambda w: (w, 8 * w.square().sum()),
+    "L2 in float32": lambda w: (w, 8 * w.to(torch.promote_types(w.dtype, torch.float)).norm()),
+    "norm": lambda w: (w, 64 * w.norm()),
+    "mean": lambda w: (w, 2**15 * w.square().mean()),
+    "distance": lambda w: (w, 2**15 * (w - 2**-8).square().mean()),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*one at a time")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, "autocast"], ids=str)
+@pytest.mark.parametrize("name", IN_HALF)
+def test_penalties_and_scaled_weights_keep_their_factors_in_half_precision(name, dtype, factors):
+    def loss_fn(params, x, g, loops=False):
+        x = torch.tensor(x.float().numpy()).to(x.dtype) if loops else x
+        with torch.autocast("cpu", enabled=dtype == "autocast"):
+            w, penalty = IN_HALF[name](params[0])
+            return ((x @ w) * g).sum() + penalty
+
+    # In float16, the gradient of this weight's mean square is below the smallest normal number.
+    narrow = torch.bfloat16 if dtype == "autocast" else dtype
+    w, (x, g) = (R(256, 256) / 256).to(narrow), (R(2, 3, 2, 256) / 8).to(narrow)
+    params = [w.float() if dtype == "autocast" else w]
+    check(loss_fn, params, x, g, tolerance=torch.finfo(narrow).eps)
+    assert factors
+    step = lambda *args, loops=False: clipped_grad(lambda *xs: loss_fn(*xs, loops), 1.0)(*args)
+    together = step(params, x, g).norms
+    assert_close(step(params, x[:1], g[:1]).norms, together[:1], rtol=1e-6, atol=0)
+    assert_close(step(params, x, g, loops=True).norms, together, rtol=1e-6, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*one at a time")
+@pytest.mark.parametrize("loops", [False, True])
+def test_in_half_precision_a_penalty_that_reads_the_example_is_formed_in_a_loop_too(loops, factors):
+    def loss_fn(w, x, steps):
+        return (x[: steps.numpy() if loops else 3] @ w).sum() + (w - x[0]).square().sum()
+
+    grad_norms(loss_fn)(R(4, 4).bfloat16(), R(2, 3, 4).bfloat16(), torch.tensor([3, 3]))
+    assert not factors
+
+
 def test_large_weights_have_factors_by_default_and_small_ones_do_not(monkeypatch):
     kinds, real = [], clip.Totals.add
     spy = lambda self, grads: kinds.extend(map(type, grads.present.values())) or real(self, grads)
@@ -597,13 +643,30 @@ def test_a_weight_may_be_a_view_of_any_depth(factors):
     assert (4, 3) in factors
 
 
-def test_an_audit_names_each_large_weight_that_has_no_factors():
-    loss_fn = lambda p, x: (x @ p["masked"].tril() @ p["plain"] * p["small"]).sum()
-    params = {"masked": R(256, 256), "plain": R(256, 256), "small": R(256)}
+def masked(w, x):
+    return x @ w.tril()
+
+
+def test_an_audit_names_each_large_weight_that_has_no_factors_and_the_line_at_fault():
+    def loss_fn(p, x):
+        x = masked(p["masked"], x @ p["plain"] * p["small"])
+        x = x @ F.normalize(p["normalised"])
+        x = x @ (p["scaled"] * p["small"][0])
+        x = x @ with_hook(p["hooked"], torch.tanh)
+        return x.sum()
+
+    names = "masked", "plain", "normalised", "scaled", "hooked"
+    params = {name: R(256, 256) for name in names} | {"small": R(256)}
     with batchrules.audit(strict=True) as report:
-        grad_norms(loss_fn)(params, R(4, 256))
-    assert report.formed == {"params['masked']": "TrilBackward0"}
-    assert "params['masked'] was formed for each example" in repr(report)
+        grad_norms(loss_fn)(params, R(4, 2, 256))
+    line = lambda fn, below: f"{os.path.relpath(__file__)}:{fn.__code__.co_firstlineno + below}"
+    assert report.formed == {
+        "params['masked']": f"TrilBackward0 at {line(masked, 1)}",
+        "params['normalised']": f"DivBackward0 at {line(loss_fn, 2)}",
+        "params['scaled']": f"MulBackward0 at {line(loss_fn, 3)}",
+        "params['hooked']": f"MmBackward0 at {line(loss_fn, 4)}",
+    }
+    assert f"for each example, because of TrilBackward0 at {line(masked, 1)}." in repr(report)
 
 
 def test_inside_a_transform_norms_and_products_have_derivatives():

@@ -173,6 +173,16 @@ def test_randomness_is_an_error_by_default(make):
         make(dropped)(torch.ones(3), torch.ones(2, 3))
 
 
+@both
+def test_the_batch_stays_whole_while_compiled_autograd_is_on(make):
+    from torch._dynamo import compiled_autograd
+
+    args = rand(3), rand(4, 3)
+    with compiled_autograd._enable(lambda graph: pytest.fail()), batchrules.audit(strict=True):
+        got = make(dot)(*args)
+    assert_close(got, make(dot)(*args))
+
+
 def test_each_chunk_is_freed_before_the_next_starts(monkeypatch):
     seen, real = [], Totals.add
 

@@ -2,10 +2,6 @@
 
 It reads the graph that the forward pass has recorded, so the model runs exactly as it is. Asked for
 the gradients of some ops' results and not for their weights', autograd skips the weights' products.
-
-In half precision autograd rounds the gradient that it forms, while factors give it exactly. The
-choice would then change an example's gradient, so it must not depend on how many examples there
-are, or how far they are padded. There every weight keeps its factors, whatever that costs.
 """
 
 import functools
@@ -13,7 +9,6 @@ import math
 from collections import defaultdict
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
@@ -22,63 +17,58 @@ from batchrules._per_sample import costs
 from batchrules._per_sample.factors.penalties import penalty
 from batchrules._per_sample.factors.places import VIEWS, Place, whole
 from batchrules._per_sample.factors.terms import Term
-from batchrules._per_sample.factors.uses import (
-    NODES,
-    USES,
-    Scaling,
-    Use,
-    kept_by_their_nodes,
-    scaling_by,
-)
+from batchrules._per_sample.factors.uses import NODES, USES, Scaling, Use, keeping, scaling_by
 
 
 class Graph:
-    """The autograd graph of one example's loss. Inside vmap it stands for so many `examples`."""
+    """The autograd graph of one example's loss. Inside vmap it stands for so many `examples`.
+
+    `leaves` are the parameters as the loss got them, and a dict's key is a position among them.
+    """
 
     def __init__(self, loss: Tensor, leaves: list[Tensor], examples: int) -> None:
         self._loss, self._leaves, self._examples = loss, leaves, examples
-        self._uses: dict[int, list[Use]] = {}  # by the leaf's position
-        self._unfactorable_bytes = 0  # of one example's gradients that have to be formed
-        self.obstacles: dict[int, str] = {}  # for a large leaf, the node that gives no factors
+        # For each large weight whose gradients autograd has to form, this holds the node at fault.
+        self.obstacles: dict[int, Node] = {}
+        self._formed_bytes = 0  # the size of one example's gradients that have no factors
         self._hooked = autograd.isolate_hooks(loss)
-        # For each node: those that use its results, with which argument and which result.
+        # For each node, this lists the nodes that use its op's results. Each comes with the number
+        # of its own argument, and the number of the result.
         self._users: dict[Node, list[tuple[Node, int, int]]] = defaultdict(list)
         accumulators = self._walk(loss.grad_fn)
-        is_narrow = self._has_half_precision()
-        # One example gains nothing from a penalty's factors, so in half precision none may.
-        self._may_have_penalties = examples > 1 and not is_narrow
+        self._is_half = self._has_half_precision()
+        found: dict[int, list[Use]] = {}
         for position, leaf in enumerate(leaves):
             if (node := accumulators.get(id(leaf))) is None:
                 continue
-            is_large = is_narrow or costs.may_be_factored(leaf, examples)
-            may_have_factors = is_large and leaf.is_floating_point()
-            uses = self._uses_of(node, leaf) if may_have_factors else []
-            if isinstance(uses, list) and uses and not autograd.has_gradient_hooks(leaf):
-                self._uses[position] = uses
-                continue
-            self._unfactorable_bytes += leaf.numel() * leaf.element_size()
-            if not isinstance(uses, list) and costs.is_worth_reporting(leaf, examples):
-                self.obstacles[position] = uses.name()
-        self._layers = {use.node for uses in self._uses.values() for use in uses}
-        if not is_narrow:
-            kept = costs.kept_as_factors(self._uses, leaves, examples)
-            self._uses = {i: uses for i, uses in self._uses.items() if i in kept}
+            if not costs.may_be_factored(leaf, examples, self._is_half):
+                self._must_form(position, None, leaf.numel())
+            elif isinstance(uses := self._uses_of(position, node), list) and uses:
+                found[position] = uses
+            else:
+                self._must_form(position, uses or None, leaf.numel())
+        self._layers = {use.node for uses in found.values() for use in uses}
+        kept = costs.kept_as_factors(found, leaves, examples, self._is_half)
+        self._uses = {i: uses for i, uses in found.items() if i in kept}
 
-    def most_at_once(self) -> int | None:
-        """How many examples' formed gradients fit in memory together, or None if there are none."""
-        # Below this many elements, a computed weight's gradients fit whatever their dtype.
-        least = costs.GROUP_BYTES // (torch.float64.itemsize * max(self._examples, 1))
-        bytes_each = max(self._unfactorable_bytes, self._computed_weight_bytes(least))
-        return costs.largest_group(bytes_each, self._leaves) if bytes_each else None
+    def _must_form(self, position: int, obstacle: Any, elements: int) -> None:
+        self._formed_bytes += elements * self._leaves[position].itemsize
+        if obstacle and costs.is_worth_reporting(elements, self._examples):
+            self.obstacles[position] = obstacle
 
     def _has_half_precision(self) -> bool:
-        """Whether a parameter is in half precision, or the graph holds a cast to it."""
+        """Returns whether a parameter is in half precision, or the graph holds a cast to it."""
         casts = (node for node in self._users if node.name() == "ToCopyBackward0")
         dtypes = {leaf.dtype for leaf in self._leaves}.union(map(autograd.result_dtype, casts))
         return any(dtype.itemsize < 4 for dtype in dtypes)
 
-    def _computed_weight_bytes(self, least: int) -> int:
-        """The size of the largest weight such as `w + b @ a`, or 0 if none has `least` elements.
+    def most_at_once(self) -> int | None:
+        """Returns how many examples' formed gradients fit in memory, or None if there are none."""
+        bytes_each = max(self._formed_bytes, self._computed_weight_bytes())
+        return costs.largest_group(bytes_each, self._leaves) if bytes_each else None
+
+    def _computed_weight_bytes(self) -> int:
+        """Returns the size of the largest weight such as `w + b @ a`, or 0 if none is large.
 
         The examples share the weight, but each has its own gradient of it. A weight is known by
         being larger than its factors. So is a matrix of attention scores, which does no harm.
@@ -91,21 +81,22 @@ class Graph:
                 if earlier is None or (name, argument) not in USES:
                     continue
                 shape = autograd.result_shape(earlier, number)
-                elements = math.prod(shape)
-                use = USES[name, argument](node, whole(shape)) if elements >= least else None
+                if not costs.may_fill_a_group(elements := math.prod(shape), self._examples):
+                    continue
+                use = USES[name, argument](node, whole(shape))
                 if use and use.size < elements and any(map(transforms.batch_levels, use.kept)):
                     most = max(most, elements * autograd.result_dtype(earlier, number).itemsize)
         return most
 
     def _walk(self, root: Any) -> dict[int, Node]:
-        """Returns the node of each leaf, by the leaf's id."""
+        """Fills `_users`, and returns the node of each leaf by the leaf's id."""
         accumulators = {}
         nodes = [] if root is None else [root]
         for node in nodes:
             edges = node.next_functions
             if not edges and autograd.is_accumulator(node):
                 accumulators[id(node.variable)] = node
-            elif autograd.is_custom(node):  # it may edit a gradient that is also a factor
+            elif autograd.is_custom(node):  # It may edit a gradient that is also a factor.
                 node.register_prehook(_copies)
             for argument, (earlier, number) in enumerate(edges):
                 if earlier is not None:
@@ -114,13 +105,18 @@ class Graph:
                     self._users[earlier].append((node, argument, number))
         return accumulators
 
-    def _uses_of(self, leaf: Node, weight: Tensor) -> list[Use] | Node:
+    def _uses_of(self, position: int, accumulator: Node) -> list[Use] | Node:
         """Follows a weight through its views to its uses, or to a node that gives no factors."""
+        weight = self._leaves[position]
+        if weight.is_complex() or autograd.has_gradient_hooks(weight):
+            return self._users[accumulator][0][0] if accumulator in self._users else []
+        may_have_penalty = costs.may_have_penalty(weight, self._examples, self._is_half)
         uses: list[Use] = []
-        # Each node with the place of its argument, and the multiplications that led to its results.
-        views: list[tuple[Node, Place, tuple[Scaling, ...]]] = [(leaf, whole(weight.shape), ())]
+        # Each node comes with the place of its argument, and the numbers that have multiplied it.
+        views: list[tuple[Node, Place, tuple[Scaling, ...]]]
+        views = [(accumulator, whole(weight.shape), ())]
         for node, given, scalings in views:
-            if node not in self._users:  # it is the loss
+            if node not in self._users:  # It is the loss itself.
                 return node
             view = VIEWS.get(node.name())
             for user, argument, number in self._users[node]:
@@ -134,16 +130,16 @@ class Graph:
                     views.append((user, place, (*scalings, scaling)))
                     if sum(earlier is not None for earlier, _ in user.next_functions) > 1:
                         # The number's own gradient makes autograd form that of the product.
-                        self._unfactorable_bytes += place.numel() * weight.element_size()
+                        self._must_form(position, user, place.numel())
                     continue
                 if (name, argument) in USES and 0 not in place.sizes:
                     use = USES[name, argument](user, place)
-                elif not self._may_have_penalties or not place.covers(weight):
+                elif not (may_have_penalty and place.covers(weight)):
                     return user
                 elif (node, number) in user.next_functions[:argument]:
-                    continue  # one penalty stands for both arguments of `w * w`
+                    continue  # One penalty stands for both arguments of `w * w`.
                 else:
-                    use = penalty(node, number, user, weight, self._only_user)
+                    use = penalty((node, number), user, weight, self._only_user)
                 if use is None:
                     return user
                 uses.append(functools.reduce(Use.after, scalings, use))
@@ -157,16 +153,14 @@ class Graph:
         return autograd.is_custom(node) or autograd.node_number(node) in self._hooked
 
     def backward(self, retain_graph: bool) -> list[Tensor | list[Term] | None]:
-        """For each leaf its gradient, or the terms of that, or None if it has none."""
-        if not self._loss.requires_grad:
-            return [None] * len(self._leaves)
+        """Returns for each leaf its gradient, the terms of its gradient, or None for zeros."""
         uses = [use for each in self._uses.values() for use in each]
         kept = [(x, autograd.version(x)) for use in uses for x in use.kept if not x.is_inference()]
         edges = list(dict.fromkeys(use.edge for use in uses))
         formed = [i for i in range(len(self._leaves)) if i not in self._uses]
         wanted = *edges, *(self._leaves[i] for i in formed)
-        with kept_by_their_nodes(uses):
-            found = autograd.gradients_at(self._loss, wanted, retain_graph)
+        with keeping(uses):
+            found = autograd.gradients(self._loss, wanted, retain_graph)
             if any(autograd.version(x) != version for x, version in kept):
                 raise RuntimeError("the backward pass edits in place a tensor that it has to read")
             grads: dict[Any, Any] = dict(zip([*edges, *formed], found, strict=True))

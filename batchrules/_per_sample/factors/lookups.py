@@ -10,21 +10,18 @@ from ctypes import c_bool, c_int64, c_void_p
 import torch
 from torch import Tensor
 
-from batchrules._build import loader
+from batchrules._core import native
 from batchrules._per_sample.arithmetic import squared_norms
 
 
 def merged(indices: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The same gradients, with all but one of an example's rows for each index zero.
+    """Adds up the rows of an example that have one index, and leaves zeros in the others.
 
-    Returns their indices and values, and each example's squared norm in float64.
+    Returns the new indices and values, and each example's squared norm in float64.
     """
     indices, values = indices.contiguous(), values.contiguous()
     if _is_native(indices, values):
-        rows, squares = (
-            torch.empty_like(values),
-            values.new_empty(values.shape[0], dtype=torch.double),
-        )
+        rows, squares = torch.empty_like(values), values.new_empty(len(values), dtype=torch.double)
         _merge(_described(indices, values), rows.data_ptr(), squares.data_ptr())
         return indices, rows, squares
     in_order = indices.sort().values
@@ -45,7 +42,7 @@ def add_scaled(table: Tensor, indices: Tensor, values: Tensor, scales: Tensor) -
 
 
 def _is_native(*tensors: Tensor) -> bool:
-    """Whether their memory holds their values."""
+    """Returns whether their memory holds their values, so that the C++ can read it."""
     return all(type(x) is Tensor and x.is_cpu and x.data_ptr() and not x.is_neg() for x in tensors)
 
 
@@ -62,6 +59,6 @@ def _described(indices: Tensor, values: Tensor) -> _Lookups:
     return _Lookups(*values.shape, is_double, indices.data_ptr(), values.data_ptr())
 
 
-_first = None, ctypes.POINTER(_Lookups), c_void_p, c_void_p
-_merge = ctypes.CFUNCTYPE(*_first)(("batchrules_merge_lookups", loader.library))
-_add = ctypes.CFUNCTYPE(*_first, c_int64)(("batchrules_add_lookups", loader.library))
+_first = ctypes.POINTER(_Lookups), c_void_p, c_void_p
+_merge = native.function("merge_lookups", None, *_first)
+_add = native.function("add_lookups", None, *_first, c_int64)

@@ -10,54 +10,67 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from batchrules._core import autograd, transforms
+from batchrules._core import attempt, autograd, transforms
 from batchrules._per_sample.factors.places import whole
 from batchrules._per_sample.factors.terms import Penalty, Shared
 from batchrules._per_sample.factors.uses import Use
 
+Edge = tuple[Node, int]  # a node, and the number of one of its op's results
+
+# In float16 the gradient of a mean underflows, though its multiple may not. So the backward pass
+# starts from the largest of these numbers that overflows nothing.
+_FLOAT16_SEEDS = [2.0**power for power in range(15, -15, -5)]
+
 
 def penalty(
-    view: Node, number: int, first: Node, weight: Tensor, next_of: Callable[[Node], Node | None]
+    start: Edge, first: Node, weight: Tensor, next_of: Callable[[Node], Node | None]
 ) -> Use | None:
     """Follows the ops from `first` to a 0-d result, and runs their backward once.
 
     Args:
-        view: Its result with this `number` is all of the weight, in order, and `first` reads it.
+        start: The tensor that `first` reads, which is all of the weight, in order.
         next_of: Gives the one node that uses a node's result, or None if there are others.
     """
-    chain = [first]
+    edges, node = [start], first
     while True:
-        node = chain[-1]
         if autograd.result_count(node) != 1 or autograd.result_dtype(node).is_complex:
             return None
-        if any(map(_is_batched, autograd.all_saved(node))):
+        if any(map(_reads_example, autograd.all_saved(node))):
             return None
+        edges.append((node, 0))
         if not autograd.result_shape(node):
             break
         if (later := next_of(node)) is None:
             return None
-        chain.append(later)
-    grad = torch.ones((), dtype=autograd.result_dtype(node), device=weight.device)
-    edges = [(view, number), *((x, 0) for x in chain[:-1])]
-    for user, edge in zip(reversed(chain), reversed(edges), strict=True):
-        if (found := _backward_through(user, edge, grad)) is None:
-            return None
-        grad = found
-    flat = whole((weight.numel(),))
-    direction = Shared(grad.to(weight.device, weight.dtype).reshape(-1))
+        node = later
+    dtype = autograd.result_dtype(node)
+    is_float16 = any(autograd.result_dtype(*edge) == torch.float16 for edge in edges)
+    for seed in _FLOAT16_SEEDS if is_float16 else [1.0]:
+        grad = _backward(edges, torch.full((), seed, dtype=dtype, device=weight.device))
+        if grad is not None and (not is_float16 or grad.isfinite().all()):
+            break
+    else:
+        return None
+    grad = grad.to(weight.device, torch.promote_types(weight.dtype, torch.float32)).reshape(-1)
+    flat, direction = whole((weight.numel(),)), Shared(grad / seed if is_float16 else grad)
     return Use(node, (), 1, 0, 0, lambda multiple: Penalty(flat, direction, multiple.reshape(1)))
 
 
-def _backward_through(node: Any, edge: tuple[Node, int], grad: Tensor) -> Tensor | None:
-    """Returns the gradient at `edge`, as the engine would, unless it differs between examples."""
-    results = node(grad)
-    pairs = zip(node.next_functions, results if type(results) is tuple else [results], strict=True)
-    parts = [part for each, part in pairs if each == edge]
-    if any(x is None or x.layout != torch.strided or _is_batched(x) for x in parts):
-        return None
-    total = sum(parts[1:], parts[0]).sum_to_size(autograd.result_shape(*edge))
-    return autograd.plain(total).to(autograd.result_dtype(*edge))
+def _backward(edges: list[Edge], grad: Tensor) -> Tensor | None:
+    """Takes a gradient from the last edge to the first, or gives None if it reads an example."""
+    node: Any
+    for edge, (node, _) in zip(edges[-2::-1], edges[:0:-1], strict=True):
+        results = node(grad)
+        results = results if type(results) is tuple else [results]
+        parts = [x for each, x in zip(node.next_functions, results, strict=True) if each == edge]
+        if any(x is None or x.layout != torch.strided or _reads_example(x) for x in parts):
+            return None
+        total = sum(parts[1:], parts[0]).sum_to_size(autograd.result_shape(*edge))
+        grad = autograd.plain(total).to(autograd.result_dtype(*edge))
+    return grad
 
 
-def _is_batched(tensor: Tensor) -> bool:
-    return bool(transforms.batch_levels(autograd.plain(tensor)))
+def _reads_example(tensor: Tensor) -> bool:
+    """An example that runs alone must get the answer that it would get in a batch."""
+    tensor = autograd.plain(tensor)
+    return bool(transforms.batch_levels(tensor)) or attempt.reads_example(tensor)

@@ -1,4 +1,4 @@
-"""Which elements of a parameter an op was given, when it got a view, a copy or a cast of it."""
+"""Says which elements of a parameter an op got, if it got a view, a copy or a cast of it."""
 
 import functools
 from collections.abc import Callable
@@ -18,11 +18,11 @@ class Place:
     """A view of a contiguous tensor that is shaped like the parameter."""
 
     sizes: tuple[int, ...]
-    strides: tuple[int, ...]  # 0 where the size is 1
+    strides: tuple[int, ...]  # A stride is 0 where the size is 1.
     offset: int = 0
 
     def of(self, flat: Tensor) -> Tensor:
-        """`flat` is (..., elements of the parameter), and contiguous."""
+        """Takes this view of `flat`, which is contiguous and (..., elements of the parameter)."""
         sizes, strides = flat.shape[:-1] + self.sizes, flat.stride()[:-1] + self.strides
         return flat.as_strided(sizes, strides, flat.storage_offset() + self.offset)
 
@@ -41,11 +41,11 @@ class Place:
         )
 
     def covers(self, param: Tensor) -> bool:
-        """Whether it is all of the parameter's elements, in order."""
+        """Returns whether it is all of the parameter's elements, in order."""
         return self == whole(self.sizes) and self.numel() == param.numel()
 
     def then(self, method: str, *args: Any) -> "Place | None":
-        """The result of a method of Tensor, or None if that is no view."""
+        """Applies a method of `Tensor`, and returns None if its result is no view."""
         return _replay(self, method, args, 0)
 
 
@@ -86,7 +86,8 @@ _RESHAPES = """
     UnsqueezeBackward0 ViewBackward0
 """
 
-# By the name of an autograd node: from the place of its argument to that of a result, by number.
+# For each autograd node of a view, a copy or a cast, a function takes the place of the op's
+# argument, the node and the number of a result. It returns that result's place.
 VIEWS: dict[str, Callable[[Place, Node, int], Place | None]] = {
     **dict.fromkeys(("AliasBackward0", "CloneBackward0"), lambda x, *_: x),
     **dict.fromkeys(_RESHAPES.split(), _to_its_shape("view")),

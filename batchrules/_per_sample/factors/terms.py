@@ -1,6 +1,11 @@
 """The terms of which a weight's gradient is the sum, one for each use of the weight.
 
-The shapes here have the examples in dim 0. Inside vmap, where the terms are made, they lack it.
+The shapes here have the examples in dim 0. Inside vmap, where the terms are made, they lack it. T,
+or `steps`, counts the positions at which one example uses the weight. Each term has two operations:
+
+- `formed()` returns each example's gradient, shaped like the term's place.
+- `add_to(total, scales, overwrite)` adds each example's gradient, times its scale, to `total`,
+  which is shaped like the place. With `overwrite`, it ignores what `total` held.
 """
 
 import math
@@ -12,26 +17,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from batchrules._per_sample.arithmetic import column
 from batchrules._per_sample.factors import lookups
 from batchrules._per_sample.factors.places import Place
 
 aten = torch.ops.aten
 
 
-def _scaled(tensor: Tensor, scales: Tensor) -> Tensor:
-    return tensor * scales.view(-1, *[1] * (tensor.dim() - 1))
-
-
 class Product(NamedTuple):
-    """For each of H matrices of shape (m, n), the sum over T of a column times a row."""
+    """The gradient of H matrices of shape (m, n), which is `left.mT @ right`."""
 
     place: Place  # (H, m, n)
     left: Tensor  # (examples, H, T, m)
     right: Tensor  # (examples, H, T, n)
-
-    @property
-    def matrices(self) -> Place | None:
-        return self.place
 
     @property
     def steps(self) -> int:
@@ -44,12 +42,11 @@ class Product(NamedTuple):
         return self.left.mT @ self.right
 
     def add_to(self, total: Tensor, scales: Tensor, overwrite: bool) -> None:
-        """Adds each example's gradient, times its scale, to `total`, shaped like the place."""
         left, right = self.left, self.right
         if left.shape[3] < right.shape[3]:
-            left = _scaled(left, scales)
+            left = left * column(scales, left)
         else:
-            right = _scaled(right, scales)
+            right = right * column(scales, right)
         left, right = (x.transpose(0, 1).flatten(1, 2) for x in (left, right))
         if len(total) == 1:
             total[0].addmm_(left[0].T, right[0], beta=0 if overwrite else 1)
@@ -58,15 +55,11 @@ class Product(NamedTuple):
 
 
 class Lookup(NamedTuple):
-    """Rows that are added to the rows of a table."""
+    """The gradient of a table, which is zero but for `values` added at the rows `indices`."""
 
     place: Place  # (1, m, n)
     indices: Tensor  # (examples, T), in [0, m)
     values: Tensor  # (examples, T, n)
-
-    @property
-    def matrices(self) -> Place | None:
-        return self.place
 
     @property
     def steps(self) -> int:
@@ -99,13 +92,14 @@ class Window:
 class Convolution(NamedTuple):
     """A `Product` whose right side, the input's windows, is only made when it is needed."""
 
-    place: Place  # the weight's
+    place: Place  # (out, in / groups, *kernel), with the first two swapped if it is transposed
     window: Window
     grad: Tensor  # (examples, N, out, *positions)
     input: Tensor  # (examples, N, in, *sizes)
 
     @property
     def matrices(self) -> Place | None:
+        """The place as (H, m, n), with a matrix for each group, or None if that is no view."""
         groups, (rows, *rest) = self.window.groups, self.place.sizes
         return self.place.then("view", (groups, rows // groups, math.prod(rest)))
 
@@ -131,7 +125,7 @@ class Convolution(NamedTuple):
         return left.reshape(shape).mT, right.reshape(shape).mT
 
     def formed(self) -> Tensor:
-        if len(self.grad) == 1:  # vmap takes longer to start than one example's gradient
+        if len(self.grad) == 1:  # vmap takes longer to start than one example's gradient takes.
             return self._weight_gradient(self.grad[0], self.input[0])[None]
         return torch.vmap(self._weight_gradient)(self.grad, self.input)
 
@@ -141,18 +135,16 @@ class Convolution(NamedTuple):
             # By default cuDNN rounds to TF32, and would add more than the norm has measured.
             return Product(place, *self.sides()).add_to(total.view(place.sizes), scales, overwrite)
         if grad.numel() < input.numel():
-            grad = _scaled(grad, scales)
+            grad = grad * column(scales, grad)
         else:
-            input = _scaled(input, scales)
+            input = input * column(scales, input)
         summed = self._weight_gradient(grad.flatten(0, 1), input.flatten(0, 1))
         (total.copy_ if overwrite else total.add_)(summed)
 
     def _weight_gradient(self, grad: Tensor, input: Tensor) -> Tensor:
         unread = torch.empty(self.place.sizes, dtype=input.dtype, device=input.device)
-        options = vars(self.window).values()
-        return aten.convolution_backward(grad, input, unread, None, *options, (False, True, False))[
-            1
-        ]
+        options = *vars(self.window).values(), (False, True, False)
+        return aten.convolution_backward(grad, input, unread, None, *options)[1]
 
 
 def _each(values: tuple[int, ...], dims: int) -> tuple[int, ...]:
@@ -164,7 +156,7 @@ class Routed(NamedTuple):
     """A `Product` in which each of the H matrices, the experts, has a stretch of the T rows."""
 
     place: Place  # (H, m, n)
-    ends: Tensor  # (examples, H), of the stretches; rows past the last may hold anything
+    ends: Tensor  # (examples, H): where each stretch ends. Later rows may hold anything.
     left: Tensor  # (examples, T, m)
     right: Tensor  # (examples, T, n)
 
@@ -182,7 +174,7 @@ class Routed(NamedTuple):
 
 @dataclass(frozen=True)
 class Shared:
-    """A tensor that has no dim for the examples."""
+    """Holds a tensor that has no dim for the examples, so that `with_tensors` passes it by."""
 
     tensor: Tensor
 
@@ -206,9 +198,9 @@ Term = Product | Lookup | Convolution | Penalty
 
 
 def product(place: Place, left: Tensor, right: Tensor) -> Product:
-    """Inside vmap. The rows of the place are made the parameter's own, so that uses can meet."""
+    """Makes a `Product` inside vmap. It undoes a transpose, so that `w` and `w.T` share a place."""
     (count, *sizes), (between, *strides) = place.sizes, place.strides
-    if count > 1 and not between:  # one matrix, broadcast
+    if count > 1 and not between:  # One matrix has been broadcast to a stack.
         count, left, right = 1, left.flatten(0, 1)[None], right.flatten(0, 1)[None]
     if strides[0] < strides[1]:
         sizes, strides, left, right = sizes[::-1], strides[::-1], right, left
@@ -216,7 +208,7 @@ def product(place: Place, left: Tensor, right: Tensor) -> Product:
 
 
 def with_tensors(term: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    """A term of the same type, with each of its tensors changed."""
+    """Returns a term of the same type, with each of its tensors changed."""
     return term._make([change(field) if isinstance(field, Tensor) else field for field in term])
 
 
@@ -230,7 +222,7 @@ def rescaled(term: Any, change: Callable[[Tensor], Tensor]) -> Any:
 
 
 def rows_of(term: Term, rows: slice | Tensor | None, dtype: torch.dtype) -> Any:
-    """Some of its examples, or all for None, with the factors in `dtype`."""
+    """Returns the term for some examples, or for all with None, and with its factors in `dtype`."""
 
     def take(tensor: Tensor) -> Tensor:
         tensor = tensor if rows is None else tensor[rows]

@@ -31,13 +31,15 @@ from batchrules.fallbacks import embeddings
 
 
 class Use(NamedTuple):
+    """One op's use of a weight. Its numbers are for one example, and only costs.py reads them."""
+
     node: Node
-    kept: tuple[Tensor, ...]  # what the node saved, and `term` reads
-    size: int  # elements in the factors
-    steps: int  # T, or 0 if it needs no Gram matrix
-    width: int  # of both factors at one step
-    term: Callable[[Any], Term | Routed | None]  # from the gradient at `edge`
-    # Set if the node finds the factors itself. Asking for this gradient only makes it run.
+    kept: tuple[Tensor, ...]  # the saved tensors that `term` reads
+    size: int  # the number of elements in the factors
+    steps: int  # T, or 0 if the norm needs no Gram matrix
+    width: int  # the number of elements in both factors at one step
+    term: Callable[[Any], Term | Routed | None]  # makes the term from the gradient at `edge`
+    # This is set if the node finds the factors itself. Asking for this gradient only makes it run.
     behind: GradientEdge | None = None
 
     @property
@@ -45,7 +47,7 @@ class Use(NamedTuple):
         return self.behind or GradientEdge(self.node, 0)
 
     def after(self, scaling: "Scaling") -> "Use":
-        """The same use, of a weight that was multiplied by a number before it."""
+        """Returns this use for a weight that was multiplied by a number first."""
         return self._replace(term=lambda grad: (x := self.term(grad)) and rescaled(x, scaling))
 
 
@@ -73,7 +75,7 @@ def _matrix_product(other: str, is_first: bool, node: Node, place: Place) -> Use
 
 
 def _experts(node: Node, place: Place) -> Use | None:
-    """`grouped_mm` of (T, m) rows with a stack of weights, each of which takes some of the rows."""
+    """`grouped_mm` gives some of its (T, m) rows to each weight of a stack."""
     rows, ends = plain(saved(node, "self")), saved(node, "offs")
     if ends is None or rows.dim() != 2 or len(place.sizes) != 3 or place.repeats_elements:
         return None
@@ -182,31 +184,30 @@ def _recurrent(which: int, node: Node, place: Place) -> Use | None:
     return Use(node, (), steps * width, steps, width, term, behind=others[-1])
 
 
-def kept_by_their_nodes(uses: list[Use]) -> contextlib.AbstractContextManager[None]:
-    """A block for the backward pass and the making of the terms."""
-    numbers = [node_number(use.node) for use in uses if use.behind]
-    return _keeping(numbers) if numbers else contextlib.nullcontext()
-
-
 @contextlib.contextmanager
-def _keeping(numbers: list[int]) -> Iterator[None]:
-    torch.ops._batchrules.keep_rnn_factors(numbers)
+def keeping(uses: list[Use]) -> Iterator[None]:
+    """In this block, the recurrent layers among the uses keep their factors for `term`."""
+    numbers = [node_number(use.node) for use in uses if use.behind]
     try:
+        if numbers:
+            torch.ops._batchrules.keep_rnn_factors(numbers)
         yield
     finally:
-        torch.ops._batchrules.keep_rnn_factors([])
+        if numbers:
+            torch.ops._batchrules.keep_rnn_factors([])
 
 
-def _products(node: str, first: str, second: str, at: int = 0) -> dict[tuple[str, int], "Reader"]:
+Reader = Callable[[Node, Place], Use | None]
+
+
+def _products(node: str, first: str, second: str, at: int = 0) -> dict[tuple[str, int], Reader]:
     return {
         (node, at): functools.partial(_matrix_product, second, True),
         (node, at + 1): functools.partial(_matrix_product, first, False),
     }
 
 
-Reader = Callable[[Node, Place], Use | None]
-
-# By the node's name, and by which of its differentiable arguments the weight is.
+# A key holds the node's name, and which of its differentiable arguments the weight is.
 USES: dict[tuple[str, int], Reader] = {
     **_products("MmBackward0", "self", "mat2"),
     **_products("BmmBackward0", "self", "mat2"),
@@ -229,7 +230,7 @@ NODES = {name for name, _ in USES}
 
 Scaling = Callable[[Tensor], Tensor]
 
-# The ops that may multiply a weight by a number, keyed as above, with the name of that number.
+# These ops may multiply a weight by a number, which they save under the given name.
 SCALINGS: dict[tuple[str, int], tuple[Callable[[Tensor, Any], Tensor], str]] = {
     ("MulBackward0", 0): (torch.mul, "other"),
     ("MulBackward0", 1): (torch.mul, "self"),
@@ -240,7 +241,7 @@ SCALINGS: dict[tuple[str, int], tuple[Callable[[Tensor, Any], Tensor], str]] = {
 
 
 def scaling_by(node: Node, argument: int, place: Place) -> Scaling | None:
-    """What the node does to a gradient, if it multiplies the weight by one real number."""
+    """Returns what the node does to a gradient, if it multiplies the weight by a real number."""
     if (node.name(), argument) not in SCALINGS or result_shape(node) != place.sizes:
         return None
     op, name = SCALINGS[node.name(), argument]

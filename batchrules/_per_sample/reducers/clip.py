@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,191 +11,161 @@ from torch import Tensor
 from batchrules._control_flow.arguments import Arguments
 from batchrules._per_sample import arithmetic, costs
 from batchrules._per_sample.arithmetic import Limit
-from batchrules._per_sample.factors.factored import MOST_CANCELLATION
 from batchrules._per_sample.gradients import Formed, Grad, Gradients
 from batchrules._per_sample.run import Run
 
-SMALL = 4096  # elements of a parameter; from the table of benchmarks/clipping.py
-
-_split_into_copies: Any = torch.split_with_sizes_copy  # its stub says that it returns None
-
-
-class _Measured(NamedTuple):
-    norms: Tensor  # (examples,)
-    scales: Tensor  # (examples,), or (parameters, examples) if each has its own limit
-    trusted: Tensor | None  # (examples,), or None if all are
+_BUNDLE = -1  # This stands for the position of the small parameters, once they are joined.
+_split_into_copies: Any = torch.split_with_sizes_copy  # Its stub says that it returns None.
 
 
 def clipped(
     run: Run, examples: Arguments, limit: Limit | None
-) -> tuple[list[Tensor | None], Tensor, Tensor, Any]:
+) -> tuple[dict[int, Tensor], Tensor, Tensor, Any]:
     """Returns the clipped sums if there is a `limit`, the norms, the losses and the aux."""
-    params = run.params
-    totals = Totals(params.leaves, limit, params.dtype)
-    if examples.size == 0:
-        empty = params.leaves[0].new_zeros(0, dtype=params.dtype)
-        return totals.sums(), empty, empty.clone(), None
-    add = totals.add if run.can_read_values else totals.add_carefully
-    (norms,), losses, aux = run.over(examples, lambda grads: [add(grads)])
+    totals = Totals(run.params.leaves, limit, run.params.dtype, run.can_read_values)
+    (norms,), losses, aux = run.over(examples, lambda grads: [totals.add(grads)])
     return totals.sums(), norms, losses, aux
 
 
 class Totals:
     """Measures one group after another. With a `limit`, it adds up their clipped gradients.
 
-    Examples that cannot be measured in `dtype` are done again together in float64. One that still
-    cannot is formed.
+    Examples whose norms cannot be trusted in `dtype` are done again together in float64. One that
+    cannot be trusted there either is formed, and goes to `add_carefully`.
     """
 
-    def __init__(self, params: list[Tensor], limit: Limit | None, dtype: torch.dtype) -> None:
+    def __init__(
+        self, params: list[Tensor], limit: Limit | None, dtype: torch.dtype, can_read_values: bool
+    ) -> None:
         self._params, self._limit, self._dtype = params, limit, dtype
+        self._can_read_values, self._device = can_read_values, params[0].device
+        self._sums: dict[int, Tensor] = {}
         self._in_float64: Totals | None = None
-        self._sums: list[Tensor | None] = [None] * (len(params) + 1)  # the last is the bundle's
-        # Each op costs more than the arithmetic on a small gradient, so these are joined.
-        like = params[0].device, self._dtype
-        small = [
-            i
+        # Each op costs more than the arithmetic on a small gradient, so those are joined.
+        self._small = {
+            i: x
             for i, x in enumerate(params)
-            if 0 < x.numel() <= SMALL and (x.device, x.dtype) == like
-        ]
-        self._small = small if len(small) > 1 and not isinstance(limit, list) else []
+            if 0 < x.numel() <= costs.SMALL and x.dtype == dtype and x.device == self._device
+        }
 
-    def sums(self) -> list[Tensor | None]:
-        """Returns each parameter's sum, in float32 at least. None stands for zeros."""
-        *sums, bundle = self._sums
-        if bundle is not None:
-            sizes = [self._params[i].numel() for i in self._small]
-            parts = _split_into_copies(bundle, sizes)
-            for i, part in zip(self._small, parts, strict=True):
-                part, other = part.view_as(self._params[i]), sums[i]
-                sums[i] = part if other is None else part + other
-        for i, part in enumerate(self._in_float64.sums() if self._in_float64 else ()):
-            if part is not None:
-                sums[i] = self._plus(sums[i], part, i)
-        return sums
+    def sums(self) -> dict[int, Tensor]:
+        """Ends the work, and returns the sums by position. One that is missing is zero."""
+        if (bundle := self._sums.pop(_BUNDLE, None)) is not None:
+            parts = _split_into_copies(bundle, [x.numel() for x in self._small.values()])
+            pairs = zip(self._small.items(), parts, strict=True)
+            self._add_sums({i: part.view_as(param) for (i, param), part in pairs})
+        if self._in_float64:
+            self._add_sums(self._in_float64.sums())
+        return self._sums
 
     def add(self, grads: Gradients) -> Tensor:
-        """Returns the norms of these examples."""
-        norms, _, trusted = self._measure(self._bundled(grads), len(grads))
-        if trusted is None or not len(doubtful := (~trusted).nonzero()[:, 0]):
+        """Adds a group to the sums, and returns its examples' norms."""
+        if not grads.present:
+            return torch.zeros(len(grads), dtype=self._dtype, device=self._device)
+        if not self._can_read_values:
+            return self.add_carefully(grads)
+        norms, trusted = self._add_trusted(self._bundled(grads), len(grads))
+        if all(trusted):
             return norms
+        doubtful = torch.tensor(trusted).logical_not().nonzero()
         if self._dtype == torch.float64:
-            for place in doubtful.tolist():
-                norms[place : place + 1] = self.add_carefully(grads.formed_alone(place))
-            return norms
-        self._in_float64 = self._in_float64 or Totals(self._params, self._limit, torch.float64)
-        norms[doubtful] = self._narrowed(self._in_float64.add(grads.some(doubtful, torch.float64)))
+            for place in doubtful:
+                norms[place] = self.add_carefully(grads.some(place))
+        else:
+            wide = self._in_float64 or Totals(self._params, self._limit, torch.float64, True)
+            self._in_float64, places = wide, doubtful[:, 0]
+            norms[places] = self._narrowed(wide.add(grads.some(places, torch.float64)))
         return norms
 
     def add_carefully(self, grads: Gradients) -> Tensor:
-        """Takes formed gradients of any size, finite or not, and looks at no value."""
+        """Does what `add` does by forming the gradients. It is right for any values."""
         formed = [grad.formed() for grad in grads.present.values()]
-        sums, norms = arithmetic.clip_and_sum(formed, self._limit_of([*grads.present]))
-        for i, part in zip(grads.present, sums, strict=False):
-            self._sums[i] = self._plus(self._sums[i], part, i)
+        sums, norms = arithmetic.clip_and_sum(formed, self._limit_of(grads.present))
+        self._add_sums(dict(zip(grads.present, sums, strict=False)))
         return self._narrowed(norms)
 
-    def _plus(self, total: Tensor | None, part: Tensor, position: int) -> Tensor:
+    def _add_sums(self, parts: dict[int, Tensor]) -> None:
         """Adds out of place, as an enclosing vmap may batch one group's sum and not another's."""
-        part = part.to(torch.promote_types(self._params[position].dtype, self._dtype))
-        return part if total is None else total + part
+        for i, part in parts.items():
+            part = part.to(torch.promote_types(self._params[i].dtype, self._dtype))
+            self._sums[i] = self._sums[i] + part if i in self._sums else part
 
     def _narrowed(self, norms: Tensor) -> Tensor:
-        """A finite norm stays finite."""
-        largest = torch.finfo(self._dtype if norms.itemsize > self._dtype.itemsize else norms.dtype)
-        return norms.where(~norms.isfinite(), norms.clamp(max=largest.max)).to(self._dtype)
+        """Converts norms to our dtype, in which a finite one stays finite."""
+        largest = min(torch.finfo(self._dtype).max, torch.finfo(norms.dtype).max)
+        return norms.where(~norms.isfinite(), norms.clamp(max=largest)).to(self._dtype)
+
+    def _limit_of(self, grads: Mapping[int, Grad]) -> Limit | None:
+        return [self._limit[i] for i in grads] if isinstance(self._limit, list) else self._limit
 
     def _bundled(self, grads: Gradients) -> dict[int, Grad]:
         parts = [x.tensor for i in self._small if isinstance(x := grads.present.get(i), Formed)]
-        if not parts or len(parts) < len(self._small):
+        if len(parts) < max(len(self._small), 2) or isinstance(self._limit, list):
             return grads.present
         bundle = Formed(torch.cat([x.reshape(len(grads), -1) for x in parts], 1), self._dtype)
-        bundled = {**grads.present, len(self._params): bundle}
-        for i in self._small:
-            del bundled[i]
-        return bundled
+        return {i: x for i, x in grads.present.items() if i not in self._small} | {_BUNDLE: bundle}
 
-    def _measure(self, grads: dict[int, Grad], count: int) -> _Measured:
-        """Adds to the sums only the examples whose norms can be trusted."""
-        if not grads:
-            zeros = torch.zeros(count, dtype=self._dtype, device=self._params[0].device)
-            return _Measured(zeros, zeros, None)
-        later = {i: grad for i, grad in grads.items() if grad.is_cheaper_formed}
-        now = {i: grad for i, grad in grads.items() if i not in later}
-        known = [grad.squares() for grad in now.values()]
-        size = sum(self._params[i].numel() for i in later) * self._dtype.itemsize
-        step = costs.formed_at_once(size) if size else count
-        outcomes = []
-        for rows in arithmetic.in_blocks(count, step):
-            formed = {i: Formed(grad.formed(rows), self._dtype) for i, grad in later.items()}
-            pairs = known if step >= count else [(x[rows], y[rows]) for x, y in known]
-            pairs = pairs + [grad.squares() for grad in formed.values()]
-            outcomes.append(self._judge(pairs, [*now, *later], grads, rows))
-            self._add_scaled(formed, outcomes[-1], first=len(now))
+    def _add_trusted(self, grads: dict[int, Grad], count: int) -> tuple[Tensor, list[bool]]:
+        """Returns each example's norm and whether it is trusted, and adds the trusted examples.
+
+        Gradients that are cheaper formed are formed, measured and added a few examples at a time.
+        """
+        to_form = {i: grad for i, grad in grads.items() if grad.is_cheaper_formed}
+        others = {i: grad for i, grad in grads.items() if i not in to_form}
+        known, limit = [grad.squares for grad in others.values()], self._limit_of(to_form | others)
+        size = sum(self._params[i].numel() for i in to_form) * self._dtype.itemsize
+        norms, scales, trusted = [], [], []
+        for rows in arithmetic.in_blocks(count, costs.formed_at_once(size) if size else count):
+            formed = {i: Formed(grad.formed(rows), self._dtype) for i, grad in to_form.items()}
+            each = [grad.squares for grad in formed.values()] + [
+                x[:, rows] if size else x for x in known
+            ]
+            norm, scale, trust = self._measure(each, limit, grads, rows)
+            self._add_scaled(formed, scale, trust)
             del formed
-        outcome = outcomes[0] if len(outcomes) == 1 else _joined(outcomes)
-        self._add_scaled(now, outcome, first=0)
-        return outcome
+            norms.append(norm)
+            scales.append(scale[len(to_form) :])
+            trusted += trust
+        joined = [arithmetic.cat(each, 0) for each in zip(*scales, strict=True)]
+        self._add_scaled(others, joined, trusted)
+        return arithmetic.cat(norms, 0), trusted
 
-    def _limit_of(self, positions: list[int]) -> Limit | None:
-        return [self._limit[i] for i in positions] if isinstance(self._limit, list) else self._limit
+    def _measure(
+        self, each: list[Tensor], limit: Limit | None, grads: dict[int, Grad], rows: slice
+    ) -> tuple[Tensor, list[Tensor], list[bool]]:
+        """Takes each parameter's `squares` for these `rows` of `grads`.
 
-    def _judge(
-        self,
-        pairs: list[tuple[Tensor, Tensor]],
-        order: list[int],
-        grads: dict[int, Grad],
-        rows: slice,
-    ) -> _Measured:
-        """`pairs` holds the results of `squares` for the parameters in `order`."""
-        device, limits = self._params[0].device, torch.finfo(self._dtype)
-        least = limits.tiny**0.5  # a smaller squared norm may have lost terms to underflow
-        stacked = lambda xs: torch.stack([x if x.device == device else x.to(device) for x in xs])
-        sizes = squares = stacked(x for x, _ in pairs)
-        size = total = squares.sum(0)
-        # A total that is NaN or out of range fails this test.
-        trusted = total.clamp(least, limits.max) == total
-        if any(x is not y for x, y in pairs):
-            size = (sizes := stacked(y for _, y in pairs)).sum(0)
-            trusted &= size <= (MOST_CANCELLATION * total).clamp_(max=limits.max)
-        norms, limit = total.sqrt(), self._limit_of(order)
+        Returns the norms, each parameter's scales that clip it, and which examples to trust.
+        """
+        limits = torch.finfo(self._dtype)
+        least = limits.tiny**0.5  # a smaller squared norm or scale may lose terms to underflow
+        stacked = torch.stack([x.to(self._device) for x in each])
+        total, size = stacked.sum(0).unbind()
+        norms, trusted = total.sqrt(), arithmetic.is_precise(total, size, self._dtype, least)
         if isinstance(limit, list):
-            bounds = squares.new_tensor(limit)[:, None]
-            decisive = torch.maximum(squares, bounds.square())
+            bounds, (squares, sizes) = stacked.new_tensor(limit)[:, None], stacked.unbind(1)
             scales = (bounds / squares.clamp(min=0).sqrt()).clamp(max=1)
-            is_precise = (sizes <= MOST_CANCELLATION * decisive) & (decisive > least)
+            # A parameter's own norm need not be precise if it is far below its limit.
+            decisive = torch.maximum(squares, bounds.square())
+            is_precise = arithmetic.is_precise(decisive, sizes, self._dtype, least)
             trusted &= (is_precise & (scales > least)).all(0)
         else:
             scales = torch.div(limit or math.inf, norms).clamp_(max=1)
             trusted &= scales > least
+        trust = trusted.tolist()
+        if not all(trust) and (may_be_zero := (size < limits.max) & (total == 0)).any():
+            zero = (grad.is_zero()[rows].to(self._device) for grad in grads.values())
+            trust = (trusted | functools.reduce(torch.logical_and, zero, may_be_zero)).tolist()
         norms, scales = norms.to(self._dtype), scales.to(self._dtype)
-        if trusted.all():
-            return _Measured(norms, scales, None)
-        if (may_be_zero := (size < limits.max) & (total == 0)).any():
-            zero = (grad.is_zero()[rows].to(device) for grad in grads.values())
-            trusted |= functools.reduce(torch.logical_and, zero, may_be_zero)
-        return _Measured(norms, scales, trusted)
+        return norms, list(scales) if scales.dim() > 1 else [scales] * len(each), trust
 
-    def _add_scaled(self, grads: Mapping[int, Grad], measured: _Measured, first: int) -> None:
-        """`first` is the place of the first of these parameters among those that were judged."""
-        if self._limit is None or not grads:
+    def _add_scaled(self, grads: Mapping[int, Grad], scales: list[Tensor], trusted: list[bool]) -> None:
+        """Adds the trusted examples. `scales` starts with a tensor for each of `grads`."""
+        if self._limit is None or not grads or not any(trusted):
             return
-        _, scales, trusted = measured
-        # A scale of 0 would not remove a NaN.
-        rows = None if trusted is None else trusted.nonzero()[:, 0]
-        if rows is not None and not len(rows):
-            return
-        scales = scales if rows is None else scales[..., rows]
-        for place, (i, grad) in enumerate(grads.items(), first):
-            grad = grad if rows is None else grad.some(rows)
-            scale = scales if scales.dim() == 1 else scales[place]
-            self._sums[i] = grad.added_to(self._sums[i], scale)
-
-
-def _joined(blocks: list[_Measured]) -> _Measured:
-    norms, scales, trusted = zip(*blocks, strict=True)
-    if all(x is None for x in trusted):
-        return _Measured(torch.cat(norms), torch.cat(scales, -1), None)
-    pairs = zip(norms, trusted, strict=True)
-    masks = [torch.ones_like(x, dtype=torch.bool) if mask is None else mask for x, mask in pairs]
-    return _Measured(torch.cat(norms), torch.cat(scales, -1), torch.cat(masks))
+        # The others must be left out, since a scale of 0 would not remove a NaN.
+        places = None if all(trusted) else torch.tensor(trusted).nonzero()[:, 0]
+        for (i, grad), scale in zip(grads.items(), scales, strict=False):
+            if places is not None:
+                grad, scale = grad.some(places), scale[places]
+            self._sums[i] = grad.added_to(self._sums.get(i), scale)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from batchrules._control_flow.arguments import Arguments
@@ -11,9 +12,13 @@ from batchrules._per_sample.run import Run
 
 def stacked(run: Run, examples: Arguments) -> tuple[list[Tensor], Any]:
     """Returns a `(B, *)` tensor for each parameter of shape `(*)`, and the aux."""
-    grads, _, aux = run.over(examples, _formed, wants_factors=False)
+
+    def formed(grads: Gradients, position: int, param: Tensor) -> Tensor:
+        if position in grads.present:
+            return grads.present[position].formed()
+        zeros = torch.zeros(param.shape, dtype=param.dtype, device=param.device)
+        return zeros.expand(len(grads), *param.shape)
+
+    reduce = lambda grads: [formed(grads, *each) for each in enumerate(run.params.leaves)]
+    grads, _, aux = run.over(examples, reduce, wants_factors=False)
     return grads, aux
-
-
-def _formed(grads: Gradients) -> list[Tensor]:
-    return [grad.formed() for grad in grads.present.values()]
