@@ -1,1 +1,1 @@
-"""Access to functorch's internals."""
+"""The chains of rules, their switch, and all the Python that uses torch's private parts."""

@@ -1,25 +1,29 @@
-"""What csrc/stages/autocast.cpp does for our rules, for the rule of a user, on any op."""
+"""Turns autocast off for a block, or lets it cast an op's arguments before a Python rule runs."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch._C import DispatchKey
 from torch._ops import OpOverload
-from torch.utils import _pytree as pytree
 
 from batchrules._core import schemas
+from batchrules._core.plumbing import tensors_in
 
 _KEYS = {"cpu": DispatchKey.AutocastCPU, "cuda": DispatchKey.AutocastCUDA}
 
+without_autocast = torch._C._DisableAutocast
+
 
 def autocast_first(op: OpOverload, run: Callable[..., Any]) -> Callable[..., Any]:
-    """A kernel that lets autocast cast the arguments, and call the op again, before it runs."""
+    """Wraps `run`, so that autocast first casts the arguments and calls the op again.
+
+    csrc/stages/autocast.cpp does the same for our own rules, whose ops are known in advance.
+    """
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        devices = (x.device.type for x in pytree.tree_leaves(args) if isinstance(x, Tensor))
-        device = next(devices, None) if torch._C._is_any_autocast_enabled() else None
+        tensors = tensors_in(args) if torch._C._is_any_autocast_enabled() else []
+        device = tensors[0].device.type if tensors else None
         if not (
             device in _KEYS
             and torch.is_autocast_enabled(device)

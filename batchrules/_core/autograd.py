@@ -1,4 +1,4 @@
-"""Reads autograd's state, and the graph that it has recorded."""
+"""Records a graph, reads its nodes and runs it backward, through autograd's private parts."""
 
 import contextlib
 import ctypes
@@ -25,30 +25,26 @@ next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 
 
 def on_this_thread() -> contextlib.AbstractContextManager[Any]:
-    """A block whose backward passes see this thread's state, which a GPU's own thread would not.
+    """Keeps a block's backward passes on this thread, whose state a GPU's thread would not see.
 
     `torch.inference_mode(False)` undoes it.
     """
     return torch.autograd.set_multithreading_enabled(False)
 
 
-def in_backward() -> bool:
-    return _C._current_graph_task_id() != -1
-
-
 def saved_tensors_are_hooked() -> bool:
-    """True under checkpointing, both in the first pass and in the one that repeats it."""
+    """Returns True under checkpointing, both in the first pass and in the one that repeats it."""
     return _C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def may_be_recomputed() -> bool:
-    """Whether checkpointing of either kind, or a custom Function, may run this code twice."""
+    """Returns whether a checkpoint of either kind, or a custom Function, may run this twice."""
     in_function = not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-    return in_function or in_backward() or saved_tensors_are_hooked()
+    return in_function or _C._current_graph_task_id() != -1 or saved_tensors_are_hooked()
 
 
 class refusing_checkpoints:
-    """A block that raises when it starts a checkpoint, whose second pass would be outside vmap."""
+    """In this block a checkpoint raises, since its second pass would run outside vmap."""
 
     def __enter__(self) -> None:
         allowed = _C._autograd._saved_tensors_hooks_is_enabled()
@@ -78,7 +74,7 @@ def gradients(
 
 
 def nodes_behind(tensor: Tensor) -> list[Node]:
-    """Every node of the graph that ends in `tensor`."""
+    """Lists every node of the graph that ends in `tensor`."""
     nodes: list[Any] = [] if tensor.grad_fn is None else [tensor.grad_fn]
     seen = {None, *nodes}
     for node in nodes:
@@ -95,12 +91,12 @@ def node_number(node: Node) -> int:
 
 
 def is_custom(node: Node) -> bool:
-    """Whether it is the backward of an `autograd.Function` written in Python."""
+    """Returns whether the node is the backward of an `autograd.Function` written in Python."""
     return isinstance(node, _C._FunctionBase)
 
 
 def is_accumulator(node: Node) -> bool:
-    """Whether it adds to the `.grad` of a leaf, which is its `variable`."""
+    """Returns whether the node adds to the `.grad` of a leaf, which is its `variable`."""
     return isinstance(node, _C._functions.AccumulateGrad)
 
 
@@ -142,7 +138,7 @@ def plain(tensor: Tensor) -> Tensor:
 
 
 def saved(node: Node, name: str) -> Any:
-    """What the node keeps for its backward, under the name that its formula uses."""
+    """Returns what the node keeps for its backward, under the name that its formula uses."""
     return _signed(getattr(node, f"_saved_{name}"))
 
 
@@ -154,7 +150,7 @@ def _signed(value: Any) -> Any:
 
 
 def all_saved(node: Node) -> list[Tensor]:
-    """Every tensor that one of torch's own nodes keeps for its backward."""
+    """Lists every tensor that one of torch's own nodes keeps for its backward."""
     values = [getattr(node, name) for name in dir(node) if name.startswith("_saved_")]
     flat = (x for value in values for x in (value if type(value) is tuple else (value,)))
     return [x for x in flat if isinstance(x, Tensor)]
@@ -165,7 +161,7 @@ def result_count(node: Node) -> int:
 
 
 def result_shape(node: Node, number: int = 0) -> tuple[int, ...]:
-    """Of the op's result with this number."""
+    """Returns the shape of the result with this number of the op that made the node."""
     return tuple(node._input_metadata[number].shape)
 
 
@@ -174,7 +170,10 @@ def result_dtype(node: Node, number: int = 0) -> torch.dtype:
 
 
 def isolate_hooks(tensor: Tensor) -> set[int]:
-    """The numbers of the nodes behind `tensor` that have hooks. Each now gets its own gradients."""
+    """Returns the numbers of the nodes behind `tensor` that have hooks.
+
+    From now on those hooks get copies of their gradients, so an edit in place reaches no factor.
+    """
     numbers: set[int] = set()
     _isolate_hooks(tensor._cdata, _Listener(numbers.add))
     return numbers

@@ -1,4 +1,4 @@
-"""Nested forward mode through a custom `autograd.Function`.
+"""Corrects nested forward mode through a custom `autograd.Function`.
 
 Torch switches forward mode off while it runs `setup_context` and `jvp`. That also switches off each
 enclosing `jvp`, for which the tangent is then a constant.

@@ -11,17 +11,16 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch._library.autograd import Info, InfoProtocol
 from torch._ops import OpOverload
 from torch.autograd import forward_ad
 from torch.library import Library
-from torch.utils import _pytree as pytree
 
 from batchrules._core import formulas, registry, schemas, transforms
 from batchrules._core.autocast import autocast_first
 from batchrules._core.chains import BEFORE_TRANSFORMS
 from batchrules._core.patches import patch
+from batchrules._core.plumbing import tensors_in
 from batchrules._core.python_kernels import PythonSlot
 
 # `linearize` is a trace and no transform. Its calls pass this key before they reach autograd.
@@ -29,11 +28,11 @@ _IN_TRACE = "PythonTLSSnapshot"
 _NOT_CUSTOM = "aten", "prims", "batchrules", "_batchrules"
 _AUTOGRAD_KEYS = "Autograd", "AutogradCPU", "AutogradCUDA", "CompositeImplicitAutograd"
 
-_installed: dict[str, list[PythonSlot]] = {}  # by the op's name
+_installed: dict[str, list[PythonSlot]] = {}  # The key is the op's name.
 
 
 def _formula(op: OpOverload) -> InfoProtocol | None:
-    """What `register_autograd` was given, or None if the op has some other autograd kernel.
+    """Returns what `register_autograd` was given, or None if the op has another autograd kernel.
 
     Torch keeps it only in the closure of a class that it makes for the op.
     """
@@ -41,7 +40,7 @@ def _formula(op: OpOverload) -> InfoProtocol | None:
     for function in reversed(torch.autograd.Function.__subclasses__()):
         if function.__name__ == name:
             names = inspect.getclosurevars(function.backward).nonlocals
-            if "orig_backward" in names:  # the op takes or returns a list
+            if "orig_backward" in names:  # The op takes or returns a list.
                 names = inspect.getclosurevars(names["orig_backward"]).nonlocals
             if names.get("op") is op:
                 return names.get("info")
@@ -49,38 +48,25 @@ def _formula(op: OpOverload) -> InfoProtocol | None:
     return None if has_kernel else Info(None, None)
 
 
-def _tensors(args: Any, kwargs: Any) -> list[Tensor]:
-    return [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-
-
-def _has_intercept(op: OpOverload) -> bool:
-    """Such a link of the op's chain gives the derivative instead."""
-    links = registry.chain(op.name()) if registry.is_enabled() else []
-    return any(BEFORE_TRANSFORMS in link.kernels for link in links)
-
-
 def _under_transform(op: OpOverload, rule: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (
-        transforms.is_differentiated()
-        and any(map(transforms.has_derivative, _tensors(args, kwargs)))
-        and not _has_intercept(op)
-    ):
-        return rule(*args, **kwargs)
-    return NotImplemented
+    tensors = tensors_in((args, kwargs)) if transforms.is_differentiated() else []
+    if not any(map(transforms.has_derivative, tensors)):
+        return NotImplemented
+    # A link that comes before the transforms gives the derivative in place of the formula.
+    links = registry.chain(op.name()) if registry.is_enabled() else []
+    has_intercept = any(BEFORE_TRANSFORMS in link.kernels for link in links)
+    return NotImplemented if has_intercept else rule(*args, **kwargs)
 
 
 def _under_linearize(op: OpOverload, rule: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (
-        transforms.is_linearized()
-        and not transforms.kinds()
-        and any(forward_ad.unpack_dual(x).tangent is not None for x in _tensors(args, kwargs))
-    ):
-        return rule(*args, **kwargs)
-    return NotImplemented
+    if not transforms.is_linearized() or transforms.kinds():
+        return NotImplemented
+    tangents = (forward_ad.unpack_dual(x).tangent for x in tensors_in((args, kwargs)))
+    return rule(*args, **kwargs) if any(x is not None for x in tangents) else NotImplemented
 
 
 def _install(name: str) -> None:
-    """Also for an op that has been defined anew, or has gained a kernel."""
+    """Replaces the op's rule, if it has one, since the op may have been defined anew."""
     _remove(name)
     op = schemas.find(name)
     if op is None or (formula := _formula(op)) is None:

@@ -42,7 +42,7 @@ def _no_derivative(op: OpOverload, reason: str) -> RuntimeError:
 class _FlatCall:
     """A `Function` sees no tensor inside a list, so it gets the leaves of arguments and results."""
 
-    result_structure: pytree.TreeSpec  # known once the op has run
+    result_structure: pytree.TreeSpec  # It is known once the op has run.
 
     def __init__(self, op: OpOverload, formula: InfoProtocol, structure: pytree.TreeSpec) -> None:
         self.op, self.formula, self._structure = op, formula, structure
@@ -91,7 +91,7 @@ class _FormulaContext(WrappedCtx):
 
 
 def _filled(ctx: Any, fill: Callable[..., Tensor]) -> list[Tensor | None]:
-    """A gradient for each result that is a tensor."""
+    """Makes a gradient with `fill` for each result that is a tensor."""
     return [x and fill(x[0], dtype=x[1], device=x[2]) for x in ctx._result_layouts]
 
 
@@ -100,7 +100,7 @@ def _ramp(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor
 
 
 def _follows(x: Tensor, leaves: Iterable[Tensor]) -> bool:
-    """Whether autograd leads from it to one of the leaves."""
+    """Returns whether autograd's graph leads from `x` to one of the leaves."""
     nodes: list[Any] = autograd.nodes_behind(x)
     ends = [x, *(node.variable for node in nodes if autograd.is_accumulator(node))]
     return not set(map(id, ends)).isdisjoint(map(id, leaves))
@@ -128,7 +128,7 @@ class _WithFormula(torch.autograd.Function):
         ctx._result_layouts = [
             (x.shape, x.dtype, x.device) if isinstance(x, Tensor) else None for x in output
         ]
-        ctx.set_materialize_grads(False)  # a tangent of zeros would make an infinite slope NaN
+        ctx.set_materialize_grads(False)  # A tangent of zeros would make an infinite slope NaN.
         if setup := call.formula._setup_context_fn:
             args, kwargs = call.arguments(leaves)
             setup(
@@ -154,7 +154,7 @@ class _WithFormula(torch.autograd.Function):
     def jvp(ctx: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
         call, results = ctx._call, _filled(ctx, torch.zeros)
         if ctx._varying:
-            call.backward()  # raises if there is none
+            call.backward()  # This raises if there is no formula.
             try:
                 results = _tangents(ctx, tangents, results)
             except RuntimeError as error:

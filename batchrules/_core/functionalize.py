@@ -7,7 +7,6 @@ to copy, so that an edit of its result would reach the original. A mode makes th
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -22,18 +21,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from batchrules._core import overrides, storages, transforms
 from batchrules._core.patches import patch
+from batchrules._core.plumbing import tensors_in
 
 _C: Any = torch._C  # its stubs lack some of the names used here
 
 
-def _tensors(values: Any) -> list[Tensor]:
-    if isinstance(values, tuple | list):
-        return [x for value in values for x in _tensors(value)]
-    return [values] if isinstance(values, Tensor) else []
-
-
 def _storage(tensor: Tensor) -> int | None:
-    """Equal for tensors that `functionalize` takes to share memory, and None for any other."""
+    """Identifies the memory that `functionalize` gives a tensor, or returns None if it has none."""
     while transforms.is_wrapped(tensor):
         if _functorch.is_functionaltensor(tensor):
             return storages.storage_id(tensor)
@@ -43,7 +37,7 @@ def _storage(tensor: Tensor) -> int | None:
 
 @functools.cache
 def _changes_layout(name: str) -> bool:
-    """Whether this names an in-place view, such as `t_`."""
+    """Returns whether this names an in-place view, such as `t_`."""
     op = getattr(torch.ops.aten, name.partition(".")[0], None)
     return isinstance(op, OpOverloadPacket) and any(
         torch.Tag.inplace_view in getattr(op, overload).tags for overload in op.overloads()
@@ -53,16 +47,17 @@ def _changes_layout(name: str) -> bool:
 class _EagerLayouts(TorchFunctionMode):
     """Follows the strides that tensors would have outside the transform, on meta tensors."""
 
-    def __init__(self) -> None:
+    def __init__(self, level: int) -> None:
         super().__init__()
-        self._metas = WeakIdKeyDictionary()  # only of the tensors whose own strides differ
+        self.level, self.block = level, contextlib.ExitStack()  # The transform's end closes it.
+        self._metas = WeakIdKeyDictionary()  # It holds only tensors whose own strides differ.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        inputs = _tensors(args)
+        inputs = tensors_in(args)
         if inputs and _changes_layout(getattr(func, "__name__", "")):
-            self._metas[inputs[0]] = self._as_meta(inputs[0])  # the call overwrites its layout
+            self._metas[inputs[0]] = self._as_meta(inputs[0])  # The call overwrites its layout.
         result = func(*args, **kwargs or {})
-        results = _tensors(result)
+        results = tensors_in(result)
         if not (results and inputs):
             return result
         storage = _storage(inputs[0])
@@ -87,39 +82,32 @@ class _EagerLayouts(TorchFunctionMode):
             return torch.empty_strided(like.shape, like.stride(), dtype=x.dtype, device="meta")
 
     def _on_meta(self, func: Any, args: Any, kwargs: Any) -> tuple[list[Tensor], bool]:
-        """The call's results, and whether they may share memory with its first tensor."""
+        """Returns the call's results, and whether they may share memory with its first tensor."""
         with _C._DisableTorchDispatch(), transforms.outside_transforms():
             try:
                 args, kwargs = pytree.tree_map_only(Tensor, self._as_meta, (args, kwargs))
-                metas = _tensors(func(*args, **kwargs))
+                metas = tensors_in(func(*args, **kwargs))
                 if all(meta.is_meta for meta in metas):
-                    return metas, storages.share_memory(metas[0], _tensors(args)[0])
-            except Exception:  # it needs values
+                    return metas, storages.share_memory(metas[0], tensors_in(args)[0])
+            except Exception:  # The function needs values.
                 pass
             return [], True
-
-
-class _Open(threading.local):
-    def __init__(self) -> None:
-        self.blocks: dict[int, contextlib.ExitStack] = {}  # by the transform's level
-
-
-_open = _Open()
 
 
 def _enter(stock: Callable[[bool], int], keeps_views: bool) -> int:
     level = stock(keeps_views)
     if not keeps_views:
-        _open.blocks[level] = block = contextlib.ExitStack()
-        block.enter_context(torch.autograd._force_original_view_tracking(True))
-        block.enter_context(_EagerLayouts())
+        mode = _EagerLayouts(level)
+        mode.block.enter_context(torch.autograd._force_original_view_tracking(True))
+        mode.block.enter_context(mode)
     return level
 
 
 def _exit(stock: Callable[[], int]) -> int:
     level = stock()
-    if level in _open.blocks:
-        _open.blocks.pop(level).close()
+    for mode in overrides.function_modes():
+        if isinstance(mode, _EagerLayouts) and mode.level == level:
+            mode.block.close()
     return level
 
 

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 from batchrules._core import chains, transforms
 from batchrules._core.patches import patch
 
-_modules: set[str] = set()  # of the ops that are replaced
+_modules: set[str] = set()  # These modules define the ops that are replaced.
 
 
 def _applies() -> bool:
@@ -39,12 +39,12 @@ def replace(name: str, rule: Callable[..., Any]) -> None:
 
 
 def is_compiled(function: Callable[..., Any]) -> bool:
-    """Whether an op's function is a graph, which torch's own rules need."""
+    """Returns whether an op's function is a graph, which torch's own rules need."""
     return isinstance(function, torch.fx.GraphModule)
 
 
 def as_carried(leaves: Any, body: Callable[..., Any]) -> Any:
-    """The values that a `while_loop` carries, in the structure that its caller gave them."""
+    """Puts the values that a `while_loop` carries into the structure that its caller gave them."""
     if is_compiled(body) or "in_spec" not in (names := inspect.getclosurevars(body).nonlocals):
         return tuple(leaves)
     return pytree.tree_unflatten(leaves, names["in_spec"])[0]

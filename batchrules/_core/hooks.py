@@ -17,7 +17,7 @@ _library = torch.library.Library("aten", "IMPL")
 
 
 def skip_in_higher_order_ops(key_name: str) -> None:
-    """These ops, `autograd.Function` among them, dispatch in Python and raise at an unknown key."""
+    """Lets higher-order ops, such as `autograd.Function`, pass a key at which they would raise."""
     key = _C._parse_dispatch_key(key_name)
     torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
     for op in torch._ops._higher_order_ops.values():
@@ -39,11 +39,11 @@ def hook_ops(ops: Iterable[OpOverload], hook: Callable[..., Any]) -> None:
 
 
 def ops_hooked() -> Any:
-    """A block in which this thread calls the hooks of `hook_ops`."""
+    """In this block, this thread calls the hooks of `hook_ops`."""
     return _C._IncludeDispatchKeyGuard(_KEY)
 
 
 def ops_are_hooked() -> bool:
-    """True inside `ops_hooked()`, but not inside an op that a hook has passed on."""
+    """Returns True inside `ops_hooked()`, but not inside an op that a hook has passed on."""
     included = _C._dispatch_tls_is_dispatch_key_included(_KEY)
     return bool(included and not _C._dispatch_tls_is_dispatch_key_excluded(_KEY))

@@ -19,7 +19,7 @@ from batchrules._core.patches import patch
 
 
 def _is_alias(node: Any) -> bool:
-    """Whether the node's result is in memory that the node of its first argument holds."""
+    """Returns whether the node's result is in the memory of its first argument."""
     if node.target in (operator.getitem, torch.ops.aten._unsafe_view.default):
         return True
     return isinstance(node.target, OpOverload) and any(
@@ -28,7 +28,7 @@ def _is_alias(node: Any) -> bool:
 
 
 def _edited(module: GraphModule) -> set[Node]:
-    """The nodes that allocate memory to which a later node writes."""
+    """Finds the nodes that allocate memory to which a later node writes."""
     written: list[Any] = []
     for node in module.graph.nodes:
         if isinstance(node.target, OpOverload):

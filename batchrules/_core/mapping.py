@@ -1,4 +1,4 @@
-"""The steps of `torch.vmap`, one by one."""
+"""Offers the steps of `torch.vmap` one by one, with shortcuts where its pytrees are slow."""
 
 import functools
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from batchrules._core import interrupts
 LEAF = pytree.tree_structure(0)
 
 add_batch_dim = _functorch._add_batch_dim
-# (tensor, level) to the tensor inside and its batch dim, which is None if the examples share it.
+# Given a tensor and a level, returns the tensor inside and its batch dim, or None if it is shared.
 remove_batch_dim = _functorch._unwrap_batched
 
 
@@ -26,8 +26,8 @@ def check_options(func: Callable[..., Any], out_dims: Any, randomness: str) -> N
 def flatten_arguments(
     in_dims: Any, args: tuple[Any, ...], func: Callable[..., Any]
 ) -> tuple[int, list[Any], list[Any], pytree.TreeSpec]:
-    """The batch size, each leaf's dim, the leaves and their structure."""
-    if type(in_dims) is int and in_dims == 0:  # torch's general way is slow
+    """Returns the batch size, each leaf's dim, the leaves and their structure."""
+    if type(in_dims) is int and in_dims == 0:
         leaves, structure = flatten_tuple(args)
         sizes = [x.size(0) for x in leaves if isinstance(x, Tensor) and x.dim()]
         if sizes and sizes == sizes[:1] * len(leaves):
@@ -62,7 +62,7 @@ def flatten_result(result: Any) -> tuple[list[Any], pytree.TreeSpec]:
 
 
 class new_level:
-    """A block inside one more vmap. It gives that vmap's level."""
+    """Runs a block inside one more vmap, and gives it that vmap's level."""
 
     def __init__(self, batch_size: int, randomness: str) -> None:
         self._options = batch_size, randomness
@@ -75,12 +75,14 @@ class new_level:
         if error and _functorch.maybe_current_level() != self._level:
             # An interrupt has skipped an inner transform's exit, which runs when its frame goes.
             interrupts.free_frames(error)
-        if _functorch.maybe_current_level() == self._level:  # or else the thread gets restored
+        if (
+            _functorch.maybe_current_level() == self._level
+        ):  # If not, the caller restores the thread.
             _functorch._vmap_decrement_nesting()
 
 
 def flatten_out_dims(out_dims: Any, structure: pytree.TreeSpec) -> list[Any] | None:
-    """One for each leaf of a result, or None if the two do not match."""
+    """Returns a dim for each leaf of a result, or None if the two trees do not match."""
     if type(out_dims) is int:
         return [out_dims] * structure.num_leaves
     if structure.is_leaf() and isinstance(out_dims, tuple) and len(out_dims) == 1:

@@ -21,7 +21,9 @@ _frames: Any = torch._C._dynamo.eval_frame
 
 
 class Swap(NamedTuple):
-    node_number: int  # of the first autograd node made after it
+    """One exchange of a module's tensors by `functional_call`, which makes two for each call."""
+
+    node_number: int  # the number of the first autograd node made after the swap
     accessor: NamedMemberAccessor
     old: dict[str, Tensor]
     new: dict[str, Tensor]
@@ -31,7 +33,7 @@ class Swap(NamedTuple):
         return self.accessor.module
 
     def undo(self) -> None:
-        # In reverse, as two names may lead to one place.
+        # The order is reversed, as two names may lead to one place.
         torchs_swap(self.accessor, dict(reversed(self.old.items())), allow_missing=True)
 
     def redo(self) -> None:
@@ -48,7 +50,7 @@ class Listener(Protocol):
 
 
 _lock: Any = threading.RLock()
-_listeners: dict[int, tuple[Listener, ...]] = {}  # by thread
+_listeners: dict[int, tuple[Listener, ...]] = {}  # The key is the thread's id.
 
 
 def tell(module: nn.Module) -> None:
@@ -73,10 +75,10 @@ class _Replacements:
         if not torch.compiler.is_dynamo_compiling():
             _batchrules.tell(self)
         _batchrules.torchs_setattr(self, name, value)
-        _ = super  # torch's method uses it, and so has a cell that this code must have too
+        _ = super  # Torch's method uses it, and so has a cell that this code must have too.
 
     def swap_tensors_dict(self: Any, named_tensors: dict[str, Tensor], allow_missing: bool) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # a compiled graph holds its own parameters
+        if torch.compiler.is_dynamo_compiling():  # A compiled graph holds its own parameters.
             return _batchrules.torchs_swap(self, named_tensors, allow_missing)
         return _batchrules.swap_and_tell(self, named_tensors, allow_missing)
 
@@ -100,7 +102,7 @@ def _never_compile(function: Any, callees: Any) -> None:
 
 _never_compile(tell, _frames._FrameAction.SKIP)
 _never_compile(swap_and_tell, _frames._FrameAction.SKIP)
-_codes: dict[Any, tuple[CodeType, CodeType]] = {}  # by torch's method: its own code, and ours
+_codes: dict[Any, tuple[CodeType, CodeType]] = {}  # Each method has torch's code and ours.
 
 
 def _replaceable(owner: type, name: str) -> Any:
@@ -110,7 +112,7 @@ def _replaceable(owner: type, name: str) -> Any:
     every subclass of Module, which takes 0.3 ms.
     """
     method, ours = inspect.unwrap(vars(owner)[name]), vars(_Replacements)[name]
-    if method.__code__.co_freevars == ours.__code__.co_freevars:  # else someone has replaced it
+    if method.__code__.co_freevars == ours.__code__.co_freevars:  # Nobody has replaced it.
         method.__globals__["_batchrules"] = _batchrules
         _never_compile(ours, _frames._FrameAction.DEFAULT)
         _codes[method] = method.__code__, ours.__code__
@@ -126,7 +128,7 @@ torchs_swap = _replaceable(NamedMemberAccessor, "swap_tensors_dict")
 
 def listen(listeners: tuple[Listener, ...]) -> None:
     """From now on these, and no others, hear of what this thread does."""
-    while _lock._is_owned():  # an interrupt has skipped the end of the block below
+    while _lock._is_owned():  # An interrupt has skipped the end of the block below.
         _lock.release()
     with _lock:
         _listeners[threading.get_ident()] = listeners
@@ -137,5 +139,5 @@ def listen(listeners: tuple[Listener, ...]) -> None:
 
 
 def parametrization_cache() -> dict[Any, Any] | None:
-    """Inside `parametrize.cached()`, the dict in which torch keeps the modules' weights."""
+    """Returns the dict in which `parametrize.cached()` keeps weights, or None outside one."""
     return parametrize._cache if parametrize._cache_enabled else None

@@ -14,7 +14,7 @@ from batchrules._core import native, schemas, versions  # noqa: F401 (it loads o
 
 
 def _is_lowering() -> bool:
-    """Whether Inductor is turning a graph into code in this thread."""
+    """Returns whether Inductor is turning a graph into code in this thread."""
     state = sys.modules.get("torch._inductor.virtualized")
     return state is not None and not isinstance(state.V.graph, state.NullHandler)
 

@@ -50,7 +50,7 @@ class BatchedMethod:
         if tensor is not None and _functorch.is_functorch_wrapped_tensor(tensor):
             return functools.partial(self._replacement, tensor)
         if tensor is None and torch._guards.TracingContext.try_get():
-            return self  # so that a traced `func is Tensor.tolist` finds one object on both sides
+            return self  # A traced `func is Tensor.tolist` must find one object on both sides.
         return self._original.__get__(tensor, owner)
 
     @property  # type: ignore[misc]

@@ -127,6 +127,14 @@ class only_if:
     stock_fails: str = ""  # the test of this name in csrc/rules/call_tests.cpp holds
 
 
+def tensors_in(values: Any) -> list[Tensor]:
+    """Lists the tensors among an op's arguments or results, which may be in lists or a dict."""
+    if isinstance(values, tuple | list | dict):
+        items = values.values() if isinstance(values, dict) else values
+        return [x for item in items for x in tensors_in(item)]
+    return [values] if isinstance(values, Tensor) else []
+
+
 class _Running(threading.local):
     now = False
 

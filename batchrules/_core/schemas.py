@@ -1,4 +1,4 @@
-"""What the dispatcher knows about an op."""
+"""Asks the dispatcher about an op's schema and kernels."""
 
 import functools
 from collections.abc import Callable
@@ -11,7 +11,7 @@ _COMPOSITE = "CompositeImplicitAutograd"
 
 
 def find(name: str) -> OpOverload | None:
-    """From a name as the dispatcher writes it: "aten::add.Tensor", or "aten::sin"."""
+    """Finds an op by the dispatcher's name for it, such as "aten::add.Tensor" or "aten::sin"."""
     namespace, _, rest = name.partition("::")
     packet, _, overload = rest.partition(".")
     found = getattr(getattr(torch.ops, namespace, None), packet, None)
@@ -28,18 +28,18 @@ def has_kernel(name: str, key: str) -> bool:
 
 
 def is_composite(name: str) -> bool:
-    """Whether torch defines it by other ops, into which `grad` and `jvp` take it apart."""
+    """Returns whether torch defines the op by others, into which `grad` and `jvp` take it apart."""
     return has_kernel(name, _COMPOSITE) and not has_kernel(name, "CPU")
 
 
 def is_looped(name: str) -> bool:
-    """Whether vmap has no rule for it. Ask with our rules off."""
+    """Returns whether stock's vmap has no rule for the op. Ask while our rules are off."""
     keys = "FuncTorchBatched", "FuncTorchBatchedDecomposition"
     return not any(has_kernel(name, key) for key in keys)
 
 
 def argument_types(op: OpOverload) -> list[str]:
-    """Such as "Tensor", "Optional[Tensor]" or "List[int]"."""
+    """Returns names such as "Tensor", "Optional[Tensor]" or "List[int]"."""
     return [str(argument.type) for argument in op._schema.arguments]
 
 
@@ -48,11 +48,11 @@ def result_types(op: OpOverload) -> list[str]:
 
 
 def composite_kernel(op: OpOverload) -> Callable[..., Any]:
-    """Torch's own definition. Not `op.decompose`, which changes once torch._decomp is imported."""
+    """Returns torch's C++ definition. `op.decompose` changes once torch._decomp is imported."""
     key = getattr(torch._C.DispatchKey, _COMPOSITE)
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        with torch._C.DisableTorchFunction():  # a mode would call the op again, from the top
+        with torch._C.DisableTorchFunction():  # A mode would call the op again, from the top.
             return op._op_dk(key, *args, **kwargs)
 
     return run
@@ -74,14 +74,14 @@ def overloads(packet: Any) -> list[OpOverload]:
 
 @functools.cache
 def with_generator(op: OpOverload) -> OpOverload | None:
-    """The overload that takes the same arguments and a generator. It may be `op` itself."""
+    """Finds the overload that takes the same arguments and a generator. It may be `op` itself."""
     others = lambda op: [(x.name, x.type) for x in op._schema.arguments if x.name != "generator"]
     twins = (x for x in overloads(op.overloadpacket) if "generator" in argument_names(x))
     return next((x for x in twins if others(x) == others(op)), None)
 
 
 def aliases_an_argument(op: OpOverload) -> bool:
-    """Whether it writes to an argument or returns a view of one."""
+    """Returns whether the op writes to an argument or gives a view of one."""
     return any(argument.alias_info for argument in op._schema.arguments)
 
 

@@ -15,16 +15,16 @@ from torch.autograd import forward_ad
 from batchrules._core import versions
 
 _C: Any = torch._C  # its stubs lack some of the names used here
-_Kind = _functorch.TransformType
-_KIND_NAMES = {kind: name for name, kind in _Kind.__members__.items()}  # `.name` is slow
+# Looking a kind up here is much quicker than reading its `name`.
+_KIND_NAMES = {kind: name for name, kind in _functorch.TransformType.__members__.items()}
 _ENTRY = _C.DispatchKey.FuncTorchDynamicLayerFrontMode
 _Mode = _C._TorchDispatchModeKey
 
-# A block in which ops on plain tensors give plain tensors, whatever transforms are active.
+# In this block, ops on plain tensors give plain tensors, whatever transforms are active.
 outside_transforms = versions.outside_transforms
-# Whether a tensor is the wrapper of any transform.
+# Returns whether a tensor is the wrapper of any transform.
 is_wrapped = _functorch.is_functorch_wrapped_tensor
-# Whether a tensor is the wrapper of a `grad` or `jvp` that has returned.
+# Returns whether a tensor is the wrapper of a `grad` or `jvp` that has returned.
 has_ended = _C._functorch.is_dead_tensor_wrapper
 # Exchanges what two Python objects stand for, and so changes a tensor wherever it is kept.
 exchange = _C._swap_tensor_impl
@@ -35,7 +35,7 @@ make_dual = functools.partial(forward_ad.make_dual, level=0)
 
 
 def _wrappers(tensor: Tensor, sync: bool) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each wrapper and the tensor that it holds, starting with the innermost transform's.
+    """Yields each wrapper and the tensor that it holds, starting with the innermost transform's.
 
     With `sync`, the writes that `functionalize` has put off are applied on the way.
     """
@@ -46,12 +46,14 @@ def _wrappers(tensor: Tensor, sync: bool) -> Iterator[tuple[Tensor, Tensor]]:
         yield wrapper, tensor
 
 
-def _stack() -> list[_Kind]:
-    return [interpreter.key() for interpreter in _functorch.get_interpreter_stack() or ()]
+def _innermost(tensor: Tensor) -> Tensor:
+    while is_wrapped(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
 
 
 def unwrap(tensor: Tensor) -> tuple[Tensor, list[int]]:
-    """The plain tensor inside all wrappers, and the levels of the vmaps that batch it.
+    """Returns the plain tensor inside all wrappers, and the levels of the vmaps that batch it.
 
     The levels go from the outermost in, and the result has a leading dim for each. It is a view
     that autograd does not know of. Work on it inside `outside_transforms()`.
@@ -70,7 +72,7 @@ def unwrap(tensor: Tensor) -> tuple[Tensor, list[int]]:
 
 
 def inside_level(tensor: Tensor, level: int) -> Tensor:
-    """The tensor without the wrappers of the transforms that are inside `level`, or have ended."""
+    """Takes off the wrappers of the transforms that are inside `level`, or have ended."""
     wrappers = _wrappers(tensor, True)
     while is_inside(tensor, level):
         _, tensor = next(wrappers)
@@ -78,12 +80,12 @@ def inside_level(tensor: Tensor, level: int) -> Tensor:
 
 
 def is_inside(tensor: Tensor, level: int) -> bool:
-    """Whether it is the wrapper of a transform that is inside `level`, or has ended."""
+    """Returns whether it is the wrapper of a transform that is inside `level`, or has ended."""
     return _functorch.maybe_get_level(tensor) > level or has_ended(tensor)
 
 
 def as_constant(tensor: Tensor, level: int) -> Tensor:
-    """A new tensor without the wrappers of the transforms that are inside `level`, or have ended.
+    """Makes a new tensor without the wrappers of the transforms inside `level`, or that ended.
 
     Where one of those is a vmap, it holds the first example's values. None of them may be active.
     """
@@ -100,17 +102,16 @@ def as_constant(tensor: Tensor, level: int) -> Tensor:
 
 
 def batch_levels(tensor: Tensor) -> set[int]:
-    """The levels of the vmaps that batch it."""
-    levels = set()
-    for wrapper, _ in _wrappers(tensor, False):
-        if _functorch.is_batchedtensor(wrapper):
-            levels.add(_functorch.maybe_get_level(wrapper))
-    return levels
+    """Returns the levels of the vmaps that batch the tensor."""
+    wrappers = (wrapper for wrapper, _ in _wrappers(tensor, False))
+    return {_functorch.maybe_get_level(x) for x in wrappers if _functorch.is_batchedtensor(x)}
 
 
 def batches_and_derivative(tensor: Tensor) -> tuple[tuple[tuple[int, int], ...], int]:
-    """The level and batch size of each vmap that batches it, innermost first, and the level of the
-    innermost transform that differentiates it, or 0.
+    """Describes the transforms that see the tensor.
+
+    Returns the level and batch size of each vmap that batches it, innermost first, and the level of
+    the innermost transform that differentiates it, or 0.
     """
     batches: tuple[tuple[int, int], ...] = ()
     differentiated_at = 0
@@ -119,24 +120,25 @@ def batches_and_derivative(tensor: Tensor) -> tuple[tuple[tuple[int, int], ...],
         if (bdim := _functorch.maybe_get_bdim(wrapper)) != -1:
             batches += ((level, inner.shape[bdim]),)
         elif not differentiated_at and (
-            wrapper.requires_grad or (level, _Kind.Jvp) in enumerate(_stack(), 1)
+            wrapper.requires_grad or (level, "Jvp") in enumerate(kinds(), 1)
         ):
             differentiated_at = level
     return batches, differentiated_at
 
 
 def tangent_of(tensor: Tensor) -> Tensor | None:
-    """In a `differentiate_as`: its tangent in the innermost forward mode that has one.
+    """Returns the tensor's tangent in the innermost forward mode that gives it one.
 
-    The tangent is a constant to the transforms inside that one, but not to those outside.
+    Call it from a `differentiate_as`. The tangent is a constant to the transforms inside that mode,
+    but not to those outside.
     """
-    stack, by_forward_ad = _stack(), _is_in_forward_ad()
+    stack, by_forward_ad = kinds(), _is_in_forward_ad()
     passed: list[tuple[Any, ...]] = []
     for layer in (tensor, *(inner for _, inner in _wrappers(tensor, False))):
         level, bdim = max(_functorch.maybe_get_level(layer), 0), _functorch.maybe_get_bdim(layer)
         kind = stack[level - 1] if 0 < level <= len(stack) else None
         is_plain = not is_wrapped(layer)
-        if kind == _Kind.Jvp or (by_forward_ad and (kind == _Kind.Grad or is_plain)):
+        if kind == "Jvp" or (by_forward_ad and (kind == "Grad" or is_plain)):
             # The innermost transform has already been entered, but an outer one has not.
             entering = _C._SetExcludeDispatchKeyGuard(_ENTRY, level == len(stack))
             with inner_transforms_hidden(level), entering:
@@ -147,20 +149,20 @@ def tangent_of(tensor: Tensor) -> Tensor | None:
                 return tangent
         if bdim != -1:
             passed.append((_functorch._add_batch_dim, bdim, level))
-        elif kind in (_Kind.Grad, _Kind.Jvp):
+        elif kind in ("Grad", "Jvp"):
             passed.append((_functorch._wrap_for_grad, level))
     return None
 
 
 def tracked_by_level(tensor: Tensor) -> dict[int, Tensor]:
-    """The tensor as it is seen by each transform that records its gradient."""
+    """Returns the tensor as it is seen by each transform that records its gradient."""
     wrappers = (wrapper for wrapper, _ in _wrappers(tensor, False))
     return {_functorch.maybe_get_level(x): x for x in wrappers if x.requires_grad}
 
 
 @contextlib.contextmanager
 def inner_transforms_hidden(level: int) -> Iterator[None]:
-    """A block in which the transform at `level` is the innermost, or none is active for 0."""
+    """In this block the transform at `level` is the innermost. For 0, none is active."""
     layers = [_functorch.pop_dynamic_layer_stack() for _ in range(level, current_level())]
     try:
         with versions.leaving_rule():
@@ -171,7 +173,7 @@ def inner_transforms_hidden(level: int) -> Iterator[None]:
 
 
 def is_constant(*tensors: Tensor) -> bool:
-    """Whether no transform wraps these and no derivative of them is being recorded.
+    """Returns whether no transform wraps these, and no derivative of them is being recorded.
 
     A rule may then use ops that have no derivative or no batch rule.
     """
@@ -182,18 +184,18 @@ def is_constant(*tensors: Tensor) -> bool:
 
 
 def may_need_gradient(tensor: Tensor) -> bool:
-    """Whether it requires grad under any transform, or outside them all."""
+    """Returns whether the tensor requires grad under any transform, or outside them all."""
     return tensor.requires_grad or any(inner.requires_grad for _, inner in _wrappers(tensor, False))
 
 
 def has_derivative(tensor: Tensor) -> bool:
-    """Whether it requires grad, or has a tangent, under one of the transforms."""
-    stack = _stack()
+    """Returns whether the tensor requires grad, or has a tangent, under one of the transforms."""
+    stack = kinds()
     for wrapper, _ in _wrappers(tensor, False):
         level = _functorch.maybe_get_level(wrapper)
         if wrapper.requires_grad:
             return True
-        if 0 < level <= len(stack) and stack[level - 1] == _Kind.Jvp:
+        if 0 < level <= len(stack) and stack[level - 1] == "Jvp":
             with inner_transforms_hidden(level):
                 if forward_ad.unpack_dual(wrapper).tangent is not None:
                     return True
@@ -201,21 +203,18 @@ def has_derivative(tensor: Tensor) -> bool:
 
 
 def is_recorded(tensor: Tensor) -> bool:
-    """Whether plain autograd, outside all transforms, tracks it."""
-    for _, inner in _wrappers(tensor, False):
-        tensor = inner
-    return tensor.requires_grad
+    """Returns whether plain autograd, outside all transforms, tracks the tensor."""
+    return _innermost(tensor).requires_grad
 
 
 def edit_count(tensor: Tensor) -> int:
-    """Goes up with each edit in place, under any transform. Inference mode counts none."""
-    for _, inner in _wrappers(tensor, False):
-        tensor = inner
+    """Counts the tensor's edits in place, under any transform. Inference mode counts none."""
+    tensor = _innermost(tensor)
     return 0 if tensor.is_inference() else tensor._version
 
 
 def is_readable(tensor: Tensor) -> bool:
-    """Whether Python can branch on its values without waiting for a device or breaking a trace."""
+    """Returns whether Python can read its values with no wait for a device, and under no mode."""
     return tensor.is_cpu and not _C._len_torch_dispatch_stack()
 
 
@@ -225,41 +224,41 @@ def as_example(batch: Tensor, bdim: int) -> Tensor:
 
 
 def kinds() -> list[str]:
-    """The active transforms from the outermost in: "Vmap", "Grad", "Jvp" or "Functionalize".
+    """Lists the active transforms from the outermost in: "Vmap", "Grad", "Jvp", "Functionalize".
 
     The one at index i has level i + 1.
     """
-    return [_KIND_NAMES[kind] for kind in _stack()]
+    return [_KIND_NAMES[each.key()] for each in _functorch.get_interpreter_stack() or ()]
 
 
 def _is_in_forward_ad() -> bool:
-    """Whether forward mode is active that is not `jvp`'s, as under `torch.func.linearize`."""
+    """Returns whether forward mode is active outside `jvp`, as under `torch.func.linearize`."""
     return forward_ad._current_level >= 0 and not eager_transforms.JVP_NESTING
 
 
 def derivative_kinds() -> list[str]:
-    """In a `differentiate_as`: the "Grad" and "Jvp" of `kinds`, after a "Jvp" for `forward_ad`."""
+    """Lists each "Grad" and "Jvp" for a `differentiate_as`. `forward_ad` is an outermost "Jvp"."""
     found = [kind for kind in kinds() if kind in ("Grad", "Jvp")]
     return ["Jvp", *found] if _is_in_forward_ad() or not found else found
 
 
 def is_vmapped() -> bool:
-    """Whether a vmap is active, even with other transforms inside it."""
-    return _Kind.Vmap in _stack()
+    """Returns whether a vmap is active, even with other transforms inside it."""
+    return "Vmap" in kinds()
 
 
 def is_transformed() -> bool:
-    """Whether any transform is active, or plain forward mode."""
+    """Returns whether any transform is active, or plain forward mode."""
     return _functorch.peek_interpreter_stack() is not None or forward_ad._current_level >= 0
 
 
 def is_differentiated() -> bool:
-    """Whether `grad`, `jvp` or one of their kin is active, or plain forward mode."""
-    return forward_ad._current_level >= 0 or any(x in (_Kind.Grad, _Kind.Jvp) for x in _stack())
+    """Returns whether `grad`, `jvp` or one of their kin is active, or plain forward mode."""
+    return forward_ad._current_level >= 0 or any(x in ("Grad", "Jvp") for x in kinds())
 
 
 def is_traced() -> bool:
-    """Whether a graph is being recorded, in which a value read now would become a constant."""
+    """Returns whether a graph is being traced, in which a value that is read would be fixed."""
     return (
         _C._get_dispatch_mode(_Mode.PROXY) is not None
         or _C._get_dispatch_mode(_Mode.FAKE) is not None
@@ -269,22 +268,22 @@ def is_traced() -> bool:
 
 
 def is_linearized() -> bool:
-    """Whether forward mode is being traced, as it is by `linearize`."""
+    """Returns whether forward mode is being traced, as it is by `linearize`."""
     return forward_ad._current_level >= 0 and _C._get_dispatch_mode(_Mode.PROXY) is not None
 
 
 def has_values(plain: Tensor) -> bool:
-    """Whether Python can branch on this unwrapped tensor, if need be by waiting for its device."""
+    """Returns whether Python can read an unwrapped tensor, if need be by waiting for a device."""
     return not (plain.is_meta or isinstance(plain, FakeTensor) or is_traced())
 
 
 def current_level() -> int:
-    """The level of the innermost transform, or 0."""
+    """Returns the level of the innermost transform, or 0."""
     return _functorch.maybe_current_level() or 0
 
 
 def overlaps_itself(tensor: Tensor) -> bool:
-    """Whether two of its elements may share memory."""
+    """Returns whether two of the tensor's elements may share memory."""
     plain, _ = unwrap(tensor)
     reach = 0
     for stride, size in sorted(zip(plain.stride(), plain.shape, strict=True)):
@@ -292,6 +291,3 @@ def overlaps_itself(tensor: Tensor) -> bool:
             return True
         reach += stride * (size - 1)
     return False
-
-
-without_autocast = _C._DisableAutocast

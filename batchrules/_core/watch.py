@@ -8,26 +8,24 @@ from typing import Any
 
 import torch
 
-from batchrules._build import loader
 from batchrules._core import native, versions
 
 Listener = Callable[[str], None]
 
+_C: Any = torch._C  # its stubs lack some of the names used here
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
-_library = loader.library
-_library.batchrules_unwatch.argtypes = [ctypes.c_uint64]
+_unwatch = native.function("unwatch", None, ctypes.c_uint64)
 _is_stashed = native.function("is_stashed", ctypes.c_bool, ctypes.c_char_p)
 _drop_stashed = native.function("drop_stashed", None, ctypes.c_char_p)
-_C: Any = torch._C  # its stubs lack some of the names used here
+_fallback_warns = native.function("fallback_warns", ctypes.c_bool)
 
 
 class _Channel:
     """One kind of event. Listeners are kept in torch's thread state, which autograd carries."""
 
     def __init__(self, function: str) -> None:
-        self._key = function
-        self._watch = ctypes.PYFUNCTYPE(ctypes.c_uint64, _Callback)((function, _library))
-        self._callback = _Callback(self._deliver)
+        self._key, self._callback = f"batchrules_{function}", _Callback(self._deliver)
+        self._watch = native.function(function, ctypes.c_uint64, _Callback)
 
     def _listeners(self) -> list[Listener]:
         return _C._get_obj_in_tls(self._key) if _is_stashed(self._key.encode()) else []
@@ -42,55 +40,36 @@ class _Channel:
             if not self._listeners():
                 versions.stash(self._key, [])
                 stack.callback(_drop_stashed, self._key.encode())
-                stack.callback(_library.batchrules_unwatch, self._watch(self._callback))
+                stack.callback(_unwatch, self._watch(self._callback))
             self._listeners().append(listener)
             stack.callback(self._listeners().remove, listener)
             yield
 
 
-class _FallbackWarnings:
-    """Holds both vmaps' process-wide warning flags on while any thread listens."""
+# In this block, a listener gets the name of each op that is dispatched under a transform.
+ops = _Channel("watch_ops").listen
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._users = 0
-        self._before = True, False
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._users:
-                self._before = (
-                    _library.batchrules_fallback_warns(),
-                    _C._debug_only_are_vmap_fallback_warnings_enabled(),
-                )
-                self._set(True, True)
-            self._users += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._set(*self._before)
-
-    @staticmethod
-    def _set(functorch: bool, legacy: bool) -> None:
-        _C._functorch._set_vmap_fallback_warning_enabled(functorch)
-        _C._debug_only_display_vmap_fallback_warnings(legacy)
-
-
-_library.batchrules_fallback_warns.restype = ctypes.c_bool
-_fallbacks = _Channel("batchrules_watch_fallbacks")
-_ops = _Channel("batchrules_watch_ops")
-_warnings = _FallbackWarnings()
+_fallbacks, _lock = _Channel("watch_fallbacks"), threading.Lock()
+# An op that loops shows only by its warning, so both vmaps' process-wide flags must be on. These
+# are the flags before each open block. They form one stack, as threads leave theirs in any order.
+_flags_before: list[tuple[bool, bool]] = []
 
 
 @contextlib.contextmanager
 def fallbacks(listener: Listener) -> Iterator[None]:
     """Calls `listener` with the name of each op that loops over a batch, as it starts to."""
-    with _warnings, _fallbacks.listen(listener):
-        yield
+    with _lock:
+        older_warns = _C._debug_only_are_vmap_fallback_warnings_enabled()
+        _flags_before.append((_fallback_warns(), older_warns))
+        _set_flags(True, True)
+    try:
+        with _fallbacks.listen(listener):
+            yield
+    finally:
+        with _lock:
+            _set_flags(*_flags_before.pop())
 
 
-def ops(listener: Listener) -> contextlib.AbstractContextManager[None]:
-    """Calls `listener` with the name of each op that is dispatched under a transform."""
-    return _ops.listen(listener)
+def _set_flags(warns: bool, older_warns: bool) -> None:
+    _C._functorch._set_vmap_fallback_warning_enabled(warns)
+    _C._debug_only_display_vmap_fallback_warnings(older_warns)

@@ -18,6 +18,7 @@ from batchrules._control_flow.results import Stack
 from batchrules._control_flow.state.keeper import Keeper, Policy, running
 from batchrules._control_flow.state.store import named_by
 from batchrules._core import mapping, transforms
+from batchrules._core.autocast import without_autocast
 from batchrules._core.plumbing import Batched
 from batchrules._core.storages import share_memory
 from batchrules._per_sample import inputs
@@ -134,7 +135,7 @@ class _Sink:
             self.aux.add_example(row, aux)
 
     def _reduced(self, grads: Gradients) -> list[Tensor]:
-        with transforms.without_autocast():
+        with without_autocast():
             reduced = self._reduce(grads)
         if self._bar is not None:
             self._bar.update(len(grads))

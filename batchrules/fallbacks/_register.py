@@ -120,7 +120,7 @@ def _is_random(op: OpOverload) -> bool:
 
 def _run_early(op: OpOverload, rule: Kernel | decompose, /, *args: Any, **kwargs: Any) -> Any:
     """Runs a rule for the innermost vmap that batches an argument, before any transform."""
-    tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+    tensors = plumbing.tensors_in((args, kwargs))
     level = max((level for x in tensors for level in transforms.batch_levels(x)), default=0)
     kinds = transforms.kinds()
     if not 0 < level <= len(kinds):

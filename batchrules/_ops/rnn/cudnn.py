@@ -24,7 +24,8 @@ from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
 from batchrules._build import loader  # noqa: F401 (defines the ops)
-from batchrules._core import autograd, chains, transforms
+from batchrules._core import autograd, chains
+from batchrules._core.autocast import without_autocast
 from batchrules._core.python_kernels import PythonSlot
 from batchrules._ops.rnn import reserve as reserves
 
@@ -211,7 +212,7 @@ def _kernel(op: OpOverload, *args: Any) -> Any:
     wide = torch.promote_types(dtype, torch.float32)
     args = pytree.tree_map_only(Tensor, lambda x: x.detach().to(wide), args)
     layer, rest = _Layer(*args[:count]), args[count:]
-    with transforms.without_autocast():
+    with without_autocast():
         if is_summed:
             results = _summed_backward(layer, rest[0], rest[1], rest[-1])
         else:

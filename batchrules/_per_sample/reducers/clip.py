@@ -159,7 +159,9 @@ class Totals:
         norms, scales = norms.to(self._dtype), scales.to(self._dtype)
         return norms, list(scales) if scales.dim() > 1 else [scales] * len(each), trust
 
-    def _add_scaled(self, grads: Mapping[int, Grad], scales: list[Tensor], trusted: list[bool]) -> None:
+    def _add_scaled(
+        self, grads: Mapping[int, Grad], scales: list[Tensor], trusted: list[bool]
+    ) -> None:
         """Adds the trusted examples. `scales` starts with a tensor for each of `grads`."""
         if self._limit is None or not grads or not any(trusted):
             return

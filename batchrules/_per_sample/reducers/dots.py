@@ -9,6 +9,7 @@ from torch import Tensor
 
 from batchrules._control_flow.arguments import Arguments
 from batchrules._core import transforms
+from batchrules._core.autocast import without_autocast
 from batchrules._per_sample import arithmetic, costs
 from batchrules._per_sample.factors import products
 from batchrules._per_sample.factors.factored import Factored
@@ -39,7 +40,7 @@ def _products(run: Run, streamed: Arguments, held: Arguments) -> Tensor:
         return _in_order([_block(grads, group, like) for group in groups], 1, groups)
 
     run.over(held, hold)
-    with transforms.without_autocast():
+    with without_autocast():
         groups[:] = _with_small_groups_joined(groups)
         would_repeat = run.options.randomness != "different" and not run.is_in_order
         if would_repeat and _are_one_batch(streamed, held):
