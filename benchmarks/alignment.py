@@ -4,7 +4,6 @@ python benchmarks/alignment.py [speed] [memory] [--device DEVICE] [--seconds S]
 """
 
 import argparse
-import re
 import subprocess
 import sys
 import time
@@ -12,7 +11,7 @@ from pathlib import Path
 
 import torch
 from ctc import ODD_SHAPES, SHAPES, Shape, ragged_batch
-from timing import best_times, print_header, print_row
+from timing import best_times, print_header, print_row, process_bytes
 
 from batchrules import ctc_loss, forced_align
 
@@ -63,20 +62,16 @@ def recording(frames: int, labels: int) -> tuple[torch.Tensor, ...]:
     return log_probs, target, path
 
 
-def status(field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-
 def memory_row(frames: int, labels: int, device: str) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     forced_align(*(part.to(device) for part in recording(20, 5)[:2]))  # loads the code
     log_probs, target, path = (part.to(device) for part in recording(frames, labels))
-    before = status("VmRSS") if path.is_cpu else torch.accelerator.memory_allocated(device)
+    before = process_bytes("VmRSS") if path.is_cpu else torch.accelerator.memory_allocated(device)
     start = time.perf_counter()
     wrong = (forced_align(log_probs, target)[0] != path).sum().item()
     seconds = time.perf_counter() - start
-    peak = status("VmHWM") if path.is_cpu else torch.accelerator.max_memory_allocated(device)
+    peak = process_bytes("VmHWM") if path.is_cpu else torch.accelerator.max_memory_allocated(device)
     print_row([frames, labels, f"{seconds:.2f}", f"{(peak - before) / 1e6:.0f}", wrong])
 
 

@@ -6,16 +6,14 @@ python benchmarks/ctc.py --device cuda [--seconds S]
 
 import argparse
 import functools
-import re
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from ctc_device import compare_routes
-from timing import best_times, print_header, print_row
+from timing import best_times, print_header, print_row, process_bytes
 from torch.func import grad, jacrev, jvp, vmap
 
 import batchrules
@@ -97,7 +95,7 @@ def optax() -> dict[Shape, dict[str, float]]:
     def stock(logits: torch.Tensor, *rest: torch.Tensor) -> torch.Tensor:
         return F.ctc_loss(logits.log_softmax(-1), *rest, reduction="sum")
 
-    print_header("batch, T, S, C", "stock, ms", "optax, ms", "ours, ms", "optax / ours")
+    print_header("batch, T, S, C", "stock / ours", "optax / ours")
     results = {}
     for shape in SHAPES:
         logits, targets, input_lengths, target_lengths = batch = ragged_batch(shape)
@@ -120,8 +118,8 @@ def optax() -> dict[Shape, dict[str, float]]:
                 "stock": lambda x=leaf, rest=batch[1:]: torch.autograd.grad(stock(x, *rest), x),
             }
         )
-        times = (f"{1e3 * t[name]:.2f}" for name in ("stock", "optax", "ours"))
-        print_row([str(shape)[1:-1], *times, f"{t['optax'] / t['ours']:.1f}"])
+        ratios = (f"{t[name] / t['ours']:.1f}" for name in ("stock", "optax"))
+        print_row([str(shape)[1:-1], *ratios])
     return results
 
 
@@ -131,13 +129,12 @@ def threads() -> None:
             torch.set_num_threads(count)
         vmap(grad(F.ctc_loss))(*batch)
 
-    print_header("batch, T, S, C", "one thread, ms", "two threads, ms", "gain")
+    print_header("batch, T, S, C", "one thread / two")
     for shape in SHAPES[1:]:
         logits, *rest = ragged_batch(shape)
         batch = logits.log_softmax(-1), *rest
         t = best_times({str(n): functools.partial(run, n, *batch) for n in (1, 2)})
-        times = (f"{1e3 * x:.2f}" for x in t.values())
-        print_row([str(shape)[1:-1], *times, f"{t['1'] / t['2']:.2f}"])
+        print_row([str(shape)[1:-1], f"{t['1'] / t['2']:.2f}"])
     torch.set_num_threads(1)
 
 
@@ -185,20 +182,16 @@ def long() -> None:
         subprocess.run([sys.executable, __file__, "--frames", str(frames)], check=True)
 
 
-def memory(field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-
 def one_long_utterance(frames: int) -> None:
     logits, targets, *_ = ragged_batch((1, frames, frames * 4 // 25, 32))
     gradient = grad(lambda x, y: F.ctc_loss(x, y, [len(x)], [len(y)]))
     log_probs, length = logits[0].log_softmax(-1), targets.shape[1]
     gradient(log_probs[:9], targets[0, :2])  # loads what torch.func imports lazily
-    before = memory("VmRSS")
+    before = process_bytes("VmRSS")
     start = time.perf_counter()
     assert gradient(log_probs, targets[0]).isfinite().all()
     seconds = time.perf_counter() - start
-    added = memory("VmHWM") - before
+    added = process_bytes("VmHWM") - before
     per_cell = 1e9 * seconds / (frames * (2 * length + 1))
     print_row([f"{frames:,}", f"{length:,}", f"{seconds:.2f}", f"{per_cell:.2f}", added // 10**6])
 

@@ -8,13 +8,12 @@ python benchmarks/rnnt.py speed --device cuda [--seconds S]
 
 import argparse
 import functools
-import re
 import subprocess
 import sys
 from pathlib import Path
 
 import torch
-from timing import best_times, print_header, print_row
+from timing import best_times, print_header, print_row, process_bytes
 from torch.func import grad, jvp, vmap
 
 from batchrules import rnnt_loss
@@ -99,17 +98,12 @@ def memory() -> None:
 
 
 def memory_row(shape: Shape, dtype: torch.dtype) -> None:
-    def status(field: str) -> int:
-        return 1024 * int(
-            re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-        )
-
     torch.set_num_threads(1)
     step(*full_batch((2, 20, 20, 20), dtype))  # loads the code
     batch = full_batch(shape, dtype)
-    before = status("VmRSS")
+    before = process_bytes("VmRSS")
     gradient = step(*batch)
-    added = status("VmHWM") - before
+    added = process_bytes("VmHWM") - before
     rest = (added - gradient.nbytes) / gradient[..., 0].numel()
     print_row([shape, dtype, f"{gradient.nbytes / 1e6:.1f}", f"{added / 1e6:.1f}", f"{rest:.0f}"])
 

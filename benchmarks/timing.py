@@ -1,7 +1,9 @@
-"""Interleaved timing and table printing, shared by the benchmarks."""
+"""Interleaved timing, memory readings and table printing, shared by the benchmarks."""
 
+import re
 import time
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 
 import torch
 
@@ -31,6 +33,11 @@ def best_times(
                 best[name] = min(best[name], time.perf_counter() - start)
         rounds += 1
     return best
+
+
+def process_bytes(field: str) -> int:
+    """Reads this process's resident memory: "VmRSS" for its size now, "VmHWM" for its peak."""
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def print_header(*names: str) -> None:
