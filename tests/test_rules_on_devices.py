@@ -84,6 +84,7 @@ def run_all(cases, device, run):
     assert cases and not failures, "\n".join(failures)
 
 
+@pytest.mark.slow
 def test_each_matches_the_loop_and_waits_no_more_than_one_example(cases_on, derivative_rules):
     def run(name, fn, tensors):
         with recorded() as looped:

@@ -30,6 +30,7 @@ PYTHON_RULES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OWN_NODES)
 def test_compiled_autograd_gives_the_loops_gradient_and_reuses_its_graph_safely(name):
     torch.compiler.reset()

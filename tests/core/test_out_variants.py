@@ -17,6 +17,7 @@ def test_torch_finds_the_out_variant_of_every_op():
         assert lookup.to_out_variant(schemas.find(name)) is schemas.find(f"{name}.out")
 
 
+@pytest.mark.slow
 def test_inductor_takes_dynamic_shapes_and_unused_results_and_leaves_the_lookup_working():
     def f(x, targets, lengths):
         attended = torch.vmap(lambda q: F.scaled_dot_product_attention(q, q, q))(x[:, None, None])

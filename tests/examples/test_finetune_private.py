@@ -80,6 +80,7 @@ def test_it_learns_reports_epsilon_and_saves_what_it_learned(lora, folder, tmp_p
     assert example.perplexity(model, records, 16) == pytest.approx(after, abs=0.051)
 
 
+@pytest.mark.slow
 def test_two_processes_make_the_same_updates_as_one(folder, tmp_path, torchrun):
     same = options(folder, "--lora=2", "--seed=7")
     example.main([*same, f"--save={tmp_path / 'one'}"])

@@ -73,6 +73,7 @@ def test_it_reports_the_accountants_epsilon_and_draws_a_new_seed_each_run(tmp_pa
     assert printed == f"{accountant.get_epsilon(1e-3):.2f}"
 
 
+@pytest.mark.slow
 def test_two_processes_make_the_same_updates_as_one(tmp_path, torchrun):
     example.main([*SMALL, "--seed=7", f"--save={tmp_path / 'one'}"])
     printed = torchrun(example.__file__, *SMALL, "--seed=7", f"--save={tmp_path / 'two'}")

@@ -84,6 +84,7 @@ def test_every_transform_matches_the_loop(form):
         assert_vmap_matches_loop(by_sizes, a, b, torch.tensor([3, 0, 1, 4]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("form", "dims"), MIXES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.usefixtures("no_fallback")

@@ -16,6 +16,7 @@ with Worker() as _worker:
     NAMES = _worker.names()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_entry(worker, name):
     """It equals the loop, falls back nowhere, and dispatches no more ops as the batch grows."""

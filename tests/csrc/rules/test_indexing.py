@@ -99,6 +99,7 @@ def assigned(x, place, values):
     return x
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MASKED | MASKED_AMONG_OTHERS)
 def test_masks_with_equal_counts_can_be_read_and_written_through(name, no_fallback):
     place = (MASKED | MASKED_AMONG_OTHERS)[name]
@@ -108,6 +109,7 @@ def test_masks_with_equal_counts_can_be_read_and_written_through(name, no_fallba
     assert_matches_under_transforms(write, randn(4, *xs[0][place(MASK)].shape), xs, EQUAL_COUNTS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MASKED)
 def test_one_value_can_be_written_through_any_masks(name, no_fallback):
     xs, place = randn(4, 3, 3, 3, 3), MASKED[name]

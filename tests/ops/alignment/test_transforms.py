@@ -134,6 +134,7 @@ def test_a_symbolic_graph_takes_new_sizes():
     assert_same(graph(*batch), on_the_path(*batch))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compile_needs_no_retrace_for_new_lengths(dynamic):
     def f(*batch):

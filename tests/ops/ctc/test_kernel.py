@@ -99,6 +99,7 @@ def label_ends_anywhere(frames, count):
     return logits.repeat(frames, 1, 1), [1, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [label_early_or_late, label_ends_anywhere])
 @pytest.mark.parametrize("frames", [128, 500, 1024])
 @pytest.mark.parametrize("together", [1, 16])

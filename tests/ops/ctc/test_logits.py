@@ -296,6 +296,7 @@ def test_the_bits_do_not_depend_on_the_number_of_threads():
         torch.set_num_threads(1)
 
 
+@pytest.mark.slow
 @pytest.mark.vector_kernel
 @pytest.mark.parametrize("block", range(BLOCKS))
 def test_random_calls_match_stock_and_differences_of_its_gradient(block):
@@ -337,6 +338,7 @@ def per_sample_loss(logits, *rest):
     return fused(logits, *rest, reduction="sum")
 
 
+@pytest.mark.slow
 def test_compile_takes_new_sizes_and_lengths():
     torch.compiler.reset()
     per_sample = vmap(grad(per_sample_loss), (1, 0, 0, 0), 1)

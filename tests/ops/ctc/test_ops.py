@@ -101,6 +101,7 @@ def test_make_fx_takes_lists_of_lengths(mode):
     close(graph(x, RAGGED[0]), stock(x, *RAGGED)[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compile_needs_no_retrace_for_new_lengths(dynamic):
     torch.compiler.reset()

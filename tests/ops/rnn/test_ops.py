@@ -54,6 +54,7 @@ def test_the_ops_pass_opcheck(cell, projection):
     torch.library.opcheck(backward.default, backward_args)
 
 
+@pytest.mark.slow
 def test_inductor_runs_the_op_with_dynamic_shapes_and_unused_results():
     args, f = forward_arguments("gru", 0), lambda *args: layer(*args)[0]
     assert_close(torch.compile(f, fullgraph=True, dynamic=True)(*args), f(*args), rtol=0, atol=0)

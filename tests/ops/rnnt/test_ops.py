@@ -64,6 +64,7 @@ def test_a_symbolic_graph_takes_new_sizes():
     close(graph(*batch), with_gradient(reference, *batch)[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compile_needs_no_retrace_for_new_lengths(dynamic):
     torch.compiler.reset()

@@ -117,6 +117,7 @@ def check_block(run, block, count, *largest):
         draw.check(run(draw.run, draw.x, draw.direction, *draw.given))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("block", range(BLOCKS))
 def test_small_calls_match_under_the_interpreter(runner, monkeypatch, block):
     threads = dict.fromkeys(DTYPES, (4, 8) if block % 2 else (4,))

@@ -78,6 +78,7 @@ def test_an_op_refuses_tensors_on_two_devices(installed):
         torch.ops.batchrules.ctc_loss(to_simulated(x), *rest, 0, 0, False, False, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 90])
 def test_any_shape_takes_one_of_a_few_variants_and_none_spills(
     installed, triton_checks, tmp_path, capability
