@@ -1,6 +1,6 @@
 """Fast, exact vmap batch rules for PyTorch. Importing this package turns them on."""
 
-from batchrules import fallbacks, testing
+from batchrules import _derivatives, fallbacks, testing  # noqa: F401 (it adds its rules)
 from batchrules._audit import audit
 from batchrules._control_flow import methods as _methods  # noqa: F401 (it follows the switch)
 from batchrules._control_flow import operators as _operators  # noqa: F401 (likewise)

@@ -1,9 +1,9 @@
 """Attention. The rules are in batchrules/_ops/attention."""
 
 from batchrules._core.plumbing import intercept, only_if
+from batchrules._core.tables import aten
 from batchrules._ops.attention.cuda import fold_fused
 from batchrules._ops.attention.sdpa import scaled_dot_product_attention
-from batchrules.fallbacks._aten import aten
 
 RULES = {
     aten.scaled_dot_product_attention.default: only_if(

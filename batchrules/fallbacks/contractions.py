@@ -11,8 +11,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from batchrules._core.plumbing import Batched, intercept, only_if
+from batchrules._core.tables import aten
 from batchrules._core.transforms import batches_and_derivative
-from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._composites import composites
 
 Shapes = tuple[tuple[int, ...], ...]

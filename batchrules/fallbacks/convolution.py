@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from batchrules._core.plumbing import Batched, intercept, only_if
-from batchrules.fallbacks._aten import aten
+from batchrules._core.tables import aten
 from batchrules.fallbacks._dims import fold, unfold
 
 # Thresholds. The cases in quotes, in benchmarks/layer_cases.py, measure them.

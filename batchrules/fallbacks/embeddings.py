@@ -10,18 +10,16 @@ from torch._ops import OpOverload
 from batchrules._core.plumbing import (
     Batched,
     decompose,
-    differentiate_as,
     intercept,
     only_if,
 )
+from batchrules._core.tables import aten
 from batchrules._core.transforms import batch_levels, is_constant
-from batchrules.fallbacks._aten import aten
+from batchrules._ops.bags import MAX, bag_of_each, bag_terms, per_index
 from batchrules.fallbacks._bounds import require, require_range
 from batchrules.fallbacks._composites import composites
-from batchrules.fallbacks._derivatives import BEYOND_GRADIENT, constant, variation
 from batchrules.fallbacks._dims import fold
 
-SUM, MEAN, MAX = range(3)
 NO_PADDING = -1
 # With a smaller gradient, stock's rule is quicker: "embedding, per-sample" in the benchmark.
 _MIN_TERMS = 1 << 15
@@ -200,19 +198,6 @@ def dense_backward(
     return op(terms, places.flatten(), batch * rows, padding, by_freq).view(batch, rows, width)
 
 
-def bag_of_each(indices: Tensor, offsets: Tensor, saved: Tensor) -> Tensor:
-    """The bag of each index. The forward pass does not always save it."""
-    if saved.shape == indices.shape:
-        return saved
-    marks = offsets.new_zeros(indices.shape[0] + 1)
-    return marks.scatter_add(0, offsets.long(), torch.ones_like(offsets)).cumsum(0)[:-1] - 1
-
-
-def _per_index(per_bag: Tensor, bag_of: Tensor, used: Tensor) -> Tensor:
-    """Each index's row of (bags, D), and zeros where it is not used."""
-    return F.embedding(bag_of.where(used, per_bag.shape[0]), F.pad(per_bag, (0, 0, 0, 1)))
-
-
 def bag_backward(
     grad: Tensor,
     indices: Tensor,
@@ -232,24 +217,6 @@ def bag_backward(
     return bag_dense_backward(
         grad, indices, bag_of, sizes, winners, rows, by_freq, mode, weights, padding
     )
-
-
-def bag_terms(
-    grad: Tensor,
-    indices: Tensor,
-    bag_of: Tensor,
-    sizes: Tensor,
-    mode: int,
-    weights: Tensor | None,
-    padding: int,
-) -> tuple[Tensor, Tensor]:
-    """For a sum or a mean: what each index adds to its row's gradient, and whether it counts."""
-    bags = grad.shape[0]
-    if mode == MEAN:
-        grad = grad / sizes[:bags, None].clamp(min=1)
-    used = (bag_of >= 0) & (bag_of < bags) & (indices != padding)
-    terms = _per_index(grad, bag_of, used)
-    return terms if weights is None else terms * weights.where(used, 0).unsqueeze(1), used
 
 
 def bag_dense_backward(
@@ -289,26 +256,7 @@ def bag_weights_backward(
     bag_of = bag_of_each(indices, offsets, bag_of)
     used = (bag_of >= 0) & (bag_of < grad.shape[0]) & (indices != padding)
     found = F.embedding(indices.where(used, 0), table)
-    return (_per_index(grad, bag_of, used) * found).sum(1).where(used, 0)
-
-
-def _differentiable_bag(op: OpOverload) -> differentiate_as:
-    """Torch's op has no forward mode."""
-
-    def fn(table: Tensor, indices: Tensor, offsets: Tensor, *options: Any) -> Any:
-        by_freq, mode, sparse, weights, _, padding = options
-        value, bag_of, sizes, winners = constant(op, table, indices, offsets, *options)
-        bags, places = len(value), bag_of_each(indices, offsets, offsets[:0]).long()
-        used = (places >= 0) & (places < bags) & (indices != padding)
-        rows = F.embedding(indices, table, scale_grad_by_freq=by_freq, sparse=sparse)
-        rows = rows if weights is None else rows * weights.unsqueeze(1)
-        places = places.where(used, bags).unsqueeze(1).expand_as(rows)
-        how = {MEAN: "mean", MAX: "amax"}.get(mode, "sum")
-        spare = rows.new_zeros(bags + 1, rows.shape[1])  # the last bag takes what is not used
-        reduced = spare.scatter_reduce(0, places, rows, how, include_self=False)[:bags]
-        return value + variation(reduced), bag_of, sizes, winners
-
-    return differentiate_as(fn, BEYOND_GRADIENT)
+    return (per_index(grad, bag_of, used) * found).sum(1).where(used, 0)
 
 
 RULES = {
@@ -325,9 +273,4 @@ RULES = {
     ),
     aten.embedding_renorm_.default: renorm_,
     aten.embedding_renorm.default: decompose(renorm),
-}
-
-DERIVATIVES = {
-    op: _differentiable_bag(op)
-    for op in (aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
 }

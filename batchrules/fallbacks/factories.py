@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from batchrules._core.plumbing import decompose, only_if
-from batchrules.fallbacks._aten import aten
+from batchrules._core.tables import aten
 
 
 def _points(start: Any, end: Any, steps: int, dtype: torch.dtype | None, device: Any) -> Any:

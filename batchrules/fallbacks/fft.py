@@ -1,6 +1,6 @@
 """Fourier transforms."""
 
-from batchrules.fallbacks._aten import aten
+from batchrules._core.tables import aten
 from batchrules.fallbacks._composites import composites
 
 RULES = composites(

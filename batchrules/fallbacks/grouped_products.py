@@ -22,8 +22,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from batchrules._core.plumbing import Batched
+from batchrules._core.tables import aten
 from batchrules._core.transforms import is_readable
-from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require
 
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # the op, on a, b and offs

@@ -10,8 +10,8 @@ from torch._ops import OpOverload
 
 from batchrules._control_flow.agreement import agreed_int
 from batchrules._core.plumbing import Batched
+from batchrules._core.tables import aten
 from batchrules._core.transforms import is_readable, is_traced
-from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import can_wait_for, require
 from batchrules.fallbacks._composites import composites
 

@@ -14,8 +14,8 @@ from batchrules._core.plumbing import (
     intercept,
     only_if,
 )
+from batchrules._core.tables import aten
 from batchrules._core.transforms import batch_levels, kinds, may_need_gradient
-from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require_range
 from batchrules.fallbacks._composites import composites
 from batchrules.fallbacks._dims import shifted

@@ -13,8 +13,8 @@ from batchrules._core.plumbing import (
     only_if,
 )
 from batchrules._core.schemas import composite_kernel
+from batchrules._core.tables import aten
 from batchrules._core.transforms import may_need_gradient
-from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._composites import composites, under_vmap
 from batchrules.fallbacks._generic import matrices
 

@@ -14,9 +14,9 @@ from torch._ops import OpOverload
 
 from batchrules._core.chains import when_looped
 from batchrules._core.plumbing import Batched, only_if
+from batchrules._core.tables import aten
 from batchrules._ops.rnn.layers import packed, padded
 from batchrules.fallbacks import embeddings, linalg, norms, transformer, views
-from batchrules.fallbacks._aten import aten
 
 
 def _batch_of_one(op: OpOverload, rule: Callable[..., Any], batched: int = 0) -> when_looped:

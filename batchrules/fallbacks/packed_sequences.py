@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from batchrules._core.plumbing import intercept
+from batchrules._core.tables import aten
 from batchrules._ops.rnn.lengths import runs_of, shared_integers
-from batchrules.fallbacks._aten import aten
 
 
 def _lengths_or_batch_sizes(sizes: list[int]) -> list[int]:

@@ -10,8 +10,8 @@ from torch._ops import OpOverload
 from torch._prims_common import suggest_memory_format
 
 from batchrules._core.plumbing import Batched, intercept, only_if
+from batchrules._core.tables import aten
 from batchrules._core.transforms import is_constant, is_readable, may_need_gradient
-from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require_range
 
 # From this many channels, pooling in channels-last order pays for its two copies. See "max_pool2d"

@@ -6,9 +6,9 @@ import torch
 
 from batchrules._core.chains import also_linearized
 from batchrules._core.plumbing import intercept
+from batchrules._core.tables import aten
 from batchrules._ops.rnn.cells import gru_cell, lstm_cell, rnn_cell
 from batchrules._ops.rnn.layers import packed, padded
-from batchrules.fallbacks._aten import aten
 
 RULES = {
     aten.lstm.input: also_linearized(partial(padded, "lstm")),

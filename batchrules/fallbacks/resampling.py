@@ -8,7 +8,7 @@ from torch._ops import OpOverload
 
 from batchrules._core import versions
 from batchrules._core.plumbing import Batched, Entry, decompose
-from batchrules.fallbacks._aten import aten
+from batchrules._core.tables import aten
 from batchrules.fallbacks._composites import composites
 from batchrules.fallbacks._dims import fold, unfold
 from batchrules.fallbacks._generic import fold_into_dim0

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from batchrules._core.plumbing import intercept
-from batchrules.fallbacks._aten import aten
+from batchrules._core.tables import aten
 
 _KEY_PADDING = 1  # the mask_type of a (N, S) mask; the others broadcast as they are
 

@@ -16,8 +16,8 @@ from torch._ops import OpOverload
 from batchrules._control_flow.agreement import agreed_int, agreed_value
 from batchrules._core.plumbing import Batched, intercept
 from batchrules._core.schemas import composite_kernel
+from batchrules._core.tables import aten
 from batchrules._core.transforms import batch_levels, is_traced, outside_transforms
-from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._bounds import require
 from batchrules.fallbacks._composites import composites
 from batchrules.fallbacks._dims import shifted

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from batchrules._core.plumbing import Batched, decompose, intercept, only_if
+from batchrules._core.tables import aten
 from batchrules._core.versions import unless_in_stock
-from batchrules.fallbacks._aten import aten
 from batchrules.fallbacks._composites import composites, under_vmap
 from batchrules.fallbacks._dims import shifted
 from batchrules.fallbacks._promotion import result_type

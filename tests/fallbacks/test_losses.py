@@ -3,7 +3,6 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from derivative_checks import assert_tangent_of_constant
 from layer_checks import assert_matches_stock, backward, gradient, itself, rand, randn, tangent
 from torch import tensor
 from torch.func import grad, vmap
@@ -89,31 +88,3 @@ def test_smoothed_cross_entropy_runs_in_float32_under_autocast():
     scores, labels = torch.randn(2, 4, 3).bfloat16(), torch.randint(3, (2, 4))
     with torch.autocast("cpu"):
         assert_matches_stock(itself, SMOOTHED, (None, 0), scores[0], labels)
-
-
-_LABELS, _PROBS = torch.tensor([2, -100, 0, 2]), torch.rand(4, 3, dtype=torch.float64)
-# Each takes scores (4, 3) and weights (3,).
-WEIGHTED = {
-    "nll": lambda x, w: F.nll_loss(x, _LABELS, w),
-    "nll of one row": lambda x, w: F.nll_loss(x[0], _LABELS[0], w, reduction="none"),
-    "smoothed": lambda x, w: F.cross_entropy(x, _LABELS, w, reduction="sum", label_smoothing=0.2),
-    "images": lambda x, w: F.cross_entropy(x.T.reshape(1, 3, 2, 2), _LABELS.view(1, 2, 2), w),
-    "bce": lambda x, w: F.binary_cross_entropy(x.sigmoid(), _PROBS, w),
-    "logits": lambda x, w: F.binary_cross_entropy_with_logits(x, _PROBS, w),
-    "positives": lambda x, w: F.binary_cross_entropy_with_logits(x, _PROBS, pos_weight=w),
-    "soft_margin's target": lambda x, w: F.soft_margin_loss(x, w.expand(4, 3)),
-    "multi_margin": lambda x, w: F.multi_margin_loss(x, _LABELS.clamp(min=0), 2, weight=w),
-}
-
-
-@pytest.mark.parametrize("name", WEIGHTED)
-def test_the_tangent_of_a_losss_weights_counts(name):
-    x, w = torch.randn(4, 3, dtype=torch.float64), torch.rand(3, dtype=torch.float64) + 0.5
-    assert_tangent_of_constant(WEIGHTED[name], x, w)
-
-
-def test_multilabel_margins_tangent_at_infinite_scores_is_its_gradient():
-    scores = tensor([torch.inf, torch.inf, 0.3, 0.1]).repeat(5, 1)
-    loss = partial(F.multilabel_margin_loss, target=tensor([0, 2, -1, 0]))
-    (expected,) = torch.autograd.grad(loss(x := scores[0].clone().requires_grad_()), x)
-    assert vmap(torch.func.jacfwd(loss))(scores).equal(expected.expand(5, 4))

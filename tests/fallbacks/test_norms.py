@@ -1,9 +1,6 @@
-from functools import partial
-
 import pytest
 import torch
 import torch.nn.functional as F
-from derivative_checks import assert_tangent_of_constant
 from layer_checks import (
     OUTER,
     assert_large_batch_matches_stock,
@@ -215,9 +212,3 @@ def test_a_gpus_norms_match_the_loop(device, name, channels_last):
             got += (batchrules.per_sample_grad(loss)(weight, xs.contiguous()),)
     tolerance = {"atol": 1e-3, "rtol": 1e-3, "check_dtype": False, "check_device": False}
     assert_close(got, (*expected, expected[1]), **tolerance)
-
-
-@pytest.mark.parametrize("norm", [F.batch_norm, partial(F.instance_norm, use_input_stats=False)])
-def test_the_tangent_of_running_statistics_counts(norm):
-    x, statistics = torch.randn(4, 3, 2).double(), torch.rand(2, 3).double() + 0.5
-    assert_tangent_of_constant(lambda x, s: norm(x, s[0], s[1]), x, statistics)

@@ -7,10 +7,12 @@ from torch.func import vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
-from batchrules import fallbacks
-from batchrules._core import versions
+from batchrules._core import tables, versions
 
-TABLES = [*fallbacks._families().values(), *fallbacks._families("DERIVATIVES").values()]
+TABLES = [
+    *tables.families("batchrules.fallbacks").values(),
+    *tables.families("batchrules._derivatives").values(),
+]
 KEYS = [op for rules in TABLES for op in rules]
 
 

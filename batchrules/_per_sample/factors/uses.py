@@ -16,6 +16,7 @@ from torch.autograd.graph import GradientEdge, Node
 
 from batchrules._core.autograd import node_number, plain, result_dtype, result_shape, saved
 from batchrules._core.transforms import outside_transforms
+from batchrules._ops.bags import MAX, bag_of_each, bag_terms
 from batchrules._per_sample import costs
 from batchrules._per_sample.factors.places import Place
 from batchrules._per_sample.factors.terms import (
@@ -27,7 +28,6 @@ from batchrules._per_sample.factors.terms import (
     product,
     rescaled,
 )
-from batchrules.fallbacks import embeddings
 
 
 class Use(NamedTuple):
@@ -139,7 +139,7 @@ def _embedding(node: Node, place: Place) -> Use | None:
 
 def _bag(node: Node, place: Place) -> Use | None:
     mode, padding = saved(node, "mode"), saved(node, "padding_idx")
-    if mode == embeddings.MAX or saved(node, "scale_grad_by_freq"):
+    if mode == MAX or saved(node, "scale_grad_by_freq"):
         return None
     names = "indices", "offsets", "result1", "result2"
     indices, offsets, bag_of, sizes = (plain(saved(node, name)) for name in names)
@@ -147,8 +147,8 @@ def _bag(node: Node, place: Place) -> Use | None:
     weights = None if weights is None else plain(weights)
 
     def values(grad: Tensor) -> Tensor:
-        bags = embeddings.bag_of_each(indices, offsets, bag_of)
-        return embeddings.bag_terms(grad, indices, bags, sizes, mode, weights, padding)[0]
+        bags = bag_of_each(indices, offsets, bag_of)
+        return bag_terms(grad, indices, bags, sizes, mode, weights, padding)[0]
 
     return _lookup(node, place, indices, values, offsets, *([] if weights is None else [weights]))
 

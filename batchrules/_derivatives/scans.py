@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from batchrules._core.plumbing import differentiate_as
-from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._derivatives import (
+from batchrules._core.tables import aten
+from batchrules._derivatives._parts import (
     BEYOND_GRADIENT,
     SECOND_ORDER,
     highest_order,
@@ -23,7 +23,6 @@ from batchrules.fallbacks._derivatives import (
     variation,
     widened,
 )
-from batchrules.fallbacks._dims import shifted
 
 
 def _shifts(length: int) -> Iterator[int]:
@@ -52,7 +51,7 @@ def _starts_near_its_peak(self: Tensor, dim: int) -> bool:
     """Then torch's tangent is right: it adds 1e-13 to sums in which the largest term is 1."""
     if self.numel() <= 1 or self.element_size() < 4 or is_reverse(self):
         return False
-    dim = shifted(dim, self.dim()) - 1 - self.dim()
+    dim = dim % self.dim() - self.dim()
     reach = math.log(max(torch.finfo(self.dtype).eps, 1e-10) / 1e-13)
     return holds_everywhere(lambda x: x.amax(dim) - x.select(dim, 0) < reach, self)
 
@@ -90,7 +89,7 @@ def logcumsumexp(self: Tensor, dim: int) -> Any:
 
 _CUMPROD = unless(_is_far_from_zero, differentiate_as(cumprod, SECOND_ORDER))
 
-DERIVATIVES = {
+RULES = {
     aten.cumprod.default: _CUMPROD,
     aten.cumprod_.default: in_place(_CUMPROD),
     aten.logcumsumexp.default: unless(

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from batchrules._core import transforms
 from batchrules._core.plumbing import Taken, declining_own_calls, differentiate_as
+from batchrules._core.tables import aten
 from batchrules._core.transforms import make_dual, unpack_dual
-from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._derivatives import (
+from batchrules._derivatives._parts import (
     SECOND_ORDER,
     has_lone_gradient,
     highest_order,
@@ -269,7 +269,7 @@ def _moved_svd(u: Tensor, values: Tensor, v: Tensor, e: Tensor) -> tuple[Tensor,
 
 _WHEN = SECOND_ORDER | Taken.AUTOGRAD_OVER_REVERSE
 
-DERIVATIVES = {
+RULES = {
     aten.linalg_eig.default: differentiate_as(eig, Taken.OVER_FORWARD),
     aten._linalg_eigh.default: differentiate_as(declining_own_calls(eigh), _WHEN),
     aten._linalg_svd.default: differentiate_as(declining_own_calls(svd), _WHEN),

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from batchrules._core.plumbing import Taken, differentiate_as
+from batchrules._core.tables import aten
 from batchrules._core.transforms import make_dual, unpack_dual
-from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._derivatives import (
+from batchrules._derivatives._parts import (
     BEYOND_GRADIENT,
     constant,
     has_lone_tangent,
@@ -105,7 +105,7 @@ def det(a: Tensor) -> Any:
     return moving + (value - moving.detach()).nan_to_num(0, 0, 0), lu, pivots
 
 
-DERIVATIVES = {
+RULES = {
     aten._linalg_det.default: differentiate_as(det, BEYOND_GRADIENT | Taken.AUTOGRAD_OVER_REVERSE),
     aten._linalg_slogdet.default: needing_grad_mode(aten._linalg_slogdet.default, slogdet),
 }

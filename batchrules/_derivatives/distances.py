@@ -16,8 +16,8 @@ from torch._ops import OpOverload
 
 from batchrules._core import transforms
 from batchrules._core.plumbing import declining_own_calls, differentiate_as
-from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._derivatives import (
+from batchrules._core.tables import aten
+from batchrules._derivatives._parts import (
     BEYOND_GRADIENT,
     SECOND_ORDER,
     constant,
@@ -212,7 +212,7 @@ def std_mean(x: Tensor, dims: list[int] | None, *, correction: float | None, kee
     return std if std is NotImplemented else (std, x.mean(dims, keepdim))
 
 
-DERIVATIVES = {
+RULES = {
     **formulas(
         (aten._cdist_forward.default, cdist, BEYOND_GRADIENT),
         (aten._pdist_forward.default, pdist, BEYOND_GRADIENT),

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from batchrules._core.plumbing import Taken, differentiate_as
-from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._derivatives import (
+from batchrules._core.tables import aten
+from batchrules._derivatives._parts import (
     BEYOND_GRADIENT,
     SECOND_ORDER,
     constant,
@@ -18,7 +18,7 @@ from batchrules.fallbacks._derivatives import (
     needing_grad_mode,
     variation,
 )
-from batchrules.fallbacks.spectra import may_repeat
+from batchrules._derivatives.spectra import may_repeat
 
 
 def solve(a: Tensor, b: Tensor, *, left: bool, check_errors: bool) -> Any:
@@ -117,7 +117,7 @@ def matrix_norm(a: Tensor, order: str, dim: list[int], keepdim: bool, *, dtype: 
     return value + variation(_nuclear_norm(matrices)).reshape(value.shape)
 
 
-DERIVATIVES = {
+RULES = {
     aten._linalg_solve_ex.default: needing_grad_mode(aten._linalg_solve_ex.default, solve),
     aten.linalg_matrix_norm.str_ord: differentiate_as(
         matrix_norm, SECOND_ORDER | Taken.AUTOGRAD_OVER_REVERSE

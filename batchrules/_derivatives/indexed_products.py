@@ -6,6 +6,7 @@ a product is always zero, and `index_reduce` has none.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -13,8 +14,8 @@ from torch._ops import OpOverload
 
 from batchrules._core import transforms
 from batchrules._core.plumbing import Taken, differentiate_as, intercept, only_if
-from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._derivatives import in_place, variation
+from batchrules._core.tables import aten
+from batchrules._derivatives._parts import in_place, variation
 
 Reduction = Callable[[Tensor, Tensor], Tensor]  # of self and the source
 
@@ -108,21 +109,15 @@ def index_reduce_tangent(
     return self.scatter_reduce(dim, places, source, reduce, include_self=include_self)
 
 
-_INTERCEPTS = {
-    aten.scatter_reduce.two: intercept(scatter_reduce),
-    aten.scatter_reduce_.two: _in_place(aten.scatter_reduce.two),
-    aten.index_reduce.default: intercept(index_reduce),
-    aten.index_reduce_.default: _in_place(aten.index_reduce.default),
-}
-
-RULES = {op: only_if(rule, stock_fails="product_of_zeros") for op, rule in _INTERCEPTS.items()}
-
 _SCATTER = differentiate_as(scatter_reduce_tangent, Taken.FORWARD)
 _INDEX = differentiate_as(index_reduce_tangent, Taken.FORWARD)
 
-DERIVATIVES = {
-    aten.scatter_reduce.two: _SCATTER,
-    aten.scatter_reduce_.two: in_place(_SCATTER),
-    aten.index_reduce.default: _INDEX,
-    aten.index_reduce_.default: in_place(_INDEX),
+
+_AT_ZEROS = partial(only_if, stock_fails="product_of_zeros")
+
+RULES = {
+    aten.scatter_reduce.two: (_AT_ZEROS(intercept(scatter_reduce)), _SCATTER),
+    aten.scatter_reduce_.two: (_AT_ZEROS(_in_place(aten.scatter_reduce.two)), in_place(_SCATTER)),
+    aten.index_reduce.default: (_AT_ZEROS(intercept(index_reduce)), _INDEX),
+    aten.index_reduce_.default: (_AT_ZEROS(_in_place(aten.index_reduce.default)), in_place(_INDEX)),
 }

@@ -5,8 +5,8 @@ import math
 
 from torch import Tensor
 
-from batchrules.fallbacks._aten import aten
-from batchrules.fallbacks._derivatives import BEYOND_GRADIENT, formulas
+from batchrules._core.tables import aten
+from batchrules._derivatives._parts import BEYOND_GRADIENT, formulas
 
 BILINEAR, NEAREST, BICUBIC = range(3)
 ZEROS, BORDER, REFLECTION = range(3)
@@ -74,7 +74,7 @@ def cudnn_grid_sample(image: Tensor, grid: Tensor) -> Tensor:
     return grid_sample(image, grid, BILINEAR, ZEROS, align_corners=True)
 
 
-DERIVATIVES = formulas(
+RULES = formulas(
     (aten.cudnn_grid_sampler.default, cudnn_grid_sample, BEYOND_GRADIENT),
     (aten.grid_sampler_2d.default, grid_sample, BEYOND_GRADIENT),
     (aten.grid_sampler_3d.default, grid_sample, BEYOND_GRADIENT),
