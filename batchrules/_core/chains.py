@@ -128,7 +128,7 @@ def python_links(
     """For one line of a family's table."""
     name = op.name()
     if isinstance(entry, differentiate_as):
-        kernels = dict.fromkeys(_KEYS[Stage.DERIVATIVE], entry.fn)
+        kernels = dict.fromkeys(_KEYS[Stage.DERIVATIVE], functools.partial(entry.fn, op))
         test = entry.stock_fails.encode()
         calls = native.Filter(stock_fails=test) if test else None
         return [Link(name, Stage.DERIVATIVE, family, file, kernels, entry.when, calls)]

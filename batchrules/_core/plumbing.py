@@ -99,7 +99,8 @@ class differentiate_as:
     """Replaces an op by `fn` where one of the derivatives in `when` is taken under a transform.
 
     It stands where torch's formula does, so it also meets the calls that composite ops make. Other
-    calls never reach Python. `fn` may call the op itself on detached arguments.
+    calls never reach Python. `fn` takes the op and then its arguments. It may call the op on
+    detached arguments, or return NotImplemented to keep torch's formula.
     """
 
     fn: Callable[..., Any]

@@ -14,9 +14,8 @@ from torch import Tensor
 from batchrules._core import transforms
 from batchrules._core.plumbing import intercept
 
-with contextlib.suppress(
-    ImportError
-):  # it defines the ops, in the versions of torch that have them
+# This module defines the ops, in the versions of torch that have them.
+with contextlib.suppress(ImportError):
     importlib.import_module("torch.nn.modules.linear_cross_entropy")
 
 

@@ -12,33 +12,32 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 
 from batchrules._core.plumbing import Taken, differentiate_as
 from batchrules._core.tables import aten
 from batchrules._core.transforms import make_dual, unpack_dual
-from batchrules._derivatives._parts import (
-    BEYOND_GRADIENT,
+from batchrules._derivatives._formulas import (
     constant,
+    for_tangents,
+    holds_everywhere,
+    variation,
+)
+from batchrules._derivatives._orders import (
+    BEYOND_GRADIENT,
+    SECOND_ORDER,
     has_lone_tangent,
     highest_order,
-    holds_everywhere,
-    is_reverse,
-    needing_grad_mode,
-    variation,
 )
 
 
-def _log_change(a: Tensor) -> Tensor:
-    """Zero, with the derivatives of the determinant's logarithm."""
+@for_tangents
+def slogdet(op: OpOverload, a: Tensor) -> Any:
+    sign, log_abs, *factors = constant(op, a)
     pivots = torch.linalg.lu_factor_ex(a)[0].diagonal(0, -2, -1)
     values = pivots.detach()
     values = values.where((values != 0) & values.isfinite(), torch.finfo(a.dtype).tiny)
-    return (variation(pivots) / values).log1p().sum(-1)
-
-
-def slogdet(a: Tensor) -> Any:
-    sign, log_abs, *factors = constant(aten._linalg_slogdet.default, a)
-    change = _log_change(a)
+    change = (variation(pivots) / values).log1p().sum(-1)
     turn = (1j * change.imag).exp() if a.is_complex() else 1 + 0 * change
     return sign * turn, log_abs + change.real, *factors
 
@@ -49,7 +48,7 @@ def _pivots_are_safe(lu: Tensor) -> Tensor:
 
 
 def _minors(e: Tensor, indices: list[Tensor]) -> Tensor:
-    """The determinant of `e`'s submatrix in each set of rows and the same columns."""
+    """Returns the determinant of `e`'s submatrix in each set of rows and the same columns."""
     terms = []
     for columns in itertools.permutations(range(len(indices))):
         swaps = sum(a > b for a, b in itertools.combinations(columns, 2))
@@ -59,7 +58,7 @@ def _minors(e: Tensor, indices: list[Tensor]) -> Tensor:
 
 
 def _polynomial_change(a: Tensor) -> Tensor:
-    """Zero, with the determinant's derivatives. It divides by nothing, so `a` may be singular.
+    """Returns zeros that have the determinant's derivatives, even where `a` is singular.
 
     With S diagonal, det(S + E) is the sum of E's principal minors, each times the rest of S.
     """
@@ -76,7 +75,10 @@ def _polynomial_change(a: Tensor) -> Tensor:
 
 
 def _with_lone_tangent(a: Tensor) -> tuple[Tensor, ...] | None:
-    """None if a pivot is zero. One that is merely tiny cancels, as the same factors give both."""
+    """Computes the tangent by hand, or returns None if a pivot is zero.
+
+    A pivot that is merely tiny cancels, as the value and the tangent share their factors.
+    """
     primal, tangent = unpack_dual(a)
     if tangent is None:
         return None
@@ -88,24 +90,22 @@ def _with_lone_tangent(a: Tensor) -> tuple[Tensor, ...] | None:
     return make_dual(value, slope), lu, pivots
 
 
-def det(a: Tensor) -> Any:
+def det(op: OpOverload, a: Tensor) -> Any:
     if a.dim() < 2 or a.numel() == 0:
         return NotImplemented
     if has_lone_tangent(a) and (results := _with_lone_tangent(a)):
         return results
-    value, lu, pivots = aten._linalg_det.default(a.detach())
+    value, lu, pivots = constant(op, a)
     if not holds_everywhere(_pivots_are_safe, lu):
         return value + _polynomial_change(a), lu, pivots
-    if not is_reverse(a):
-        return value * _log_change(a).exp(), lu, pivots
     sign, log_abs = torch.linalg.slogdet(a)
     size = log_abs.exp()
-    # `jvp` is slow to multiply by a tensor that has no tangent, as a real sign has not.
+    # `jvp` is slow to multiply by a tensor that has no tangent, such as a real sign.
     moving = sign * size if a.is_complex() else size.where(sign.detach() > 0, -size)
     return moving + (value - moving.detach()).nan_to_num(0, 0, 0), lu, pivots
 
 
 RULES = {
     aten._linalg_det.default: differentiate_as(det, BEYOND_GRADIENT | Taken.AUTOGRAD_OVER_REVERSE),
-    aten._linalg_slogdet.default: needing_grad_mode(aten._linalg_slogdet.default, slogdet),
+    aten._linalg_slogdet.default: differentiate_as(slogdet, SECOND_ORDER),
 }

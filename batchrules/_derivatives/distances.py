@@ -17,22 +17,24 @@ from torch._ops import OpOverload
 from batchrules._core import transforms
 from batchrules._core.plumbing import declining_own_calls, differentiate_as
 from batchrules._core.tables import aten
-from batchrules._derivatives._parts import (
-    BEYOND_GRADIENT,
-    SECOND_ORDER,
+from batchrules._derivatives._formulas import (
+    Rule,
     constant,
-    formulas,
-    has_lone_tangent,
-    highest_order,
+    formula,
     holds_everywhere,
-    is_only_reverse,
-    is_reverse,
-    refuse_unless,
+    require_everywhere,
     variation,
     widened,
 )
+from batchrules._derivatives._orders import (
+    BEYOND_GRADIENT,
+    SECOND_ORDER,
+    has_lone_tangent,
+    highest_order,
+    is_only_reverse,
+    is_reverse,
+)
 
-_EUCLIDEAN = aten._euclidean_dist.default
 _REFUSAL = (
     "a distance or a norm is 0, and the derivatives that are asked of it would be wrong. Take "
     "second derivatives with torch.func.hessian, or write its square as (a - b).square().sum()."
@@ -51,7 +53,7 @@ def _refuse_parting(equal: Tensor, gaps_of: Callable[[], Tensor]) -> Tensor | in
 
     def check(change: Tensor | None) -> None:
         if change is not None:
-            refuse_unless(change == 0, _REFUSAL)
+            require_everywhere(change == 0, _REFUSAL)
 
     def watch(level: int, grad: Tensor | None) -> None:
         for outer, seen in ({} if grad is None else transforms.tracked_by_level(grad)).items():
@@ -66,7 +68,7 @@ def _refuse_parting(equal: Tensor, gaps_of: Callable[[], Tensor]) -> Tensor | in
 def _along_tangent(
     equal: Tensor, points: Tensor, product: Callable[[Tensor, Tensor], Tensor]
 ) -> Tensor | int:
-    """The distances of equal pairs, as they grow along the tangent of `points`.
+    """Returns the distances of equal pairs, which are 0 but grow along the tangent of `points`.
 
     `product` takes two tensors like `points`, and gives the inner product of each pair's
     differences in the two.
@@ -77,7 +79,7 @@ def _along_tangent(
     squares = product(tangent, tangent)
     parts = equal & (squares > 0)
     if highest_order() > 3:
-        refuse_unless(~parts, _REFUSAL)
+        require_everywhere(~parts, _REFUSAL)
         return 0
     if holds_everywhere(torch.logical_not, parts):
         return 0
@@ -96,7 +98,7 @@ def _inner_products(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _projected(x: Tensor) -> Tensor:
-    """Onto an axis that no usual difference of points is perpendicular to."""
+    """Projects onto an axis that no usual difference of points is perpendicular to."""
     axis = torch.arange(1, x.shape[-1] + 1, dtype=x.dtype, device=x.device).cos()
     return (x * axis).sum(-1)
 
@@ -115,10 +117,12 @@ def _lengths(differences: Tensor, p: float) -> Tensor:
     return torch.linalg.vector_norm(differences.where(apart[..., None], 1), p, -1).where(apart, 0)
 
 
+@formula
 def cdist(x1: Tensor, x2: Tensor, p: float, compute_mode: int | None) -> Tensor:
     return _lengths(x1.unsqueeze(-2) - x2.unsqueeze(-3), p)
 
 
+@formula
 def pdist(self: Tensor, p: float) -> Tensor:
     i, j = torch.triu_indices(len(self), len(self), 1, device=self.device)
     return _lengths(self[i] - self[j], p)
@@ -129,7 +133,7 @@ def _pair_sums(rows: Tensor, columns: Tensor) -> Tensor:
 
 
 def _pair_products(count: int, a: Tensor, b: Tensor) -> Tensor:
-    """For `_along_tangent`. Each of the first `count` points is paired with each of the others."""
+    """A `product` for `_along_tangent` that pairs the first `count` points with the others."""
     (a1, a2), (b1, b2) = (x.tensor_split([count], -2) for x in (a, b))
     own = _pair_sums(_inner_products(a1, b1), _inner_products(a2, b2))
     if a is not b:
@@ -138,11 +142,12 @@ def _pair_products(count: int, a: Tensor, b: Tensor) -> Tensor:
     return squares.where(squares > 4 * torch.finfo(a.dtype).eps * own, 0)  # any less is rounding
 
 
-def euclidean_dist(x1: Tensor, x2: Tensor) -> Tensor:
-    """By a matrix product, as the op is, which takes no memory for each pair's differences."""
+@declining_own_calls
+def euclidean_dist(op: OpOverload, x1: Tensor, x2: Tensor) -> Tensor:
+    """Works by a matrix product, as the op does, and so never stores the pairs' differences."""
     # Torch's gradient can be differentiated in reverse, but it has no forward mode.
     by_torch = is_only_reverse()
-    lengths = _EUCLIDEAN(x1, x2) if by_torch else constant(_EUCLIDEAN, x1, x2)
+    lengths = op(x1, x2) if by_torch else constant(op, x1, x2)
     found = lengths.detach()
     rounding = 4 * torch.finfo(found.dtype).eps ** 0.5 * x1.detach().norm(dim=-1, keepdim=True)
     if by_torch and holds_everywhere(Tensor.all, found > rounding):
@@ -167,28 +172,14 @@ def _rows(x: Tensor, dims: list[int] | None) -> Tensor:
     return x.movedim(reduced, tuple(range(-len(reduced), 0))).flatten(-len(reduced))
 
 
-def _norm_rows(x: Tensor, p: float | None, dims: list[int] | None, *_: Any, **__: Any) -> Any:
-    return _rows(x, dims) if p in (2, None) else None
-
-
-def _dist_rows(a: Tensor, b: Tensor, p: float) -> Any:
-    return _norm_rows(a - b, p, None)
-
-
-def _std_rows(x: Tensor, dims: list[int] | None, *, correction: float | None, **_: Any) -> Tensor:
-    rows = _rows(x, dims)
-    freedom = rows.shape[-1] - (1 if correction is None else correction)
-    return (rows - rows.mean(-1, keepdim=True)) / torch.sym_max(freedom, 0) ** 0.5
-
-
-def _as_lengths(op: OpOverload, rows_of: Callable[..., Any], test: str = "") -> differentiate_as:
-    """For an op that returns the lengths of some rows, or is left alone if `rows_of` gives None.
+def _as_lengths(rows_of: Callable[..., Any]) -> Rule:
+    """Makes the rule for an op that returns the lengths of the rows that `rows_of` gives.
 
     At a length of 0, torch's second derivatives with forward mode are NaN or silently 0. Those in
-    reverse mode alone stay as they are in plain autograd.
+    reverse mode alone stay as they are in plain autograd, as do calls for which there are no rows.
     """
 
-    def fn(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def rule(op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         if x.numel() == 0 or highest_order() < 3 or is_only_reverse():
             return NotImplemented
         value = constant(op, x, *args, **kwargs)
@@ -201,28 +192,38 @@ def _as_lengths(op: OpOverload, rows_of: Callable[..., Any], test: str = "") -> 
         lengths = _roots(_inner_products(rows, rows), is_zero, at_zero)
         return value + variation(lengths).reshape(value.shape).to(value.dtype)
 
-    return differentiate_as(fn, SECOND_ORDER, test)
+    return rule
 
 
-_STD = _as_lengths(aten.std.correction, _std_rows)
+@_as_lengths
+def norm(x: Tensor, p: float | None, dims: list[int] | None, *_: Any, **__: Any) -> Any:
+    return _rows(x, dims) if p in (2, None) else None
 
 
-def std_mean(x: Tensor, dims: list[int] | None, *, correction: float | None, keepdim: bool) -> Any:
-    std = _STD.fn(x, dims, correction=correction, keepdim=keepdim)
-    return std if std is NotImplemented else (std, x.mean(dims, keepdim))
+@_as_lengths
+def dist(a: Tensor, b: Tensor, p: float) -> Any:
+    return _rows(a - b, None) if p == 2 else None
+
+
+@_as_lengths
+def std(x: Tensor, dims: list[int] | None, *, correction: float | None, **_: Any) -> Tensor:
+    rows = _rows(x, dims)
+    freedom = rows.shape[-1] - (1 if correction is None else correction)
+    return (rows - rows.mean(-1, keepdim=True)) / torch.sym_max(freedom, 0) ** 0.5
+
+
+def std_mean(op: OpOverload, x: Tensor, dims: list[int] | None, **options: Any) -> Any:
+    result = std(aten.std.correction, x, dims, **options)
+    return result if result is NotImplemented else (result, x.mean(dims, options["keepdim"]))
 
 
 RULES = {
-    **formulas(
-        (aten._cdist_forward.default, cdist, BEYOND_GRADIENT),
-        (aten._pdist_forward.default, pdist, BEYOND_GRADIENT),
-    ),
-    _EUCLIDEAN: differentiate_as(declining_own_calls(euclidean_dist), BEYOND_GRADIENT),
-    **{
-        op: _as_lengths(op, _norm_rows, "has_zero")
-        for op in (aten.linalg_vector_norm.default, aten.norm.ScalarOpt_dim)
-    },
-    aten.dist.default: _as_lengths(aten.dist.default, _dist_rows),
-    aten.std.correction: _STD,
+    aten._cdist_forward.default: differentiate_as(cdist, BEYOND_GRADIENT),
+    aten._euclidean_dist.default: differentiate_as(euclidean_dist, BEYOND_GRADIENT),
+    aten._pdist_forward.default: differentiate_as(pdist, BEYOND_GRADIENT),
+    aten.dist.default: differentiate_as(dist, SECOND_ORDER),
+    aten.linalg_vector_norm.default: differentiate_as(norm, SECOND_ORDER, "has_zero"),
+    aten.norm.ScalarOpt_dim: differentiate_as(norm, SECOND_ORDER, "has_zero"),
+    aten.std.correction: differentiate_as(std, SECOND_ORDER),
     aten.std_mean.correction: differentiate_as(std_mean, SECOND_ORDER),
 }

@@ -2,90 +2,88 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import (
-    Taken,
-    declining_own_calls,
-    differentiate_as,
-)
+from batchrules._core.plumbing import Taken, declining_own_calls, differentiate_as
 from batchrules._core.tables import aten, overloads
 from batchrules._core.transforms import make_dual, unpack_dual
-from batchrules._derivatives._parts import (
-    BEYOND_GRADIENT,
-    SECOND_ORDER,
+from batchrules._derivatives._formulas import (
+    constant,
     formula,
-    highest_order,
     holds_everywhere,
     in_place,
-    is_fixed,
-    is_only_reverse,
-    safe_exponent,
-    unless,
     widened,
-    with_tangent,
+    with_derivatives,
+)
+from batchrules._derivatives._orders import (
+    BEYOND_GRADIENT,
+    SECOND_ORDER,
+    highest_order,
+    is_fixed,
+    safe_exponent,
 )
 
 
-def hardsigmoid(self: Tensor) -> Tensor:
+def hardsigmoid(op: OpOverload, self: Tensor) -> Tensor:
     return aten.hardtanh.default(self + 3, 0, 6) / 6
 
 
-def glu_formula(self: Tensor, dim: int) -> Tensor:
+def mish(op: OpOverload, self: Tensor) -> Tensor:
+    """Torch's gradient overflows at a large input, and its derivative is then NaN."""
+    return self * F.softplus(self).tanh()
+
+
+@formula
+def glu(self: Tensor, dim: int) -> Tensor:
     values, gates = self.chunk(2, dim)
     return values * gates.sigmoid()
 
 
-def logaddexp_formula(log_of_base: float, x: Tensor, y: Tensor) -> Tensor:
+@formula
+def sinc(self: Tensor) -> Tensor:
+    """Torch's second derivative at 0 is 0."""
+    angles = math.pi * widened(self)
+    is_small = angles.abs() < torch.finfo(angles.dtype).eps ** (1 / 8)
+    small, large = angles.where(is_small, 0), angles.where(~is_small, 1)
+    series = sum((-small.square()) ** n / math.factorial(2 * n + 1) for n in range(1, 5))
+    return (large.sin() / large).where(~is_small, series)
+
+
+def logaddexp(op: OpOverload, x: Tensor, y: Tensor) -> Any:
     """Torch's formula overflows where the two are far apart, and its derivative is then NaN."""
+    if x.is_cpu and x.is_floating_point() and y.is_floating_point():
+        reach = min(safe_exponent(x.dtype), safe_exponent(y.dtype))
+        if holds_everywhere(lambda gap: gap.abs() < reach, x.detach() - y.detach()):
+            return NotImplemented
+    value, log_of_base = constant(op, x, y), math.log(2) if op is aten.logaddexp2.default else 1
     x, y = x * log_of_base, y * log_of_base
     total = torch.logaddexp(x.detach(), y.detach())
     shares = [(each - total).where(total.isfinite(), 0).exp() for each in (x, y)]
-    return (shares[0] + shares[1]).log() / log_of_base
+    return with_derivatives(value, (shares[0] + shares[1]).log() / log_of_base)
 
 
-def _are_close(x: Tensor, y: Tensor) -> bool:
-    if not y.is_floating_point():
-        return False
-    reach = min(safe_exponent(x.dtype), safe_exponent(y.dtype))
-    return holds_everywhere(lambda gap: gap.abs() < reach, x.detach() - y.detach())
-
-
-def logaddexp(op: OpOverload, log_of_base: float) -> differentiate_as:
-    return unless(_are_close, formula(op, partial(logaddexp_formula, log_of_base), SECOND_ORDER))
-
-
-def logit(self: Tensor, eps: float | None) -> Tensor:
+def logit(op: OpOverload, self: Tensor, eps: float | None) -> Any:
     """Torch's second derivative is NaN at 0 and 1, even where `eps` makes the result constant."""
-    x = self if eps is None else self.clamp(eps, 1 - eps)
-    return (x / (1 - x)).log()
-
-
-def logit_tangent(_: Tensor, tangent: Tensor, self: Tensor, eps: float | None) -> Tensor:
-    if eps is None:
-        return tangent / (self * (1 - self))
-    x = self.clamp(eps, 1 - eps)
-    return tangent.masked_fill(x != self, 0) / (x * (1 - x))
-
-
-def _is_far_from_the_ends(self: Tensor, eps: float | None) -> bool:
     least = math.exp(-safe_exponent(self.dtype))
-    return is_only_reverse() and holds_everywhere(lambda x: (x > least) & (x < 1), self)
+    if eps is None or (self.is_cpu and holds_everywhere(lambda x: (x > least) & (x < 1), self)):
+        return NotImplemented
+    return op(self.clamp(eps, 1 - eps))
 
 
 def as_complex(op: OpOverload, *args: Any) -> Any:
-    """Torch's tangent of a real argument is computed as its gradient is, with no imaginary part."""
+    """Torch drops the imaginary part of the tangent that a real argument causes."""
     dtype = torch.promote_types(torch.result_type(*args[:2]), torch.complex32)
     return op(*(x.to(dtype) if isinstance(x, Tensor) else x for x in args))
 
 
-def power(base: Tensor, exponent: Tensor) -> Any:
-    """Torch's formulas put a constant 0 where either is 0. Its derivatives are wrong, or NaN."""
+@declining_own_calls
+def power(op: OpOverload, base: Tensor, exponent: Tensor) -> Any:
+    """Torch's formulas put a constant 0 where either is 0, which spoils their derivatives."""
     order, is_complex = highest_order(), base.is_complex() or exponent.is_complex()
     if is_complex:
         dtype = torch.result_type(base, exponent)
@@ -96,7 +94,7 @@ def power(base: Tensor, exponent: Tensor) -> Any:
     others = base.where(~by_products, 1)
     if is_complex or not is_fixed(exponent):
         result = others.pow(exponent)
-    else:  # the tangent would take the logarithm of a negative base, even so
+    else:  # torch's tangent takes the logarithm of the base even if the exponent is constant
         signs = torch.ones_like(others).where(others >= 0, -1)
         result = (others * signs).pow(exponent) * signs.pow(exponent)
     zeros = base.where(by_products, 0)
@@ -106,15 +104,15 @@ def power(base: Tensor, exponent: Tensor) -> Any:
     return result.where(~by_logs, logs.exp().to(result.dtype))
 
 
-def each_power(bases: Any, exponents: Any) -> Any:
+def each_power(op: OpOverload, bases: Any, exponents: Any) -> Any:
     """Torch's formulas for lists repeat the faults of those for one tensor."""
     count = len(bases if isinstance(bases, list) else exponents)
     lists = [x if isinstance(x, list) else [x] * count for x in (bases, exponents)]
     return list(map(torch.pow, *lists)) if len(lists[1]) == count else NotImplemented
 
 
-def each_power_(bases: list[Tensor], exponents: Any) -> Any:
-    powers = each_power([base.clone() for base in bases], exponents)
+def each_power_(op: OpOverload, bases: list[Tensor], exponents: Any) -> Any:
+    powers = each_power(op, [base.clone() for base in bases], exponents)
     if powers is NotImplemented or not all(
         torch.can_cast(result.dtype, base.dtype) and result.shape == base.shape
         for base, result in zip(bases, powers, strict=True)
@@ -125,86 +123,65 @@ def each_power_(bases: list[Tensor], exponents: Any) -> Any:
     return None
 
 
-def sinc_formula(self: Tensor) -> Tensor:
-    """Torch's second derivative at 0 is 0."""
-    angles = math.pi * widened(self)
-    is_small = angles.abs() < torch.finfo(angles.dtype).eps ** (1 / 8)
-    small, large = angles.where(is_small, 0), angles.where(~is_small, 1)
-    series = sum((-small.square()) ** n / math.factorial(2 * n + 1) for n in range(1, 5))
-    return (large.sin() / large).where(~is_small, series)
-
-
-def _tangent_of_second(op: OpOverload, slope: Callable[..., Tensor]) -> differentiate_as:
-    """For an op with a gradient for its second argument only, and no forward mode."""
-
-    def fn(a: Tensor, dual: Tensor) -> Any:
-        if unpack_dual(a).tangent is not None:
-            return NotImplemented
-        x, tangent = unpack_dual(dual)
-        return make_dual(op(a, x), tangent * slope(a, x))
-
-    return differentiate_as(fn, Taken.FORWARD)
-
-
 def _gamma_density(a: Tensor, x: Tensor) -> Tensor:
     return (torch.xlogy(a - 1, x) - x - a.lgamma()).exp()
 
 
-_SLOPES = {
+# These ops have a gradient for their second argument only, and no forward mode.
+_SLOPES: dict[OpOverload, Callable[[Tensor, Tensor], Tensor]] = {
     aten.igamma.default: _gamma_density,
     aten.igammac.default: lambda a, x: -_gamma_density(a, x),
     aten.special_zeta.default: lambda s, q: -s * torch.special.zeta(s + 1, q),
 }
 
 
-def dropout_gradient(grad: Tensor, mask: Tensor, scale: float) -> Tensor:
+def by_slope(op: OpOverload, a: Tensor, dual: Tensor) -> Any:
+    if unpack_dual(a).tangent is not None:
+        return NotImplemented
+    x, tangent = unpack_dual(dual)
+    return make_dual(op(a, x), tangent * _SLOPES[op](a, x))
+
+
+def dropout_backward(op: OpOverload, grad: Tensor, mask: Tensor, scale: float) -> Tensor:
     return grad * mask * scale
 
 
-def silu_gradient(grad: Tensor, x: Tensor) -> Tensor:
+def logit_backward(op: OpOverload, grad: Tensor, self: Tensor, eps: float | None) -> Tensor:
+    x = self if eps is None else self.clamp(eps, 1 - eps)
+    return (grad if eps is None else grad.where(x == self, 0)) / (x * (1 - x))
+
+
+def silu_backward(op: OpOverload, grad: Tensor, x: Tensor) -> Tensor:
     gate = x.sigmoid()
     return grad * gate * (1 + x * (1 - gate))
 
 
-def mish(self: Tensor) -> Tensor:
-    """Torch's gradient overflows at a large input, and its derivative is then NaN."""
-    return self * torch.nn.functional.softplus(self).tanh()
-
-
-_HARDSIGMOID = differentiate_as(hardsigmoid, SECOND_ORDER)
-
-
-_MISH = differentiate_as(mish, SECOND_ORDER)
-
-
-_POWER = differentiate_as(
-    declining_own_calls(power), BEYOND_GRADIENT | Taken.AUTOGRAD_OVER_REVERSE, "unusual_power"
-)
-
-
-_SINC = formula(aten.sinc.default, sinc_formula, SECOND_ORDER, "has_zero")
-
-
-_LOGIT = with_tangent(
-    aten.logit.default,
-    logit_tangent,
-    unless(_is_far_from_the_ends, differentiate_as(logit, SECOND_ORDER)),
-)
-
+_POWER = BEYOND_GRADIENT | Taken.AUTOGRAD_OVER_REVERSE
 
 RULES = {
-    aten.hardsigmoid.default: _HARDSIGMOID,
-    aten.hardsigmoid_.default: in_place(_HARDSIGMOID),
-    aten.logit.default: _LOGIT,
-    aten.logit_.default: in_place(_LOGIT),
-    aten.sinc.default: _SINC,
-    aten.sinc_.default: in_place(_SINC),
-    aten.pow.Tensor_Tensor: _POWER,
-    aten.pow_.Tensor: in_place(_POWER),
-    **{
-        op: differentiate_as(partial(as_complex, op), Taken.FORWARD, "real_tangent_among_complex")
-        for op in (aten.pow.Tensor_Scalar, aten.pow.Scalar, aten.rsub.Scalar)
-    },
+    aten.glu.default: differentiate_as(glu, Taken.OVER_FORWARD),
+    aten.hardsigmoid.default: differentiate_as(hardsigmoid, SECOND_ORDER),
+    aten.hardsigmoid_.default: differentiate_as(
+        in_place(aten.hardsigmoid.default, hardsigmoid), SECOND_ORDER
+    ),
+    aten.logaddexp.default: differentiate_as(logaddexp, SECOND_ORDER),
+    aten.logaddexp2.default: differentiate_as(logaddexp, SECOND_ORDER),
+    aten.logit.default: differentiate_as(logit, SECOND_ORDER),
+    aten.logit_.default: differentiate_as(in_place(aten.logit.default, logit), SECOND_ORDER),
+    aten.mish.default: differentiate_as(mish, SECOND_ORDER),
+    aten.mish_.default: differentiate_as(in_place(aten.mish.default, mish), SECOND_ORDER),
+    aten.sinc.default: differentiate_as(sinc, SECOND_ORDER, "has_zero"),
+    aten.sinc_.default: differentiate_as(
+        in_place(aten.sinc.default, sinc), SECOND_ORDER, "has_zero"
+    ),
+    aten.pow.Tensor_Tensor: differentiate_as(power, _POWER, "unusual_power"),
+    aten.pow_.Tensor: differentiate_as(
+        in_place(aten.pow.Tensor_Tensor, power), _POWER, "unusual_power"
+    ),
+    **dict.fromkeys(
+        [aten.pow.Tensor_Scalar, aten.pow.Scalar, aten.rsub.Scalar],
+        differentiate_as(as_complex, Taken.FORWARD, "real_tangent_among_complex"),
+    ),
     **dict.fromkeys(
         overloads("_foreach_pow", "List", "Scalar", "ScalarList", "ScalarAndTensor"),
         differentiate_as(each_power, BEYOND_GRADIENT),
@@ -213,13 +190,9 @@ RULES = {
         overloads("_foreach_pow_", "List", "Scalar", "ScalarList"),
         differentiate_as(each_power_, BEYOND_GRADIENT),
     ),
-    **{op: _tangent_of_second(op, slope) for op, slope in _SLOPES.items()},
-    aten.native_dropout_backward.default: differentiate_as(dropout_gradient, Taken.FORWARD),
-    # `hessian` meets this one under no_grad.
-    aten.silu_backward.default: differentiate_as(silu_gradient, Taken.FORWARD),
-    aten.mish.default: _MISH,
-    aten.mish_.default: in_place(_MISH),
-    aten.glu.default: formula(aten.glu.default, glu_formula, Taken.OVER_FORWARD),
-    aten.logaddexp.default: logaddexp(aten.logaddexp.default, 1),
-    aten.logaddexp2.default: logaddexp(aten.logaddexp2.default, math.log(2)),
+    **dict.fromkeys(_SLOPES, differentiate_as(by_slope, Taken.FORWARD)),
+    # A second derivative meets these backward ops, which have no forward mode, under no_grad.
+    aten.logit_backward.default: differentiate_as(logit_backward, Taken.FORWARD),
+    aten.native_dropout_backward.default: differentiate_as(dropout_backward, Taken.FORWARD),
+    aten.silu_backward.default: differentiate_as(silu_backward, Taken.FORWARD),
 }

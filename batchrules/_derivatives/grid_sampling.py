@@ -5,8 +5,14 @@ import math
 
 from torch import Tensor
 
+from batchrules._core.plumbing import differentiate_as
 from batchrules._core.tables import aten
-from batchrules._derivatives._parts import BEYOND_GRADIENT, formulas
+from batchrules._derivatives._formulas import (
+    formula,
+)
+from batchrules._derivatives._orders import (
+    BEYOND_GRADIENT,
+)
 
 BILINEAR, NEAREST, BICUBIC = range(3)
 ZEROS, BORDER, REFLECTION = range(3)
@@ -30,7 +36,7 @@ def _cubic_weight(distance: Tensor, near: bool) -> Tensor:
 def _taps(
     grid: Tensor, size: int, mode: int, padding: int, align_corners: bool
 ) -> list[tuple[Tensor, Tensor, Tensor]]:
-    """Along one axis, each pixel that a point reads: its index, its weight, whether it exists."""
+    """Lists the pixels that a point reads along one axis, as (index, weight, is inside)."""
     x = (grid + 1) * (size - 1) / 2 if align_corners else ((grid + 1) * size - 1) / 2
     if mode != BICUBIC:
         x = _padded(x, size, padding, align_corners)
@@ -51,9 +57,15 @@ def _taps(
     ]
 
 
+@formula
 def grid_sample(
-    image: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool
+    image: Tensor,
+    grid: Tensor,
+    mode: int = BILINEAR,
+    padding: int = ZEROS,
+    align_corners: bool = True,
 ) -> Tensor:
+    """The defaults are the only options of cuDNN's op, which does not take them as arguments."""
     sizes, pixels = image.shape[2:], image.flatten(2)
     points = grid.flatten(1, -2).unsqueeze(1).unbind(-1)[::-1]  # the grid gives x first
     axes = [_taps(x, n, mode, padding, align_corners) for x, n in zip(points, sizes, strict=True)]
@@ -69,13 +81,7 @@ def grid_sample(
     return sum(terms[1:], terms[0])
 
 
-def cudnn_grid_sample(image: Tensor, grid: Tensor) -> Tensor:
-    """On CUDA, torch hands this one combination of options to cuDNN."""
-    return grid_sample(image, grid, BILINEAR, ZEROS, align_corners=True)
-
-
-RULES = formulas(
-    (aten.cudnn_grid_sampler.default, cudnn_grid_sample, BEYOND_GRADIENT),
-    (aten.grid_sampler_2d.default, grid_sample, BEYOND_GRADIENT),
-    (aten.grid_sampler_3d.default, grid_sample, BEYOND_GRADIENT),
+RULES = dict.fromkeys(
+    [aten.cudnn_grid_sampler.default, aten.grid_sampler_2d.default, aten.grid_sampler_3d.default],
+    differentiate_as(grid_sample, BEYOND_GRADIENT),
 )

@@ -1,51 +1,51 @@
-"""Forward mode and second derivatives of losses."""
+"""Forward mode and second derivatives of losses.
+
+Torch's forward mode silently drops the tangent of a loss's weights.
+"""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch._ops import OpOverload
 
-from batchrules._core.plumbing import Taken
+from batchrules._core.plumbing import Taken, differentiate_as
 from batchrules._core.tables import aten
-from batchrules._derivatives._parts import (
-    BEYOND_GRADIENT,
+from batchrules._core.transforms import make_dual, unpack_dual
+from batchrules._derivatives._formulas import (
+    constant,
     formula,
-    formulas,
-    holds_everywhere,
-    is_fixed,
-    is_only_reverse,
-    safe_exponent,
-    unless,
     widened,
-    with_tangent,
+    with_derivatives,
+)
+from batchrules._derivatives._orders import (
+    BEYOND_GRADIENT,
+    is_fixed,
 )
 
 NONE, MEAN, SUM = range(3)
 
 
-def _reduce(losses: Tensor, reduction: int) -> Tensor:
+def _reduce(losses: Tensor, reduction: int, weight: Tensor | None = None) -> Tensor:
+    if weight is not None:
+        losses = losses * weight
     if reduction == NONE:
         return losses
     return losses.mean() if reduction == MEAN else losses.sum()
 
 
-def soft_margin_formula(scores: Tensor, target: Tensor, reduction: int) -> Tensor:
-    return _reduce(-torch.nn.functional.logsigmoid(scores * target), reduction)
+def soft_margin(op: OpOverload, scores: Tensor, target: Tensor, reduction: int) -> Tensor:
+    """Torch's gradient overflows at a large margin, and has no forward mode."""
+    x, tangent = unpack_dual(scores)
+    if tangent is not None and is_fixed(target):  # by hand, which is several times quicker
+        value, signs = op(x, target, reduction), -target
+        slope = _reduce((x * signs).sigmoid() * (tangent * signs), reduction)
+        return make_dual(value, slope.to(value.dtype))
+    value = constant(op, scores, target, reduction)
+    return with_derivatives(value, _reduce(-F.logsigmoid(scores * target), reduction))
 
 
-def soft_margin_tangent(
-    _: Tensor, tangent: Tensor, scores: Tensor, target: Tensor, reduction: int
-) -> Tensor:
-    signs = -target
-    return _reduce((scores * signs).sigmoid() * (tangent * signs), reduction)
-
-
-def _has_moderate_margins(scores: Tensor, target: Tensor, _: int) -> bool:
-    if not (is_only_reverse() and is_fixed(target)):
-        return False
-    reach = safe_exponent(scores.dtype)
-    return holds_everywhere(lambda margins: margins > -reach, scores.detach() * target)
-
-
-def multi_margin_formula(
+@formula
+def multi_margin(
     scores: Tensor, target: Tensor, p: int, margin: float, weight: Tensor | None, reduction: int
 ) -> Tensor:
     rows, labels = torch.atleast_2d(scores), target.reshape(-1, 1)
@@ -57,7 +57,8 @@ def multi_margin_formula(
     return _reduce(losses, reduction)
 
 
-def multilabel_margin_formula(scores: Tensor, target: Tensor, reduction: int) -> Tensor:
+@formula
+def multilabel_margin(scores: Tensor, target: Tensor, reduction: int) -> Tensor:
     rows, labels = torch.atleast_2d(scores, target)
     listed = (labels < 0).cumsum(1) == 0  # a row's labels end at its first negative one
     counts = torch.zeros_like(labels).scatter_add(1, labels * listed, listed.long())
@@ -67,37 +68,38 @@ def multilabel_margin_formula(scores: Tensor, target: Tensor, reduction: int) ->
     return _reduce(losses, reduction)
 
 
-def binary_cross_entropy_formula(
-    probs: Tensor, target: Tensor, weight: Tensor | None, reduction: int
+def _bounded_log(x: Tensor) -> Tensor:
+    """As in torch's kernels, the logarithm is at least -100 and its slope is at most 1e12."""
+    steep = x < 1e-12
+    line = x.detach().log().clamp(min=-100) + (x - x.detach()) * 1e12
+    return line.where(steep, x.where(~steep, 1).log())
+
+
+def binary_cross_entropy(
+    op: OpOverload, probs: Tensor, target: Tensor, weight: Tensor | None, reduction: int
 ) -> Tensor:
-    def log(x: Tensor) -> Tensor:
-        """As the op's, it is at least -100. As in its gradient, the slope is at most 1e12."""
-        steep = x < 1e-12
-        line = x.detach().log().clamp(min=-100) + (x - x.detach()) * 1e12
-        return line.where(steep, x.where(~steep, 1).log())
-
-    losses = -target * log(probs) - (1 - target) * log(1 - probs)
-    return _reduce(losses if weight is None else losses * weight, reduction)
-
-
-def binary_cross_entropy_tangent(
-    _: Tensor, tangent: Tensor, probs: Tensor, target: Tensor, weight: Tensor | None, reduction: int
-) -> Tensor:
-    p, steps = widened(probs), tangent if weight is None else tangent * weight
-    slopes = (1 - target) / (1 - p).clamp(min=1e-12) - target / p.clamp(min=1e-12)
-    return _reduce(slopes * steps, reduction)
+    """The derivatives of torch's tangent are NaN at probabilities of 0 and 1."""
+    x, tangent = unpack_dual(probs)
+    if tangent is not None and is_fixed(target, weight):  # by hand, which is several times quicker
+        value, p = op(x, target, weight, reduction), widened(x)
+        slopes = (1 - target) / (1 - p).clamp(min=1e-12) - target / p.clamp(min=1e-12)
+        return make_dual(value, _reduce(slopes * tangent, reduction, weight).to(value.dtype))
+    value = constant(op, probs, target, weight, reduction)
+    losses = -target * _bounded_log(probs) - (1 - target) * _bounded_log(1 - probs)
+    return with_derivatives(value, _reduce(losses, reduction, weight))
 
 
-def binary_cross_entropy_with_logits_formula(
+@formula
+def with_logits(
     scores: Tensor, target: Tensor, weight: Tensor | None, positive: Tensor | None, reduction: int
 ) -> Tensor:
-    log_sigmoid = torch.nn.functional.logsigmoid
     positives = target if positive is None else target * positive
-    losses = -positives * log_sigmoid(scores) - (1 - target) * log_sigmoid(-scores)
-    return _reduce(losses if weight is None else losses * weight, reduction)
+    losses = -positives * F.logsigmoid(scores) - (1 - target) * F.logsigmoid(-scores)
+    return _reduce(losses, reduction, weight)
 
 
-def nll_formula(
+@formula
+def nll(
     scores: Tensor, target: Tensor, weight: Tensor, reduction: int, ignore_index: int
 ) -> Tensor:
     counted = target != ignore_index
@@ -108,42 +110,29 @@ def nll_formula(
     return losses.sum() / shares.sum() if reduction == MEAN else _reduce(losses, reduction)
 
 
-def huber_gradient_formula(
+@formula
+def huber_backward(
     grad: Tensor, scores: Tensor, target: Tensor, reduction: int, delta: float
 ) -> Tensor:
     slopes = grad * (scores - target).clamp(-delta, delta)
     return slopes / scores.numel() if reduction == MEAN else slopes
 
 
-_SOFT_MARGIN, _BCE = aten.soft_margin_loss.default, aten.binary_cross_entropy.default
-
-
 RULES = {
-    _SOFT_MARGIN: with_tangent(
-        _SOFT_MARGIN,
-        soft_margin_tangent,
-        unless(
-            _has_moderate_margins,
-            formula(
-                _SOFT_MARGIN, soft_margin_formula, BEYOND_GRADIENT, "second_order_or_moving_data"
-            ),
-        ),
+    aten.binary_cross_entropy.default: differentiate_as(
+        binary_cross_entropy, BEYOND_GRADIENT, "moving_weights_or_tangent"
     ),
-    _BCE: with_tangent(
-        _BCE,
-        binary_cross_entropy_tangent,
-        formula(_BCE, binary_cross_entropy_formula, BEYOND_GRADIENT, "moving_weights_or_tangent"),
+    aten.binary_cross_entropy_with_logits.default: differentiate_as(
+        with_logits, BEYOND_GRADIENT, "moving_weights"
     ),
-} | formulas(
-    (aten.multi_margin_loss.default, multi_margin_formula, BEYOND_GRADIENT),
-    (aten.multilabel_margin_loss_forward.default, multilabel_margin_formula, BEYOND_GRADIENT),
-    (
-        aten.binary_cross_entropy_with_logits.default,
-        binary_cross_entropy_with_logits_formula,
-        BEYOND_GRADIENT,
-        "moving_weights",
+    aten.huber_loss_backward.default: differentiate_as(huber_backward, Taken.FORWARD),
+    aten.multi_margin_loss.default: differentiate_as(multi_margin, BEYOND_GRADIENT),
+    aten.multilabel_margin_loss_forward.default: differentiate_as(
+        multilabel_margin, BEYOND_GRADIENT
     ),
-    (aten.nll_loss_forward.default, nll_formula, BEYOND_GRADIENT, "moving_weights"),
-    (aten.nll_loss2d_forward.default, nll_formula, BEYOND_GRADIENT, "moving_weights"),
-    (aten.huber_loss_backward.default, huber_gradient_formula, Taken.FORWARD),
-)
+    aten.nll_loss_forward.default: differentiate_as(nll, BEYOND_GRADIENT, "moving_weights"),
+    aten.nll_loss2d_forward.default: differentiate_as(nll, BEYOND_GRADIENT, "moving_weights"),
+    aten.soft_margin_loss.default: differentiate_as(
+        soft_margin, BEYOND_GRADIENT, "second_order_or_moving_data"
+    ),
+}

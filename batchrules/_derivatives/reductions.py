@@ -1,6 +1,5 @@
 """Derivatives of reductions."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,14 +9,21 @@ from torch._ops import OpOverload
 from batchrules._core.plumbing import Taken, differentiate_as
 from batchrules._core.tables import aten
 from batchrules._core.transforms import make_dual, unpack_dual
-from batchrules._derivatives._parts import BEYOND_GRADIENT, SECOND_ORDER, formulas
-from batchrules._derivatives.indexed_products import scatter_reduce
+from batchrules._derivatives._formulas import (
+    formula,
+)
+from batchrules._derivatives._orders import (
+    BEYOND_GRADIENT,
+    SECOND_ORDER,
+)
+from batchrules._derivatives.indexed_products import scattered_product
 
 
-def segment_formula(
+@formula
+def segments(
     data: Tensor, reduce: str, *, lengths: Any, offsets: Any, axis: int, initial: Any, **_: Any
 ) -> Tensor:
-    """As a scatter, with a spare segment at each end for the data that is in none."""
+    """Scatters the data, with a spare segment at each end for what lies in no segment."""
     axis %= data.dim()
     bounds = torch.constant_pad_nd(lengths.cumsum(-1), (1, 0)) if offsets is None else offsets
     places = torch.arange(data.shape[axis], device=data.device)
@@ -27,14 +33,15 @@ def segment_formula(
     start = data.new_full((*data.shape[:axis], count + 2, *data.shape[axis + 1 :]), initial or 0)
     how = {"max": "amax", "min": "amin"}.get(reduce, reduce)
     counts_start = initial is not None and reduce != "mean"
-    # The intercept for products of zeros does not meet a call that is made here.
-    result = scatter_reduce(start, axis, index, data, how, include_self=counts_start)
-    if result is NotImplemented:
+    if how == "prod":  # the intercept for products of zeros does not meet a call that is made here
+        result = scattered_product(start, axis, index, data, counts_start)
+    else:
         result = start.scatter_reduce(axis, index, data, how, include_self=counts_start)
     return result.narrow(axis, 1, count)
 
 
-def renorm_formula(self: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
+@formula
+def renorm(self: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     """Torch's formulas differentiate the norm of a slice of zeros too, which gives NaN."""
     others = [each for each in range(self.dim()) if each != dim % self.dim()]
     norms = lambda x: torch.linalg.vector_norm(x, p, others, keepdim=True)
@@ -42,10 +49,10 @@ def renorm_formula(self: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     return self * (maxnorm / (norms(self.where(shrinks, 1)) + 1e-7)).where(shrinks, 1)
 
 
-def safe_softmax(self: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
+def safe_softmax(op: OpOverload, self: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
     """Torch's tangent has a gradient of NaN if a whole row is masked."""
     x, tangent = unpack_dual(self)
-    shares = aten._safe_softmax.default(x, dim, dtype)
+    shares = op(x, dim, dtype)
     moved = shares * tangent.to(shares.dtype).masked_fill(x == -torch.inf, 0)
     return make_dual(shares, moved - shares * moved.sum(dim, keepdim=True))
 
@@ -57,13 +64,10 @@ def real_product(op: OpOverload, self: Tensor, *args: Any, dtype: torch.dtype | 
     return op(self.real, *args, dtype=dtype)
 
 
-RULES = formulas(
-    (aten.segment_reduce.default, segment_formula, BEYOND_GRADIENT),
-    (aten.renorm.default, renorm_formula, SECOND_ORDER, "has_zero"),
-) | {
+RULES = {
     aten._safe_softmax.default: differentiate_as(safe_softmax, Taken.OVER_FORWARD),
-    **{
-        op: differentiate_as(partial(real_product, op), Taken.OVER_FORWARD)
-        for op in (aten.prod.default, aten.prod.dim_int)
-    },
+    aten.prod.default: differentiate_as(real_product, Taken.OVER_FORWARD),
+    aten.prod.dim_int: differentiate_as(real_product, Taken.OVER_FORWARD),
+    aten.renorm.default: differentiate_as(renorm, SECOND_ORDER, "has_zero"),
+    aten.segment_reduce.default: differentiate_as(segments, BEYOND_GRADIENT),
 }

@@ -13,21 +13,25 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 
 from batchrules._core import transforms
 from batchrules._core.plumbing import Taken, declining_own_calls, differentiate_as
 from batchrules._core.tables import aten
 from batchrules._core.transforms import make_dual, unpack_dual
-from batchrules._derivatives._parts import (
+from batchrules._derivatives._formulas import (
+    holds_everywhere,
+    require_everywhere,
+    variation,
+)
+from batchrules._derivatives._orders import (
     SECOND_ORDER,
     has_lone_gradient,
     highest_order,
-    holds_everywhere,
-    refuse_unless,
-    variation,
 )
 
-ROUNDINGS = 32  # of the largest value; LAPACK splits a repeated value by fewer
+# LAPACK splits a repeated value by less than this many roundings of the largest value.
+ROUNDINGS = 32
 
 
 def _rounding(values: Tensor) -> Tensor:
@@ -35,7 +39,7 @@ def _rounding(values: Tensor) -> Tensor:
 
 
 def _repeats(values: Tensor) -> Tensor:
-    """Whether each but the first equals the one before."""
+    """Whether each value but the first equals the one before it."""
     return values.diff().abs() <= _rounding(values)
 
 
@@ -45,7 +49,7 @@ def may_repeat(values: Tensor) -> bool:
 
 
 def _stands_alone(repeats: Tensor) -> Tensor:
-    """For each value, with a dim for the rows of their vectors."""
+    """Whether each value differs from both neighbours, as a mask for the columns of vectors."""
     repeats = torch.constant_pad_nd(repeats, (1, 1))
     return ~(repeats[..., 1:] | repeats[..., :-1]).unsqueeze(-2)
 
@@ -64,8 +68,10 @@ def _exact_repeats(values: Tensor) -> Tensor:
 def _perturbed(
     values: Tensor, repeats: Tensor, change: Tensor, direction: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """How the eigenvalues of `diag(values) + change` move, where `change` is Hermitian and zero,
-    and the eigenvectors of those that stand alone. With no direction, no two values may be equal.
+    """Returns the shifts of the eigenvalues of `diag(values) + change`, and its eigenvectors.
+
+    `change` is Hermitian and zero, but has derivatives. Only the vectors of values that stand alone
+    are right. Without a `direction`, no two values may be equal.
     """
     identity = torch.eye(values.shape[-1], dtype=change.dtype, device=change.device)
     together, basis = identity != 0, identity
@@ -98,8 +104,8 @@ def _in_double(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float64))
 
 
-def _refuse_unless(ok: Tensor, name: str) -> None:
-    refuse_unless(
+def _require(ok: Tensor, name: str) -> None:
+    require_everywhere(
         ok,
         f"{name}: two values are equal, and the derivatives that are asked of them would be wrong. "
         "Take second derivatives with torch.func.hessian, or with jvp as one of two transforms.",
@@ -107,7 +113,10 @@ def _refuse_unless(ok: Tensor, name: str) -> None:
 
 
 def _is_lost(values: Tensor, repeats: Tensor, grad: Tensor) -> Tensor:
-    """Torch divides the difference of two gradients by the gap, and both need some digits."""
+    """Whether rounding spoils the second derivative between each value and the next.
+
+    Torch divides the difference of their gradients by their gap, so both need some digits.
+    """
     grad = grad.detach()
     gaps, sizes, noise = values.diff().abs(), grad.abs(), 4 * _rounding(grad)
     sizes = sizes[..., 1:].maximum(sizes[..., :-1])
@@ -122,16 +131,16 @@ def _refuse_if_used(name: str, values: Tensor, repeats: Tensor) -> None:
 
     def check(grad: Tensor | None) -> None:
         if grad is not None:
-            _refuse_unless(~_is_lost(fixed, repeats, grad), name)
+            _require(~_is_lost(fixed, repeats, grad), name)
 
     if values.requires_grad:
         values.register_hook(check)
     else:
-        _refuse_unless(~repeats, name)
+        _require(~repeats, name)
 
 
 def _refuse_second_backward(name: str, values: Tensor, position: int) -> None:
-    """As above, but only if plain autograd differentiates the gradient, which it seldom does.
+    """Raises later if plain autograd differentiates a gradient that depends on repeated values.
 
     `values` is the op's own result at `position`, and its other results are vectors.
     """
@@ -145,7 +154,7 @@ def _refuse_second_backward(name: str, values: Tensor, position: int) -> None:
             lost = _is_lost(fixed, lost, grad)
         ok = transforms.inside_level(torch._is_all_true(~lost), 0)
         # By reading the cotangent, the check stays in the backward half of a compiled function.
-        refuse = lambda grad: None if grad is None else _refuse_unless(ok | (grad == 0), name)
+        refuse = lambda grad: None if grad is None else _require(ok | (grad == 0), name)
         transforms.inside_level(results[0], 0).register_hook(refuse)
 
     assert values.grad_fn is not None
@@ -153,8 +162,9 @@ def _refuse_second_backward(name: str, values: Tensor, position: int) -> None:
 
 
 def _tangents(values: Tensor, vectors: Tensor, rotated: Tensor) -> tuple[Tensor, Tensor]:
-    """The tangents of eigenvalues and eigenvectors, from the matrix's in the basis of the vectors.
+    """Returns the tangents of eigenvalues and eigenvectors.
 
+    `rotated` is the tangent of the matrix, in the basis of the vectors.
     Torch's formula divides the diagonal by zero and then overwrites it, so its gradient is NaN.
     """
     diagonal = torch.eye(values.shape[-1], dtype=torch.bool, device=values.device)
@@ -162,9 +172,9 @@ def _tangents(values: Tensor, vectors: Tensor, rotated: Tensor) -> tuple[Tensor,
     return rotated.diagonal(0, -2, -1), vectors @ (rotated / gaps).masked_fill(diagonal, 0)
 
 
-def eig(a: Tensor) -> Any:
+def eig(op: OpOverload, a: Tensor) -> Any:
     primal, tangent = unpack_dual(a)
-    values, vectors = aten.linalg_eig.default(primal)
+    values, vectors = op(primal)
     rotated = torch.linalg.solve_ex(vectors, tangent.to(vectors.dtype) @ vectors).result
     shifts, turns = _tangents(values, vectors, rotated)
     turns = turns - vectors * (vectors.conj() * turns).real.sum(-2, keepdim=True)  # keeps lengths
@@ -180,13 +190,14 @@ def _eigh_with_finite_tangents(a: Tensor, triangle: str) -> tuple[Tensor, Tensor
     return make_dual(values, shifts.real.clone()), make_dual(vectors, turns)
 
 
-def eigh(a: Tensor, triangle: str, compute_v: bool) -> Any:
+@declining_own_calls
+def eigh(op: OpOverload, a: Tensor, triangle: str, compute_v: bool) -> Any:
     if not compute_v:
         return NotImplemented
     if "Grad" in transforms.kinds() or transforms.is_recorded(a):
         values, vectors = _eigh_with_finite_tangents(a, triangle)
     else:
-        values, vectors = aten._linalg_eigh.default(a, triangle, True)
+        values, vectors = op(a, triangle, True)
     if not may_repeat(values):
         return values, vectors
     if has_lone_gradient(a):
@@ -212,22 +223,25 @@ def eigh(a: Tensor, triangle: str, compute_v: bool) -> Any:
 
 
 def _replaced(vectors: Tensor, moved: Tensor, chosen: Tensor) -> Tensor:
-    """The chosen ones of the first columns get the derivatives of `moved`."""
+    """Gives the chosen ones among the first columns of `vectors` the derivatives of `moved`."""
     first, others = vectors.tensor_split([moved.shape[-1]], -1)
     first = (first.detach() + variation(moved).to(first.dtype)).where(chosen, first)
     joined = torch.cat([first.mT, others.mT], -2).mT
     return joined if vectors.mT.is_contiguous() else joined.contiguous()
 
 
-def svd(a: Tensor, full_matrices: bool, compute_uv: bool, *, driver: str | None) -> Any:
+@declining_own_calls
+def svd(
+    op: OpOverload, a: Tensor, full_matrices: bool, compute_uv: bool, *, driver: str | None
+) -> Any:
     if not compute_uv:
         return NotImplemented
-    u, values, vh = aten._linalg_svd.default(a, full_matrices, True, driver=driver)
+    u, values, vh = op(a, full_matrices, True, driver=driver)
     if has_lone_gradient(a):
         if may_repeat(values):
             _refuse_second_backward("svd", values, 1)
         return u, values, vh
-    # Unless the matrix is square, torch divides by the values too.
+    # For a matrix that is not square, torch divides by the values too.
     can_divide = a.shape[-2] == a.shape[-1] or holds_everywhere(lambda x: x != 0, values)
     if a.numel() == 0 or (can_divide and not may_repeat(values)):
         return u, values, vh
@@ -239,7 +253,10 @@ def svd(a: Tensor, full_matrices: bool, compute_uv: bool, *, driver: str | None)
 
 
 def _moved_svd(u: Tensor, values: Tensor, v: Tensor, e: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For a tall A that changes by `e`. The eigenvalues of -AᴴA are in the values' order."""
+    """Returns the SVD of a tall A with the derivatives of its change `e`.
+
+    It perturbs -AᴴA, whose ascending eigenvalues are in the order of the singular values.
+    """
     left, right = (_in_double(x.detach()[..., : values.shape[-1]]) for x in (u, v))
     e, repeats, is_positive = _in_double(e) @ right, _repeats(values), values > _rounding(values)
     direction, ascending = _known_direction(e), values.flip(-1)
@@ -271,6 +288,6 @@ _WHEN = SECOND_ORDER | Taken.AUTOGRAD_OVER_REVERSE
 
 RULES = {
     aten.linalg_eig.default: differentiate_as(eig, Taken.OVER_FORWARD),
-    aten._linalg_eigh.default: differentiate_as(declining_own_calls(eigh), _WHEN),
-    aten._linalg_svd.default: differentiate_as(declining_own_calls(svd), _WHEN),
+    aten._linalg_eigh.default: differentiate_as(eigh, _WHEN),
+    aten._linalg_svd.default: differentiate_as(svd, _WHEN),
 }
