@@ -211,7 +211,6 @@ def histograms(batch: int, n: int) -> Cases:
         call("histc", x),
         call("histogram.bin_ct", x),
         call("histogram.bins_tensor", x, edges),
-        call("_histogramdd_from_bin_cts", points, [8, 8]),
         {
             "histc, fixed range": (lambda x: x.histc(n, 0.1, 0.9), x),
             "histogramdd": (lambda x: torch.histogramdd(x, [8, 8]), points),

@@ -26,13 +26,9 @@ _GROUPED_DATA_COST_PERCENT = 80
 # Copying rows as short as this costs several times more for each element: "conv2d, wide", large.
 _MAX_SHORT_ROW = 4
 _SHORT_ROW_COST = 3
-# From this height, the rows of a kernel on one channel are best made channels: "conv2d, tall".
-_MIN_TALL_KERNEL = 11
 # If no tensor has this many elements in the batch, stock's is quicker: "conv2d, small". The forward
 # rule saves less, and needs twice as many.
 _MIN_ELEMENTS = 1 << 16
-
-_CHANNEL_BLOCK = 16  # oneDNN's grouped kernel needs a multiple of this many channels
 
 
 class Geometry(NamedTuple):
@@ -149,16 +145,6 @@ def _by_groups(grad: Tensor, x: Tensor, shape: tuple[int, ...], geometry: Geomet
     return grads.unflatten(0, (batch, shape[0]))
 
 
-def _by_rows(grad: Tensor, x: Tensor, kernel: tuple[int, ...], geometry: Geometry) -> Tensor:
-    """For a tall kernel on one channel, as on a spectrogram: its rows act as the channels."""
-    (height, width), (down, across) = kernel, geometry.stride
-    rows = _padded(x[:, :, 0], geometry.padding).unfold(2, height, down).movedim(4, 2)
-    rows = F.pad(rows, (0, 0, 0, 0, 0, -height % _CHANNEL_BLOCK))
-    flat = geometry._replace(stride=[1, across], padding=[0, 0])
-    grads = _by_groups(grad, rows, (grad.shape[2], rows.shape[2], 1, width), flat)
-    return grads[:, :, :height].transpose(2, 3).contiguous()
-
-
 def _weight_grads(grad: Batched, x: Batched, weight: Batched, geometry: Geometry) -> Tensor:
     kernel = weight.shape[2:]
     long_rows = kernel[-1] > _MAX_DEPTHWISE_REACH and grad.shape[-1] <= _MAX_FILTER_ROW
@@ -168,14 +154,6 @@ def _weight_grads(grad: Batched, x: Batched, weight: Batched, geometry: Geometry
     already_quick = geometry.transposed and x.value.dtype == torch.float32
     if not already_quick and _columns_pay(small, large, weight, geometry.groups):
         return _by_columns(small.front(), large.front(), kernel, geometry)
-    if (
-        x.shape[1] == 1
-        and not geometry.transposed
-        and geometry.dilation == [1, 1]
-        and kernel[0] >= _MIN_TALL_KERNEL
-        and weight.shape[0] >= _CHANNEL_BLOCK
-    ):
-        return _by_rows(grad.front(), x.front(), kernel, geometry)
     return _by_groups(grad.front(), x.front(), weight.shape, geometry)
 
 

@@ -47,8 +47,13 @@ def grouped_mm(
         # This covers an empty batch too, as the dummy example of the empty-batch stage would lack
         # the aligned strides that the op needs. The sums keep the result in the autograd graph.
         return a.value.new_zeros(a.batch_size, *shape) + (a.value.sum() + b.value.sum())
+    flipped = a.rank > b.rank  # the transpose of that product has groups that divide M
+    if flipped:
+        a, b = _transposed(b), _transposed(a)
     result = _route(functools.partial(_multiply, op, out_dtype), a, b, offs, math.prod(shape))
-    return result if result is NotImplemented else result.contiguous()
+    if result is NotImplemented:
+        return result
+    return (result.mT if flipped else result).contiguous()
 
 
 def _result_shape(a: Batched, b: Batched, offs: Batched | None) -> tuple[int, ...] | None:
@@ -70,19 +75,19 @@ def _route(multiply: Product, a: Batched, b: Batched, offs: Batched | None, size
     """Choose where the batch goes. `size` counts the elements of one example's result."""
     if offs is None or offs.bdim is None:
         ends = None if offs is None else offs.value
-        if b.bdim is None and a.rank >= b.rank and _is_costly_to_repeat(b, a, size):
+        if b.bdim is None and a.rank == b.rank and _is_costly_to_repeat(b, a, size):
             return _stack_rows(multiply, a, b.value, ends)
-        if a.bdim is None and b.rank >= a.rank and _is_costly_to_repeat(a, b, size):
+        if a.bdim is None and _is_costly_to_repeat(a, b, size):
             return _stack_columns(multiply, a.value, b, ends)
 
     groups = (offs or a).shape[0]
-    shared_weights = a.rank != b.rank and (a if a.rank == 3 else b).bdim is None
+    shared_weights = a.rank != b.rank and b.bdim is None
     if not shared_weights and not a.value.is_cpu and a.batch_size * groups >= _CUDA_GROUP_LIMIT:
         return NotImplemented
     if offs is None:
         return multiply(_matrices(a), _matrices(b), None).unflatten(0, (a.batch_size, groups))
 
-    length = b.shape[1] if a.rank == 3 else a.shape[0] if b.rank == 3 else a.shape[1]
+    length = a.shape[0] if b.rank == 3 else a.shape[1]
     if groups == 0 or a.batch_size * length > torch.iinfo(torch.int32).max or not _ascends(offs):
         return NotImplemented
     order, ends = _join_groups(offs, length, shared_weights)
@@ -90,17 +95,11 @@ def _route(multiply: Product, a: Batched, b: Batched, offs: Batched | None, size
         result = multiply(_rows(_transposed(a), order).mT, _rows(b, order), ends)
         return result.unflatten(0, (a.batch_size, groups))
 
-    weights = a if a.rank == 3 else b
-    matrices = weights.value if shared_weights else _matrices(weights)
-    if a.rank == 2:
-        result = multiply(_rows(a, order), matrices, ends)
-    else:
-        result = multiply(matrices, _rows(_transposed(b), order).mT, ends).mT
+    result = multiply(_rows(a, order), b.value if shared_weights else _matrices(b), ends)
     if order is not None:
         places = torch.arange(order.shape[0], device=order.device)
         result = result.index_select(0, order.scatter(0, order, places))
-    result = result.unflatten(0, (a.batch_size, length))
-    return result if a.rank == 2 else result.mT
+    return result.unflatten(0, (a.batch_size, length))
 
 
 def _is_costly_to_repeat(shared: Batched, other: Batched, result_size: int) -> bool:

@@ -1,7 +1,7 @@
 """Histograms. Each finds a bin for every value, with the kernel's own rounding, and counts."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from batchrules._core.plumbing import Batched
 from batchrules._core.tables import aten
 from batchrules._core.transforms import is_readable, is_traced
 from batchrules.fallbacks._bounds import can_wait_for, require
-from batchrules.fallbacks._composites import composites
+from batchrules.fallbacks._composites import composites, under_vmap
 
 _DTYPES = (torch.float32, torch.float64)  # in others, the kernel's rounding cannot be matched
 
@@ -25,16 +25,16 @@ def _totals(places: Tensor, weights: Tensor, bins: int) -> Tensor:
 
 
 def _limits(op: OpOverload, values: Tensor, margin: float) -> tuple[Tensor, Tensor]:
-    """The range of each row, widened if it is one point."""
+    """Returns the range of each row, widened by `margin` if it is one point."""
     low, high = values.amin(1, keepdim=True), values.amax(1, keepdim=True)
-    finite = low.isfinite() & high.isfinite()
+    finite = torch._is_all_true(high.maximum(-low) < math.inf)
     message = f"{op.name()}: the range of an example is not finite"
     if not can_wait_for(finite):
-        torch._assert_async(finite.all(), message)
-    elif not torch._is_all_true(finite):
+        torch._assert_async(finite, message)
+    elif not finite:
         raise RuntimeError(message)
     point = low == high
-    return torch.where(point, low - margin, low), torch.where(point, high + margin, high)
+    return low.add(point, alpha=-margin), high.add(point, alpha=margin)
 
 
 def _even_edges(op: OpOverload, values: Tensor, bins: int, span: Sequence[float] | None) -> Tensor:
@@ -68,20 +68,19 @@ def _count(
     edges: Sequence[Tensor],
     weight: Batched | None,
     density: bool,
-    *,
-    even: bool,
+    locate: Callable[[Tensor, Tensor], Tensor],
 ) -> Tensor:
     """`columns` and `edges` have an entry for each coordinate, with a row for each example."""
     bins = [each.shape[1] - 1 for each in edges]
-    places = outside = None
+    places = inside = None
     for values, bounds, count in zip(columns, edges, bins, strict=True):
-        place = (_interpolate if even else _search)(values, bounds)
-        beyond = ~((values >= bounds[:, :1]) & (values <= bounds[:, -1:]))
+        place = locate(values, bounds)
+        within = values.clamp(bounds[:, :1], bounds[:, -1:]) == values
         places = place if places is None else place.add(places, alpha=count)
-        outside = beyond if outside is None else outside | beyond
-    assert places is not None and outside is not None
+        inside = within if inside is None else inside & within
+    assert places is not None and inside is not None
     weights = columns[0].new_ones(()) if weight is None else weight.flat()
-    counts = _totals(places.masked_fill(outside, math.prod(bins)), weights, math.prod(bins))
+    counts = _totals(places.where(inside, math.prod(bins)), weights, math.prod(bins))
     if density:
         counts = counts / counts.sum(1, keepdim=True)
     counts = counts.unflatten(1, bins)
@@ -115,10 +114,11 @@ def histogram(
     if not _valid(self, [bins], weight):
         return NotImplemented
     values = self.flat()
-    edges = (
-        bins.front().clone() if isinstance(bins, Batched) else _even_edges(op, values, bins, range)
-    )
-    return _count([values], [edges], weight, density, even=not isinstance(bins, Batched)), edges
+    if isinstance(bins, Batched):
+        edges, locate = bins.front().clone(), _search
+    else:
+        edges, locate = _even_edges(op, values, bins, range), _interpolate
+    return _count([values], [edges], weight, density, locate), edges
 
 
 def _columns(points: Batched) -> Sequence[Tensor]:
@@ -136,22 +136,21 @@ def edges_dd(op: OpOverload, self: Batched, bins: list[int], *, range: Any, **kw
     ]
 
 
-def histogram_dd(
-    op: OpOverload,
-    self: Batched,
-    bins: list[Any],
-    *,
-    weight: Batched | None,
-    density: bool,
-    range: list[float] | None = None,
+def count_dd(
+    op: OpOverload, self: Batched, bins: list[Batched], *, weight: Batched | None, density: bool
 ) -> Any:
     if self.rank < 2 or not 0 < len(bins) == self.shape[-1] or not _valid(self, bins, weight):
         return NotImplemented
-    if isinstance(bins[0], Batched):
-        edges = [each.front() for each in bins]
-    elif (edges := edges_dd(op, self, bins, range=range)) is NotImplemented:
+    return _count(_columns(self), [each.front() for each in bins], weight, density, _search)
+
+
+def histogram_dd(self: Tensor, bins: int | list[int], span: Any, weight: Any, density: bool) -> Any:
+    """Torch's own definition finds the edges a second time, in an op that has no rule."""
+    if self.dim() < 2:
         return NotImplemented
-    return _count(_columns(self), edges, weight, density, even=not isinstance(bins[0], Batched))
+    bins = bins if isinstance(bins, list) else [bins] * self.shape[-1]
+    edges = aten._histogramdd_bin_edges.default(self, bins, range=span, weight=weight)
+    return torch.histogramdd(self, edges, weight=weight, density=density)
 
 
 def histc(op: OpOverload, self: Batched, bins: int, lowest: float, highest: float) -> Any:
@@ -206,11 +205,8 @@ RULES = {
     aten.histogram.bin_ct: histogram,
     aten.histogram.bins_tensor: histogram,
     aten._histogramdd_bin_edges.default: edges_dd,
-    aten._histogramdd_from_bin_cts.default: histogram_dd,
-    aten._histogramdd_from_bin_tensors.default: histogram_dd,
-    **composites(
-        aten.histogramdd.default,
-        aten.histogramdd.int_bins,
-        aten.histogramdd.TensorList_bins,
-    ),
+    aten._histogramdd_from_bin_tensors.default: count_dd,
+    aten.histogramdd.default: under_vmap(histogram_dd),
+    aten.histogramdd.int_bins: under_vmap(histogram_dd),
+    **composites(aten.histogramdd.TensorList_bins),
 }

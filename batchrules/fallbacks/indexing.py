@@ -60,14 +60,11 @@ def take(op: OpOverload, self: Batched, index: Batched) -> Any:
     if index.value.dtype != torch.long:
         return NotImplemented
     size = math.prod(self.shape)
+    require_range(index, -size, size, "take: index")
     if _is_sparse_access(self, index):
-        require_range(index, -size, size, "take: index")
-        return self.front()[_coordinates(self, index)].reshape(self.batch_size, *index.shape)
-    try:
+        taken = self.front()[_coordinates(self, index)]
+    else:
         taken = self.flat().gather(1, _flat_places(index, size))
-    except RuntimeError:
-        require_range(index, -size, size, "take: index")  # for its clearer message
-        raise
     return taken.reshape(self.batch_size, *index.shape)
 
 

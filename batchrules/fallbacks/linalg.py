@@ -83,8 +83,10 @@ def lu_solve(op: OpOverload, lu: Batched, pivots: Batched, b: Batched, **kwargs:
     return op(columns.mT, order, b.aligned(rank), **kwargs)
 
 
-def pinv(op: OpOverload, self: Batched, *, hermitian: bool, **tolerances: Batched | None) -> Any:
-    """Stock does not align batched tolerances with the matrices."""
+def with_tolerances(
+    op: OpOverload, self: Batched, *, hermitian: bool, **tolerances: Batched | None
+) -> Any:
+    """Stock's `pinv` and `matrix_rank` do not align batched tolerances with the matrices."""
     given = {name: tolerance for name, tolerance in tolerances.items() if tolerance is not None}
     if all(t.bdim is None for t in given.values()) or self.rank < 2:
         return NotImplemented
@@ -108,17 +110,6 @@ def matrix_rank(op: OpOverload, self: Batched, tolerance: Batched, hermitian: bo
     if self.rank < tolerance.rank + 2:
         return NotImplemented
     return op(self.front(), tolerance.aligned(self.rank - 2), hermitian)
-
-
-def rank_by_tolerances(
-    op: OpOverload, self: Batched, *, hermitian: bool, **tolerances: Batched | None
-) -> Any:
-    """Given a shared matrix, torch's own definition writes its result to a shared tensor."""
-    given = {name: tolerance for name, tolerance in tolerances.items() if tolerance is not None}
-    if self.bdim is not None or any(self.rank < each.rank + 2 for each in given.values()):
-        return NotImplemented
-    aligned = {name: tolerance.aligned(self.rank - 2) for name, tolerance in given.items()}
-    return op(self.front(), hermitian=hermitian, **aligned)
 
 
 def vander(x: Tensor, columns: int | None, increasing: bool) -> Any:
@@ -188,8 +179,12 @@ def euclidean_dist(op: OpOverload, x1: Batched, x2: Batched) -> Tensor:
     return op(x1.aligned(rank), x2.aligned(rank))
 
 
+def sparse_mm(sparse: Tensor, dense: Tensor) -> Any:
+    """The op differs from `mm` only in giving the sparse matrix a sparse gradient."""
+    return NotImplemented if may_need_gradient(sparse) else sparse.mm(dense)
+
+
 def sparse_addmm(self: Tensor, sparse: Tensor, dense: Tensor, *, beta: Any, alpha: Any) -> Any:
-    """The op differs from `addmm` only in giving the sparse matrix a sparse gradient."""
     if may_need_gradient(sparse):
         return NotImplemented
     return torch.addmm(self, sparse, dense, beta=beta, alpha=alpha)
@@ -197,16 +192,17 @@ def sparse_addmm(self: Tensor, sparse: Tensor, dense: Tensor, *, beta: Any, alph
 
 RULES = {
     aten._sparse_addmm.default: decompose(sparse_addmm),
+    aten._sparse_mm.default: decompose(sparse_mm),
     aten.linalg_lu.default: matrices,
     aten.linalg_matrix_rank.default: matrices,
     aten.linalg_matrix_rank.tol_tensor: matrix_rank,
-    aten.linalg_matrix_rank.atol_rtol_tensor: only_if(rank_by_tolerances, any_of=("atol", "rtol")),
+    aten.linalg_matrix_rank.atol_rtol_tensor: only_if(with_tolerances, any_of=("atol", "rtol")),
     aten.ormqr.default: matrices,
     aten.tril_.default: matrices,
     aten.triu_.default: matrices,
     aten.lu_unpack.default: lu_unpack,
     aten.linalg_lu_solve.default: lu_solve,
-    aten.linalg_pinv.atol_rtol_tensor: only_if(pinv, any_of=("atol", "rtol")),
+    aten.linalg_pinv.atol_rtol_tensor: only_if(with_tolerances, any_of=("atol", "rtol")),
     aten.linalg_ldl_solve.default: ldl_solve,
     aten.linalg_tensorsolve.default: decompose(tensorsolve),
     aten.addbmm_.default: accumulate(_summed_bmm),
@@ -224,7 +220,6 @@ RULES = {
         aten.linalg_cond.p_str,
         aten.linalg_pinv.rcond_tensor,
         aten.lu_solve.default,
-        aten._sparse_mm.default,
         aten.pdist.default,
     ),
 }

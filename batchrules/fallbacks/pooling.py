@@ -1,7 +1,6 @@
 """Pooling and unpooling."""
 
 import math
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch._prims_common import suggest_memory_format
 
 from batchrules._core.plumbing import Batched, intercept, only_if
 from batchrules._core.tables import aten
-from batchrules._core.transforms import is_constant, is_readable, may_need_gradient
+from batchrules._core.transforms import is_constant, may_need_gradient
 from batchrules.fallbacks._bounds import require_range
 
 # From this many channels, pooling in channels-last order pays for its two copies. See "max_pool2d"
@@ -94,21 +93,15 @@ def unpool(x: Tensor, indices: Tensor, size: list[int], *window: list[int]) -> A
         and all(each > 0 for each in (*x.shape[1:], *size, *(window[0] if window else ())))
     ):
         return NotImplemented
-    check = partial(require_range, indices, 0, math.prod(size), "max_unpool: indices")
-    if not is_readable(indices):
-        check()
-    try:
-        if window or x.is_contiguous() or suggest_memory_format(x) != torch.channels_last:
-            return _scatter_planes(x, indices, tuple(size), accumulate=False)
-        if may_need_gradient(x):  # the loop's gradient is contiguous
-            planes = _scatter_planes(x, indices, tuple(size), accumulate=False)
-            return planes.movedim(1, -1).contiguous().movedim(-1, 1)
-        values, places = (each.movedim(1, -1).flatten(1, 2) for each in (x, indices))
-        zeros = x.new_zeros(()).expand(x.shape[0], math.prod(size), x.shape[1])
-        return zeros.scatter(1, places, values).unflatten(1, size).movedim(-1, 1)
-    except RuntimeError:
-        check()  # for its clearer message
-        raise
+    require_range(indices, 0, math.prod(size), "max_unpool: indices")
+    if window or x.is_contiguous() or suggest_memory_format(x) != torch.channels_last:
+        return _scatter_planes(x, indices, tuple(size), accumulate=False)
+    if may_need_gradient(x):  # the result keeps channels last, but the gradient is contiguous
+        planes = _scatter_planes(x, indices, tuple(size), accumulate=False)
+        return planes.movedim(1, -1).contiguous().movedim(-1, 1)
+    values, places = (each.movedim(1, -1).flatten(1, 2) for each in (x, indices))
+    zeros = x.new_zeros(()).expand(x.shape[0], math.prod(size), x.shape[1])
+    return zeros.scatter(1, places, values).unflatten(1, size).movedim(-1, 1)
 
 
 RULES = {
