@@ -67,8 +67,8 @@ def is_in_place(op: OpOverload) -> bool:
     return writes and op.namespace == "aten" and op._schema.name.endswith("_")
 
 
-def unless_in_stock(rules: dict[OpOverload, Any]) -> dict[OpOverload, Any]:
-    """For a table: batch rules that newer versions have of their own."""
+def missing_from_stock(rules: dict[OpOverload, Any]) -> dict[OpOverload, Any]:
+    """Drops the entries of a table for which this version of torch has a batch rule."""
     return {op: rule for op, rule in rules.items() if not has_kernel(op.name(), "FuncTorchBatched")}
 
 

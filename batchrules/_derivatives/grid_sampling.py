@@ -16,7 +16,7 @@ from batchrules._derivatives._orders import (
 
 BILINEAR, NEAREST, BICUBIC = range(3)
 ZEROS, BORDER, REFLECTION = range(3)
-_CUBIC = -0.75  # the free parameter of the cubic kernel, as torch sets it
+_CUBIC = -0.75  # torch gives the free parameter of the cubic kernel this value
 
 
 def _padded(x: Tensor, size: int, padding: int, align_corners: bool) -> Tensor:

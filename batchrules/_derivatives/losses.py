@@ -36,7 +36,7 @@ def _reduce(losses: Tensor, reduction: int, weight: Tensor | None = None) -> Ten
 def soft_margin(op: OpOverload, scores: Tensor, target: Tensor, reduction: int) -> Tensor:
     """Torch's gradient overflows at a large margin, and has no forward mode."""
     x, tangent = unpack_dual(scores)
-    if tangent is not None and is_fixed(target):  # by hand, which is several times quicker
+    if tangent is not None and is_fixed(target):  # the formula is far slower for this
         value, signs = op(x, target, reduction), -target
         slope = _reduce((x * signs).sigmoid() * (tangent * signs), reduction)
         return make_dual(value, slope.to(value.dtype))
@@ -80,7 +80,7 @@ def binary_cross_entropy(
 ) -> Tensor:
     """The derivatives of torch's tangent are NaN at probabilities of 0 and 1."""
     x, tangent = unpack_dual(probs)
-    if tangent is not None and is_fixed(target, weight):  # by hand, which is several times quicker
+    if tangent is not None and is_fixed(target, weight):  # the formula is far slower for this
         value, p = op(x, target, weight, reduction), widened(x)
         slopes = (1 - target) / (1 - p).clamp(min=1e-12) - target / p.clamp(min=1e-12)
         return make_dual(value, _reduce(slopes * tangent, reduction, weight).to(value.dtype))

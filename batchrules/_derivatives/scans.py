@@ -66,7 +66,7 @@ def logcumsumexp(op: OpOverload, self: Tensor, dim: int) -> Any:
     """
     if self.numel() <= 1:
         return self.clone()
-    from_end = dim % self.dim() - self.dim()  # which holds for all examples together too
+    from_end = dim % self.dim() - self.dim()  # this is the same dim in the whole batch
     if _starts_near_its_peak(self, from_end):
         return NotImplemented
     x = widened(self)

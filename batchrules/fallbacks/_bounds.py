@@ -14,7 +14,7 @@ from batchrules._core.transforms import (
 
 
 def require_range(values: Batched | Tensor, low: int, high: int, name: str) -> None:
-    """Raise unless all `values` are in [low, high). `name` reads as "embedding: indices"."""
+    """Raises if a value is outside [low, high). `name` is such as "embedding: indices"."""
     tensor = values.value if isinstance(values, Batched) else values
     if is_readable(tensor) and not is_wrapped(tensor):
         least, most = tensor.aminmax() if tensor.numel() else (low, high - 1)
@@ -26,7 +26,7 @@ def require_range(values: Batched | Tensor, low: int, high: int, name: str) -> N
 
 
 def can_wait_for(tensor: Tensor) -> bool:
-    """Whether its values can be read, if need be by waiting for its device."""
+    """Whether the values can be read, if need be by waiting for their device."""
     return is_readable(tensor) or not (tensor.is_cpu or tensor.is_meta or is_traced())
 
 
@@ -38,7 +38,7 @@ def require(
     error: type[Exception],
     wait: bool = False,
 ) -> None:
-    """Raise unless `ok`, which is laid out as `values`, holds everywhere in every example.
+    """Raises if `ok`, which is laid out as `values`, fails anywhere in any example.
 
     On a GPU it asserts on the device, which waits for nothing but ends the CUDA context if it
     fails. Pass `wait` where stock's kernel raises on the host.

@@ -10,7 +10,7 @@ from batchrules._core.schemas import composite_kernel
 
 
 def composites(*ops: OpOverload) -> dict[OpOverload, decompose]:
-    """Table entries that batch each op through torch's own definition, where stock loops."""
+    """Makes table entries that batch each op through torch's own definition, where stock loops."""
     return {op: decompose(composite_kernel(op)) for op in ops}
 
 

@@ -1,4 +1,4 @@
-"""Where an example's dims lie in the batch, and how to merge the batch dim with the first."""
+"""Finds an example's dims in the batch, and merges the batch dim with the first of them."""
 
 from torch import Tensor
 
@@ -6,7 +6,7 @@ from batchrules._core.plumbing import Batched
 
 
 def shifted(dim: int, rank: int) -> int:
-    """Where an example's dim lies once the batch dim is first. A scalar counts as one dim."""
+    """Finds an example's dim once the batch dim is first. A scalar counts as having one dim."""
     size = max(rank, 1)
     if not -size <= dim < size:
         raise IndexError(
@@ -17,10 +17,10 @@ def shifted(dim: int, rank: int) -> int:
 
 
 def fold(arg: Batched) -> Tensor:
-    """(batch, N, ...) as (batch * N, ...)."""
+    """Reshapes (batch, N, ...) to (batch * N, ...)."""
     return arg.front().flatten(0, 1)
 
 
 def unfold(tensor: Tensor, like: Batched) -> Tensor:
-    """The inverse of `fold(like)`."""
+    """Reshapes (batch * N, ...) to (batch, N, ...), which undoes `fold(like)`."""
     return tensor.unflatten(0, (like.batch_size, like.shape[0]))

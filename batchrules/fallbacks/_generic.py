@@ -47,13 +47,13 @@ def pointwise(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 
 
 def leading_dims(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    """For an op that takes any number of leading dims, if all its tensors have the same ones."""
+    """Batches an op that takes any leading dims, if all its tensors have the same ones."""
     check_writable(op, _tensors(args, kwargs))
     return _call(op, args, kwargs, Batched.front)
 
 
 def matrices(op: OpOverload, first: Batched, *args: Any, **kwargs: Any) -> Any:
-    """As `leading_dims`, for an op that would take a batch of vectors for one matrix."""
+    """Batches an op on matrices. It declines vectors, as their batch would pass for a matrix."""
     return leading_dims(op, first, *args, **kwargs) if first.rank >= 2 else NotImplemented
 
 
@@ -72,7 +72,7 @@ def fold_into_dim0(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 
 
 def along_dim(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    """For an op that works along its argument `dim`, and keeps the rank of its first tensor."""
+    """Batches an op that works along its argument `dim`, and keeps the rank of its first tensor."""
     tensors = _tensors(args, kwargs)
     check_writable(op, tensors)
     rank, at = tensors[0].rank, argument_position(op, "dim")
@@ -82,7 +82,7 @@ def along_dim(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 
 
 def reduction(op: OpOverload, self: Batched, *args: Any, **kwargs: Any) -> Tensor:
-    """For an op that reduces its list `dim`, or all dims if that is empty."""
+    """Batches an op that reduces the dims in its list `dim`, or all dims if that is empty."""
     at = argument_position(op, "dim") - 1
     dims = [shifted(dim, self.rank) for dim in args[at] or range(max(self.rank, 1))]
     result = op(self.front(1), *args[:at], dims, *args[at + 1 :], **kwargs)

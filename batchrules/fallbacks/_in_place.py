@@ -1,4 +1,4 @@
-"""What the rules for in-place ops share."""
+"""The check that every batch rule for an in-place op makes."""
 
 from collections.abc import Sequence
 

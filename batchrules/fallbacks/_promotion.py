@@ -9,7 +9,7 @@ from batchrules._core.plumbing import Batched
 
 
 def result_type(tensors: Sequence[Batched]) -> torch.dtype:
-    """As `torch.result_type` on one example.
+    """Returns the dtype that `torch.result_type` gives for one example.
 
     A tensor with no dims affects the result only if it is of a higher kind than the others, as a
     float is higher than an integer.

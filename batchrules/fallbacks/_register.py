@@ -127,7 +127,7 @@ def _run_early(op: OpOverload, rule: Kernel | decompose, /, *args: Any, **kwargs
         return NotImplemented
     if isinstance(rule, decompose):
         return rule.fn(*args, **kwargs)
-    if _is_random(op) and transforms.is_traced():  # where a draw would go unnoticed
+    if _is_random(op) and transforms.is_traced():  # a trace would hide a draw
         return NotImplemented
 
     only_vmaps = set(kinds[level:]) <= {"Vmap"}

@@ -18,7 +18,7 @@ from batchrules.fallbacks._in_place import check_writable
 
 
 def check_fits(op: OpOverload, rule: Entry) -> None:
-    """What can be told before the first call."""
+    """Raises if the op's schema shows that this kind of rule cannot work for it."""
     function = rule.fn if isinstance(rule, decompose | intercept) else rule
     if not callable(function):
         raise TypeError(f"rule must be a function, decompose(fn) or intercept(fn), not {rule!r}")
@@ -35,7 +35,7 @@ def check_fits(op: OpOverload, rule: Entry) -> None:
 
 
 def checked(rule: Callable[..., Any]) -> Callable[..., Any]:
-    """The batch rule, with its results checked."""
+    """Wraps a batch rule in checks of its results."""
 
     def run(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
         tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Batched)]
@@ -77,7 +77,10 @@ def _problem(op: OpOverload, result: Any, first: Batched) -> str | None:
 
 @contextlib.contextmanager
 def refusing_draws(op: OpOverload, tensors: Sequence[Tensor]) -> Iterator[None]:
-    """For a batch rule that runs before the transforms. A trace has no generator to look at."""
+    """Raises if a batch rule that runs before the transforms draws random numbers in the block.
+
+    A trace has no generator to look at, so there it checks nothing.
+    """
     states = None if transforms.is_traced() else States({x.device for x in tensors})
     if states:
         states.add(torch.default_generator)

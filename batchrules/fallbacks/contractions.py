@@ -17,19 +17,18 @@ from batchrules.fallbacks._composites import composites
 
 Shapes = tuple[tuple[int, ...], ...]
 Batches = tuple[tuple[int, int], ...]  # the level and the size of each vmap that runs over a tensor
-# An example's shape, its batches, and the level of the innermost derivative in it, or 0.
+# An operand is its example's shape, its batches, and the level of its innermost derivative or 0.
 Operand = tuple[tuple[int, ...], Batches, int]
 
-# Thresholds. The cases in quotes are in benchmarks/contractions.py.
-# A count of multiplications is a rough guide, so a new path must win by this factor:
-# "ij,jk,kl,lm->im".
+# benchmarks/contractions.py measures these two thresholds.
+# A count of multiplications is a rough guide, so a new path must win by this factor.
 _MIN_GAIN = 1.1
-# How many elements of bilinear's intermediate are held at once: "bilinear".
+# At most this many elements of bilinear's intermediate are held at once.
 _BLOCK_ELEMENTS = 1 << 21
 
 
 def einsum(equation: str, operands: list[Tensor], *, path: list[int] | None) -> Any:
-    if path is None:  # two operands at most, or the user has turned planning off
+    if path is None:  # there are two operands at most, or the user has turned planning off
         return NotImplemented
     try:
         better = _replan(
@@ -45,7 +44,7 @@ def einsum(equation: str, operands: list[Tensor], *, path: list[int] | None) -> 
 
 @functools.lru_cache(maxsize=1024)
 def _replan(equation: str, path: tuple[int, ...], *operands: Operand) -> list[int] | None:
-    """A cheaper path than the given one, if there is one."""
+    """Returns a cheaper path than the given one, or None."""
     # Under vmap(grad(f)) a shared weight has a gradient for each example, so multiplying such
     # weights together first would save nothing. Count them as batched.
     every = sorted({batch for _, own, _ in operands for batch in own})
@@ -71,12 +70,12 @@ def _replan(equation: str, path: tuple[int, ...], *operands: Operand) -> list[in
 
 
 def _flat_path(steps: Sequence[tuple[int, ...]]) -> list[int] | None:
-    """As aten::einsum takes a path. It contracts only pairs."""
+    """Converts a path for aten::einsum, or returns None if a step does not join a pair."""
     return [*itertools.chain(*steps)] if all(len(step) == 2 for step in steps) else None
 
 
 def trilinear(op: OpOverload, *args: Any) -> Any:
-    """The op behind bilinear and its derivatives. It expands, multiplies and sums three tensors."""
+    """Bilinear and its derivatives call this op, which multiplies and sums three tensors."""
     operands: Sequence[Batched] = args[:3]
     rank = operands[0].rank + len(args[3])
 
@@ -95,7 +94,7 @@ def trilinear(op: OpOverload, *args: Any) -> Any:
     equation = f"{','.join(terms)}->B{without(args[6])}"
     try:
         path, split, step = _plan_blocks(equation, tuple(x.shape for x in tensors))
-    except TypeError:  # symbolic sizes
+    except TypeError:  # a symbolic size has no hash
         path, split, step = None, "", 0
 
     if split:
@@ -117,7 +116,7 @@ def _spans(tensor: Tensor, term: str, label: str) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _plan_blocks(equation: str, shapes: Shapes) -> tuple[list[int] | None, str, int]:
-    """The path, then the label to split and its block size if the intermediate would be large."""
+    """Returns the path and, if the intermediate is large, a label to split and its block size."""
     import opt_einsum
 
     try:

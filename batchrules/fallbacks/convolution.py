@@ -12,15 +12,15 @@ from batchrules._core.plumbing import Batched, intercept, only_if
 from batchrules._core.tables import aten
 from batchrules.fallbacks._dims import fold, unfold
 
-# Thresholds. The cases in quotes, in benchmarks/layer_cases.py, measure them.
+# Each threshold names the case in benchmarks/layer_cases.py that measures it.
 # oneDNN's depthwise kernels are slow with more padding or more taps in a row: "conv1d, depthwise".
 _MAX_DEPTHWISE_REACH = 3
 # Its forward kernel unrolls a filter's row, so a longer one is too slow: "conv1d, long depthwise".
 _MAX_FILTER_ROW = 2048
 # From this many taps in a row, copying columns tap by tap is quickest: "conv1d, 11 taps".
 _MIN_TAPS_TO_COPY_ALONG = 8
-# What a grouped convolution costs for each element of its weight and of its data, in elements of
-# copied columns: "conv2d, wide" takes columns and "conv2d, large" does not.
+# A grouped convolution has these costs for each element of its weight and of its data, in units of
+# one copied element: "conv2d, wide" takes columns and "conv2d, large" does not.
 _GROUPED_WEIGHT_COST = 4
 _GROUPED_DATA_COST_PERCENT = 80
 # Copying rows as short as this costs several times more for each element: "conv2d, wide", large.
@@ -77,7 +77,7 @@ def _padded(images: Tensor, padding: list[int]) -> Tensor:
 
 
 def _by_columns(grad: Tensor, x: Tensor, kernel: tuple[int, ...], geometry: Geometry) -> Tensor:
-    """Per-sample weight gradients as one matrix product for each example and group.
+    """Computes the weight's gradients by one matrix product for each example and group.
 
     `grad` is (batch, N, out, *positions) and `x` (batch, N, in, *sizes).
     """
@@ -120,7 +120,7 @@ def _columns_pay(grad: Batched, x: Batched, weight: Batched, groups: int) -> boo
 
 
 def _by_correlation(grad: Tensor, x: Tensor, kernel: tuple[int, ...], geometry: Geometry) -> Tensor:
-    """For a depthwise layer: each channel of `grad` is a filter for that channel of `x`."""
+    """Computes a depthwise layer's gradients, with each channel of `grad` as a filter for `x`."""
     planes, filters = _padded(x, geometry.padding).flatten(0, 2), grad.flatten(0, 2)
     swapped = geometry._replace(
         stride=geometry.dilation,
@@ -135,7 +135,7 @@ def _by_correlation(grad: Tensor, x: Tensor, kernel: tuple[int, ...], geometry: 
 
 
 def _by_groups(grad: Tensor, x: Tensor, shape: tuple[int, ...], geometry: Geometry) -> Tensor:
-    """Each example's channels form groups of their own. `shape` is the weight's."""
+    """Computes the gradients of a weight of this `shape`, with groups for each example."""
     batch = x.shape[0]
     operands = (each.transpose(0, 1).flatten(1, 2) for each in (grad, x))
     unread = x.new_empty(batch * shape[0], *shape[1:])
@@ -160,7 +160,7 @@ def _weight_grads(grad: Batched, x: Batched, weight: Batched, geometry: Geometry
 def convolution_backward(
     op: OpOverload, grad: Batched, x: Batched, weight: Batched, bias_sizes: Any, *options: Any
 ) -> Any:
-    """Per-sample gradients of a shared weight."""
+    """Computes per-sample gradients of a shared weight."""
     geometry, (wants_x, wants_weight, wants_bias) = Geometry(*options[:-1]), options[-1]
     if grad.bdim is None or x.bdim is None or not geometry.is_tuned(x, weight):
         return NotImplemented

@@ -18,7 +18,7 @@ from batchrules.fallbacks._in_place import check_writable
 
 
 def copy(op: OpOverload, self: Batched, src: Batched | complex, non_blocking: bool) -> Any:
-    if not isinstance(src, Batched):  # from `copy_(3.0)`, under functionalize
+    if not isinstance(src, Batched):  # functionalize passes on the number in `copy_(3.0)`
         return self.front().clone().copy_(src)  # type: ignore[arg-type]
     if src.rank > self.rank:
         return NotImplemented
@@ -40,7 +40,7 @@ def fill_(op: OpOverload, self: Batched, value: Batched) -> Any:
 
 
 def _filled(self: Tensor, mask: Tensor, value: Tensor) -> Tensor | None:
-    """In the layout of `self`. None if the arguments are invalid."""
+    """Returns the result in the layout of `self`, or None if the arguments are invalid."""
     if value.dim() or mask.dtype != torch.bool or value.is_complex() > self.is_complex():
         return None
     return torch.where(mask, value.to(self), self)
@@ -67,7 +67,7 @@ def rrelu(self: Tensor, lower: float, upper: float, training: bool, generator: A
 
 
 def leak(self: Tensor, lower: float, upper: float, draws: Tensor) -> Tensor:
-    """`rrelu` in training, given its uniform draws."""
+    """Computes `rrelu` in training, given its uniform draws."""
     return (self * torch.where(self <= 0, lower + (upper - lower) * draws, 1)).contiguous()
 
 

@@ -10,7 +10,7 @@ from batchrules._core.tables import aten
 
 
 def _points(start: Any, end: Any, steps: int, dtype: torch.dtype | None, device: Any) -> Any:
-    """The points in double precision, and the result's dtype. None for a bad call."""
+    """Returns the points in double precision and the result's dtype, or None for a bad call."""
     if steps < 0 or any(isinstance(each, Tensor) and each.dim() for each in (start, end)):
         return None
     is_complex = any(
@@ -29,7 +29,7 @@ def _points(start: Any, end: Any, steps: int, dtype: torch.dtype | None, device:
     if dtype.is_floating_point or dtype.is_complex:
         return torch.lerp(start, end, weights), dtype
     start, end, places = start.trunc(), end.trunc(), torch.arange(steps, device=device)
-    # From the nearer end, as the kernel does: an integer result shows the last digit.
+    # The kernel steps from the nearer end, and an integer result would show any other rounding.
     step = (end - start) / (steps - 1)
     points = torch.where(places < steps // 2, start + step * places, end - step * places.flip(0))
     return points, dtype

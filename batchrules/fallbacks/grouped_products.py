@@ -26,9 +26,9 @@ from batchrules._core.tables import aten
 from batchrules._core.transforms import is_readable
 from batchrules.fallbacks._bounds import require
 
-Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # the op, on a, b and offs
+Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # takes a, b and offs
 
-_ALIGNMENT = 16  # bytes, from one row of an operand to the next
+_ALIGNMENT = 16  # the rows of an operand must be a multiple of this many bytes apart
 _CUDA_GROUP_LIMIT = 1024  # torch's CUDA kernel takes fewer groups than this
 
 
@@ -57,7 +57,7 @@ def grouped_mm(
 
 
 def _result_shape(a: Batched, b: Batched, offs: Batched | None) -> tuple[int, ...] | None:
-    """The shape of one example's result, or None if the arguments do not fit one another."""
+    """Returns the shape of one example's result, or None if the arguments do not fit together."""
     if a.rank not in (2, 3) or b.rank not in (2, 3) or a.shape[-1] != b.shape[-2]:
         return None
     if (offs is None) != (a.rank == b.rank == 3):
@@ -72,7 +72,7 @@ def _result_shape(a: Batched, b: Batched, offs: Batched | None) -> tuple[int, ..
 
 
 def _route(multiply: Product, a: Batched, b: Batched, offs: Batched | None, size: int) -> Any:
-    """Choose where the batch goes. `size` counts the elements of one example's result."""
+    """Chooses where the batch goes. `size` counts the elements of one example's result."""
     if offs is None or offs.bdim is None:
         ends = None if offs is None else offs.value
         if b.bdim is None and a.rank == b.rank and _is_costly_to_repeat(b, a, size):
@@ -111,21 +111,21 @@ def _is_costly_to_repeat(shared: Batched, other: Batched, result_size: int) -> b
 
 
 def _stack_rows(multiply: Product, a: Batched, b: Tensor, offs: Tensor | None) -> Tensor:
-    """The batch joins M, which the groups must not divide."""
+    """Merges the batch into M, which the groups must not divide."""
     result = multiply(a.front().movedim(0, -3).flatten(-3, -2), b, offs)
     return result.unflatten(-2, (a.batch_size, a.shape[-2])).movedim(-3, 0)
 
 
 def _stack_columns(multiply: Product, a: Tensor, b: Batched, offs: Tensor | None) -> Tensor:
-    """The batch joins N, which the groups must not divide."""
+    """Merges the batch into N, which the groups must not divide."""
     result = multiply(a, b.front().movedim(0, -2).flatten(-2), offs)
     return result.unflatten(-1, (b.batch_size, b.shape[-1])).movedim(-2, 0)
 
 
 def _ascends(offs: Batched) -> bool:
-    """The CPU kernel slices as Python does, so it also accepts offsets that fall or are negative.
+    """Whether no offset falls or is negative. If they cannot be read, such an offset is an error.
 
-    Those are left to stock's loop, or are an error where their values cannot be read.
+    The CPU kernel slices as Python does, and so accepts them. They are left to stock's loop.
     """
     ends = offs.aligned()
     ok = ends >= torch.constant_pad_nd(ends, (1, -1))
@@ -136,7 +136,7 @@ def _ascends(offs: Batched) -> bool:
 
 
 def _join_groups(offs: Batched, length: int, shared_weights: bool) -> tuple[Tensor | None, Tensor]:
-    """Make one list of groups from those of all examples, which have `length` rows each.
+    """Makes one list of groups from those of all examples, which have `length` rows each.
 
     With `shared_weights`, group g of every example joins one group, as they use the same matrix.
     Otherwise each example's groups follow those of the one before. All tails come last.
@@ -160,7 +160,7 @@ def _join_groups(offs: Batched, length: int, shared_weights: bool) -> tuple[Tens
 
 
 def _rows(x: Batched, order: Tensor | None) -> Tensor:
-    """The rows of all examples' 2d operands as one matrix."""
+    """Joins the rows of all examples' 2d operands into one matrix."""
     if order is None:
         return x.front().flatten(0, 1)
     if x.bdim is None:
@@ -169,7 +169,7 @@ def _rows(x: Batched, order: Tensor | None) -> Tensor:
 
 
 def _matrices(x: Batched) -> Tensor:
-    """The matrices of all examples' 3d operands as one stack."""
+    """Joins the matrices of all examples' 3d operands into one stack."""
     value = x.front()
     # If flattening has to copy, it is far quicker when it need not transpose too.
     return value.mT.flatten(0, 1).mT if value.stride(-2) == 1 else value.flatten(0, 1)
@@ -184,7 +184,7 @@ def _transposed(x: Batched) -> Batched:
 def _multiply(
     op: OpOverload, out_dtype: torch.dtype | None, a: Tensor, b: Tensor, offs: Tensor | None
 ) -> Tensor:
-    """The op, for operands of any strides, and for any strides of the gradient of its result."""
+    """Calls the op, whatever the strides of its operands and of its result's gradient are."""
     a, b = (x if _is_aligned(x) else _padded(x, copy=True) for x in (a, b))
     return _padded(op(a, b, offs, None, out_dtype), copy=False)
 
@@ -201,7 +201,7 @@ def _is_aligned(x: Tensor) -> bool:
 
 
 def _padded(x: Tensor, copy: bool) -> Tensor:
-    """`x` as a slice of a tensor with aligned rows. Without `copy`, its own rows may serve.
+    """Returns `x` as a slice of a tensor with aligned rows. Without `copy`, its own may serve.
 
     The gradient that reaches `x` is aligned too, as the op's backward needs: that of a slice is
     a new contiguous tensor, and that of `slice_scatter` is a view of it. `pad` would copy the

@@ -15,7 +15,7 @@ from batchrules._core.transforms import is_readable, is_traced
 from batchrules.fallbacks._bounds import can_wait_for, require
 from batchrules.fallbacks._composites import composites, under_vmap
 
-_DTYPES = (torch.float32, torch.float64)  # in others, the kernel's rounding cannot be matched
+_DTYPES = (torch.float32, torch.float64)  # in other dtypes, the kernel's rounding cannot be matched
 
 
 def _totals(places: Tensor, weights: Tensor, bins: int) -> Tensor:
@@ -41,7 +41,7 @@ def _even_edges(op: OpOverload, values: Tensor, bins: int, span: Sequence[float]
     if span is not None or not values.shape[1]:
         edges = torch.histogram(torch.empty(0, dtype=values.dtype), bins, range=span).bin_edges
         return edges.to(values.device).repeat(values.shape[0], 1)
-    # As linspace does it: outwards from the nearer end.
+    # Linspace steps from the nearer end, and the edges must round as its do.
     low, high = _limits(op, values, 0.5)
     index = torch.arange(bins + 1, dtype=values.dtype, device=values.device)
     lower = index < (bins + 1) // 2
@@ -50,13 +50,13 @@ def _even_edges(op: OpOverload, values: Tensor, bins: int, span: Sequence[float]
 
 
 def _search(values: Tensor, edges: Tensor) -> Tensor:
-    """The bin of each value that has one. The last bin includes its right edge."""
+    """Finds the bin of each value that has one. The last bin includes its right edge."""
     above = torch.searchsorted(edges.contiguous(), values.contiguous(), right=True)
     return (above - 1).clamp(0, edges.shape[1] - 2)
 
 
 def _interpolate(values: Tensor, edges: Tensor) -> Tensor:
-    """As `_search`, and faster, for even edges: a guess is at most one bin off."""
+    """Finds bins between even edges, quicker than a search. A guess is at most one bin off."""
     bins, low, high = edges.shape[1] - 1, edges[:, :1], edges[:, -1:]
     guess = ((values - low) * bins / (high - low)).nan_to_num().clamp(0, bins - 1).long()
     below, above = values < edges.gather(1, guess), values >= edges[:, 1:].gather(1, guess)
@@ -159,11 +159,11 @@ def histc(op: OpOverload, self: Batched, bins: int, lowest: float, highest: floa
     values = self.flat().detach()
     if not values.shape[1]:
         return values.new_zeros(self.batch_size, bins)
-    if lowest == highest:  # each example's own range, which leaves nothing outside
+    if lowest == highest:  # this asks for each example's own range
         low, high = _limits(op, values, 1)
     else:
         low, high = values.new_full((), lowest), values.new_full((), highest)
-    # 0 / 0 where one point is too large for the margin to widen. It belongs in the middle.
+    # A lone point that is too large for the margin gives 0 / 0, and belongs in the middle.
     places = ((values - low) * bins / (high - low)).nan_to_num(bins // 2).clamp(max=bins - 1)
     if lowest != highest:
         places = torch.where((values >= low) & (values <= high), places, bins)

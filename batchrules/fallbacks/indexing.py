@@ -23,7 +23,7 @@ from batchrules.fallbacks._generic import along_dim
 from batchrules.fallbacks._in_place import check_writable
 from batchrules.fallbacks._promotion import result_type
 
-# Thresholds. The cases in quotes are in benchmarks/tensor_cases.py.
+# Each threshold names the case of benchmarks/rules.py that measures it.
 # From this many elements in a slice, copying whole slices beats a scatter: "index_copy_".
 _MIN_SLICE_ELEMENTS = 32
 # Up to this many test elements, comparing with each beats sorting them: "isin, few".
@@ -33,13 +33,13 @@ _MIN_SPARSITY = 8
 
 
 def _flat_places(index: Batched, size: int) -> Tensor:
-    """A row of indices for each example, with `size` added to the negative ones."""
+    """Returns a row of indices for each example, with `size` added to the negative ones."""
     places = index.aligned(1).flatten(1)
     return places.add(places < 0, alpha=size).expand(index.batch_size, -1)
 
 
 def _coordinates(self: Batched, index: Batched) -> tuple[Tensor, ...]:
-    """Indices into `self.front()`, each (batch, count), of the elements at valid flat places."""
+    """Converts valid flat places to indices into `self.front()`, each (batch, count)."""
     places, coordinates = index.flat(), []
     for size in reversed(self.shape[1:]):
         coordinates.append(places.remainder(size))
@@ -73,7 +73,7 @@ def put_(op: OpOverload, self: Batched, index: Batched, source: Batched, accumul
     size = math.prod(self.shape)
     if index.value.dtype != torch.long or math.prod(index.shape) != math.prod(source.shape):
         return NotImplemented
-    require_range(index, -size, size, "put_: index")  # before anything is written
+    require_range(index, -size, size, "put_: index")  # nothing has been written yet
     if _is_sparse_access(self, index) and source.value.dtype == self.value.dtype:
         return self.front().index_put_(_coordinates(self, index), source.flat(), accumulate)
     target, scatter_ = self.front(), Tensor.scatter_add_ if accumulate else Tensor.scatter_
@@ -83,7 +83,7 @@ def put_(op: OpOverload, self: Batched, index: Batched, source: Batched, accumul
 
 
 def by_slices(scatter: Callable[..., Tensor]) -> Callable[..., Any]:
-    """For index_copy and its kin. If the examples' indices differ, `scatter` does the same job."""
+    """Makes the rule for index_copy or its kin. `scatter` does that op's job element by element."""
 
     def rule(
         op: OpOverload,
@@ -203,7 +203,7 @@ def index_fill(scatter: OpOverload) -> Callable[..., Any]:
 
 
 def index_fill_by_tensor(in_place: bool) -> only_if:
-    """For a tensor value, where the examples do not share both it and the index."""
+    """Makes the rule for a tensor as the value, where either that or the index is batched."""
 
     def fn(self: Tensor, dim: int, index: Tensor, value: Tensor) -> Any:
         if value.dim():

@@ -27,7 +27,7 @@ _MIN_DISTANCE_TERMS = 8
 
 
 def accumulate(product: Callable[[Tensor, Tensor], Tensor]) -> decompose:
-    """For addmm_ and its kin. With beta=0 the old values are ignored, even NaN."""
+    """Makes the rule for addmm_ or its kin. With beta=0 the old values are ignored, even NaN."""
 
     def fn(self: Tensor, a: Tensor, b: Tensor, *, beta: Any, alpha: Any) -> Any:
         update = product(a, b)
@@ -69,8 +69,9 @@ def lu_unpack(
 
 
 def lu_solve(op: OpOverload, lu: Batched, pivots: Batched, b: Batched, **kwargs: Any) -> Any:
-    """The CPU kernel steps between matrices by the stride of the last leading dim, even if that
-    has size 1 and so any stride. A copy has the stride that it expects.
+    """Copies the factors, which gives them the strides that the CPU kernel expects.
+
+    It steps between matrices by the stride of the last leading dim, which is arbitrary at size 1.
     """
     if min(lu.rank, b.rank) < 2 or pivots.rank != lu.rank - 1:
         return NotImplemented
@@ -134,7 +135,7 @@ def cdist_backward(
 
 
 def _pairs(points: Batched) -> Tensor:
-    """The indices of the two points of each distance, in pdist's order."""
+    """Returns the indices of the two points of each distance, in pdist's order."""
     return torch.triu_indices(points.shape[0], points.shape[0], 1, device=points.value.device)
 
 

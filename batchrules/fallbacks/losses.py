@@ -24,7 +24,7 @@ def _reduce(losses: Tensor, reduction: int, shape: tuple[int, ...]) -> Tensor:
 
 
 def _grad_of_each_term(grad: Batched, reduction: int, terms: int) -> Tensor:
-    """The gradient of each term of the loss: (batch, terms)."""
+    """Returns the gradient of each term of the loss, as (batch, terms)."""
     scaled = grad.flat() / terms if reduction == MEAN else grad.flat()
     return scaled.expand(grad.batch_size, terms)
 
@@ -67,7 +67,7 @@ def _fits_multi_margin(scores: Batched, target: Batched, weight: Batched | None)
 
 
 def _class_weights(weight: Batched, target: Batched) -> Tensor:
-    """The kernel takes one set of weights, so these scale its result: (batch, frames)."""
+    """Returns each frame's weight, as (batch, frames). The kernel would take only shared ones."""
     return weight.flat().gather(1, target.flat())
 
 
@@ -147,7 +147,7 @@ def smoothed_cross_entropy(
     ignore_index: int,
     smoothing: float,
 ) -> Any:
-    """Cross entropy with label smoothing, where stock's definition cannot be batched.
+    """Computes cross entropy with label smoothing, where stock's definition cannot be batched.
 
     Stock masks the scores in place, which fails if only the labels are batched. For a weighted
     mean it selects the weights of the labels that count, and their number varies by example.

@@ -38,7 +38,7 @@ def _values(*args: Batched | None) -> list[Tensor | None]:
 
 
 def _into_channels(arg: Batched) -> Tensor:
-    """(batch, N, C, ...) as (N, batch * C, ...), which is a view when N is 1."""
+    """Reshapes (batch, N, C, ...) to (N, batch * C, ...), which is a view when N is 1."""
     return arg.front().transpose(0, 1).flatten(1, 2)
 
 
@@ -49,7 +49,7 @@ def _from_channels(tensor: Tensor | None, like: Batched) -> Batched | None:
 
 
 def _per_channel(*args: Batched | None) -> list[Tensor | None]:
-    """Each (batch, C) as (batch * C,)."""
+    """Reshapes each (batch, C) to (batch * C,)."""
     return [None if arg is None else arg.front().flatten().contiguous() for arg in args]
 
 
@@ -102,7 +102,7 @@ def batch_norm_backward(op: OpOverload, grad: Batched, x: Batched, *args: Any) -
 
 
 def _with_reserve(x: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    """Batch norm, and the workspace that only cuDNN would fill."""
+    """Returns batch norm's results, and an empty workspace in the place of cuDNN's."""
     reserve = torch.empty(0, dtype=torch.uint8, device=x.device)
     return *aten.native_batch_norm.default(x, *args), reserve
 
@@ -123,7 +123,7 @@ def batch_norm_functional(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, var: Tensor, *options: Any
 ) -> tuple[Tensor, ...]:
     zero = x.new_zeros((), dtype=mean.dtype) + mean.new_zeros(()) + var.new_zeros(())
-    mean, var = mean + zero, var + zero  # copies, batched if any of the three is
+    mean, var = mean + zero, var + zero  # these copies are batched if any of the three is
     return *aten.native_batch_norm.default(x, weight, bias, mean, var, *options), mean, var
 
 
@@ -189,7 +189,7 @@ def group_norm_backward(
 
 
 def _normalised(x: Tensor, rstd: Tensor) -> Tensor:
-    """Layer norm's output before its weight and bias.
+    """Returns layer norm's output before its weight and bias.
 
     The saved `rstd` has no derivative. The last factor, whose value is 1, supplies it.
     """
@@ -292,16 +292,16 @@ def weight_norm_backward(
     return grad_v, grad_g.reshape(g.shape)
 
 
-def _unless_small(rule: Entry) -> only_if:
+def _if_large_or_unusual(rule: Entry) -> only_if:
     return only_if(rule, min_elements=_MIN_ELEMENTS, stock_fails="unusual_norm")
 
 
 RULES = {
     **composites(aten.norm_except_dim.default, aten._weight_norm.default),
     aten._weight_norm_interface.default: decompose(weight_norm),
-    aten.native_batch_norm.default: _unless_small(batch_norm),
-    aten._native_batch_norm_legit.default: _unless_small(batch_norm),
-    aten.native_batch_norm_backward.default: _unless_small(batch_norm_backward),
+    aten.native_batch_norm.default: _if_large_or_unusual(batch_norm),
+    aten._native_batch_norm_legit.default: _if_large_or_unusual(batch_norm),
+    aten.native_batch_norm_backward.default: _if_large_or_unusual(batch_norm_backward),
     aten._batch_norm_with_update.default: decompose(batch_norm_with_update),
     aten._batch_norm_no_update.default: decompose(batch_norm_no_update),
     aten._native_batch_norm_legit_no_training.default: decompose(batch_norm_no_training),
@@ -310,9 +310,9 @@ RULES = {
     aten.cudnn_batch_norm.default: decompose(_with_reserve),
     aten.cudnn_batch_norm_backward.default: decompose(cudnn_batch_norm_backward),
     aten._fused_rms_norm_backward.default: decompose(rms_norm_backward),
-    aten.native_group_norm.default: _unless_small(group_norm),
-    aten.native_group_norm_backward.default: _unless_small(group_norm_backward),
-    aten.native_layer_norm_backward.default: _unless_small(layer_norm_backward),
+    aten.native_group_norm.default: _if_large_or_unusual(group_norm),
+    aten.native_group_norm_backward.default: _if_large_or_unusual(group_norm_backward),
+    aten.native_layer_norm_backward.default: _if_large_or_unusual(layer_norm_backward),
     aten._weight_norm_interface_backward.default: decompose(weight_norm_backward),
     aten._weight_norm_differentiable_backward.default: intercept(weight_norm_backward),
 }

@@ -13,10 +13,9 @@ from batchrules._core.tables import aten
 from batchrules._core.transforms import is_constant, may_need_gradient
 from batchrules.fallbacks._bounds import require_range
 
-# From this many channels, pooling in channels-last order pays for its two copies. See "max_pool2d"
-# in benchmarks/layer_cases.py.
+# Pooling in channels-last order pays for its two copies from this many channels, and this many
+# elements in the batch. The cases "max_pool2d" of benchmarks/rules.py measure both.
 _MIN_CHANNELS = 8
-# And from this size of the batch: "max_pool2d, small" in benchmarks/overhead_cases.py.
 _MIN_ELEMENTS = 1 << 17
 
 
@@ -50,7 +49,7 @@ def adaptive_mean(dims: int) -> only_if:
 
 
 def _images(arg: Batched, dims: int) -> Tensor:
-    """(batch * N, C, *dims), whether or not an example has an N."""
+    """Reshapes a batch to (batch * N, C, *dims), whether or not an example has an N."""
     return arg.front(dims + 2).flatten(0, 1)
 
 
@@ -74,7 +73,7 @@ def fractional_backward(
 def _scatter_planes(
     values: Tensor, indices: Tensor, size: tuple[int, ...], accumulate: bool
 ) -> Tensor:
-    """Zeros with trailing dims of `size`, and `values` at their `indices` into each such plane."""
+    """Puts `values` at their `indices` in planes of zeros, which have this `size`."""
     first = values.dim() - len(size)
     zeros = values.new_zeros(()).expand(*values.shape[:first], math.prod(size))
     scatter = torch.scatter_add if accumulate else torch.scatter
@@ -83,7 +82,7 @@ def _scatter_planes(
 
 
 def unpool(x: Tensor, indices: Tensor, size: list[int], *window: list[int]) -> Any:
-    """An intercept, as vmap cannot run the op's own backward on channels-last indices."""
+    """This is an intercept because vmap cannot run the op's backward on channels-last indices."""
     if not (
         x.shape == indices.shape
         and x.dim() - len(size) in (1, 2)

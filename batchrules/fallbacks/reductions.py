@@ -8,7 +8,7 @@ from torch._ops import OpOverload
 
 from batchrules._core.plumbing import Batched, decompose
 from batchrules._core.tables import aten
-from batchrules._core.versions import unless_in_stock
+from batchrules._core.versions import missing_from_stock
 from batchrules.fallbacks._bounds import require, require_range
 from batchrules.fallbacks._composites import composites
 from batchrules.fallbacks._dims import shifted
@@ -44,7 +44,7 @@ def renorm_(op: OpOverload, self: Batched, p: float, dim: int, maxnorm: float) -
 
 
 def segments(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    """For segment_reduce and its backward, whose last tensor by position is the data."""
+    """Batches segment_reduce and its backward. The last positional tensor of each is the data."""
     *tensors, reduce = args
     data = tensors[-1]
     if not data.rank:
@@ -85,7 +85,7 @@ RULES = {
     aten.renorm_.default: renorm_,
     aten.segment_reduce.default: segments,
     aten._segment_reduce_backward.default: segments,
-    **unless_in_stock({aten.count_nonzero.default: decompose(count_nonzero)}),
+    **missing_from_stock({aten.count_nonzero.default: decompose(count_nonzero)}),
     **composites(
         aten.nanquantile.default,
         aten.nanquantile.scalar,

@@ -25,7 +25,7 @@ def upsample_backward(
 
 
 def affine_grid(op: OpOverload, arg: Batched, size: list[int], align_corners: bool) -> Tensor:
-    """Forward, `arg` is the matrices; backward, the grid's gradient."""
+    """`arg` holds the matrices in the forward op, and the grid's gradient in the backward op."""
     return unfold(op(fold(arg), _folded_size(arg, size), align_corners), arg)
 
 

@@ -50,7 +50,7 @@ def is_nonzero(op: OpOverload, self: Batched) -> bool:
     return bool(agreed_int(Batched(self.value.bool(), self.bdim), _TRUTH))
 
 
-def _holds_everywhere(op: OpOverload, matches: Tensor, batch_size: int) -> bool:
+def _all_match(op: OpOverload, matches: Tensor, batch_size: int) -> bool:
     """Whether all of an example's `matches` are true. The examples must agree on that.
 
     An empty batch answers True, so that it passes torch's own checks of their input.
@@ -62,16 +62,16 @@ def _holds_everywhere(op: OpOverload, matches: Tensor, batch_size: int) -> bool:
 def equal(op: OpOverload, self: Batched, other: Batched) -> bool:
     if self.shape != other.shape:
         return False
-    return _holds_everywhere(op, self.aligned() == other.aligned(), self.batch_size)
+    return _all_match(op, self.aligned() == other.aligned(), self.batch_size)
 
 
 def allclose(op: OpOverload, self: Batched, other: Batched, *tolerances: Any) -> bool:
     close = torch.isclose(self.aligned(other.rank), other.aligned(self.rank), *tolerances)
-    return _holds_everywhere(op, close, self.batch_size)
+    return _all_match(op, close, self.batch_size)
 
 
-def _unless_traced(rule: Callable[..., Any]) -> Callable[..., Any]:
-    """Declines while a graph is recorded. The rule reads values, but stock's loop does not."""
+def _if_not_traced(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes a rule that reads values decline in a trace, where stock's loop works."""
 
     @functools.wraps(rule)
     def run(*args: Any) -> Any:
@@ -81,7 +81,7 @@ def _unless_traced(rule: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _agreed_count(masks: Tensor) -> int:
-    """How many elements each example's mask selects. The batch dim is first."""
+    """Counts the elements that each example's mask selects. The batch dim is first."""
     counts = masks.unsqueeze(-1).flatten(1).sum(1)
     return agreed_int(Batched(counts, 0), "how many elements a mask selects")
 
@@ -111,12 +111,12 @@ def _count_changes(changes: Tensor) -> Tensor:
 
 
 def _runs(rows: Tensor) -> Tensor:
-    """From (batch, rows, columns), the run of equal rows that each row is in."""
+    """Numbers each row of (batch, rows, columns) by the run of equal rows that it is in."""
     return _count_changes((rows[:, 1:] != rows[:, :-1]).any(2))
 
 
 def _ranks(rows: Tensor) -> Tensor:
-    """From (batch, rows, columns), how many distinct rows sort before each row."""
+    """Numbers each row of (batch, rows, columns) by how many distinct rows sort before it."""
     while True:
         ordered, order = rows.sort(1)
         runs = _count_changes(ordered[:, 1:] != ordered[:, :-1])
@@ -131,13 +131,13 @@ def _ranks(rows: Tensor) -> Tensor:
 def _distinct(
     self: Batched, dim: int | None, group: Callable[[Tensor], Tensor], *wanted: bool
 ) -> list[Tensor]:
-    """The distinct elements, or slices along `dim`, then the inverse and the counts if wanted."""
+    """Returns the distinct elements or slices, then the inverse and the counts if `wanted`."""
     items = self.flat() if dim is None else self.front().movedim(shifted(dim, self.rank), 1)
     batch, length, *rest = items.shape
     rows = items.reshape(batch, length, math.prod(rest))
     groups = group(rows)
     size = agreed_int(Batched(groups.amax(1) + 1, 0), "how many values are unique")
-    if size == 0:  # no examples, so no group has a place to be written to
+    if size == 0:  # there are no examples, so no group has a place to be written to
         groups, rows = groups[:, :0], rows[:, :0]
     places = torch.arange(groups.shape[1], device=groups.device).expand_as(groups)
     zeros = groups.new_zeros(batch, size)
@@ -242,9 +242,9 @@ RULES = {
     aten.equal.default: equal,
     aten.allclose.default: allclose,
     aten.nonzero.default: nonzero,
-    aten.argwhere.default: _unless_traced(nonzero),
+    aten.argwhere.default: _if_not_traced(nonzero),
     aten.masked_select.default: masked_select,
-    aten._unique.default: _unless_traced(unique),
+    aten._unique.default: _if_not_traced(unique),
     aten._unique2.default: unique,
     aten.unique_dim.default: unique_dim,
     aten.unique_consecutive.default: unique_consecutive,

@@ -9,7 +9,7 @@ from torch._ops import OpOverload
 
 from batchrules._core.plumbing import Batched, decompose, intercept, only_if
 from batchrules._core.tables import aten
-from batchrules._core.versions import unless_in_stock
+from batchrules._core.versions import missing_from_stock
 from batchrules.fallbacks._composites import composites, under_vmap
 from batchrules.fallbacks._dims import shifted
 from batchrules.fallbacks._promotion import result_type
@@ -137,7 +137,9 @@ RULES = {
     aten._chunk_cat.default: chunk_cat,
     aten.pad_sequence.default: under_vmap(pad_sequence),
     aten.fill_diagonal_.default: only_if(intercept(fill_diagonal_), vmapped=True),
-    **unless_in_stock({aten.unbind_copy.int: copy_of(torch.unbind), aten.view.dtype: view_dtype}),
+    **missing_from_stock(
+        {aten.unbind_copy.int: copy_of(torch.unbind), aten.view.dtype: view_dtype}
+    ),
     **composites(
         aten.column_stack.default,
         aten.diagflat.default,
