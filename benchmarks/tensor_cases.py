@@ -255,6 +255,7 @@ def linalg(batch: int, n: int) -> Cases:
             "matrix_rank, shared": (lambda t: torch.linalg.matrix_rank(a[0], atol=t), tolerance),
             "lu_unpack, all": (torch.lu_unpack, *torch.linalg.lu_factor(a)),
             "sparse.mm": (lambda a: torch.sparse.mm(sparse, a), a),
+            "sparse.addmm": (lambda a: torch.sparse.addmm(a, sparse, a), a),
             "chain_matmul": (lambda a: torch.chain_matmul(a, a, a), a),
             "pinv": (lambda a, rtol: torch.linalg.pinv(a, rtol=rtol), a, tolerance),
             "pdist, grad": (grad(lambda x: torch.pdist(x).sum()), points[:, :16]),

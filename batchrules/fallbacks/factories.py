@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchrules._core.plumbing import decompose, only_if
+from batchrules._core.plumbing import decompose
 from batchrules._core.tables import aten
 
 
 def _points(start: Any, end: Any, steps: int, dtype: torch.dtype | None, device: Any) -> Any:
-    """Returns the points in double precision and the result's dtype, or None for a bad call."""
-    if steps < 0 or any(isinstance(each, Tensor) and each.dim() for each in (start, end)):
+    """Returns the points in double precision and the result's dtype, or None to decline."""
+    tensors = [x for x in (start, end) if isinstance(x, Tensor)]
+    if steps < 0 or any(x.dim() for x in tensors):
         return None
     is_complex = any(
         x.is_complex() if isinstance(x, Tensor) else isinstance(x, complex) for x in (start, end)
@@ -21,6 +22,8 @@ def _points(start: Any, end: Any, steps: int, dtype: torch.dtype | None, device:
     )
     if dtype == torch.bool or is_complex > dtype.is_complex:
         return None
+    if all(each == torch.float32 for each in (dtype, *(x.dtype for x in tensors))):
+        return None  # stock is right
     wide = torch.promote_types(dtype, torch.float64)
     weights = torch.linspace(0, 1, steps, dtype=wide, device=device)
     start, end = (torch.as_tensor(x, dtype=wide, device=weights.device) for x in (start, end))
@@ -49,7 +52,7 @@ def logspace(
 
 
 RULES = {
-    getattr(op, ends): only_if(decompose(rule), stock_fails="beyond_float32")
+    getattr(op, ends): decompose(rule)
     for op, rule in ((aten.linspace, linspace), (aten.logspace, logspace))
     for ends in ("Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")
 }

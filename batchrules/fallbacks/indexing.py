@@ -123,16 +123,12 @@ def by_slices(scatter: Callable[..., Tensor]) -> Callable[..., Any]:
 
 def index_add(scatter_add: Callable[..., Tensor]) -> only_if:
     """Stock's rule is right, but given a batched index it loops, with no warning."""
-    rule = by_slices(lambda *args, alpha: scatter_add(*args[:3], _scaled(args[3], alpha)))
 
-    def if_index_is_batched(op: OpOverload, self: Batched, *args: Any, alpha: Any) -> Any:
-        return NotImplemented if args[1].bdim is None else rule(op, self, *args, alpha=alpha)
+    def scatter(self: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any) -> Tensor:
+        scaled = source if alpha == 1 else (source * alpha).to(source.dtype)
+        return scatter_add(self, dim, index, scaled)
 
-    return only_if(if_index_is_batched, any_of=("index",))
-
-
-def _scaled(tensor: Tensor, alpha: Any) -> Tensor:
-    return tensor if alpha == 1 else (tensor * alpha).to(tensor.dtype)
+    return only_if(by_slices(scatter), any_of=("index",))
 
 
 def isin(op: OpOverload, elements: Batched, tests: Any, *, invert: bool, **kwargs: Any) -> Any:

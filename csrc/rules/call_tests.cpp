@@ -5,7 +5,6 @@
 // any other op, let the Python rule return NotImplemented.
 #include <ATen/core/Reduction.h>
 
-#include <cmath>
 #include <map>
 
 #include "core/derivatives.h"
@@ -215,14 +214,6 @@ bool beyond_plain_gradient(const OpCall& call) {
          std::ranges::count_if(detail::layers(), differentiates) > 1;
 }
 
-bool beyond_float32(const OpCall& call) {
-  const IValue& dtype = call["dtype"];
-  const auto result =
-      dtype.isNone() ? c10::get_default_dtype_as_scalartype() : dtype.toScalarType();
-  return result != at::kFloat ||
-         call.any_tensor([](const Tensor& x) { return x.dtype() != at::kFloat; });
-}
-
 // Under any of the transforms.
 bool has_tangent(const IValue& arg) {
   if (!is_given(arg)) return false;
@@ -279,35 +270,12 @@ bool unusual_power(const OpCall& call) {
          ((exponent.is_floating_point() || exponent.is_complex()) && may_have_zero(exponent));
 }
 
-// A quick form of the check in batchrules/fallbacks/scans.py, which spares a lone tangent Python.
-bool scores_far_apart(const OpCall& call) {
-  const Tensor all = plain_tensor(call["self"].toTensor());
-  if (derivatives_taken(call.args) != kForward || !is_readable(all) ||
-      !all.is_non_overlapping_and_dense() || all.numel() == 0) {
-    return true;
-  }
-  const auto any_beyond = [&](const auto* data, double reach) {
-    auto least = data[0], most = data[0];
-    for (int64_t i = 1; i < all.numel(); ++i) {
-      if (std::isnan(data[i])) return true;
-      least = std::min(least, data[i]);
-      most = std::max(most, data[i]);
-    }
-    return !(most - least < reach);
-  };
-  constexpr int64_t kMostElements = 1 << 13;  // past this, torch's vector kernels read sooner
-  if (all.numel() > kMostElements) return true;
-  if (all.dtype() == at::kFloat) return any_beyond(all.const_data_ptr<float>(), 13);
-  return all.dtype() != at::kDouble || any_beyond(all.const_data_ptr<double>(), 6);
-}
-
 }  // namespace
 
 CallTest find_call_test(std::string_view name) {
   static const std::map<std::string_view, CallTest> tests{
       {"attention", attention},
       {"bad_bags", bad_bags},
-      {"beyond_float32", beyond_float32},
       {"beyond_plain_gradient", beyond_plain_gradient},
       {"embedding", embedding},
       {"has_zero", has_zero},
@@ -318,7 +286,6 @@ CallTest find_call_test(std::string_view name) {
       {"narrow_or_off_cpu", narrow_or_off_cpu},
       {"product_of_zeros", product_of_zeros},
       {"real_tangent_among_complex", real_tangent_among_complex},
-      {"scores_far_apart", scores_far_apart},
       {"second_order_or_moving_data", second_order_or_moving_data},
       {"smoothing", smoothing},
       {"unusual_lookups", unusual_lookups},
