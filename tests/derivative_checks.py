@@ -18,7 +18,11 @@ def tensor(values):
 
 
 def assert_derivatives(fn, *args, third=False):
-    """In all the arguments at once, with grad mode on and off. The values must be stock's too."""
+    """Checks all the arguments at once, with grad mode on and off. The values must be stock's too.
+
+    A tuple among `args` stands for a random tensor of that shape.
+    """
+    args = tuple(rand(*arg) if isinstance(arg, tuple) else arg for arg in args)
     with batchrules.disabled():
         value = fn(*args)
         expected = differences(Example(fn, args), args, list(range(len(args))))

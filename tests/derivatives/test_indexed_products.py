@@ -1,5 +1,6 @@
 import pytest
 import torch
+from derivative_checks import assert_derivatives, tensor
 from torch.func import grad, jacrev, vmap
 from torch.testing import assert_close
 
@@ -28,3 +29,23 @@ def test_three_derivatives_are_those_of_plain_multiplication(name, in_place, inc
         expected = torch.stack([transform(multiplied)(row) for row in ROWS])
         assert_close(vmap(transform(reduced))(ROWS), expected)
         assert_close(transform(reduced)(ROWS[2]), expected[2])
+
+
+PLACES = torch.tensor([0, 0, 1, 0])
+
+# Each case is a function, then the shapes or values of its arguments.
+CASES = {
+    "scatter prod": (lambda x, y: x.scatter_reduce(0, PLACES, y, "prod"), (3,), (4,)),
+    "index mean": (lambda x, y: x.index_reduce(1, PLACES, y, "mean"), (2, 3), (2, 4)),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_forward_mode_and_second_derivatives_equal_finite_differences(name):
+    assert_derivatives(*CASES[name])
+
+
+def test_backward_through_the_gradient_of_a_scattered_product_is_right_at_two_zeros():
+    x, index = tensor([0, 0, 2]).requires_grad_(), torch.zeros(3, dtype=torch.long)
+    grad(lambda x: tensor([1]).scatter_reduce(0, index, x, "prod").sum())(x)[0].backward()
+    assert_close(x.grad, tensor([0, 2, 0]))

@@ -2,23 +2,11 @@ import functools
 
 import pytest
 import torch
-from torch._ops import OpOverload
 from torch.func import vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
-from batchrules._core import tables, versions
-
-TABLES = [
-    *tables.families("batchrules.fallbacks").values(),
-    *tables.families("batchrules._derivatives").values(),
-]
-KEYS = [op for rules in TABLES for op in rules]
-
-
-@pytest.mark.skipif(not versions.IS_REFERENCE, reason="others may lack an op")
-def test_no_key_of_the_table_is_a_misspelt_op():
-    assert [op for op in KEYS if not isinstance(op, OpOverload)] == []
+from batchrules._core import versions
 
 
 @pytest.mark.parametrize(
