@@ -58,7 +58,7 @@ def overridden() -> list[str]:
 
 
 @dataclass(frozen=True)
-class Call:
+class Sample:
     name: str
     op: Callable[..., Any]
     args: tuple[Any, ...]
@@ -78,7 +78,7 @@ class Call:
         return f"{self.name}({', '.join(words)})"
 
 
-def draw_call(name: str, rng: random.Random) -> Call:
+def draw_call(name: str, rng: random.Random) -> Sample:
     """Raises if torch refuses the sample, or there is none. The rules must be off."""
     entry = ENTRIES.get(name)
     dtypes = [
@@ -106,23 +106,23 @@ def draw_call(name: str, rng: random.Random) -> Call:
 
 
 @functools.cache
-def _samples(name: str, dtype: torch.dtype) -> list[Call]:
+def _samples(name: str, dtype: torch.dtype) -> list[Sample]:
     for seed in (torch.manual_seed, random.seed, numpy.random.seed):
         seed(0)
     if name in MORE_OPS:
         op, samples = MORE_OPS[name]
         make = lambda *shape: torch.randn(shape).to(dtype)
-        return [Call(name, op, args, {}) for args in samples(make)]
+        return [Sample(name, op, args, {}) for args in samples(make)]
     samples = ENTRIES[name].sample_inputs("cpu", dtype, set_seed=False)
-    calls = (Call(name, ENTRIES[name].op, (x.input, *x.args), x.kwargs) for x in samples)
+    calls = (Sample(name, ENTRIES[name].op, (x.input, *x.args), x.kwargs) for x in samples)
     return [x for x in itertools.islice(calls, MAX_SAMPLES) if _size(x) <= MAX_ELEMENTS]
 
 
-def _size(call: Call) -> int:
+def _size(call: Sample) -> int:
     return sum(x.numel() for x in tree_leaves((call.args, call.kwargs)) if isinstance(x, Tensor))
 
 
-def _variant(call: Call, entry: Any, rng: random.Random) -> Call:
+def _variant(call: Sample, entry: Any, rng: random.Random) -> Sample:
     """A method, an operator, an alias or the in-place form, if it does the same."""
     variants = {
         "as a method": entry.method_variant,
@@ -151,13 +151,13 @@ def _signatures(op: Callable[..., Any]) -> list[list[str]]:
     return [["input" if name == "self" else name for name in each] for each in names]
 
 
-def _named(call: Call, rng: random.Random) -> list[str]:
+def _named(call: Sample, rng: random.Random) -> list[str]:
     with contextlib.suppress(Exception):
         return rng.choice([x for x in _signatures(call.op) if len(x) >= len(call.args)])
     return [""] * len(call.args)
 
 
-def _change_one(call: Call, rng: random.Random, change: Callable[..., Any]) -> Call:
+def _change_one(call: Sample, rng: random.Random, change: Callable[..., Any]) -> Sample:
     """`change(name, value, rng)` gives an argument's new value, or None if it does not apply."""
     named = _named(call, rng)
     changed = []
@@ -174,7 +174,7 @@ def _is_ints(value: Any) -> bool:
     return isinstance(value, tuple | list) and {type(each) for each in value} == {int}
 
 
-def _int_or_tuple(call: Call, rng: random.Random) -> Call:
+def _int_or_tuple(call: Sample, rng: random.Random) -> Sample:
     def change(name: str, value: Any, rng: random.Random) -> Any:
         if type(value) is int:
             return (value,)
@@ -184,7 +184,7 @@ def _int_or_tuple(call: Call, rng: random.Random) -> Call:
     return _change_one(call, rng, change)
 
 
-def _dim_from_the_other_end(call: Call, rng: random.Random) -> Call:
+def _dim_from_the_other_end(call: Sample, rng: random.Random) -> Sample:
     rank = max(tree_leaves(call.args)[0].dim(), 1)
     flip = lambda dim: dim - rank if dim >= 0 else dim + rank
 
@@ -197,7 +197,7 @@ def _dim_from_the_other_end(call: Call, rng: random.Random) -> Call:
     return _change_one(call, rng, change)
 
 
-def _number_or_tensor(call: Call, rng: random.Random) -> Call:
+def _number_or_tensor(call: Sample, rng: random.Random) -> Sample:
     if isinstance(call.op, OpOverload | OpOverloadPacket):
         return call  # it would read a tensor's memory for the number, before any transform
 
@@ -212,13 +212,13 @@ def _number_or_tensor(call: Call, rng: random.Random) -> Call:
     return _change_one(call, rng, change)
 
 
-def _by_keyword(call: Call, rng: random.Random) -> Call:
+def _by_keyword(call: Sample, rng: random.Random) -> Sample:
     start = rng.randrange(len(call.args))
     moved = dict(zip(_named(call, rng)[start:], call.args[start:], strict=False))
     return replace(call, args=call.args[:start], kwargs=moved | call.kwargs)
 
 
-def _by_position(call: Call, rng: random.Random) -> Call:
+def _by_position(call: Sample, rng: random.Random) -> Sample:
     kwargs, following = dict(call.kwargs), _named(call, rng)[len(call.args) :]
     moved = [kwargs.pop(name) for name in itertools.takewhile(kwargs.__contains__, following)]
     return replace(call, args=(*call.args, *moved), kwargs=kwargs)
