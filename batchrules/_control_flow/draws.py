@@ -18,7 +18,6 @@ from torch._ops import OpOverload
 from batchrules._control_flow import generators
 from batchrules._control_flow.generators import States
 from batchrules._core import autograd, hooks, schemas, transforms
-from batchrules.fallbacks import elementwise
 
 aten = torch.ops.aten
 T = TypeVar("T")
@@ -222,6 +221,11 @@ def _dropout(self: Tensor, p: float, train: bool | None) -> Any:
     return self * mask * (1 / (1 - p)), mask.bool()
 
 
+def rrelu_from_draws(self: Tensor, lower: float, upper: float, draws: Tensor) -> Tensor:
+    """Computes `rrelu` in training mode from draws that are uniform in [0, 1)."""
+    return (self * torch.where(self <= 0, lower + (upper - lower) * draws, 1)).contiguous()
+
+
 def _rrelu(
     self: Tensor,
     lower: float = 1 / 8,
@@ -232,7 +236,7 @@ def _rrelu(
     if not training or lower > upper:
         return NotImplemented
     options = {"generator": generator, "dtype": self.dtype, "device": self.device}
-    return elementwise.leak(self, lower, upper, _draw(aten.rand.generator, self.shape, **options))
+    return rrelu_from_draws(self, lower, upper, _draw(aten.rand.generator, self.shape, **options))
 
 
 def _rrelu_(self: Tensor, *args: Any) -> Any:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from batchrules._control_flow.draws import rrelu_from_draws
 from batchrules._core.plumbing import (
     Batched,
     decompose,
@@ -63,12 +64,7 @@ def rrelu(self: Tensor, lower: float, upper: float, training: bool, generator: A
     if not training:
         return torch.nn.functional.leaky_relu(self, (lower + upper) / 2).contiguous()
     draws = torch.rand(self.shape, generator=generator, dtype=self.dtype, device=self.device)
-    return leak(self, lower, upper, draws)
-
-
-def leak(self: Tensor, lower: float, upper: float, draws: Tensor) -> Tensor:
-    """Computes `rrelu` in training, given its uniform draws."""
-    return (self * torch.where(self <= 0, lower + (upper - lower) * draws, 1)).contiguous()
+    return rrelu_from_draws(self, lower, upper, draws)
 
 
 def rrelu_(self: Tensor, *args: Any) -> Any:
