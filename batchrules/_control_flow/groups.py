@@ -41,7 +41,7 @@ class _Group(NamedTuple):
     line: str = ""
 
 
-class Call:
+class Scheduler:
     """One call of `batchrules.vmap` or of a gradient function.
 
     `batched` is run under vmap, with the rebuilt arguments. `looped` gets one row of each batched

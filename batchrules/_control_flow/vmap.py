@@ -9,7 +9,7 @@ import torch
 
 from batchrules._control_flow.arguments import Arguments
 from batchrules._control_flow.draws import Draws
-from batchrules._control_flow.groups import Call
+from batchrules._control_flow.groups import Scheduler
 from batchrules._control_flow.hints import hints_for
 from batchrules._control_flow.results import Stack
 from batchrules._control_flow.state.keeper import Keeper, Policy
@@ -88,7 +88,7 @@ def _in_groups(
 
     def compute() -> Any:
         stack = Stack(_NAME, size, out_dims)
-        Call(_NAME, batched, looped, arguments, draws, hints, stack, keeper).run(chunk_size)
+        Scheduler(_NAME, batched, looped, arguments, draws, hints, stack, keeper).run(chunk_size)
         arguments.write_edits()
         return stack.result()
 

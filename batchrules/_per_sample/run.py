@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 from batchrules._control_flow.arguments import Arguments, Rows, has_own_functions
 from batchrules._control_flow.attempts import Result
 from batchrules._control_flow.draws import Draws
-from batchrules._control_flow.groups import Call
+from batchrules._control_flow.groups import Scheduler
 from batchrules._control_flow.hints import hints_for
 from batchrules._control_flow.results import Stack
 from batchrules._control_flow.state.keeper import Keeper, Policy, running
@@ -97,8 +97,10 @@ class Run:
         looped = functools.partial(backward.looped, examples.with_batched)
         with _progress_bar(examples.size) if options.progress else contextlib.nullcontext() as bar:
             sink = _Sink(options, examples.size, reduce, bar)
-            call = Call(name, backward.batched, looped, examples, self._draws, hints, sink, keeper)
-            call.run(options.chunk_size, reason)
+            scheduler = Scheduler(
+                name, backward.batched, looped, examples, self._draws, hints, sink, keeper
+            )
+            scheduler.run(options.chunk_size, reason)
         if not backward.params_were_read:
             hints.warn_once(
                 "unread",
