@@ -1,1 +1,4 @@
-"""Values and shapes that differ between examples, and `batchrules.vmap`."""
+"""Runs code whose values and shapes differ between examples, and provides `batchrules.vmap`.
+
+"A walk through a split" and "State" in docs/architecture.md define the words that are used here.
+"""

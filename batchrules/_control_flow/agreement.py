@@ -1,48 +1,25 @@
-"""The one policy for code that looks at a batched value: answer if the examples agree.
+"""Answers code that asks for a batched value, if the examples agree.
 
 If they do not, `batchrules.vmap` splits the batch by their answers, and torch's `vmap` raises.
 """
 
 import threading
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from batchrules._control_flow.state.keeper import running
 from batchrules._core import native, transforms
 from batchrules._core.plumbing import Batched
 
 _SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MOST_UNANSWERED = 10_000
-_MOST_SHOWN = 8  # elements of an answer that an error quotes
-
-
-class Splitter(Protocol):
-    """A running call of a function on a group of examples, which can be abandoned."""
-
-    size: int
-
-    @property
-    def verdict(self) -> int:
-        """Not 0 once it is abandoned."""
-
-    def split(self, question: str, answers: Tensor) -> NoReturn:
-        """`answers` has a row of integers for each example."""
-
-    def refuse(self, reason: str) -> NoReturn:
-        """Only a loop can run it."""
-
-    def limit(self, examples: int | None) -> None:
-        """No more than so many fit in memory."""
-
-
-class _Splitters(threading.local):
-    def __init__(self) -> None:
-        self.by_level: dict[int, Splitter] = {}
+_MOST_SHOWN = 8  # An error quotes an answer that has no more elements than this.
 
 
 class _Unanswered(threading.local):
-    """An empty batch gets a fixed answer, with which `while not done:` would never end."""
+    """Counts an empty batch's fixed answers, with which `while not done:` would never end."""
 
     in_a_row = answered_natively = 0
 
@@ -58,12 +35,18 @@ class _Unanswered(threading.local):
             )
 
 
-splitters = _Splitters()
 _unanswered = _Unanswered()
 
 
+def attempt_at(level: int) -> Any:
+    """Returns the `Attempt` whose vmap has this level, or None if that vmap is torch's own."""
+    # The innermost comes first, as a custom Function's vmap rule may use a level a second time.
+    records = (keeper.record for keeper in reversed(running.keepers))
+    return next((x for x in records if x is not None and x.level == level), None)
+
+
 def agreed_value(answers: Tensor | Batched, question: str) -> Tensor | None:
-    """The value that `answers` has in every example of every enclosing vmap.
+    """Returns the value that `answers` has in every example of every enclosing vmap.
 
     Args:
         answers: Any shape, as one example sees it. In a batch rule it may be a `Batched`.
@@ -92,14 +75,14 @@ def agreed_value(answers: Tensor | Batched, question: str) -> Tensor | None:
 
 
 def agreed_int(answers: Tensor | Batched, question: str, if_empty: int = 0) -> int:
-    """`agreed_value` of one integer or boolean. An empty batch answers `if_empty`."""
+    """Returns the integer or boolean that all examples have, or `if_empty` if there are none."""
     value = agreed_value(answers, question)
     answer: Any = if_empty if value is None else value.tolist()
     return int(answer)
 
 
 def _bits(values: Tensor) -> Tensor:
-    """Integers that are equal where Python could not tell the values apart, as for two NaNs."""
+    """Maps values to integers that are equal if Python cannot tell them apart, as two NaNs."""
     if values.is_complex():
         values = torch.view_as_real(values.resolve_conj())
     if values.is_floating_point():
@@ -111,9 +94,8 @@ def _disagree(
     question: str, values: Tensor, bits: Tensor, dim: int, level: int, batch_dims: int
 ) -> NoReturn:
     rows = bits.movedim(dim, 0).reshape(bits.shape[dim], -1)
-    splitter = splitters.by_level.get(level)
-    if splitter is not None and splitter.size == len(rows):
-        splitter.split(question, rows)
+    if (attempt := attempt_at(level)) and attempt.size == len(rows):
+        attempt.split(question, rows)
     other = int((rows != rows[0]).any(1).nonzero()[0])
     detail = f"examples 0 and {other} differ"
     if batch_dims == 1 and values[0].numel() <= _MOST_SHOWN:

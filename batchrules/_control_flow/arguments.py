@@ -1,8 +1,7 @@
 """Cuts the arguments of a mapped call down to a group of examples, or to one."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,43 +11,34 @@ from torch.utils import _pytree as pytree
 
 from batchrules._core import autograd, overrides, storages, transforms
 
-Rows = Sequence[int]  # places in the batch, in rising order
+Rows = Sequence[int]  # These are places in the batch, in rising order.
 
 
-@dataclass
 class Arguments:
-    """The flat arguments of one call."""
+    """Holds the flattened tuple of a call's arguments, and each leaf's batch dim or None.
 
-    size: int
-    leaves: list[Any]
-    dims: list[int | None]
-    rebuild: Callable[[Sequence[Any]], Any]  # from leaves to what the function is called with
-    structure: pytree.TreeSpec
-    keywords: Any = None  # a pytree that the function gets besides
+    `keywords` is a pytree that the function gets besides. An argument's number is its place in
+    `batched`.
+    """
 
-    @classmethod
-    def of_tree(
-        cls,
+    def __init__(
+        self,
         size: int,
         leaves: list[Any],
-        dims: list[int | None],
+        dims: Sequence[int | None],
         structure: pytree.TreeSpec,
         keywords: Any = None,
-    ) -> "Arguments":
-        """`structure` is that of a tuple of arguments."""
-        is_flat = structure.num_nodes == structure.num_children + 1 == len(leaves) + 1
-        return cls(
-            size, leaves, dims, tuple if is_flat else structure.unflatten, structure, keywords
-        )
-
-    def __post_init__(self) -> None:
-        # The place among the leaves, the tensor and the batch dim of each batched argument.
-        self.batched = [(i, self.leaves[i], d) for i, d in enumerate(self.dims) if d is not None]
-        self._edits: list[tuple[int, Rows, Tensor, bool]] = []  # see `put_back`
-        self._has_own_rows: dict[int, bool] = {}
+    ) -> None:
+        self.size, self.leaves, self.structure = size, leaves, structure
+        self._dims, self._keywords = dims, keywords
+        self._is_flat = structure.num_nodes == structure.num_children + 1 == len(leaves) + 1
+        # Each batched argument has its place among the leaves, its tensor and its batch dim.
+        self.batched = [(i, leaves[i], dim) for i, dim in enumerate(dims) if dim is not None]
+        self._copied = [False] * len(self.batched)
+        self._edits: list[tuple[int, Rows, Tensor, bool]] = []
 
     def why_only_a_loop(self) -> str:
-        """Why vmap cannot wrap these arguments, or "" if it can."""
+        """Says why vmap cannot wrap these arguments, or returns "" if it can."""
         for _, tensor, _ in self.batched:
             if has_own_functions(tensor):
                 return f"an argument is a {type(tensor).__name__}, and vmap would drop its class"
@@ -56,24 +46,36 @@ class Arguments:
                 return f"vmap cannot batch a tensor of layout {tensor.layout}"
         return ""
 
-    def of_group(self, rows: Rows) -> list[Tensor]:
-        """These rows of each batched argument."""
-        if len(rows) == self.size:
-            return [tensor for _, tensor, _ in self.batched]
-        index = as_index(rows)
-        return [_take(tensor, dim, index) for _, tensor, dim in self.batched]
-
     def with_batched(self, tensors: Sequence[Tensor]) -> Any:
-        """What to call the function with, given a stand-in for each batched argument."""
-        if len(tensors) == len(self.leaves):
-            return self.rebuild(tensors)
+        """Rebuilds the tuple of arguments, with these tensors in place of the batched ones."""
         leaves = self.leaves.copy()
         for (place, _, _), tensor in zip(self.batched, tensors, strict=True):
             leaves[place] = tensor
-        return self.rebuild(leaves)
+        return tuple(leaves) if self._is_flat else self.structure.unflatten(leaves)
+
+    def of_group(self, rows: Rows) -> tuple[list[Tensor], list[bool]]:
+        """Returns these rows of each batched argument, and whether each is a copy."""
+        tensors = [tensor for _, tensor, _ in self.batched]
+        if len(rows) != self.size:
+            index = as_index(rows)
+            tensors = [_take(tensor, dim, index) for _, tensor, dim in self.batched]
+        pairs = zip(tensors, self._copied, strict=True)
+        return [x.clone() if is_copied else x for x, is_copied in pairs], self._copied
+
+    def copy_for_groups(self, number: int) -> bool:
+        """Gives later attempts a copy of an argument to edit, and returns whether that can be done.
+
+        A second such argument has all copied, or each would cost one more attempt.
+        """
+        if not self._can_edit_a_copy(number):
+            return False
+        copies_all = any(self._copied)
+        numbers = range(len(self.batched))
+        self._copied = [i == number or (copies_all and self._can_edit_a_copy(i)) for i in numbers]
+        return True
 
     def of_examples(self, rows: Rows) -> Iterator[tuple[Sequence[Tensor], list[bool]]]:
-        """Each row of the batched arguments, and which are copies. An edit reaches the caller's."""
+        """Yields each row of the batched arguments, and whether each tensor is a copy."""
         copied = [self._needs_copies(number) for number in range(len(self.batched))]
         columns = [
             self._copies(number, rows) if copied[number] else map(partial(tensor.select, dim), rows)
@@ -82,12 +84,13 @@ class Arguments:
         return ((tensors, copied) for tensors in zip(*columns, strict=True))
 
     def _needs_copies(self, number: int) -> bool:
-        """The backward of each select would fill a whole batch, and unbind's cannot be edited."""
+        """The backward of each `select` fills a whole batch, and `unbind`'s views forbid edits."""
         tensor = self.batched[number][1]
         has_backward = tensor.requires_grad and torch.is_grad_enabled()
-        return has_backward and not has_own_functions(tensor) and self.can_edit_a_copy(number)
+        return has_backward and not has_own_functions(tensor) and self._can_edit_a_copy(number)
 
     def _copies(self, number: int, rows: Rows) -> Iterator[Tensor]:
+        """Yields a copy of each row, and sees to it that an edit of one reaches the argument."""
         _, tensor, dim = self.batched[number]
         taken, version = _take(tensor, dim, as_index(rows)), autograd.version(tensor)
         copies, edits = [view.clone() for view in taken.unbind(dim)], len(self._edits)
@@ -105,8 +108,8 @@ class Arguments:
         if not edited.equal(taken):
             self.put_back(number, rows, edited, through_data=True)
 
-    def can_edit_a_copy(self, number: int) -> bool:
-        """False if an edit of this batched argument would show in another example or argument."""
+    def _can_edit_a_copy(self, number: int) -> bool:
+        """Returns False if an edit of the argument would show in another example or argument."""
         _, tensor, _ = self.batched[number]
         if tensor.layout != torch.strided or transforms.overlaps_itself(tensor):
             return False
@@ -114,26 +117,22 @@ class Arguments:
 
     @cached_property
     def _sharers(self) -> Counter[int]:
-        """How many of the arguments' tensors each storage has."""
-        tensors = (
-            x for x in self.leaves + pytree.tree_leaves(self.keywords) if isinstance(x, Tensor)
-        )
-        return Counter(_memory(x) for x in tensors if x.layout == torch.strided)
+        """Counts the tensors among the arguments that each storage has."""
+        leaves = self.leaves + pytree.tree_leaves(self._keywords)
+        tensors = (x for x in leaves if isinstance(x, Tensor) and x.layout == torch.strided)
+        return Counter(map(_memory, tensors))
 
     def has_own_rows(self, number: int) -> bool:
-        """Whether an edit of one row of this batched argument would show in no other example."""
-        if number not in self._has_own_rows:
-            is_own = self.can_edit_a_copy(number) or self._shares_only_within_rows(number)
-            self._has_own_rows[number] = is_own
-        return self._has_own_rows[number]
+        """Returns whether an edit of one row of the argument would show in no other example."""
+        return self._can_edit_a_copy(number) or self._shares_only_within_rows(number)
 
     def _shares_only_within_rows(self, number: int) -> bool:
-        """As `ids[:, :-1]` and `ids[:, 1:]` do."""
+        """Recognises arguments such as `ids[:, :-1]` and `ids[:, 1:]`."""
         _, tensor, dim = self.batched[number]
         if tensor.layout != torch.strided or transforms.is_wrapped(tensor):
             return False
         step, starts, ends = tensor.stride(dim), [], []
-        for leaf, at in zip(self.leaves, self.dims, strict=True):
+        for leaf, at in zip(self.leaves, self._dims, strict=True):
             if isinstance(leaf, Tensor) and storages.share_memory(leaf, tensor):
                 if at is None or leaf.stride(at) != step or leaf.dtype != tensor.dtype:
                     return False
@@ -154,14 +153,14 @@ class Arguments:
         for number, rows, edited, through_data in self._edits:
             _, tensor, dim = self.batched[number]
             tensor = tensor.data if through_data else tensor
-            is_parameter = tensor.requires_grad and tensor.is_leaf  # it was edited under no_grad
+            is_parameter = tensor.requires_grad and tensor.is_leaf  # It was edited under no_grad.
             with torch.set_grad_enabled(torch.is_grad_enabled() and not is_parameter):
                 tensor.movedim(dim, 0)[as_index(rows)] = edited.movedim(dim, 0)
         self.drop_edits()
 
 
 def has_own_functions(tensor: Tensor) -> bool:
-    """Whether its class has a `__torch_function__`, which a transform's wrapper would lack."""
+    """Returns whether a tensor has a `__torch_function__`, which its wrapper would lack."""
     return type(tensor) is not Tensor and overrides.overrides_functions(type(tensor))
 
 
@@ -170,7 +169,7 @@ def _memory(tensor: Tensor) -> int:
 
 
 def as_index(rows: Rows) -> slice | Tensor:
-    """A slice if the rows follow one another."""
+    """Returns a slice if the rows follow one another, and otherwise a tensor."""
     if rows[-1] - rows[0] + 1 == len(rows):
         return slice(rows[0], rows[-1] + 1)
     return torch.tensor(rows, device="cpu")

@@ -19,7 +19,7 @@ from batchrules._core import mapping, overrides, transforms
 
 
 def is_agreed(taken: Tensor) -> bool:
-    """Whether all examples are known to have the same value of a boolean."""
+    """Returns whether all examples are known to have the same value of a boolean."""
     if not _is_known(taken):
         return False
     with _values_of(taken) as (values, _):
@@ -27,12 +27,12 @@ def is_agreed(taken: Tensor) -> bool:
 
 
 def select(taken: Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
-    """Each example's result of `if_true() if taken else if_false()`, for a 0-d boolean."""
+    """Computes `if_true() if taken else if_false()` for each example. `taken` is a 0-d boolean."""
     sides = _Side(taken), _Side(~taken)
     (first, structure), (second, other_structure) = sides[0].run(if_true), sides[1].run(if_false)
     alike = structure == other_structure and all(map(_are_alike, first, second))
     if not alike or any(side.has_edited() for side in sides):
-        bool(taken)  # splits the batch under batchrules.vmap, and raises anywhere else
+        bool(taken)  # This splits the batch under batchrules.vmap, and raises anywhere else.
         raise RuntimeError(
             "The sides of torch.cond must return the same shapes and dtypes and edit no input."
         )
@@ -49,7 +49,7 @@ def _is_known(tensor: Tensor) -> bool:
 
 @contextlib.contextmanager
 def _values_of(tensor: Tensor) -> Iterator[tuple[Tensor, list[int]]]:
-    """A block for work on what `transforms.unwrap` returns, which no enclosing side sees."""
+    """Unwraps a tensor, for a block whose ops no transform and no enclosing side sees."""
     with overrides.without_overrides():
         unwrapped = transforms.unwrap(tensor)
         with transforms.outside_transforms():
@@ -63,7 +63,7 @@ def _are_alike(a: Any, b: Any) -> bool:
 
 
 def _stand_in(taken: Tensor) -> dict[int, int]:
-    """The index at each vmap's level of one example for which a boolean is true, if it is known."""
+    """Finds an example for which `taken` is true, as its index at each vmap's level."""
     if not _is_known(taken):
         return {}
     with _values_of(taken) as (values, levels):
@@ -71,6 +71,8 @@ def _stand_in(taken: Tensor) -> dict[int, int]:
 
 
 class _Entry(NamedTuple):
+    """Holds a tensor that entered a side, its replacement, and that one's first edit count."""
+
     original: weakref.ref[Tensor]
     replacement: Tensor
     edits: int
@@ -83,10 +85,8 @@ class _Side(TorchFunctionMode):
         super().__init__()
         self._taken, self._stand_in = taken, _stand_in(taken)
         self._grad_mode = torch.is_grad_enabled()
-        self._enclosing = [mode for mode in overrides.function_modes() if isinstance(mode, _Side)][
-            -1:
-        ]
-        self._made: dict[int, weakref.ref[Tensor]] = {}  # by id, as is the next
+        self._enclosing = [x for x in overrides.function_modes() if isinstance(x, _Side)][-1:]
+        self._made: dict[int, weakref.ref[Tensor]] = {}  # Both dicts have ids for keys.
         self._entered: dict[int, _Entry] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -103,7 +103,7 @@ class _Side(TorchFunctionMode):
         return [self._replacement(x) if id(x) in self._entered else x for x in leaves], structure
 
     def has_edited(self) -> bool:
-        """Whether it wrote to a tensor that it did not make, and that has outlived it."""
+        """Returns whether the side wrote to a tensor that it did not make, and that is alive."""
         with overrides.without_overrides():
             return any(
                 original() is not None and transforms.edit_count(replacement) != edits
@@ -123,6 +123,7 @@ class _Side(TorchFunctionMode):
         return masked
 
     def _masked(self, tensor: Tensor) -> Tensor:
+        """Gives the examples of the other side the stand-in's values, and no gradient."""
         if not self._stand_in:
             needs_mask = self._grad_mode and transforms.may_need_gradient(tensor)
             return torch.where(self._taken, tensor, tensor.detach()) if needs_mask else tensor

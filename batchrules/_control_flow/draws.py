@@ -1,14 +1,13 @@
-"""Keeps `randomness` true when the examples of one call run in several passes.
+"""Keeps the meaning of `randomness` when the examples of one call run in several passes.
 
 "same" starts each pass from the same state. "different" replays the draws that an example made
-before its group was abandoned: drawing afresh would favour the outcomes that cause no split.
-generators.py keeps what is rewound apart from the draws of other threads.
+before its group was abandoned, since drawing afresh would favour the outcomes that cause no split.
 """
 
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -22,25 +21,26 @@ from batchrules._core import autograd, hooks, schemas, transforms
 aten = torch.ops.aten
 T = TypeVar("T")
 
-# The ops that all other random ops end in.
+# Every other random op ends in one of these.
 _PRIMITIVES = """
     bernoulli bernoulli_ binomial cauchy_ exponential_ geometric_ log_normal_ multinomial normal
     normal_ poisson rand rand_like randint randint_like randn randn_like random_ randperm uniform_
     _sample_dirichlet _standard_gamma
 """
 
-# The draws of a group so far: the distribution's name, and the values with the examples in dim 0.
+# A tape lists a group's draws so far, each as an op's name and values with the examples in dim 0.
 Tape = list[tuple[str, Tensor]]
 
 
-def rows_of(tape: Tape, places: list[int]) -> Tape:
+def rows_of(tape: Tape, places: Sequence[int]) -> Tape:
+    if not tape:
+        return []
     with transforms.outside_transforms():
-        return [(name, values[places]) for name, values in tape]
+        return [(name, values[list(places)]) for name, values in tape]
 
 
 class _Following(threading.local):
-    def __init__(self) -> None:
-        self.calls: list[Draws] = []  # the outermost first
+    calls: tuple["Draws", ...] = ()  # The outermost is first.
 
 
 _following = _Following()
@@ -48,79 +48,83 @@ _installing = threading.Lock()
 
 
 class Draws:
-    """The random state of one call. A pass is one attempt at a group, or one example of a loop."""
+    """Holds the random state of one call. `tensors` tell it which devices the call uses."""
 
     def __init__(self, randomness: str, tensors: Iterable[Any]) -> None:
         self.randomness = randomness
         self.tape: Tape = []
         self._position = self._level = 0
+        self._is_taping = False
         if randomness != "error":
             self._devices = {x.device for x in tensors if isinstance(x, Tensor)}
-            self._first = self._start = States(self._devices)
-        self._ends: list[States] = []
+            self._call_start = self._start = States(self._devices)
+        self._ends: list[States] = []  # Under "same", passes ended in up to two of these states.
 
     def isolated(self, func: Callable[[], T]) -> T:
-        """Runs `func`, which must hold all passes and all calls that undo draws. It may nest."""
+        """Runs `func` with generators that no other thread draws from. Only it may undo draws."""
         calls = _following.calls
         try:
             if self.randomness == "error":
                 return func()
             with _hooked():
                 return generators.isolated(func, with_globals=self.randomness == "same")
-        except BaseException:
-            _following.calls = calls  # an interrupt may have skipped the end of `following`
-            raise
+        finally:
+            _following.calls = calls  # An interrupt may have skipped the end of `following`.
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        """A block in which each draw passes through this object."""
+        """Opens a block in which this object sees every draw."""
         calls = _following.calls
         try:
-            _following.calls = [*calls, self]
+            _following.calls = (*calls, self)
             with _hooked(), autograd.on_this_thread():
                 yield
         finally:
             _following.calls = calls
 
-    @staticmethod
-    def are_followed() -> bool:
-        return bool(_following.calls)
+    def begin(self, tape: Tape, level: int = 0, wants_tape: bool = False) -> None:
+        """Starts a pass that replays `tape`, in the vmap at `level` or else for one example.
 
-    def begin(self, tape: Tape, level: int = 0) -> None:
-        """Start a pass: in the vmap at `level`, or with no level for one example of a loop."""
+        A tape takes memory, so an attempt adds to it only if it is asked to.
+        """
         self.tape, self._position, self._level = tape.copy(), 0, level
+        self._is_taping = bool(tape)
         if self.randomness == "same":
             self._start.restore()
         elif self.randomness == "different" and level:
             self._start, self._globals = States(self._devices), generators.global_positions()
+            # An enclosing call's tape must see the same draws each time that it runs this one.
+            self._is_taping |= wants_tape or any(call._is_taping for call in _following.calls)
 
     def rewind(self) -> None:
-        """Undo an attempt's draws."""
+        """Undoes the draws of the latest attempt."""
         if self.randomness != "error":
             self._start.restore()
 
     def restart(self) -> None:
-        """Undo the draws of every pass so far."""
+        """Undoes the draws of every pass so far."""
         self._ends = []
         if self.randomness != "error":
-            self._first.restore()
+            self._call_start.restore()
 
-    def torch_has_drawn(self) -> bool:
-        return self.randomness == "different" and self._start.torch_has_moved()
+    def missed_the_tape(self) -> bool:
+        """Returns whether the latest attempt made draws that its examples could not replay."""
+        is_untaped = self.randomness == "different" and not self._is_taping
+        return is_untaped and self._start.torch_has_moved()
 
-    def others_have_drawn(self) -> bool:
-        """Whether the attempt drew from NumPy or `random`, once for all its examples."""
+    def are_shared(self) -> bool:
+        """Returns whether the latest attempt drew from NumPy or `random`, and so drew only once."""
         return self.randomness == "different" and self._globals != generators.global_positions()
 
     def end(self) -> None:
-        """A pass has given its result."""
+        """Ends a pass that has given its result."""
         if self.randomness == "same":
             end = self._start.now()
-            if end != self._start and end not in self._ends[:2]:
+            if end != self._start and end not in self._ends:
                 self._ends[1:] = [end]
 
     def finish(self) -> None:
-        """Leave the generators where the next call will not repeat a draw of this one."""
+        """Leaves the generators where the next call will not repeat a draw of this one."""
         if self._ends:
             self._ends[-1].restore()
         if len(self._ends) > 1:
@@ -132,18 +136,18 @@ class Draws:
                 "vmap: the function draws random numbers in randomness error mode. Pass "
                 'randomness="different" for a draw for each example, or "same" to share one.'
             )
-        is_users = not generators.is_default(generator)
-        if is_users and (self._level or self.randomness == "same"):
+        if not generators.is_default(generator) and (self._level or self.randomness == "same"):
             self._start.add(generator)
 
     def _mimics_vmap(self) -> bool:
-        """Whether this draw must be made as vmap makes it, though it may be in a plain loop."""
-        if self._level or self._position < len(self.tape):
-            return True
-        # A second pass may come after the call, where it would draw as stock does.
-        return self.randomness == "same" and not autograd.may_be_recomputed()
+        """Returns whether a draw must be made the same way in an attempt and for one example."""
+        if self.randomness != "same":
+            return self._is_taping and (self._level > 0 or self._position < len(self.tape))
+        # A checkpoint may recompute the example after the call, where it would draw as stock does.
+        return self._level > 0 or not autograd.may_be_recomputed()
 
     def _examples_first(self, drawn: Tensor) -> Tensor | None:
+        """Returns a plain view with the examples in dim 0, or None if they share the draw."""
         values, levels = transforms.unwrap(drawn)
         with transforms.outside_transforms():
             if not self._level:
@@ -156,17 +160,15 @@ class Draws:
         if self._position == len(self.tape) or (values := self._examples_first(drawn)) is None:
             return
         earlier_name, earlier = self.tape[self._position]
-        if (earlier_name, earlier.shape) != (name, values.shape):  # it has gone another way
+        if (earlier_name, earlier.shape) != (name, values.shape):  # The code took another path.
             del self.tape[self._position :]
             return
         with transforms.outside_transforms():
             values.copy_(earlier)
-        self._position += not self._level
+        self._position += not self._level  # In an attempt, `_record` moves on.
 
     def _record(self, name: str, drawn: Tensor) -> None:
-        if self.randomness != "different" or not self._level:
-            return
-        if (values := self._examples_first(drawn)) is not None:
+        if self._is_taping and self._level and (values := self._examples_first(drawn)) is not None:
             if self._position == len(self.tape):
                 with transforms.outside_transforms():
                     self.tape.append((name, values.clone()))
@@ -174,14 +176,14 @@ class Draws:
 
 
 def _draw(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
-    if not (calls := _following.calls):
-        return _from_own_generator(op, *args, **kwargs)
+    """Runs a random op for all the calls that follow it."""
+    calls, name = _following.calls, op.overloadpacket.__name__
     generator = next((x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator)), None)
     for call in calls:
         call._admit(generator)
-    name = op.overloadpacket.__name__
-    in_place = name.endswith("_")
-    if in_place and not args[0].is_contiguous() and _in_logical_order(calls):
+    # A plain op fills its tensor in memory order, but under vmap in the order of the dims.
+    is_reordered = name.endswith("_") and not args[0].is_contiguous()
+    if is_reordered and any(call.randomness == "same" and call._mimics_vmap() for call in calls):
         drawn = torch.empty_like(args[0], memory_format=torch.contiguous_format)
         return args[0].copy_(_draw(op, drawn, *args[1:], **kwargs))
     drawn = _from_own_generator(op, *args, **kwargs)
@@ -206,16 +208,11 @@ def _from_own_generator(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     return op(*args, **kwargs)
 
 
-def _in_logical_order(calls: list[Draws]) -> bool:
-    """A plain op fills its tensor in memory order, but under vmap in the order of the dims."""
-    return any(call.randomness == "same" and call._mimics_vmap() for call in calls)
-
-
 def _dropout(self: Tensor, p: float, train: bool | None) -> Any:
     if train is False or p in (0, 1):
         return NotImplemented
     like = self.detach()
-    if transforms.is_vmapped():  # an empty draw is batched wherever the examples' draws differ
+    if transforms.is_vmapped():  # An empty draw is batched wherever the examples' draws differ.
         like = like + torch.rand(0, dtype=self.dtype, device=self.device).sum()
     mask = _draw(aten.bernoulli_.float, torch.empty_like(like), 1 - p)
     return self * mask * (1 / (1 - p)), mask.bool()
@@ -244,7 +241,7 @@ def _rrelu_(self: Tensor, *args: Any) -> Any:
     return result if result is NotImplemented else self.copy_(result)
 
 
-# Ops that draw and use the draws in one kernel, outside vmap. Each is written here as two steps.
+# Outside vmap these ops draw and use the draws in one kernel. Here each takes two steps.
 _FUSED: dict[OpOverload, Callable[..., Any]] = {
     aten.native_dropout.default: _dropout,
     aten.rrelu.default: _rrelu,
@@ -262,7 +259,7 @@ def _draw_fused(op: OpOverload, /, *args: Any) -> Any:
 
 
 def _hooked() -> Any:
-    if not _install_hooks.cache_info().currsize:  # so that an interrupt rarely meets the lock
+    if not _install_hooks.cache_info().currsize:  # An interrupt should rarely meet the lock.
         with _installing:
             _install_hooks()
     return hooks.ops_hooked()

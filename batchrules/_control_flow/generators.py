@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from batchrules._core import hooks
+from batchrules._core import hooks, interrupts
 from batchrules._core.transforms import is_traced
 
 T = TypeVar("T")
@@ -32,9 +32,11 @@ _TWISTER_BYTES = 625 * 4
 
 
 class _Source(NamedTuple):
+    """Reads and sets the state of a generator of any kind."""
+
     get_state: Callable[[], Any]
     set_state: Callable[[Any], object]
-    device: torch.device | None = None  # None if it is not torch's
+    device: torch.device | None = None  # Only torch's generators have one.
 
 
 def _of_generator(generator: Any) -> _Source:
@@ -56,7 +58,7 @@ def _of_device(device: torch.device) -> _Source:
 
 
 def _bytes(state: Any) -> bytes:
-    if isinstance(state, Tensor):  # no op is called, since a transform or a mode would take it
+    if isinstance(state, Tensor):  # This calls no op, since a transform or a mode would take it.
         return ctypes.string_at(state.data_ptr(), state.nbytes)
     return pickle.dumps(state)
 
@@ -66,82 +68,79 @@ def _alike(first: Any, second: Any) -> bool:
 
 
 def _numpys() -> Any:
-    """Imports `numpy.random` now, as NumPy would otherwise do in the middle of a call."""
+    """Returns `numpy.random` if NumPy is in use, which would otherwise import it during a call."""
     return getattr(sys.modules.get("numpy"), "random", None)
 
 
 def global_positions() -> list[Any]:
-    """A value that changes with each draw from the global generators of `random` and NumPy."""
+    """Returns a value that each draw from the global generators of `random` and NumPy changes."""
     if not (numpy := _numpys()):
         return [_pythons_state()]
-    if isinstance(bits := numpy.get_bit_generator(), numpy.MT19937):  # its `state` is slow
+    if isinstance(bits := numpy.get_bit_generator(), numpy.MT19937):  # Its `state` is slow.
         return [_pythons_state(), ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)]
     return [_pythons_state(), _bytes(bits.state)]
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.generator: Any = torch.Generator()  # stands in for torch's default one
+        self.generator: Any = torch.Generator()  # It stands in for torch's default generator.
         self.source = _of_generator(self.generator)
-        # The generators that this thread may rewind, with the states in which it got them.
+        # This maps each generator that the thread may rewind to the state in which it got it.
         self.origins: dict[_Source, Any] = {}
 
 
 _thread = _Thread()
-_isolated: set[int] = set()  # the threads
+_isolated_threads: set[int] = set()
 _lock = threading.RLock()
 
 
 def is_isolated() -> bool:
-    return threading.get_ident() in _isolated
+    return threading.get_ident() in _isolated_threads
 
 
 def isolated(func: Callable[[], T], with_globals: bool) -> T:
     """Runs `func` with generators that `States` can restore. Its draws must be hooked.
 
-    The global generators of `random` and NumPy are among them only `with_globals`.
+    The global generators of `random` and NumPy are among them only if `with_globals` is set.
     """
-    me = threading.get_ident()
-    if me not in _isolated:
+    if not is_isolated():
         return _between(_isolate, lambda: isolated(func, with_globals), _rejoin)
-    if with_globals and not (random in _loans and me in _loans[random].borrowers):
+    if with_globals and not (
+        random in _loans and threading.get_ident() in _loans[random].borrowers
+    ):
         return _between(_borrow, func, _give_back)
     return func()
 
 
-def _between(start: Callable[[], None], func: Callable[[], T], end: Callable[[], None]) -> T:
+def _between(start: Callable[[], Any], func: Callable[[], T], end: Callable[[], Any]) -> T:
     """After an interrupt, `end` may follow a part of `start` or a part of itself."""
-    try:
-        try:
-            start()
-            return func()
-        finally:
-            end()
-    except BaseException:
-        end()
-        raise
+    return interrupts.cleaning_up(lambda: (start(), func(), end())[1], lambda _: end())
 
 
 def _isolate() -> None:
-    _isolated.add(threading.get_ident())
+    _isolated_threads.add(threading.get_ident())
     vars(torch)["default_generator"] = vars(torch.random)["default_generator"] = _ALIAS
 
 
 def _rejoin() -> None:
-    # The others' stream stays if they have seeded it, or if they alone have moved on.
+    # The default generator gets this thread's stream back, unless other threads have seeded it or
+    # they alone have drawn.
     origin = _thread.origins.get(_thread.source)
     if origin is not None and _DEFAULT.initial_seed() == (seed := zlib.crc32(_bytes(origin))):
         own, fresh = _thread.generator.get_state(), torch.Generator().manual_seed(seed)
         if not _alike(own, origin) or _alike(fresh.get_state(), _DEFAULT.get_state()):
             _DEFAULT.set_state(own)
     _thread.origins.clear()
-    _isolated.discard(threading.get_ident())
+    _isolated_threads.discard(threading.get_ident())
     for names in vars(torch), vars(torch.random):
-        names["default_generator"] = _ALIAS if _isolated else _DEFAULT
+        names["default_generator"] = _ALIAS if _isolated_threads else _DEFAULT
 
 
 def own_generator() -> torch.Generator | None:
-    """The generator that stands in for the CPU's default one here, if any does."""
+    """Returns the generator that this thread uses in place of the CPU's default one, or None.
+
+    At its first use it takes over the default generator's stream, and that one is seeded anew.
+    """
     if not is_isolated() or is_traced():
         return None
     if _thread.source not in _thread.origins:
@@ -153,7 +152,7 @@ def own_generator() -> torch.Generator | None:
 
 
 def is_default(generator: Any) -> bool:
-    """Whether an op's `generator` argument means the default one. It may have a new wrapper."""
+    """Returns whether an op's `generator` is the default one, under whatever Python object."""
     return generator is None or generator._cdata in (*_DEFAULTS, _thread.generator._cdata)
 
 
@@ -166,7 +165,7 @@ class _Alias(torch.Generator):
 
 
 _ALIAS = _Alias()
-torch.Generator.seed(_ALIAS)  # another thread may pass it to an op, which then draws from it
+torch.Generator.seed(_ALIAS)  # Another thread may pass it to an op, which then draws from it.
 _DEFAULTS = _DEFAULT._cdata, object.__getattribute__(_ALIAS, "_cdata")
 
 
@@ -182,15 +181,15 @@ class _Loan:
         self._module = module
         self._functions = {x: getattr(module, x) for x in module.__all__ if hasattr(kind, x)}
         self._real = SimpleNamespace(**self._functions)
-        self.borrowers: dict[int, tuple[Any, Any]] = {}  # by thread
-        self._origin: Any = None  # the real generator's first state
-        self._shared: Any = None
+        self.borrowers: dict[int, tuple[Any, Any]] = {}  # A thread has a generator and its source.
+        self._origin: Any = None  # This is the real generator's first state.
+        self._shared: Any = None  # The threads that borrow nothing draw from this generator.
         self._is_used = False
 
     def lend(self) -> None:
         vars(self._module).update({x: functools.partial(self._call, x) for x in self._functions})
         if threading.active_count() > 1:
-            time.sleep(0)  # another thread may be half-way through a draw from the real generator
+            time.sleep(0)  # Another thread may be half-way through a draw from the real generator.
         generator = self._new_generator() if self.borrowers else self._real
         # A rewind goes through `_call`, so that it counts as a use.
         source = _Source(_of_generator(generator).get_state, _of_generator(self._module).set_state)
@@ -207,24 +206,25 @@ class _Loan:
             return
         vars(self._module).update(self._functions)
         if self._shared and self._has_been_used():
-            self._real.seed()  # so that no draw of either generator comes again
+            self._real.seed()  # Now no draw of either generator will come again.
         elif self._shared:
             _of_generator(self._real).set_state(_of_generator(self._shared).get_state())
         del _loans[self._module]
 
     def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         with _lock:
-            loan = _loans.get(self._module, self)  # the caller may have kept an earlier function
+            loan = _loans.get(self._module, self)  # The caller may have kept an earlier function.
             generator = loan._generator()
             func = self._functions[name] if generator is loan._real else getattr(generator, name)
             return func(*args, **kwargs)
 
     def _generator(self) -> Any:
+        """Returns the calling thread's generator. The first that is used gets the real stream."""
         if not self.borrowers:
             return self._real
         generator, source = self.borrowers.get(threading.get_ident(), (self._shared, None))
         if generator is self._real:
-            if self._shared and not self._has_been_used():  # the others have taken the stream
+            if self._shared and not self._has_been_used():  # The others have taken the stream.
                 self._real.seed()
                 _thread.origins[source] = source.get_state()
             self._is_used = True
@@ -255,7 +255,7 @@ def _borrow() -> None:
 
 
 def _give_back() -> None:
-    with contextlib.suppress(RuntimeError):  # an interrupt may have left the lock taken
+    with contextlib.suppress(RuntimeError):  # An interrupt may have left the lock taken.
         while True:
             _lock.release()
     for loan in list(_loans.values()):
@@ -264,14 +264,14 @@ def _give_back() -> None:
 
 
 class States:
-    """The present states of this thread's generators, and of the accelerators' default ones.
+    """Saves the states of this thread's generators, and of the accelerators' default ones.
 
     The latter are rewound in place, because fused kernels draw from them and take no other.
     """
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
         sources = {_of_device(x) for x in devices if x.type not in ("cpu", "meta")}
-        if torch.cuda.is_initialized():  # the function may move its arguments there
+        if torch.cuda.is_initialized():  # The function may move its arguments there.
             sources.add(_of_device(torch.device("cuda", torch.cuda.current_device())))
         self._saved = {source: source.get_state() for source in sources}
         for source, origin in _thread.origins.items():
@@ -283,12 +283,12 @@ class States:
         return _thread.origins | self._saved
 
     def add(self, generator: torch.Generator) -> None:
-        """Take in a generator of the user's, before its first draw."""
+        """Saves a generator of the user's too. Call it before that one's first draw."""
         if (source := _of_generator(generator)) not in self._states:
             self._saved[source] = source.get_state()
 
     def now(self) -> "States":
-        """The present states of the same generators."""
+        """Returns the present states of the same generators."""
         states = States(())
         states._saved |= {source: source.get_state() for source in self._saved}
         return states
@@ -310,7 +310,7 @@ class States:
         return isinstance(other, States) and not self._unlike(other)
 
     def reseed_where_unlike(self, other: "States") -> None:
-        """Of two states of one stream, nothing tells which is further on. Start a new stream."""
+        """Starts a new stream where the two differ, as nothing tells which is further on."""
         for source in self._unlike(other):
             if source.device is not None:
                 both = _bytes(self._states[source]) + _bytes(other._states[source])

@@ -1,20 +1,27 @@
 """Runs a function on a batch, in groups of examples that agree, and in a loop as a last resort."""
 
-import contextlib
+import functools
 import itertools
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from batchrules import _audit
 from batchrules._control_flow.arguments import Arguments, Rows
-from batchrules._control_flow.attempts import Attempt, BatchedFunc, Result, stop_if_abandoned
 from batchrules._control_flow.budget import Budget, tiny_group
-from batchrules._control_flow.draws import Draws, Tape, rows_of
-from batchrules._control_flow.examples import Examples
+from batchrules._control_flow.draws import Tape, rows_of
+from batchrules._control_flow.dummies import Dummies
 from batchrules._control_flow.hints import Hints
+from batchrules._control_flow.passes import (
+    Attempt,
+    BatchedFunc,
+    LoopedFunc,
+    run_alone,
+    stop_if_abandoned,
+)
+from batchrules._control_flow.results import Result
 from batchrules._control_flow.state.keeper import Keeper, Policy
 from batchrules._core import autograd, transforms
 from batchrules._core.attempt import Record, Verdict
@@ -23,202 +30,168 @@ from batchrules._core.attempt import Record, Verdict
 _BAD_INPUT = re.compile(r" of example [(\d]|randomness error mode")
 _EXAMPLE = re.compile(r" of example (\d+)")
 _MOST_ROWS_SHOWN = 20
-_MOST_ROUNDED_APART = 3  # examples; what a loop rounds differently in so few is only rounding
+_MOST_ROUNDED_APART = 3  # If no more examples loop, their other rounding is within the bound.
 
 
-class Sink(Protocol):
-    """Takes the results as they come, in any order."""
+class _Cause(NamedTuple):
+    """Says why some examples left a larger group. The verdict is SPLIT, FAILED or REFUSED."""
 
-    def add_group(self, rows: Rows, result: Result) -> None: ...
-
-    def add_example(self, row: int, result: Any) -> None: ...
+    verdict: int
+    reason: str
+    line: str
 
 
 class _Group(NamedTuple):
     rows: Rows
     tape: Tape
-    reason: str = ""  # why it is not part of a larger group
-    line: str = ""
+    cause: _Cause | None = None
+
+    def had(self, verdict: Verdict) -> bool:
+        return self.cause is not None and self.cause.verdict == verdict
+
+    def part(self, places: Sequence[int]) -> "_Group":
+        return _Group([self.rows[x] for x in places], rows_of(self.tape, places), self.cause)
 
 
 class Scheduler:
-    """One call of `batchrules.vmap` or of a gradient function.
+    """Decides which examples of a batch run together, and what follows an abandoned attempt.
 
-    `batched` is run under vmap, with the rebuilt arguments. `looped` gets one row of each batched
-    argument.
+    It hands each result to `sink` with its rows, in any order.
     """
 
     def __init__(
         self,
-        name: str,
-        batched: BatchedFunc,
-        looped: Callable[[Any], Any],
-        arguments: Arguments,
-        draws: Draws,
-        hints: Hints,
-        sink: Sink,
         keeper: Keeper,
+        batched: BatchedFunc,
+        looped: LoopedFunc,
+        arguments: Arguments,
+        hints: Hints,
+        sink: Callable[[Rows, Result], None],
     ) -> None:
-        self._keeper, self._examples = keeper, Examples(looped, arguments, draws, keeper)
-        self._name, self._batched, self._looped = name, batched, looped
-        self._arguments, self._draws, self._sink = arguments, draws, sink
-        # Checkpointing runs this call twice, and both must save the same tensors.
+        self._keeper, self._name, self._draws = keeper, keeper.name, keeper.draws
+        self._batched, self._looped, self._arguments, self._sink = batched, looped, arguments, sink
+        # Checkpointing runs this call twice, and both runs must save the same tensors.
         self._hints = Hints(warned=hints.warned) if autograd.saved_tensors_are_hooked() else hints
         self._budget = Budget(arguments.size)
-        self._edited: set[int] = set()
         self._to_loop: list[_Group] = []
-        self._gave_up: _Group | None = None  # once set, all else is looped, for this one's reason
-        self._last_stop = _Group([], [])
-        self._must_loop = self._is_rounded = self._tries_gather = self._an_op_failed = False
+        self._latest_cause: _Cause | None = None
+        self._gave_up: _Cause | None = None  # Once this is set, all that is left goes to the loop.
+        self._is_rounded = self._tries_gather = self._an_op_failed = False
 
     def run(self, chunk_size: int | None, why_only_a_loop: str = "") -> None:
-        """The caller writes the edits of the arguments, once the call cannot start again."""
-        size, keeper, first = self._arguments.size, self._keeper, 0
-        keeper.has_own_rows = self._arguments.has_own_rows
-        self._arguments.drop_edits()
+        """Runs every example. The caller then calls `Arguments.write_edits`."""
+        arguments, keeper, first = self._arguments, self._keeper, 0
+        dummies = Dummies(self._looped, arguments, keeper)
+        keeper.has_own_rows = functools.cache(arguments.has_own_rows)
+        arguments.drop_edits()
         # The groups decide which draws an example gets, so an earlier call must not shape them.
         if chunk_size or self._draws.randomness == "different":
             self._hints.most_at_once = None
-        if reason := why_only_a_loop or self._arguments.why_only_a_loop():
-            self._give_up(reason, _audit.users_line())
-        if keeper.policy is Policy.IN_ORDER and keeper.change:
-            what, line = keeper.change
-            self._give_up(f"each example changes {what}, which the next one finds", line)
+        if reason := why_only_a_loop or arguments.why_only_a_loop():
+            self._only_loop(reason, _audit.users_line())
+        if keeper.policy is Policy.IN_ORDER:
+            reason = f"each example changes {keeper.change}, which the next one finds"
+            self._only_loop(reason, keeper.change_line)
         elif keeper.policy is Policy.AFTER_FIRST:
             self._loop([_Group([0], [])])
             first = 1
         elif keeper.policy is Policy.AFTER_DUMMY:
-            keeper.keep(self._examples.edits_of_dummies(keeps_draws=True))
-        step = chunk_size or max(size, 1)
-        for start in range(first, max(size, 1), step):
-            self._run_chunk(range(start, min(start + step, size)))
-            self._examples.check_state()
+            keeper.keep(dummies.edits(keeps_draws=True))
+        stop = max(arguments.size, 1)  # An empty batch runs as one empty chunk.
+        for start in range(first, stop, step := chunk_size or stop):
+            self._run_chunk(range(start, min(start + step, arguments.size)))
+            dummies.check_findings()
         self._draws.finish()
 
-    def _give_up(self, reason: str, line: str) -> None:
+    def _only_loop(self, reason: str, line: str) -> None:
         if not self._arguments.size:
             raise self._empty_batch_error(reason)
-        self._gave_up, self._must_loop = _Group([], [], reason, line), True
+        self._gave_up = _Cause(Verdict.REFUSED, reason, line)
 
     def _run_chunk(self, rows: Rows) -> None:
-        self._to_loop = []
-        self._run_groups(_Group(rows, []))
-        if self._keeper.is_private and not self._must_loop:
-            self._batch_each_if_rounded()
-        if not self._to_loop:
-            return
-        self._loop(self._to_loop)
-        self._report_loops(len(rows))
-        if self._budget.is_spent:
-            self._gave_up = self._gave_up or self._to_loop[0]
-
-    def _batch_each_if_rounded(self) -> None:
-        """Runs as batches of one the examples that would loop only because of the others.
-
-        In half precision a few ops round differently in a loop. One example that sent many others
-        there could then move their sum by more than its own share.
-        """
-        chosen = [group for group in self._to_loop if not isinstance(group.reason, _Refusal)]
-        singles = [_part(x, [place]) for x in reversed(chosen) for place in range(len(x.rows))]
-        if len(singles) <= _MOST_ROUNDED_APART:
-            return
-        self._to_loop = [group for group in self._to_loop if isinstance(group.reason, _Refusal)]
-        while singles:
-            waiting = len(self._to_loop)
-            self._try(singles.pop(), tiny=0)
-            if not self._is_rounded or len(self._to_loop) > waiting:
-                break
-        self._to_loop += singles
-
-    def _run_groups(self, whole: _Group) -> None:
-        pending, tiny = [whole], tiny_group(len(whole.rows))
+        self._to_loop, pending, tiny = [], [_Group(rows, [])], tiny_group(len(rows))
         while pending:
-            group = pending.pop()
+            group, most = pending.pop(), self._hints.most_at_once
+            size = len(group.rows)
             if self._budget.is_spent:
-                self._gave_up = self._gave_up or (group if group.reason else self._last_stop)
+                self._gave_up = self._gave_up or group.cause or self._latest_cause
             if self._gave_up:
-                reason = group if group.reason else self._gave_up
-                self._to_loop.append(_Group(group.rows, group.tape, reason.reason, reason.line))
-            elif len(group.rows) > (self._hints.most_at_once or len(group.rows)):
-                pending += reversed(_in_parts(group, self._hints.most_at_once or 1))
-            elif self._budget.needs_an_example and group.rows[2:]:
-                self._loop([_part(group, [0])])
-                pending.append(_part(group, list(range(1, len(group.rows)))))
+                self._to_loop.append(group._replace(cause=group.cause or self._gave_up))
+            elif most and size > most:
+                count = -(-size // most)
+                bounds = itertools.pairwise(size * i // count for i in range(count + 1))
+                pending += reversed([group.part(range(*pair)) for pair in bounds])
+            elif self._budget.needs_an_example and size > 2:
+                self._loop([group.part([0])])
+                pending.append(group.part(range(1, size)))
             else:
-                pending += self._try(group, tiny)
+                pending += self._attempt(group, tiny)
+        if self._keeper.is_private:
+            self._batch_each_if_rounded()
+        if self._to_loop:
+            self._loop(self._to_loop)
+            self._report_loops(len(rows))
 
-    def _try(self, group: _Group, tiny: int) -> list[_Group]:
-        """Returns the groups that are still to try, with the largest last.
+    def _attempt(self, group: _Group, tiny: int) -> list[_Group]:
+        """Runs a group under vmap, and returns the groups that are still to run, the largest last.
 
-        Those of at most `tiny` examples are left for the loop.
+        After a split, the parts that have at most `tiny` examples are left for the loop.
         """
-        while True:
-            attempt = Attempt(group.rows, self._hints, self._draws)
-            attempt.run(self._batched, self._arguments, self._edited, group.tape)
-            self._is_rounded |= attempt.record.is_rounded
-            self._keeper.raise_if_stopped(attempt.record, attempt.line)
-            if attempt.result is None:
-                self._keeper.discard(attempt.record)
-            if attempt.verdict == Verdict.TOO_LARGE:
-                self._draws.rewind()
-                return [group]
-            if not self._learn(attempt):
-                break
+        attempt = Attempt(group.rows, self._hints, self._keeper)
+        attempt.run(self._batched, self._arguments, group.tape)
+        self._is_rounded |= attempt.is_rounded
+        if self._tries_gather and attempt.gather is not None:
+            self._hints.gathers_indices, self._tries_gather = attempt.gather.was_used, False
+        if not attempt.verdict:
+            self._accept(attempt)
+            return []
+        self._keeper.discard(attempt)
+        if self._learn(attempt):
             self._draws.rewind()
-        if attempt.result is not None:
-            self._accept(attempt, attempt.result)
-            attempt.result = None
-            (self._keeper.accept if attempt.size else self._keeper.discard)(attempt.record)
-            return []
+            return [group]
         self._raise_if_final(attempt)
-        self._budget.abandoned(attempt.record)
+        self._budget.abandoned(attempt)
         self._an_op_failed |= attempt.verdict == Verdict.FAILED
-        line = attempt.line or _audit.users_line()
-        if attempt.verdict != Verdict.SPLIT:
-            kind = str if attempt.verdict == Verdict.FAILED else _Refusal
-            self._last_stop = _Group(group.rows, self._draws.tape, kind(_why_not(attempt)), line)
-            self._to_loop.append(self._last_stop)
+        verdict, reason, line = attempt.verdict, attempt.reason, attempt.line or _audit.users_line()
+        if verdict == Verdict.SPLIT:
+            _audit.note_split(reason, line)
+            reason = f"too few of them agree about {reason}"
+        elif verdict != Verdict.FAILED:
+            verdict = Verdict.REFUSED
+        self._latest_cause = _Cause(verdict, reason, line)
+        group = _Group(group.rows, self._draws.tape, self._latest_cause)
+        if verdict != Verdict.SPLIT:
+            self._to_loop.append(group)
             return []
-        _audit.note_split(attempt.reason, line)
-        reason = f"too few of them agree about {attempt.reason}"
-        self._last_stop = _Group(group.rows, self._draws.tape, _Disagreement(reason), line)
         places: dict[Any, list[int]] = {}
         for place, answer in enumerate(attempt.answers):
             places.setdefault(answer, []).append(place)
-        small = sorted(place for each in places.values() if len(each) <= tiny for place in each)
-        if small:
-            self._to_loop.append(_part(self._last_stop, small))
-        large = sorted((each for each in places.values() if len(each) > tiny), key=len)
-        return [_part(self._last_stop, each) for each in large]
+        if small := sorted(x for each in places.values() if len(each) <= tiny for x in each):
+            self._to_loop.append(group.part(small))
+        return [group.part(each) for each in sorted(places.values(), key=len) if len(each) > tiny]
 
     def _learn(self, attempt: Attempt) -> bool:
-        """Whether the same group should run again, in a way that gets it further."""
-        hints, verdict, record = self._hints, attempt.verdict, attempt.record
-        if attempt.gather is not None and not attempt.gather.was_used and self._tries_gather:
-            hints.gathers_indices = False
-        self._tries_gather = False
-        if verdict == Verdict.FRESH_WRITE and hints.batch_origin(record.text):
+        """Arranges for the same group to get further next time, and returns whether it could."""
+        hints, verdict = self._hints, attempt.verdict
+        if verdict == Verdict.TOO_LARGE:
             return True
-        if verdict == Verdict.ARGUMENT_WRITE and self._arguments.can_edit_a_copy(record.argument):
-            # A second such argument makes it copy all, or each would cost one more run.
-            numbers = range(len(self._arguments.batched)) if self._edited else [record.argument]
-            self._edited.update(filter(self._arguments.can_edit_a_copy, numbers))
+        if verdict == Verdict.FRESH_WRITE and hints.batch_origin(attempt.text):
+            return True
+        if verdict == Verdict.ARGUMENT_WRITE and self._arguments.copy_for_groups(attempt.argument):
             return True
         if verdict == Verdict.ASSIGNS_DATA and not attempt.assigns_data:
             hints.assigns_data = True
-            return True
-        if verdict == Verdict.SPLIT and record.asked_for_index and hints.gathers_indices is None:
+        elif verdict == Verdict.SPLIT and attempt.asked_for_index and hints.gathers_indices is None:
             hints.gathers_indices = self._tries_gather = True
-            return True
-        lost_draws = verdict and not attempt.follows_draws and self._draws.torch_has_drawn()
-        if lost_draws or verdict == Verdict.GENERATOR:
-            hints.follows_draws = True
-            return True
-        return False
+        elif self._draws.missed_the_tape():
+            hints.tapes_draws = True
+        else:
+            return False
+        return True
 
-    def _accept(self, attempt: Attempt, result: Result) -> None:
-        self._budget.completed(attempt.record)
-        if attempt.size > 1 and self._draws.others_have_drawn():
+    def _accept(self, attempt: Attempt) -> None:
+        self._budget.completed(attempt)
+        if attempt.size > 1 and self._draws.are_shared():
             self._hints.warn_once(
                 "shared draws",
                 f"{self._name}: the function draws from NumPy or Python's random module, and the "
@@ -226,16 +199,18 @@ class Scheduler:
                 "torch, or draw beforehand and pass the values in with the batch.",
             )
         self._draws.end()
-        self._sink.add_group(attempt.rows, result)
+        assert attempt.result is not None
+        self._sink(attempt.rows, attempt.result)
+        attempt.result = None
+        (self._keeper.accept if attempt.size else self._keeper.discard)(attempt)
 
     def _raise_if_final(self, attempt: Attempt) -> None:
-        """Any other error is left for the loop to meet again, if it is not vmap's own."""
-        error, attempt.error = attempt.error, None
-        rows = attempt.rows
-        if error and transforms.is_traced():  # a loop would bake its examples' paths into the graph
+        """Raises an error that a loop must not be left to meet again, or to overlook."""
+        rows, error, attempt.error = attempt.rows, attempt.error, None
+        if error and transforms.is_traced():  # A loop would put its examples' paths in the graph.
             raise error
         if not rows:
-            raise error or self._empty_batch_error(_why_not(attempt))
+            raise error or self._empty_batch_error(attempt.reason)
         if error and attempt.verdict == Verdict.FAILED and _BAD_INPUT.search(str(error)):
             if rows[-1] >= len(rows):
                 error.add_note(f"{self._name}: {_which_example(str(error), rows)}")
@@ -247,23 +222,36 @@ class Scheduler:
             f"shape of its result is unknown: {reason}."
         )
 
+    def _batch_each_if_rounded(self) -> None:
+        """Runs as batches of one the examples that would loop only because of the others.
+
+        In half precision a few ops round differently in a loop. One example that sent many others
+        there could then move their sum by more than its own share.
+        """
+        chosen = [x for x in self._to_loop if not x.had(Verdict.REFUSED)]
+        singles = [x.part([place]) for x in reversed(chosen) for place in range(len(x.rows))]
+        if len(singles) <= _MOST_ROUNDED_APART:
+            return
+        self._to_loop = [x for x in self._to_loop if x.had(Verdict.REFUSED)]
+        refused = len(self._to_loop)
+        while singles and len(self._to_loop) == refused:
+            singles += (again := self._attempt(singles.pop(), tiny=0))
+            if not (again or self._is_rounded):
+                break
+        self._to_loop += singles
+
     def _loop(self, groups: list[_Group]) -> None:
-        """In the batch's order, so that of several errors the one that a loop meets is raised."""
+        """Runs each example alone, in the batch's order, so the first error is that of a loop."""
         rows = groups[0].rows if len(groups) == 1 else sorted(row for x in groups for row in x.rows)
         tapes = {row: (x.tape, place) for x in groups if x.tape for place, row in enumerate(x.rows)}
-        draws = self._draws
-        resets = draws.randomness == "same" or bool(tapes)
-        follows = resets or draws.randomness == "error"
-        with draws.following() if follows else contextlib.nullcontext():
+        with self._draws.following():
             for row, example in zip(rows, self._arguments.of_examples(rows), strict=True):
-                if resets:
-                    tape, place = tapes.get(row, ([], 0))
-                    draws.begin(tape and rows_of(tape, [place]))
+                tape, place = tapes.get(row, ([], 0))
+                self._draws.begin(rows_of(tape, [place]))
                 self._run_example(row, *example)
                 if row == rows[0] and row + len(rows) == self._arguments.size:
                     self._keeper.leave_to_loop()
-                if resets:
-                    draws.end()
+                self._draws.end()
         stop_if_abandoned()
 
     def _run_example(self, row: int, tensors: Sequence[Tensor], copied: list[bool]) -> None:
@@ -271,71 +259,40 @@ class Scheduler:
         try:
             if self._keeper.is_watching:
                 record = Record(batch_size=1, draws_differ=self._draws.randomness == "different")
-                result = self._examples.run(record, tensors, copied)
+                result = run_alone(self._looped, self._keeper, record, tensors, copied)
             else:
                 result = self._looped(tensors)
         except (IndexError, RuntimeError) as error:
-            if self._an_op_failed:  # an exception of the user's own is left as it is
+            if self._an_op_failed:  # An exception of the user's own is left as it is.
                 error.add_note(f"{self._name}: this was raised by example {row} of the batch.")
             raise
-        self._sink.add_example(row, result)
+        self._sink([row], Result.of_example(result))
         del result
         if record is not None:
             self._keeper.accept(record)
             if self._budget.needs_an_example:
-                self._budget.looped(record)
+                self._budget.measure(record)
 
     def _report_loops(self, size: int) -> None:
-        """A few examples that agree with no others are part of splitting, and no last resort."""
-        alone = [x for x in self._to_loop if isinstance(x.reason, _Disagreement)]
-        count = sum(len(group.rows) for group in alone)
-        excused = count < 3 or (2 * count < size and not self._gave_up)
-        for group in self._to_loop:
-            if excused and isinstance(group.reason, _Disagreement):
+        """Tells `audit()` or the user of each loop. A few examples left by a split do not count."""
+        count = sum(len(x.rows) for x in self._to_loop if x.had(Verdict.SPLIT))
+        are_few = count < 3 or (2 * count < size and not self._gave_up)
+        for rows, _, cause in self._to_loop:
+            if cause is None or (are_few and cause.verdict == Verdict.SPLIT):
                 continue
-            if not _audit.note_loop(group.reason, group.line, len(group.rows)):
+            _, reason, line = cause
+            if not _audit.note_loop(reason, line, len(rows)):
                 self._hints.warn_once(
                     "loop",
                     f"{self._name} ran examples one at a time, which is right but slow, because "
-                    f"of {group.line} ({group.reason.rstrip('.')}). batchrules.audit() lists "
-                    "every such line.",
+                    f"of {line} ({reason.rstrip('.')}). batchrules.audit() lists every such line.",
                 )
 
 
-class _Disagreement(str):
-    """The reason for a group that a split has made."""
-
-
-class _Refusal(str):
-    """The reason for a group of which no example could run under vmap."""
-
-
-def _part(group: _Group, places: list[int]) -> _Group:
-    rows = [group.rows[place] for place in places]
-    return _Group(rows, group.tape and rows_of(group.tape, places), group.reason, group.line)
-
-
-def _in_parts(group: _Group, most: int) -> list[_Group]:
-    size = len(group.rows)
-    count = -(-size // most)
-    bounds = [size * i // count for i in range(count + 1)]
-    return [_part(group, list(range(*pair))) for pair in itertools.pairwise(bounds)]
-
-
 def _which_example(message: str, rows: Rows) -> str:
-    """A rule's message counts the examples of the group that it was given."""
+    """Explains a rule's message, which counts the examples of its group and not of the batch."""
     shown = ", ".join(map(str, rows[:_MOST_ROWS_SHOWN])) + ", ..." * (len(rows) > _MOST_ROWS_SHOWN)
     note = f"this counts within a group, which holds the batch's examples {shown}"
     if (found := _EXAMPLE.search(message)) and int(found[1]) < len(rows):
         return f"{note}; so it is example {rows[int(found[1])]} of the batch."
     return note + "."
-
-
-def _why_not(attempt: Attempt) -> str:
-    if attempt.verdict == Verdict.ARGUMENT_WRITE:
-        return "an argument that shares memory is edited in place"
-    if attempt.verdict == Verdict.EDIT:
-        return "a tensor that the examples share is edited in place"
-    if attempt.verdict == Verdict.FRESH_WRITE:
-        return f"examples write into the one result of {attempt.reason.split()[0]}"
-    return attempt.reason

@@ -1,4 +1,4 @@
-"""What earlier calls have taught about a function. It saves time, and never changes a result."""
+"""Remembers what a function has needed, which saves later calls some attempts."""
 
 import inspect
 import weakref
@@ -10,16 +10,18 @@ from batchrules import _audit
 
 @dataclass
 class Hints:
-    # The ops that make a tensor into which examples write; see Origin in csrc/splitting/storages.h.
+    """Holds what earlier attempts have shown about one function. No hint changes a result."""
+
+    # Each line names an op whose result the examples write to. See Origin in storages.h.
     batched_origins: bytes = b""
-    follows_draws: bool = False  # whether it is abandoned after a random draw
-    assigns_data: bool = False  # whether it has `x.data = y`
-    gathers_indices: bool | None = None  # whether it has x[label]; None until that is tried
-    most_at_once: int | None = None  # examples, if memory limits them
+    tapes_draws: bool = False  # An attempt was abandoned after a random draw.
+    assigns_data: bool = False  # The function has `x.data = y`.
+    gathers_indices: bool | None = None  # It has `x[label]`. None means that this is not known.
+    most_at_once: int | None = None  # Memory limits a group to this many examples.
     warned: set[str] = field(default_factory=set)
 
     def batch_origin(self, origin: bytes) -> bool:
-        """From now on give each example its own result of this op. False if that was tried."""
+        """Gives each example its own result of this op, or returns False if that was tried."""
         kind = origin.rpartition(b" [")[0]
         known = self.batched_origins.splitlines()
         if origin in known or kind in known:
@@ -38,10 +40,10 @@ _hints: weakref.WeakKeyDictionary[Any, dict[str, Hints]] = weakref.WeakKeyDictio
 
 
 def hints_for(func: Any, entry_point: str) -> Hints:
-    """They outlive the wrapper, as `vmap(f)(x)` makes a new one for each call."""
-    if inspect.ismethod(func):  # `model.forward` is a new object each time
+    """Keeps the hints with `func` itself, as `vmap(f)(x)` makes a new wrapper for each call."""
+    if inspect.ismethod(func):  # `model.forward` is a new object each time.
         func, entry_point = func.__self__, f"{entry_point} of {func.__func__!r}"
     try:
         return _hints.setdefault(func, {}).setdefault(entry_point, Hints())
-    except TypeError:  # it has no hash, or takes no weak reference
+    except TypeError:  # It has no hash, or takes no weak reference.
         return Hints()

@@ -16,7 +16,7 @@ class GatherIndices(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         reads, writes = func is Tensor.__getitem__, func is Tensor.__setitem__
-        if not (reads or writes) or types or (found := _split(*args[:2])) is None:
+        if not (reads or writes) or types or (found := _view_and_labels(*args[:2])) is None:
             return func(*args, **(kwargs or {}))
         self.was_used = True
         view, indices = found
@@ -31,15 +31,16 @@ class GatherIndices(TorchFunctionMode):
 
 
 def _is_label(item: Any) -> bool:
+    """A label is a batched 0-d integer tensor."""
     if not isinstance(item, Tensor) or item.dim() or item.dtype not in (torch.int, torch.long):
         return False
     return bool(batch_levels(item))
 
 
-def _split(tensor: Tensor, index: Any) -> tuple[Tensor, list[Tensor | None]] | None:
-    """The view that the other items select, and each label at its dim of that view.
+def _view_and_labels(tensor: Tensor, index: Any) -> tuple[Tensor, list[Tensor | None]] | None:
+    """Returns the view that the other items select, and a list with each label at its dim there.
 
-    None unless there are labels, and all other items are integers, slices, None or `...`.
+    It returns None unless there is a label, and every other item is an int, a slice, None or `...`.
     """
     items = index if isinstance(index, tuple) else (index,)
     labels = [_is_label(item) for item in items]

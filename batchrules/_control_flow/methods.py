@@ -1,10 +1,10 @@
-"""`Tensor.tolist` and `Tensor.numpy`, which read memory without an op that a rule could take."""
+"""Replaces `Tensor.tolist` and `Tensor.numpy`, which call no op that a rule could take."""
 
 from typing import Any
 
 from torch import Tensor
 
-from batchrules._control_flow.agreement import agreed_value, splitters
+from batchrules._control_flow.agreement import agreed_value, attempt_at
 from batchrules._core import registry
 from batchrules._core.patches import BatchedMethod
 from batchrules._core.transforms import batch_levels, outside_transforms
@@ -15,15 +15,15 @@ def _tolist(tensor: Tensor) -> Any:
         return Tensor.tolist(tensor)
     value = agreed_value(tensor, "the result of .tolist()")
     with outside_transforms():
-        if value is None:  # no examples
+        if value is None:  # The batch is empty.
             return Tensor.new_zeros(Tensor(), tensor.shape, dtype=tensor.dtype).tolist()
         return value.tolist()
 
 
 def _numpy(tensor: Tensor, **options: Any) -> Any:
-    """It raises for a batched tensor, as on stock, and an `except` must not hide that."""
-    for level in batch_levels(tensor) & splitters.by_level.keys():
-        splitters.by_level[level].refuse(".numpy() cannot be batched")
+    """Refuses the attempt before stock raises, so that no `except` can hide the error."""
+    for attempt in filter(None, map(attempt_at, batch_levels(tensor))):
+        attempt.refuse(".numpy() cannot be batched")
     return Tensor.numpy(tensor, **options)
 
 

@@ -1,4 +1,4 @@
-"""`torch.cond`, `while_loop`, `scan` and `map` under a transform, as the Python they stand for.
+"""Runs `torch.cond`, `while_loop`, `scan` and `map` under a transform as plain Python.
 
 Torch has rules for `cond` and `scan` under one `vmap` alone. They take a tensor that is not batched
 for one that is, and so mix the examples.
@@ -18,7 +18,7 @@ Function = Callable[..., Any]
 
 
 def _stays_in_graph(function: Function) -> bool:
-    """Whether it is being compiled under one vmap, where torch's rule can keep the op whole."""
+    """Returns whether the op is compiled under one vmap, where torch's rule keeps it whole."""
     is_lone_vmap = transforms.kinds() == ["Vmap"] and not transforms.is_linearized()
     return is_lone_vmap and transforms.is_traced() and higher_order.is_compiled(function)
 

@@ -13,18 +13,18 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from batchrules._control_flow.agreement import agreed_int, splitters
+from batchrules._control_flow.agreement import agreed_int, attempt_at
 from batchrules._core import attempt, overrides, transforms
 
 _COUNT = "how many elements a mask selects"
 
 
 class Ragged(Tensor):
-    """The first `count` rows of `padded`. The others hold anything, and get no gradient."""
+    """Stands for the first `count` rows of `padded`. The others are junk, and get no gradient."""
 
     padded: Tensor
-    count: Tensor  # 0-d
-    level: int  # of the transform in which it was made
+    count: Tensor  # It is 0-d.
+    level: int  # The transform at this level was the innermost when the tensor was made.
 
     @staticmethod
     def __new__(cls, padded: Tensor, count: Tensor) -> "Ragged":
@@ -36,12 +36,12 @@ class Ragged(Tensor):
         return self.padded[: agreed_int(self.count, _COUNT)]
 
     def is_real(self) -> Tensor:
-        """For each row of `padded`, and ready to broadcast against it."""
+        """Returns a mask of the rows that are no padding, which broadcasts against `padded`."""
         rows = torch.arange(len(self.padded), device=self.padded.device)
         return (rows < self.count).view(-1, *[1] * (self.padded.dim() - 1))
 
     def filled(self, value: int) -> Tensor:
-        """`padded` with `value` in the padding, through which not even a NaN goes back."""
+        """Sets the padding to `value`. Not even a NaN gradient goes back through those rows."""
         return self.padded.masked_fill(~self.is_real(), value)
 
     @classmethod
@@ -83,8 +83,9 @@ def _have_one_count(tensors: list[Ragged]) -> bool:
 
 
 def _select(input: Tensor, mask: Tensor, flatten: bool) -> Ragged | None:
+    """Runs `input[mask]`, or `masked_select` with `flatten`. None leaves the call to torch."""
     levels = transforms.batch_levels(mask)
-    if not levels <= splitters.by_level.keys() or transforms.is_traced():
+    if not all(map(attempt_at, levels)) or transforms.is_traced():
         return None
     if input.layout != torch.strided or input.device != mask.device or mask.is_meta:
         return None
@@ -101,12 +102,12 @@ def _select(input: Tensor, mask: Tensor, flatten: bool) -> Ragged | None:
     if fewest == most:
         return None
     places = mask.flatten().nonzero_static(size=most, fill_value=0).squeeze(1)
-    # Not index_select, whose backward pass would forbid a later edit of the input.
+    # The backward pass of index_select would forbid a later edit of the input.
     return Ragged(input.flatten(0, mask.dim() - 1)[places], count)
 
 
 def _pointwise(func: Any, first: Ragged, /, *args: Any, **kwargs: Any) -> Any:
-    """The padding of every operand is set to 1, so that no gradient leaves it, finite or not."""
+    """Sets the padding of every operand to 1, so that no gradient leaves it, finite or not."""
     rank, real = first.padded.dim(), first.is_real()
 
     def fits(operand: Any) -> bool:
@@ -123,7 +124,7 @@ def _pointwise(func: Any, first: Ragged, /, *args: Any, **kwargs: Any) -> Any:
             operand.is_floating_point() or operand.is_complex()
         ):
             return operand
-        if operand.dim() == 0:  # it counts for less in type promotion than the same with a dim
+        if operand.dim() == 0:  # Once it has a dim, it would count for more in type promotion.
             operand = operand.to(real.device, torch.result_type(first.padded, operand))
         return torch.where(real, operand, operand.new_ones(()))
 
@@ -142,13 +143,12 @@ def _convert(func: Any, first: Ragged, /, self: Any, *args: Any, **kwargs: Any) 
 def _linear(func: Any, first: Ragged, /, *args: Any, **kwargs: Any) -> Any:
     if first.padded.dim() < 2 or not args or args[0] is not first:
         return NotImplemented
-    return _convert(
-        func, zeroed := Ragged(first.filled(0), first.count), zeroed, *args[1:], **kwargs
-    )
+    zeroed = Ragged(first.filled(0), first.count)
+    return _convert(func, zeroed, zeroed, *args[1:], **kwargs)
 
 
 def _reduce(mean: bool, func: Any, first: Ragged, /, *args: Any, **kwargs: Any) -> Any:
-    """Of all elements, or along one dim."""
+    """Takes the sum or the mean of all elements, or along one dim."""
     dim = args[1] if len(args) > 1 else kwargs.get("dim")
     rank, dtype = first.padded.dim(), first.padded.dtype
     if not args or kwargs.keys() - {"dim", "keepdim"} or not (dim is None or type(dim) is int):
@@ -193,7 +193,7 @@ def _is_legacy(kwargs: dict[str, Any]) -> bool:
 
 
 def _ctc_loss(func: Any, first: Ragged, /, *args: Any, **kwargs: Any) -> Any:
-    """Concatenated targets become padded ones, of shape (N, S)."""
+    """Turns concatenated targets into padded ones, of shape (N, S)."""
     if len(args) < 4 or [x is first for x in args[:4]] != [False, True, False, False]:
         return NotImplemented
     log_probs, _, _, lengths = args[:4]
@@ -227,6 +227,8 @@ _POINTWISE_LOSSES = """
 
 @functools.cache
 def _handlers() -> dict[Any, Callable[..., Any]]:
+    """A handler gets the function, its first `Ragged` and its arguments, and may decline."""
+
     def each(names: str, *owners: Any) -> list[Any]:
         return [getattr(x, name) for x in owners for name in names.split() if hasattr(x, name)]
 

@@ -1,4 +1,4 @@
-"""`batchrules.vmap`."""
+"""Defines `batchrules.vmap`."""
 
 import functools
 import numbers
@@ -12,12 +12,11 @@ from batchrules._control_flow.draws import Draws
 from batchrules._control_flow.groups import Scheduler
 from batchrules._control_flow.hints import hints_for
 from batchrules._control_flow.results import Stack
-from batchrules._control_flow.state.keeper import Keeper, Policy
+from batchrules._control_flow.state.keeper import Keeper
 from batchrules._control_flow.state.store import named_by
 from batchrules._core import dynamo, mapping, transforms
 
 _NAME = "batchrules.vmap"
-_POLICIES = Policy.PURE, Policy.AFTER_FIRST, Policy.IN_ORDER
 
 
 def vmap(
@@ -80,19 +79,18 @@ def _in_groups(
     kwargs: dict[str, Any],
 ) -> Any:
     size, dims, leaves, structure = mapping.flatten_arguments(in_dims, args, func)
-    arguments = Arguments.of_tree(size, leaves, dims, structure, kwargs)
-    draws, hints = Draws(randomness, leaves), hints_for(func, _NAME)
-    keeper = Keeper(_NAME, [*named_by(func), *leaves, *kwargs.values()])
+    arguments, hints = Arguments(size, leaves, dims, structure, kwargs), hints_for(func, _NAME)
+    keeper = Keeper(_NAME, [*named_by(func), *leaves, *kwargs.values()], Draws(randomness, leaves))
     batched = lambda _, args: func(*args, **kwargs)
     looped = lambda row: func(*arguments.with_batched(row), **kwargs)
 
     def compute() -> Any:
         stack = Stack(_NAME, size, out_dims)
-        Scheduler(_NAME, batched, looped, arguments, draws, hints, stack, keeper).run(chunk_size)
+        Scheduler(keeper, batched, looped, arguments, hints, stack.add).run(chunk_size)
         arguments.write_edits()
         return stack.result()
 
-    return keeper.run(_POLICIES, compute, draws)
+    return keeper.run(compute)
 
 
 def check_chunk_size(name: str, size: Any) -> None:

@@ -4,10 +4,27 @@ import contextlib
 import ctypes
 import threading
 import traceback
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
 from batchrules._build.loader import library
+
+T = TypeVar("T")
+
+
+def cleaning_up(func: Callable[[], T], clean_up: Callable[[BaseException], None]) -> T:
+    """Calls `func`. If it raises, `clean_up` runs twice, as an interrupt may stop the first run."""
+    try:
+        try:
+            return func()
+        except BaseException as error:
+            clean_up(error)
+            raise
+    except BaseException as error:
+        clean_up(error)
+        raise
 
 
 def free_frames(error: BaseException) -> None:

@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 
 from batchrules import _audit
 from batchrules._control_flow.arguments import Rows, has_own_functions
-from batchrules._control_flow.attempts import Attempt
+from batchrules._control_flow.passes import Attempt
 from batchrules._control_flow.state.keeper import Keeper
 from batchrules._core import autograd, chains, overrides, storages, transforms, versions
 from batchrules._per_sample import recomputation

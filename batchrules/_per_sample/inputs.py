@@ -173,7 +173,7 @@ def flatten_batch(name: str, batch: tuple[Any, ...], called: str) -> Arguments:
                 f"{name}: {leaf_name(called, tree, place)} has {len(leaf)} examples in dim 0, "
                 f"but {leaf_name(called, tree, 0)} has {len(leaves[0])}."
             )
-    return Arguments.of_tree(leaves[0].shape[0], leaves, [0] * len(leaves), structure)
+    return Arguments(leaves[0].shape[0], leaves, [0] * len(leaves), structure)
 
 
 @dataclass

@@ -10,11 +10,10 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from batchrules._control_flow.arguments import Arguments, Rows, has_own_functions
-from batchrules._control_flow.attempts import Result
 from batchrules._control_flow.draws import Draws
 from batchrules._control_flow.groups import Scheduler
 from batchrules._control_flow.hints import hints_for
-from batchrules._control_flow.results import Stack
+from batchrules._control_flow.results import Result, Stack
 from batchrules._control_flow.state.keeper import Keeper, Policy, running
 from batchrules._control_flow.state.store import named_by
 from batchrules._core import mapping, transforms
@@ -22,7 +21,7 @@ from batchrules._core.autocast import without_autocast
 from batchrules._core.plumbing import Batched
 from batchrules._core.storages import share_memory
 from batchrules._per_sample import inputs
-from batchrules._per_sample.backward import Backward, Outcome
+from batchrules._per_sample.backward import Backward
 from batchrules._per_sample.gradients import Gradients
 from batchrules._per_sample.inputs import Options, Params
 
@@ -37,9 +36,9 @@ class Run:
         self.options, self.params = options, inputs.flatten_params(options.name, params)
         self._batches = [inputs.flatten_batch(options.name, x, name) for name, x in batches.items()]
         tensors = self.params.leaves + [leaf for batch in self._batches for leaf in batch.leaves]
-        self._draws, named = Draws(options.randomness, tensors), named_by(options.loss_fn)
+        draws, named = Draws(options.randomness, tensors), named_by(options.loss_fn)
         name_of = functools.partial(_name_of_memory, self.params, self._batches, named)
-        self._keeper = Keeper(options.name, named, True, options.is_private, name_of)
+        self._keeper = Keeper(options.name, named, draws, True, options.is_private, name_of)
         # An enclosing transform or gradient function may take a derivative of the result.
         self._is_differentiated = transforms.is_differentiated() or any(
             keeper.differentiates for keeper in running.keepers
@@ -61,11 +60,6 @@ class Run:
 
         So `compute` must make its own reducer, and keep nothing from an earlier call.
         """
-        policies = [Policy.ONCE]
-        if self.options.randomness == "different":  # A lazy module draws its weights only once.
-            policies.append(Policy.AFTER_DUMMY)
-        if not self.options.is_private:
-            policies.append(Policy.IN_ORDER)
 
         def once() -> T:
             # Autograd records nothing, unless an enclosing derivative needs the graph.
@@ -75,7 +69,7 @@ class Run:
                     batch.write_edits()
             return result
 
-        return self._keeper.run(policies, once, self._draws)
+        return self._keeper.run(once)
 
     def over(
         self, examples: Arguments, reduce: Reducer, wants_factors: bool = True
@@ -97,9 +91,7 @@ class Run:
         looped = functools.partial(backward.looped, examples.with_batched)
         with _progress_bar(examples.size) if options.progress else contextlib.nullcontext() as bar:
             sink = _Sink(options, examples.size, reduce, bar)
-            scheduler = Scheduler(
-                name, backward.batched, looped, examples, self._draws, hints, sink, keeper
-            )
+            scheduler = Scheduler(keeper, backward.batched, looped, examples, hints, sink.add)
             scheduler.run(options.chunk_size, reason)
         if not backward.params_were_read:
             hints.warn_once(
@@ -120,21 +112,14 @@ class _Sink:
         self.reduced = Stack(options.name, size, keep_layout=options.chunk_size is None)
         self.aux = Stack(options.name, size) if options.has_aux else None
 
-    def add_group(self, rows: Rows, result: Result) -> None:
+    def add(self, rows: Rows, result: Result) -> None:
         grads, loss = result.leaves[:2]
+        grads.rows = rows
         leaves = [*(Batched(x, 0) for x in self._reduced(grads)), loss]
-        self.reduced.add_group(rows, Result(leaves, mapping.list_of(len(leaves))))
+        self.reduced.add(rows, Result(leaves, mapping.list_of(len(leaves))))
         if self.aux:
             *_, aux = result.structure.unflatten(result.leaves)
-            self.aux.add_group(rows, Result(*pytree.tree_flatten(aux)))
-
-    def add_example(self, row: int, result: Outcome) -> None:
-        grads, loss, aux = result
-        grads.rows = [row]
-        leaves = [*(x[0] for x in self._reduced(grads)), loss]
-        self.reduced.add_leaves(row, leaves, mapping.list_of(len(leaves)))
-        if self.aux:
-            self.aux.add_example(row, aux)
+            self.aux.add(rows, Result(*pytree.tree_flatten(aux)))
 
     def _reduced(self, grads: Gradients) -> list[Tensor]:
         with without_autocast():

@@ -13,11 +13,11 @@ from torch.overrides import TorchFunctionMode
 from batchrules._core import attempt, storages, transforms
 
 _ASSIGN: Any = vars(Tensor.__base__)["data"].__set__
-_ARE_COMPATIBLE = torch._has_compatible_shallow_copy_type  # `Module.to` asks before it assigns
+_ARE_COMPATIBLE = torch._has_compatible_shallow_copy_type  # `Module.to` asks before it assigns.
 
 
 class AssignData(TorchFunctionMode):
-    """For the attempt whose vmap has this level. `refuse` leaves the examples to the loop."""
+    """Serves the attempt whose vmap has this level. `refuse` leaves its examples to the loop."""
 
     def __init__(self, level: int, refuse: Callable[[str], NoReturn]) -> None:
         self._level, self._refuse = level, refuse

@@ -1,96 +1,52 @@
-"""One edit of state, and how to tell whether two passes made the same."""
+"""An edit is one change that a pass has made to state."""
 
-import functools
-import gc
 import weakref
-from collections import deque
-from collections.abc import Callable, Hashable, Iterator
-from types import FunctionType, MethodType
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
-from batchrules._control_flow.state.holders import Kind, attributes_of, has_hook_ids, kind_of
-from batchrules._core import attempt, transforms
+from batchrules import _audit
+from batchrules._control_flow.state.values import are_equal, is_hook_table
 
-ABSENT = object()  # the value of a key that a dict lacks
+ABSENT = object()  # This stands for the value of a key or an attribute that does not exist.
 
 
 class Edit(NamedTuple):
-    key: Hashable  # equal in passes that edit the same place
+    """`target` is a tensor or anything that holds values, and `name` the key or attribute in it.
+
+    `place` is equal in passes that edit the same thing. `module` is the one that has the target.
+    """
+
+    place: Hashable
     old: Any
     new: Any
-    apply: Callable[[], object]
-    target: Any  # the tensor or the container that is edited
-    name: Any = None  # the key, if that is a dict
-    module: weakref.ref[nn.Module] | None = None  # that has the container
+    redo: Callable[[], object]
+    target: Any
+    name: Any = None
+    module: weakref.ref[nn.Module] | None = None
+
+    def matters(self) -> bool:
+        """Returns whether a later example could tell that the edit was made."""
+        return not are_equal(self.old, self.new)
+
+    def only_fills(self) -> bool:
+        """Returns whether it sets what was unset, as a cache does or a model that adds hooks."""
+        is_first_hook = is_hook_table(self.target) and not self.old
+        return self.old is None or self.old is ABSENT or is_first_hook
 
 
-def only_fills(edit: Edit) -> bool:
-    """Whether it sets what was not set, as a cache does, or a model that installs its hooks."""
-    return edit.old is None or edit.old is ABSENT or (has_hook_ids(edit.target) and not edit.old)
+Edits = dict[Hashable, Edit]  # The keys are the places.
 
 
-def parts(value: Any) -> Iterator[Any]:
-    """The value taken apart into tensors, other leaves and marks of its structure."""
-    pending, seen = [value], {}
-    while pending:
-        value = pending.pop()
-        if isinstance(value, weakref.ref):
-            value = value()
-        if (inside := _contents(value)) is None:
-            yield value
-        elif id(value) not in seen:
-            seen[id(value)] = value  # which keeps its id from being used again
-            yield type(value), len(inside)
-            pending += inside
+class Changed(BaseException):
+    """Ends a policy that does not allow the edit with this target and name."""
+
+    def __init__(self, target: Any, name: Any = None) -> None:
+        self.target, self.name, self.line = target, name, _audit.users_line()
 
 
-def _contents(value: Any) -> list[Any] | None:
-    if isinstance(value, dict):
-        return [*([] if has_hook_ids(value) else value), *value.values()]
-    if isinstance(value, list | tuple | deque):
-        return list(value)
-    if isinstance(value, FunctionType):
-        return [value.__code__, value.__defaults__, *gc.get_referents(*value.__closure__ or ())]
-    if isinstance(value, functools.partial):
-        return [value.func, value.args, value.keywords]
-    if isinstance(value, MethodType):
-        return [value.__func__, value.__self__]
-    has_state = kind_of(type(value)) in (Kind.MODULE, Kind.OBJECT)
-    return [dict(attributes_of(value))] if has_state else None
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    return [part for part in parts(value) if isinstance(part, Tensor)]
-
-
-def are_equal(first: Any, second: Any) -> bool:
-    a, b = list(parts(first)), list(parts(second))
-    return len(a) == len(b) and all(
-        x is y or _leaves_equal(x, y) for x, y in zip(a, b, strict=True)
-    )
-
-
-def _leaves_equal(first: Any, second: Any) -> bool:
-    if isinstance(first, Tensor) and isinstance(second, Tensor):
-        return have_equal_values(first, second)
-    if type(first) is not type(second):
-        return False
-    if hasattr(first, "tobytes"):  # a NumPy array
-        return bool(first.tobytes() == second.tobytes())
-    return (first == second) is True or (isinstance(first, float) and repr(first) == repr(second))
-
-
-def have_equal_values(first: Tensor, second: Tensor) -> bool:
-    """NaN equals NaN. Tensors whose values cannot be read count as different."""
-    if transforms.is_traced():
-        return False
-    with attempt.unseen():
-        a, b = (transforms.unwrap(x)[0] for x in (first, second))
-        if (a.shape, a.dtype, a.device, a.layout) != (b.shape, b.dtype, b.device, b.layout):
-            return False
-        if a.is_meta:
-            return True
-        a, b = a.to_dense(), b.to_dense()
-        return a.equal(b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
+def raise_unless_equal(first: Edits, second: Edits) -> None:
+    for place, edit in (first | second).items():
+        if place not in first or place not in second or not are_equal(first[place].new, edit.new):
+            raise Changed(edit.target, edit.name)

@@ -1,62 +1,52 @@
-"""Decides which edits of state a call makes, whatever passes it takes.
+"""Decides which edits of state a call makes, however many passes it takes.
 
-A call tries one policy after another, and starts again from the state that it found whenever its
-function does what a policy cannot give.
+A call tries one policy after another. When the function does what a policy does not allow, the
+call starts again under the next one, from the state that it found.
 """
 
 import dataclasses
 import enum
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from batchrules import _audit
-from batchrules._control_flow.agreement import splitters
 from batchrules._control_flow.draws import Draws
 from batchrules._control_flow.state import journal, leftovers
-from batchrules._control_flow.state.edits import Edit, are_equal, only_fills, tensors_in
+from batchrules._control_flow.state.edits import Changed, Edit, Edits, raise_unless_equal
 from batchrules._control_flow.state.store import Store
-from batchrules._core import attempt, autograd, interrupts, modules, transforms
+from batchrules._control_flow.state.values import tensors_in
+from batchrules._core import attempt, autograd, interrupts, modules, storages, transforms
 from batchrules._core.attempt import Record, Verdict
 
 T = TypeVar("T")
-Edits = dict[Hashable, Edit]
 
 
 class Policy(enum.Enum):
-    PURE = enum.auto()  # no pass may edit state
-    ONCE = enum.auto()  # every pass starts from the same state, and must make the same edits
-    AFTER_FIRST = enum.auto()  # the first example runs alone and may edit; then comes PURE
-    AFTER_DUMMY = enum.auto()  # a dummy runs first and may edit; then comes PURE
-    IN_ORDER = enum.auto()  # a plain loop
-
-
-class Changed(BaseException):
-    """The function edits state in a way that the policy does not allow."""
-
-    def __init__(self, target: Any, key: Any = None) -> None:
-        """`target` and `key` are those of an `Edit`."""
-        self.target, self.key, self.line = target, key, _audit.users_line()
+    PURE = enum.auto()  # No pass may edit state.
+    ONCE = enum.auto()  # Every pass starts from the same state, and must make the same edits.
+    AFTER_FIRST = enum.auto()  # The first example runs alone and may edit. PURE follows.
+    AFTER_DUMMY = enum.auto()  # The dummies run first and may edit. PURE follows.
+    IN_ORDER = enum.auto()  # The examples run in a plain loop.
 
 
 @dataclasses.dataclass
 class Findings:
-    """What the passes under one policy have shown."""
+    """Holds what the passes under one policy have shown."""
 
-    agreed: Edits | None = None  # the edits that each has made
-    most_ops: int = 0
-    may_follow_a_branch: bool = False  # an edit might differ for another example
-    has_escapes: bool = False  # a tensor of an example is kept outside the modules
-    stopped_by: Changed | None = None
-    # The writes of an example's values in the running pass. Each counts if it changes anything.
+    agreed: Edits | None = None  # Every pass so far has made these edits.
+    most_ops: int = 0  # The longest pass ran this many ops.
+    may_follow_a_branch: bool = False  # Another example might make other edits.
+    has_escapes: bool = False  # A tensor of a pass is kept outside the modules.
+    # The running pass has made these writes, each of which ends the policy if it changes a value.
     suspects: list[Changed] = dataclasses.field(default_factory=list)
-    borrowed: dict[int, Record | None] = dataclasses.field(default_factory=dict)  # see `_is_own`
+    # This maps the address of a NumPy array to the pass that first wrote to it.
+    arrays: dict[int, Record | None] = dataclasses.field(default_factory=dict)
 
 
 class _Running(threading.local):
-    keepers: tuple["Keeper", ...] = ()  # the outermost first
+    keepers: tuple["Keeper", ...] = ()  # Each running call has one, and the outermost is first.
 
 
 running = _Running()
@@ -66,9 +56,11 @@ class Keeper:
     """Keeps the state of one call of `batchrules.vmap` or of a gradient function.
 
     Args:
+        name: The name of that function, for messages.
         named: Objects that the user's function is known to reach.
-        differentiates: Whether that function is the loss of a gradient function.
-        is_private: Whether no example may reach another.
+        draws: The call's random state, which is put back with the rest.
+        differentiates: Whether the user's function is the loss of a gradient function.
+        is_private: Whether no example may reach another, or the model.
         name_of: Gives the name of a tensor that is in no module, or "".
     """
 
@@ -76,70 +68,73 @@ class Keeper:
         self,
         name: str,
         named: list[Any],
+        draws: Draws,
         differentiates: bool = False,
         is_private: bool = False,
         name_of: Callable[[Tensor], str] = lambda _: "",
     ) -> None:
-        self._name, self._named, self._name_of_tensor = name, named, name_of
+        self.name, self._named, self.draws, self._name_of_tensor = name, named, draws, name_of
         self.differentiates, self.is_private = differentiates, is_private
         self._level, self._first_node = transforms.current_level(), autograd.next_node_number()
         self.policy, self.findings = Policy.PURE, Findings()
-        self.change: tuple[str, str] | None = None  # what ended the first policy, and the line
-        self._stores: list[Store] = []  # the last is in use, and the others' edits have been made
-        self.known: set[int] = set()  # the ids of the modules that the last one has
-        self.record: Record | None = None  # of the pass that is running
-        self.swaps: list[modules.Swap] = []  # that functional_call has made in that pass
-        # Whether no other example shares the memory of the argument with this number.
+        self.change = self.change_line = ""  # They say what ended the first policy, and where.
+        self._stores: list[Store] = []  # The last is in use. The others can undo `keep`.
+        self.known: set[int] = set()  # `modules` need not report a module whose id is in here.
+        self.record: Record | None = None  # This is the running pass.
+        self.swaps: list[modules.Swap] = []  # `functional_call` has made these in that pass.
+        # This tells whether each example has its own memory in the argument with a given number.
         self.has_own_rows: Callable[[int], bool] = lambda _: False
 
-    def run(self, policies: Sequence[Policy], compute: Callable[[], T], draws: Draws) -> T:
-        """`compute` runs the passes, and is called again for each policy that is tried.
+    def run(self, compute: Callable[[], T]) -> T:
+        """Calls `compute`, which runs the passes, once for each policy that is tried.
 
         An error leaves the state and the thread as they were, wherever it comes from.
         """
-        outer, attempts = running.keepers, splitters.by_level
+        outer = running.keepers
 
-        def give_up(error: BaseException) -> None:
+        def call() -> T:
+            running.keepers = (*outer, self)
+            attempt.open_scope()
+            modules.listen(running.keepers)
+            result = self.draws.isolated(lambda: self._try_policies(compute))
+            _leave(outer, restore_thread=False)
+            return result
+
+        def clean_up(error: BaseException) -> None:
             if not isinstance(error, Exception):
                 interrupts.free_frames(error)
-            _leave(outer, restore=True)
-            splitters.by_level = attempts
+            _leave(outer, restore_thread=True)
             self._put_back(starts_again=False)
 
-        try:
-            try:
-                running.keepers = (*outer, self)
-                attempt.open_scope()
-                modules.listen(running.keepers)
-                result = draws.isolated(lambda: self._try_each(policies, compute, draws))
-                _leave(outer, restore=False)
-                return result
-            except BaseException as error:
-                give_up(error)
-                raise
-        except BaseException as error:
-            give_up(error)  # again, since an interrupt may have stopped the first time
-            raise
+        return interrupts.cleaning_up(call, clean_up)
 
-    def _try_each(self, policies: Sequence[Policy], compute: Callable[[], T], draws: Draws) -> T:
-        for policy in policies:
+    def _policies(self) -> list[Policy]:
+        if not self.differentiates:
+            return [Policy.PURE, Policy.AFTER_FIRST, Policy.IN_ORDER]
+        policies = [Policy.ONCE]
+        if self.draws.randomness == "different":  # A lazy module draws its weights, but only once.
+            policies.append(Policy.AFTER_DUMMY)
+        return policies if self.is_private else [*policies, Policy.IN_ORDER]
+
+    def _try_policies(self, compute: Callable[[], T]) -> T:
+        for policy in self._policies():
             store = self._start(policy)
             try:
                 result = compute()
-            except Changed as change:
-                target, key, line = change.target, change.key, change.line
+            except Changed as change:  # Its traceback holds wrappers, which must go first.
+                target, name, line = change.target, change.name, change.line
             else:
                 if policy is Policy.IN_ORDER:
-                    self.findings.agreed = self._undo_pass(may_read_example=True)
+                    self.findings.agreed = self._undo(may_read_example=True)
                 self._make(self.findings.agreed)
                 return result
             self._put_back(starts_again=True)
-            self.change = self.change or (self._name_of(store, target, key), line)
-            leftovers.release_wrappers(self._level, is_empty=False)
-            draws.restart()
-        assert self.change
+            if not self.change:
+                self.change, self.change_line = self._name_of(store, target, name), line
+            leftovers.release_wrappers(self._level)
+            self.draws.restart()
         raise RuntimeError(
-            f"{self._name}: an example changes {self.change[0]}, which would then reveal it, and "
+            f"{self.name}: an example changes {self.change}, which would then reveal it, and "
             "pass it on to the other examples. Make the model leave it alone: put a BatchNorm in "
             "eval mode or replace it with GroupNorm, turn an observer off, drop an embedding's "
             "max_norm, or return the value with has_aux=True. If it is set only once, first run "
@@ -148,31 +143,29 @@ class Keeper:
 
     def _start(self, policy: Policy) -> Store:
         """Takes the present state as the one that each pass starts from."""
-        store = Store(self._named)
-        self._stores.append(store)
+        self._stores.append(store := Store(self._named))
         self.policy, self.findings, self.known = policy, Findings(), store.known
         attempt.forget_storages()
         return store
 
     def _make(self, edits: Edits | None) -> None:
         if edits:
-            self._stores[-1].apply(list(edits.values()))
+            self._stores[-1].redo(edits)
 
     def _put_back(self, starts_again: bool) -> None:
         self.record, self.swaps, self.findings = None, [], Findings()
         while self._stores:
-            if starts_again:  # after an error, an example's edits of itself stay, as in a loop
+            if starts_again:  # After an error, an example's edits of itself stay, as in a loop.
                 self._stores[-1].own.undo()
             self._stores[-1].undo()
             self._stores.pop()
 
-    def _name_of(self, store: Store, target: Any, key: Any = None) -> str:
-        """The modules must hold their own tensors, and not those of `functional_call`."""
+    def _name_of(self, store: Store, target: Any, name: Any = None) -> str:
         with attempt.unseen():
-            if name := store.name_of(target, key):
-                return name
-            if not isinstance(target, Tensor):
-                return key if isinstance(key, str) else "a module's attribute"
+            if path := store.name_of(target, name):
+                return path
+            if isinstance(name, str) or not isinstance(target, Tensor):
+                return name if isinstance(name, str) else "a module's attribute"
             return self._name_of_tensor(target) or f"a tensor of shape {tuple(target.shape)}"
 
     def keep(self, edits: Edits) -> None:
@@ -185,15 +178,17 @@ class Keeper:
         return bool(self._stores)
 
     def leave_to_loop(self) -> None:
-        """All examples that are left will run in order, which is all that `vmap` promises."""
+        """Stops watching if it may. Call it when all the remaining examples will run in order."""
         if self.policy is Policy.PURE and not (self.differentiates or self.findings.has_escapes):
             self._make(self.findings.agreed)
             self._stores, self.findings = [], Findings()
             modules.listen(running.keepers[:-1])
 
-    # What follows is called during a pass.
+    # The methods below are called during a pass.
 
-    def begin_pass(self, record: Record) -> None:
+    def begin_pass(self, record: Record, tensors: Sequence[Tensor], copied: list[bool]) -> None:
+        """`tensors` are the pass's batched arguments, and `copied` says which are copies."""
+        record.set_arguments(tensors, copied)
         record.in_order = self.policy is Policy.IN_ORDER
         record.differentiates, record.is_private = self.differentiates, self.is_private
         self._stores[-1].begin_pass(is_alone=not record.level)
@@ -210,7 +205,7 @@ class Keeper:
 
     @property
     def has_written(self) -> bool:
-        """Whether a tensor has been edited, or has had its `.data` assigned to."""
+        """Tells whether a tensor has been edited, or has had its `.data` assigned to."""
         return bool(self._stores[-1].journal)
 
     def allows_edit(
@@ -218,102 +213,103 @@ class Keeper:
     ) -> bool:
         """Saves the tensor if the pass may go on to edit it. See `attempt.before_edits`."""
         store, is_own = self._stores[-1], self._is_own(target, kind)
-        # A gradient function's examples are detached, so that the batch gets no history.
+        # A gradient function's examples are detached, so the batch itself gets no history.
         adds_history = is_recorded and not (is_own and self.differentiates)
-        if adds_history or not journal.can_save(target):
-            if self.policy is not Policy.IN_ORDER:
-                self.findings.stopped_by = self.findings.stopped_by or Changed(target)
-            return self.policy is Policy.IN_ORDER
-        if kind == attempt.ASSIGNED:
+        can_undo = not adds_history and journal.can_save(target)
+        if can_undo and kind == attempt.ASSIGNED:
             store.journal.save_binding(target)
-        else:
+        elif can_undo:
             (store.own if is_own else store.journal).save(target)
-        if not is_own and (reads_example or kind >= 0) and self.policy is not Policy.IN_ORDER:
+        if self.policy is Policy.IN_ORDER:
+            return True
+        if not can_undo or (not is_own and (reads_example or kind >= 0)):
             self.findings.suspects.append(Changed(target))
-        return True
+        return can_undo
 
     def _is_own(self, target: Tensor, kind: int) -> bool:
-        """Whether the memory belongs to the running example alone."""
+        """Returns whether the memory belongs to the running example alone."""
         if kind != attempt.BORROWED or not self.is_private:
             return kind >= 0 and self.has_own_rows(kind)
         # An array that the function has just made has a new address in each pass. One that outlives
         # the pass has the same. The dummies see to it that there is a second pass to tell by.
         self.findings.may_follow_a_branch = True
-        return self.findings.borrowed.setdefault(target.data_ptr(), self.record) is self.record
+        return self.findings.arrays.setdefault(target.data_ptr(), self.record) is self.record
 
-    # What follows is called after one.
+    # The methods below are called after a pass.
 
-    def raise_if_stopped(self, record: Record, line: str = "") -> None:
-        """`line` is the one at which the pass ended, if that is known."""
+    def end_pass(self, record: Record, line: str = "") -> None:
+        """Raises if state stopped the pass, at the user's `line`.
+
+        If it returns, one of `accept`, `discard` and `edits_of` must follow.
+        """
         self.record = None
         if record.verdict == Verdict.ESCAPED:
             raise RuntimeError(
-                f"{self._name}: {line or 'the function'} uses a tensor that has escaped from "
+                f"{self.name}: {line or 'the function'} uses a tensor that has escaped from "
                 "inside an earlier run of the function, which kept it outside any module: in a "
                 "closure, a global or a cache. That cannot be undone, so the result would be "
                 "wrong. Keep it in a module's buffer or attribute, or return it; from a loss, with "
                 "has_aux=True."
             )
         if record.verdict == Verdict.EDIT and record.batch_size:
-            assert self.findings.stopped_by
-            raise self.findings.stopped_by
+            raise self.findings.suspects[-1]
 
     def accept(self, record: Record) -> None:
-        """Ends a pass whose results count. They must have been used, and its wrappers let go."""
+        """Deals with a pass whose result counts. The caller must have let go of that result."""
         if self.policy is Policy.IN_ORDER:
-            self._stores[-1].save_unseen_edits()
-            self._stores[-1].let_go_if_unchanged()
+            self._stores[-1].leave_edits()
             return
-        findings, edits = self.findings, self.edits_of(record)
+        findings, edits = self.findings, self.edits_of()
         if self.policy is Policy.AFTER_FIRST:
             self.keep(edits)
             return
+        self.agree(edits)
         findings.most_ops = max(findings.most_ops, record.ops)
-        if edits or findings.suspects or findings.agreed:
-            self._agree(edits)
+        if self.differentiates and (record.read_a_value or not record.level):
             # A loop would fill a cache once too, so only privacy asks what caused that.
-            matters = (
-                self.is_private or not all(map(only_fills, edits.values())) or findings.suspects
-            )
-            if self.differentiates and matters and (record.read_a_value or not record.level):
+            counts = lambda edit: self.is_private or not edit.only_fills()
+            if findings.suspects or any(map(counts, edits.values())):
                 findings.may_follow_a_branch = True
-        findings.agreed = edits
 
     def discard(self, record: Record) -> None:
-        """Ends a pass that was abandoned."""
-        self._save_unseen_edits(record)
+        """Undoes a pass whose result does not count."""
         self.swaps = []
         self._stores[-1].undo()
+        self._raise_if_lost()
         leftovers.release_wrappers(self._level, is_empty=not record.batch_size)
 
-    def edits_of(self, record: Record) -> Edits:
-        """Ends a pass that ran to its end. Returns its edits, which it has undone."""
-        self._save_unseen_edits(record)
-        edits = self._undo_pass(may_read_example=self.policy is Policy.AFTER_FIRST)
-        has_escapes = leftovers.release_wrappers(self._level, is_empty=False)
+    def edits_of(self) -> Edits:
+        """Undoes a pass that ran to its end, and returns its edits."""
+        edits = self._undo(may_read_example=self.policy is Policy.AFTER_FIRST)
+        has_escapes = leftovers.release_wrappers(self._level)
         if has_escapes or (not self.differentiates and attempt.any_stepped_alive()):
             self.findings.has_escapes = True
         return edits
 
-    def confirm(self, dummies: Edits) -> None:
-        """Takes the edits of the dummies in place of the examples' own, which must equal them."""
-        self._agree(dummies)
-        self.findings.agreed = dummies
+    def agree(self, edits: Edits) -> None:
+        """Takes these as the edits that the call will make, or raises if the policy forbids it."""
+        if self.policy is not Policy.ONCE:
+            raise_unless_equal({}, {place: x for place, x in edits.items() if x.matters()})
+        elif self.findings.agreed is not None:
+            raise_unless_equal(self.findings.agreed, edits)
+        self.findings.agreed = edits
 
-    def _save_unseen_edits(self, record: Record) -> None:
+    def _raise_if_lost(self) -> None:
         store = self._stores[-1]
-        if not record.level and (lost := store.save_unseen_edits()) is not None:
+        if store.lost is not None and self.policy is not Policy.IN_ORDER:
             raise RuntimeError(
-                f"{self._name}: compiled code has edited {self._name_of(store, lost)} in place, "
-                "which cannot be undone. Pass the model as it was before torch.compile."
+                f"{self.name}: compiled code has edited {self._name_of(store, store.lost)} in "
+                "place, which cannot be undone. Pass the model as it was before torch.compile."
             )
 
-    def _undo_pass(self, may_read_example: bool) -> Edits:
+    def _undo(self, may_read_example: bool) -> Edits:
+        """Undoes the edits, and returns those that are worth making, with no wrappers in them."""
         edits, swaps, self.swaps = self._stores[-1].undo(), self.swaps, []
+        self._raise_if_lost()
         if not edits:
             return {}
         swapped = {id(tensor) for swap in swaps for tensor in swap.new.values()}
-        del swaps  # they hold modules that may be the pass's own
+        del swaps  # They hold modules that may belong to the pass, and must be free to die.
         edits = leftovers.lasting_edits(edits, swapped, self._has_graph)
         for edit in edits:
             for tensor in tensors_in(edit.new):
@@ -324,35 +320,28 @@ class Keeper:
                     leftovers.make_constant(tensor, self._level, detach=has_graph)
         # A value that equals the old one is still worth keeping for its graph.
         is_new = lambda edit: isinstance(edit.new, Tensor) and edit.new.grad_fn is not None
-        edits = [edit for edit in edits if leftovers.matters(edit) or is_new(edit)]
+        edits = [edit for edit in edits if edit.matters() or is_new(edit)]
         for suspect in () if may_read_example else self.findings.suspects:
-            if any(leftovers.is_of_memory(edit, suspect.target) for edit in edits):
+            if any(_edits_memory_of(edit, suspect.target) for edit in edits):
                 raise suspect
-        return {edit.key: edit for edit in edits}
+        return {edit.place: edit for edit in edits}
 
     def _has_graph(self, tensor: Tensor) -> bool:
-        """Whether it has a graph that ends with its pass."""
+        """Returns whether a tensor has an autograd graph that ends with its pass."""
         if not (self.differentiates or transforms.has_ended(tensor)):
             return False
         node = tensor.grad_fn
         return node is not None and autograd.node_number(node) >= self._first_node
 
-    def _agree(self, edits: Edits) -> None:
-        """Raises unless the policy allows a pass to make these edits."""
-        if self.policy is not Policy.ONCE:
-            raise_unless_equal({}, {k: x for k, x in edits.items() if leftovers.matters(x)})
-        elif self.findings.agreed is not None:
-            raise_unless_equal(self.findings.agreed, edits)
+
+def _edits_memory_of(edit: Edit, tensor: Tensor) -> bool:
+    with attempt.unseen():
+        is_of_tensor = isinstance(edit.target, Tensor) and edit.name is None
+        return is_of_tensor and storages.share_memory(edit.target, tensor)
 
 
-def raise_unless_equal(first: Edits, second: Edits) -> None:
-    for key, edit in {**first, **second}.items():
-        if key not in first or key not in second or not are_equal(first[key].new, edit.new):
-            raise Changed(edit.target, edit.name)
-
-
-def _leave(outer: tuple[Keeper, ...], restore: bool) -> None:
-    attempt.close_scopes(len(outer), restore)
+def _leave(outer: tuple[Keeper, ...], restore_thread: bool) -> None:
+    attempt.close_scopes(len(outer), restore_thread)
     modules.listen(outer)
     running.keepers = outer
 

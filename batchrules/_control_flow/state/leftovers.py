@@ -1,11 +1,12 @@
-"""Takes the transforms off the tensors that a pass leaves in a module, or anywhere else."""
+"""Sees to it that nothing of a pass's transforms stays in a module, or anywhere else."""
 
 from collections.abc import Callable
 
 from torch import Tensor
 
-from batchrules._control_flow.state.edits import Edit, are_equal, only_fills, tensors_in
-from batchrules._core import attempt, storages, transforms
+from batchrules._control_flow.state.edits import Edit
+from batchrules._control_flow.state.values import tensors_in
+from batchrules._core import attempt, transforms
 
 
 def lasting_edits(
@@ -13,27 +14,27 @@ def lasting_edits(
 ) -> list[Edit]:
     """Leaves out the edits that belong to the pass and not to the model. There are three kinds.
 
-    - Those of a module that the pass made for itself, and that has died.
-    - A list of the tensors that `functional_call` put in, whose ids are `swapped`. An RNN has one.
-    - A cache that is filled with a value for which `has_graph` holds, since that would give no
-      gradient in a later call. The flags of its module go with it, as they may say that it is full.
+    - The pass edits a module that it has made for itself, and that has since died.
+    - It stores tensors that `functional_call` put in, whose ids are `swapped`. An RNN does that.
+    - It fills a cache with a tensor for which `has_graph` holds, which would give no gradient in a
+      later call. The module's flags are left out too, as they may say that the cache is full.
     """
-    tensors = {edit.key: tensors_in(edit.new) for edit in edits}
+    tensors = {edit.place: tensors_in(edit.new) for edit in edits}
 
     def belongs_to_pass(edit: Edit) -> bool:
-        if edit.module is not None and edit.module() is None:
+        if edit.module and edit.module() is None:
             return True
-        added = set(map(id, tensors[edit.key])) - set(map(id, tensors_in(edit.old)))
+        added = set(map(id, tensors[edit.place])) - set(map(id, tensors_in(edit.old)))
         return bool(added) and added <= swapped
 
     def fills_cache(edit: Edit) -> bool:
-        new = tensors[edit.key]
+        new = tensors[edit.place]
         if not any(map(has_graph, new)) or any(map(attempt.reads_example, new)):
             return False
         return [x.shape for x in tensors_in(edit.old)] != [x.shape for x in new]
 
     def is_flag(edit: Edit) -> bool:
-        return not tensors[edit.key] and (only_fills(edit) or isinstance(edit.new, bool))
+        return not tensors[edit.place] and (edit.only_fills() or isinstance(edit.new, bool))
 
     edits = [edit for edit in edits if not belongs_to_pass(edit)]
     owner = lambda edit: id(edit.module() if edit.module else edit.target)
@@ -41,25 +42,18 @@ def lasting_edits(
     return [x for x in edits if not (owner(x) in stale and (fills_cache(x) or is_flag(x)))]
 
 
-def is_of_memory(edit: Edit, tensor: Tensor) -> bool:
-    with attempt.unseen():
-        return isinstance(edit.target, Tensor) and storages.share_memory(edit.target, tensor)
-
-
-def matters(edit: Edit) -> bool:
-    """Whether a later example could tell that the edit was made."""
-    return not are_equal(edit.old, edit.new)
-
-
 def make_constant(tensor: Tensor, level: int, detach: bool) -> None:
-    """Changes the tensor in place, so wherever it is kept, to one that is outside `level`."""
+    """Takes off the wrappers inside `level`. It works in place, so every reference sees it."""
     with attempt.unwatched():
         constant = transforms.as_constant(tensor, level)
         transforms.exchange(tensor, constant.detach() if detach else constant)
 
 
-def release_wrappers(level: int, is_empty: bool) -> bool:
-    """Deals with the wrappers that have outlived a pass. Returns whether any is now unusable."""
+def release_wrappers(level: int, is_empty: bool = False) -> bool:
+    """Makes each wrapper that has outlived its pass a constant, or else marks it as escaped.
+
+    Returns whether any has escaped. In an empty batch all do, as they have no values to keep.
+    """
     has_escapes = False
     for tensor in attempt.wrappers_alive():
         if is_empty or tensor.requires_grad or attempt.reads_example(tensor):

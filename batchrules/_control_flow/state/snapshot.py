@@ -1,222 +1,163 @@
-"""Copies what modules hold, finds what has changed, and puts it back.
+"""Copies a module's attributes, finds which have changed, and puts them back.
 
-It covers their attributes, and the containers and objects among those. Tensors are compared by
-identity: journal.py has their values.
+A holder is anything whose contents are copied: a container, a NumPy array, or an object with
+attributes. Contents are compared by identity, so the values of tensors are left to journal.py.
 """
 
 import functools
 import itertools
 import operator
 import weakref
-from collections import OrderedDict
-from collections.abc import Iterator, MutableMapping
+from collections import OrderedDict, deque
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from batchrules._control_flow.state.edits import ABSENT, Edit, have_equal_values
-from batchrules._control_flow.state.holders import (
-    MOST_VALUES,
-    Attributes,
-    ClassAttributes,
-    Kind,
+from batchrules._control_flow.state.edits import ABSENT, Edit
+from batchrules._control_flow.state.values import (
+    are_equal,
     attributes_of,
-    has_hook_ids,
+    is_hook_table,
     is_users,
     kind_of,
 )
 from batchrules._core import attempt, autograd, transforms
 
-_LARGEST_ARRAY = 1 << 20  # bytes; a larger NumPy array is taken to be data
-_LARGEST_SPARE = 16 << 20  # bytes
-_DEEPEST = 4  # containers and objects between a module and a value
-_NOTES = "__", "_abc_", "_dynamo", "_torchdynamo"  # prefixes of attributes that tools keep
-_PLAIN = frozenset({OrderedDict, dict, set})
-_TABLES = "_parameters", "_buffers", "_modules"  # of a module, which are taken in at any size
+# An attribute that is larger or deeper than this is taken to be data, and is not copied.
+_MOST_VALUES, _DEEPEST, _LARGEST_ARRAY_BYTES = 2000, 4, 1 << 20
+_LARGEST_SPARE_BYTES = 16 << 20
+# Python and the compiler keep notes on classes and tensors, under names that start like this.
+_NOTES = "__", "_abc_", "_dynamo", "_torchdynamo"
+_NO_CONTENTS: dict[type, Any] = {OrderedDict: {}, dict: {}, set: []}
+_TABLES = "_parameters", "_buffers", "_modules"
 
-Owner = nn.Module | None  # the module that a container belongs to
+_Copy = tuple[Any, Any, nn.Module | None]  # This is a holder, its old contents and its module.
 
 
 class Snapshot:
-    """`known` has the ids of what any snapshot of the call has taken in. This adds to it."""
+    """Copies `root` and all that it holds, except what has its id in `known`, and adds to that."""
 
-    def __init__(self, known: set[int]) -> None:
+    def __init__(self, root: Any, known: set[int]) -> None:
         self._known = known
-        self.ids: list[int] = []  # of the modules, objects and containers in this one
-        self.roots: list[nn.Module] = []  # modules that were not found inside another
-        self._classes: list[tuple[nn.Module, type]] = []  # a lazy module changes its own
-        self._copies: list[tuple[Any, Any, Owner]] = []  # each container and what it held
-        self._arrays: list[tuple[Any, Any, Owner]] = []
-        self._empty: list[Any] = []  # the many containers that need no copy
-        self._of_tensors: list[dict[str, Any]] = []  # the `__dict__` of each tensor
-        # To see any change quickly: a live view of each container, and all that those held.
+        self.ids: list[int] = []  # These are the ids that it has added.
+        self.tensors: list[Tensor] = []
+        self._copies: list[_Copy] = []
+        self._classes: list[tuple[nn.Module, type]] = []  # A lazy module changes its class.
+        # Three lists show at little cost that nothing has changed: the holders that were empty,
+        # live views of the others, and what those views held. A few holders have no view.
+        self._empty: list[Any] = []
         self._views: list[Any] = []
         self._held: list[Any] = []
-        self._room = 0  # for values, in the attribute that is being copied
-        self._spared = 0  # how much of `_held` has been looked at by `keep_spares`
-        self._tensors: list[Tensor] = []
-        self._spares: list[tuple[Tensor, Tensor]] = []
+        self._viewless: list[_Copy] = []
+        self._spares: list[tuple[Tensor, Tensor | None]] | None = None
         self._versions: list[int] = []
-
-    def add(self, root: Any) -> None:
-        """Takes in a module with those inside it, or a container."""
-        if isinstance(root, nn.Module):
-            self.roots.append(root)
         self._add_attribute(root, None)
 
-    def _add_attribute(self, value: Any, module: Owner) -> None:
-        self._room = MOST_VALUES
-        self._add(value, module, _DEEPEST)
-
-    def _is_new(self, holder: Any) -> bool:
-        if (key := id(holder)) in self._known:
+    def _is_new(self, value: Any) -> bool:
+        if (key := id(value)) in self._known:
             return False
         self._known.add(key)
         self.ids.append(key)
         return True
 
+    def _add_attribute(self, value: Any, module: nn.Module | None) -> None:
+        self._room = _MOST_VALUES
+        self._add(value, module, _DEEPEST)
+
+    def _add(self, value: Any, module: nn.Module | None, depth: int) -> None:
+        kind = kind_of(type(value))
+        if kind is None or not (kind == "tuple" or self._is_new(value)):
+            return
+        if kind == "tensor":
+            self.tensors.append(value)
+        size = len(value) if kind in ("container", "tuple") else 0
+        if kind == "module":
+            self._add_module(value)
+        elif kind == "tensor" and not vars(value):
+            self._empty.append(vars(value))
+            self._copies.append((value, {}, module))
+        elif kind == "array":
+            if value.nbytes <= _LARGEST_ARRAY_BYTES and value.flags.writeable:
+                self._copy(value, module)
+        elif kind == "object" and type(value).__dictoffset__:
+            self._add(vars(value), module, depth)
+        elif depth and size <= self._room:
+            self._room -= size
+            contents = value if kind == "tuple" else self._copy(value, module)
+            for each in contents.values() if isinstance(contents, dict) else contents:
+                self._add(each, module, depth - 1)
+
     def _add_module(self, module: nn.Module) -> None:
         self._classes.append((module, type(module)))
-        empty = self._empty
-        for name, value in self._copied(vars(module), module).items():
-            if type(value) not in _PLAIN:
-                if kind_of(type(value)):
-                    self._add_attribute(value, module)
-            elif not value:  # most are tables of hooks
-                empty.append(value)
-            elif name in _TABLES:
-                for each in self._copied(value, module).values():
-                    self._add_attribute(each, module)
-            else:
-                self._add_attribute(value, module)
-        classes = () if id(type(module)) in self._known else type(module).__mro__
-        for cls in filter(is_users, filter(self._is_new, classes)):
-            for name, value in self._copied(ClassAttributes(cls), module).items():
-                if not name.startswith(_NOTES):
-                    self._add_attribute(value, module)
-        if "_c" in vars(module):  # it is scripted, and keeps its buffers in C++
-            for part in module.modules():
-                names = [name for name, _ in part.named_buffers(recurse=False)]
-                self._copied(Attributes(part, names), part)
-
-    def _add(self, value: Any, module: Owner, depth: int) -> None:
-        kind = kind_of(type(value))
-        if kind is Kind.TENSOR:
-            self._of_tensors.append(value := vars(value))
-            if not value:
+        for name, value in self._copy(vars(module), module).items():
+            if type(value) in _NO_CONTENTS and not value:  # Most are tables of hooks.
                 self._empty.append(value)
-                return
-            kind = Kind.DICT
-        if kind is None or not (kind is Kind.TUPLE or self._is_new(value)):
-            return
-        if kind is Kind.MODULE:
-            self._add_module(value)
-        elif kind is Kind.ARRAY:
-            if value.nbytes <= _LARGEST_ARRAY and value.flags.writeable:
-                self._arrays.append((value, value.copy(), module))
-        elif depth:
-            holder = attributes_of(value) if kind is Kind.OBJECT else value
-            if len(holder) <= self._room:
-                self._room -= len(holder)
-                contents = holder if kind is Kind.TUPLE else self._copied(holder, module)
-                for each in contents.values() if isinstance(contents, dict) else contents:
-                    self._add(each, module, depth - 1)
+                self._copies.append((value, _NO_CONTENTS[type(value)], module))
+            elif name in _TABLES and isinstance(value, dict):
+                self._add_each(value, module)
+            elif kind_of(type(value)):
+                self._add_attribute(value, module)
+        if id(type(module)) not in self._known:
+            for cls in filter(is_users, filter(self._is_new, type(module).__mro__)):
+                self._add_each(cls, module)
+        if "_c" in vars(module):  # A scripted module keeps its buffers in C++.
+            for part in module.modules():
+                self._add_each(part, part)
 
-    def _copied(self, holder: Any, module: Owner) -> Any:
-        is_mapping = isinstance(holder, (dict, Attributes))
-        contents = dict(holder) if is_mapping else list(holder)
-        self._copies.append((holder, contents, module))
-        self._views.append(holder.values() if is_mapping else holder)
-        self._held += self._views[-1]
+    def _add_each(self, holder: Any, module: nn.Module) -> None:
+        """Copies a holder of any size, and treats each of its values as an attribute."""
+        for value in self._copy(holder, module).values():
+            self._add_attribute(value, module)
+
+    def _copy(self, holder: Any, module: nn.Module | None) -> Any:
+        self._copies.append((holder, contents := _contents(holder), module))
+        if (view := _live_view(holder)) is None:
+            self._viewless.append(self._copies[-1])
+        else:
+            self._views.append(view)
+            self._held += view
         return contents
 
-    def has_changed(self) -> bool:
+    def changed(self) -> list[_Copy]:
         now = list(itertools.chain.from_iterable(self._views))
-        if any(self._empty) or _differ(now, self._held):
-            return True
-        return bool(self._arrays) and any(a.tobytes() != b.tobytes() for a, b, _ in self._arrays)
+        copies = self._copies if any(self._empty) or _differ(now, self._held) else self._viewless
+        return [copy for copy in copies if _has_changed(copy[0], copy[1])]
 
-    def _changed(self) -> Iterator[tuple[Any, Any, Owner]]:
-        """Each container that has changed, with its old contents and its module."""
-        filled = {id(x): x for x in self._empty if x}.values()
-        copies: list[tuple[Any, Any, Owner]]
-        copies = [(x, {} if isinstance(x, dict) else [], self._owner_of(x)) for x in filled]
-        of_tensors = set(map(id, self._of_tensors))
-        for holder, old, module in self._copies + copies:
-            if isinstance(holder, ClassAttributes) or id(holder) in of_tensors:
-                # Python and the compiler keep their own notes there, which are no state.
-                notes = {key: value for key, value in holder.items() if key.startswith(_NOTES)}
-                old = {key: x for key, x in old.items() if not key.startswith(_NOTES)} | notes
-                has_changed = _differ(holder.values(), [old.get(key, ABSENT) for key in holder])
-                has_changed |= len(old) != len(holder)
-            elif isinstance(old, dict):
-                has_changed = list(holder) != list(old) or _differ(holder.values(), old.values())
-            else:
-                has_changed = _differ(holder, old)
-            if has_changed:
-                yield holder, old, module
-        yield from (x for x in self._arrays if x[0].tobytes() != x[1].tobytes())
-
-    def _owner_of(self, holder: Any) -> Owner:
-        return next((x for x, _ in self._classes if id(holder) in map(id, vars(x).values())), None)
-
-    def edits(self) -> list[Edit]:
-        edits = [
-            Edit((id(x), type), old, type(x), functools.partial(_become, x, type(x)), x)
-            for x, old in self._classes
-            if type(x) is not old
-        ]
-        for holder, old, module in self._changed():
-            owner = None if module is None else weakref.ref(module)
-            place = id(holder.owner if isinstance(holder, Attributes) else holder)
-            if not isinstance(old, dict) or has_hook_ids(holder):
-                new = holder.copy()
-                apply = functools.partial(_refill, holder, new)
-                edits.append(Edit(place, old, new, apply, holder, None, owner))
-                continue
-            for key in {**old, **holder}:
-                was, new = old.get(key, ABSENT), holder.get(key, ABSENT)
-                if new is not was:
-                    apply = functools.partial(_assign, holder, key, new)
-                    edits.append(Edit((place, key), was, new, apply, holder, key, owner))
+    def undo(self) -> list[Edit]:
+        """Puts everything back, and returns the edits that this has undone."""
+        if not (changed := self.changed()):
+            return []
+        edits = []
+        for x, old in self._classes:
+            if (new := type(x)) is not old:
+                become = functools.partial(object.__setattr__, x, "__class__")
+                edits.append(Edit((id(x), type), old, new, functools.partial(become, new), x))
+                become(old)
+        for holder, contents, module in changed:
+            edits += _edits(holder, contents, None if module is None else weakref.ref(module))
+            _refill(holder, contents)
         return edits
 
-    def restore(self) -> None:
-        for module, old in self._classes:
-            if type(module) is not old:
-                _become(module, old)
-        for holder, contents, _ in list(self._changed()):
-            _refill(holder, contents)
-
     def keep_spares(self) -> None:
-        """Compiled code edits a tensor with no op that the watch sees, and only its version tells.
+        """Prepares for edits that the watch cannot see, which compiled code and NumPy make.
 
-        So before an example runs alone, this copies the tensors that are no parameters.
+        It notes each tensor's version, and keeps a spare copy of those that are no parameters.
         """
-        tensors = [x for x in self._held[self._spared :] if isinstance(x, Tensor)]
-        self._spared = len(self._held)
-        if tensors:
+        if self._spares is None:
             with attempt.unseen():
-                tensors = [x for x in tensors if _has_version(x)]
-                self._tensors += tensors
-                self._spares += [(x, x.data.clone()) for x in tensors if _needs_spare(x)]
-                self._versions += map(autograd.version, tensors)
+                tensors = filter(_has_version, self.tensors)
+                self._spares = [(x, x.data.clone() if _needs_spare(x) else None) for x in tensors]
+        self._versions = [autograd.version(tensor) for tensor, _ in self._spares]
 
-    def unseen_edits(self) -> list[tuple[Tensor, Tensor | None]]:
-        """Each tensor that has been edited since the last look, and its spare if it has one."""
-        before, self._versions = self._versions, list(map(autograd.version, self._tensors))
-        # An edit through NumPy moves no version, but `.numpy()` leaves a mark on the storage.
-        edited = [
-            (tensor, spare)
-            for tensor, spare in self._spares
-            if not tensor.untyped_storage().resizable() and not have_equal_values(tensor, spare)
-        ]
-        if before == self._versions:
-            return [*edited]
-        spares = {id(tensor): spare for tensor, spare in self._spares}
-        rows = zip(self._tensors, before, self._versions, strict=True)
-        return [*edited, *((x, spares.get(id(x))) for x, old, new in rows if old != new)]
+    def unseen_edits(self) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """Yields each tensor that was edited since `keep_spares`, and its spare if it has one."""
+        for (tensor, spare), version in zip(self._spares or (), self._versions, strict=False):
+            # An edit through NumPy moves no version, but `.numpy()` fixes the storage's size.
+            is_exposed = spare is not None and not tensor.untyped_storage().resizable()
+            if autograd.version(tensor) != version or (is_exposed and not are_equal(tensor, spare)):
+                yield tensor, spare
 
 
 def _has_version(tensor: Tensor) -> bool:
@@ -225,32 +166,73 @@ def _has_version(tensor: Tensor) -> bool:
 
 
 def _needs_spare(tensor: Tensor) -> bool:
-    return type(tensor) is Tensor and not tensor.is_nested and tensor.nbytes <= _LARGEST_SPARE
+    return type(tensor) is Tensor and not tensor.is_nested and tensor.nbytes <= _LARGEST_SPARE_BYTES
+
+
+def _contents(holder: Any) -> Any:
+    """Copies what a holder holds into a dict, a list or an array."""
+    if isinstance(holder, dict):
+        return dict(holder)
+    if isinstance(holder, (list, set, deque)):
+        return list(holder)
+    if isinstance(holder, (type, Tensor)):
+        return {name: x for name, x in vars(holder).items() if not name.startswith(_NOTES)}
+    if isinstance(holder, nn.Module):
+        return dict(holder.named_buffers(recurse=False, remove_duplicate=False))
+    return holder.copy() if kind_of(type(holder)) == "array" else attributes_of(holder)
+
+
+def _live_view(holder: Any) -> Any:
+    if isinstance(holder, dict):
+        return holder.values()
+    if isinstance(holder, (type, Tensor)):
+        return vars(holder).values()
+    return holder if isinstance(holder, (list, set, deque)) else None
 
 
 def _differ(first: Any, second: Any) -> bool:
     return len(first) != len(second) or any(map(operator.is_not, first, second))
 
 
-def _become(module: nn.Module, cls: type) -> None:
-    object.__setattr__(module, "__class__", cls)
+def _has_changed(holder: Any, old: Any) -> bool:
+    new = _contents(holder)
+    if isinstance(old, dict):
+        return list(new) != list(old) or _differ(new.values(), old.values())
+    return _differ(new, old) if isinstance(old, list) else not are_equal(new, old)
 
 
-def _assign(holder: MutableMapping[Any, Any], key: Any, value: Any) -> None:
+def _differences(old: dict[Any, Any], new: dict[Any, Any]) -> list[tuple[Any, Any, Any]]:
+    rows = ((name, old.get(name, ABSENT), new.get(name, ABSENT)) for name in old | new)
+    return [(name, was, now) for name, was, now in rows if was is not now]
+
+
+def _edits(holder: Any, old: Any, module: weakref.ref[nn.Module] | None) -> Iterator[Edit]:
+    """Yields an edit for each name that has changed, or one for a holder that has no names."""
+    if not isinstance(old, dict) or is_hook_table(holder):
+        redo = functools.partial(_refill, holder, new := holder.copy())
+        yield Edit(id(holder), old, new, redo, holder, None, module)
+        return
+    for name, was, now in _differences(old, _contents(holder)):
+        redo = functools.partial(_assign, holder, name, now)
+        yield Edit((id(holder), name), was, now, redo, holder, name, module)
+
+
+def _assign(holder: Any, name: Any, value: Any) -> None:
     if value is ABSENT:
-        holder.pop(key, None)
+        holder.pop(name, None) if isinstance(holder, dict) else delattr(holder, name)
+    elif isinstance(holder, dict):
+        holder[name] = value
     else:
-        holder[key] = value
+        setattr(holder, name, value)
 
 
 def _refill(holder: Any, contents: Any) -> None:
     if isinstance(contents, dict):
         if isinstance(holder, dict) and list(holder) != list(contents):
-            holder.clear()  # for the order of the keys
-        for key in {**holder, **contents}:
-            if holder.get(key, ABSENT) is not (value := contents.get(key, ABSENT)):
-                _assign(holder, key, value)
-    elif kind_of(type(holder)) is Kind.ARRAY:
+            holder.clear()  # This restores the order of the keys too.
+        for name, _, value in _differences(_contents(holder), contents):
+            _assign(holder, name, value)
+    elif kind_of(type(holder)) == "array":
         holder[...] = contents
     else:
         holder.clear()

@@ -1,23 +1,23 @@
-"""The state that a call's passes start from: it lists what a pass has edited, and undoes that."""
+"""Holds the state that each pass starts from, and undoes a pass's edits."""
 
 import functools
 import gc
 import inspect
+import itertools
 import weakref
 from types import FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
 
-from batchrules._control_flow.state.edits import Edit
-from batchrules._control_flow.state.holders import name_of
+from batchrules._control_flow.state.edits import Edit, Edits
 from batchrules._control_flow.state.journal import Journal
 from batchrules._control_flow.state.snapshot import Snapshot
-from batchrules._core import modules
+from batchrules._core import modules, storages
 
 
 def named_by(func: Any) -> list[Any]:
-    """The function, and the objects that it is bound to, closes over or names as globals."""
+    """Lists the function, and the objects that it is bound to, closes over or names as globals."""
     found = [func]
     if isinstance(func, FunctionType):
         found.append(func := inspect.unwrap(func))
@@ -31,6 +31,125 @@ def named_by(func: Any) -> list[Any]:
     return found
 
 
+class Store:
+    """Has a journal for tensors and snapshots for modules. `named` is a result of `named_by`."""
+
+    def __init__(self, named: list[Any]) -> None:
+        self.journal = Journal()
+        # An example's edits of its own memory outlast its pass, and only a new policy undoes them.
+        self.own = Journal()
+        self.known: set[int] = set()  # These are the ids of all that the snapshots cover.
+        self.lost: Tensor | None = None  # This tensor was edited and cannot be put back.
+        # A module that only one pass has met may belong to that pass, and must be free to die with
+        # it. Its snapshot is recent, and is dropped after the pass. All others are lasting.
+        self._lasting: list[Snapshot] = []
+        self._recent: list[Snapshot] = []
+        self._met = {id(x): weakref.ref(x) for x in named if isinstance(x, nn.Module)}
+        self._dicts = [x for x in named if type(x) is dict and x]
+        self._is_alone = False
+        for root in *self._modules(), modules.parametrization_cache():
+            self._add(root, self._lasting)
+
+    def _modules(self) -> list[nn.Module]:
+        return [module for reference in self._met.values() if (module := reference()) is not None]
+
+    def _add(self, root: Any, snapshots: list[Snapshot]) -> None:
+        if root is not None and id(root) not in self.known:
+            snapshots.append(Snapshot(root, self.known))
+            if self._is_alone:
+                snapshots[-1].keep_spares()
+
+    def begin_pass(self, is_alone: bool) -> None:
+        """Only an example that runs alone has plain tensors, with which it can evade the watch."""
+        self._is_alone = is_alone
+        for snapshot in self._lasting + self._recent if is_alone else ():
+            snapshot.keep_spares()
+
+    def meet(self, module: nn.Module) -> None:
+        """Takes a snapshot of a module that the pass is about to use."""
+        key = id(module)
+        if _is_being_built(module):  # Then it belongs to the pass, even if a cache will keep it.
+            self.known.add(key)
+        elif self._recent or key not in self._met or self._met[key]() is not module:
+            self._met[key] = weakref.ref(module)
+            self._add(module, self._recent)
+        else:
+            self._add(module, self._lasting)
+
+    def meet_tensors(self, tensors: dict[str, Tensor]) -> None:
+        """Saves the dict that these came from, to which `functional_call` writes buffers back."""
+        for each in self._dicts:
+            name, value = next(iter(each.items()), ("", None))
+            if value is not None and tensors.get(name) is value:
+                self._add(each, self._lasting)
+
+    def _save_unseen_edits(self) -> None:
+        for snapshot in self._lasting + self._recent if self._is_alone else ():
+            for tensor, spare in snapshot.unseen_edits():
+                if self.journal.has(tensor):
+                    continue
+                if spare is None:
+                    self.lost = tensor
+                else:
+                    self.journal.save(tensor, spare)
+        self._is_alone = False
+
+    def _drop_recent(self) -> None:
+        while self._recent:
+            self.known.difference_update(self._recent.pop().ids)
+
+    def leave_edits(self) -> None:
+        """Ends a pass whose edits stay for the next one. A later `undo` still takes them back."""
+        self._save_unseen_edits()
+        if not any(snapshot.changed() for snapshot in self._recent):
+            self._drop_recent()
+
+    def undo(self) -> list[Edit]:
+        """Ends a pass by putting the state back, and returns the edits that this has undone."""
+        self._save_unseen_edits()
+        edits = self.journal.undo()
+        for snapshot in self._lasting + self._recent:
+            edits += snapshot.undo()
+        self._drop_recent()
+        return edits
+
+    def redo(self, edits: Edits) -> None:
+        """Makes edits that were undone. A later `undo` still takes them back."""
+        for edit in edits.values():
+            if edit.module:
+                self._add(edit.module(), self._lasting)
+            elif isinstance(edit.target, Tensor):
+                self.journal.save(edit.target)
+        for edit in edits.values():
+            edit.redo()
+
+    def name_of(self, target: Any, name: Any) -> str | None:
+        """Finds the path to an edit's target, such as "encoder.norm.running_mean"."""
+        met = self._modules()
+        inner = {id(x) for root in met for x in root.modules() if x is not root}
+        named = [pair for root in met if id(root) not in inner for pair in root.named_modules()]
+        known = {id(module) for _, module in named}
+        for path, module in named:
+            prefix, tables = (
+                path and path + ".",
+                (module._parameters, module._buffers, vars(module)),
+            )
+            if target is module and name is None:
+                return path or type(module).__name__
+            if any(target is x for x in (module, *tables, *type(module).__mro__)):
+                return f"{prefix}{name}"
+            for key, value in itertools.chain.from_iterable(table.items() for table in tables):
+                if _covers(Snapshot(value, known), target):
+                    return f"{prefix}{key}"
+        return None
+
+
+def _covers(snapshot: Snapshot, target: Any) -> bool:
+    if isinstance(target, Tensor):
+        return any(x is target or storages.share_memory(x, target) for x in snapshot.tensors)
+    return id(target) in snapshot.ids
+
+
 def _is_being_built(module: nn.Module) -> bool:
     frame = inspect.currentframe()
     while frame and not (
@@ -38,105 +157,3 @@ def _is_being_built(module: nn.Module) -> bool:
     ):
         frame = frame.f_back
     return frame is not None or "_modules" not in vars(module)
-
-
-class Store:
-    """`named` are objects that outlive the call, and that the function is known to reach."""
-
-    def __init__(self, named: list[Any]) -> None:
-        self.journal = Journal()
-        # Edits of an example's own memory stay when its pass ends. Only a new start undoes them.
-        self.own = Journal()
-        self.known: set[int] = set()
-        self._lasting = Snapshot(self.known)
-        # A module that only one pass has met may be that pass's own, and must be let go after it.
-        self._recent: Snapshot | None = None
-        self._met: dict[int, weakref.ref[nn.Module]] = {}
-        self._is_alone = False
-        self._dicts = [x for x in named if type(x) is dict and x]
-        for value in named:
-            if isinstance(value, nn.Module):
-                self._lasting.add(value)
-        if (cache := modules.parametrization_cache()) is not None:
-            self._lasting.add(cache)
-
-    def begin_pass(self, is_alone: bool) -> None:
-        if is_alone and not self._is_alone:
-            self._lasting.unseen_edits()  # the watch has seen those of the batched passes
-            self._lasting.keep_spares()
-        self._is_alone = is_alone
-
-    def meet(self, module: nn.Module) -> None:
-        key, snapshot = id(module), self._lasting
-        if key in self.known:
-            return
-        if _is_being_built(module):  # so it is the pass's own, even if a cache will keep it
-            self.known.add(key)
-            return
-        if self._recent or key not in self._met or self._met[key]() is not module:
-            self._met[key] = weakref.ref(module)
-            snapshot = self._recent = self._recent or Snapshot(self.known)
-        snapshot.add(module)
-        if self._is_alone:
-            snapshot.keep_spares()
-
-    def meet_tensors(self, tensors: dict[str, Tensor]) -> None:
-        """`functional_call` writes each rebound buffer back to the dict that these came from."""
-        for each in self._dicts:
-            name, value = next(iter(each.items()), ("", None))
-            if value is not None and tensors.get(name) is value:
-                self._lasting.add(each)
-
-    def _snapshots(self) -> list[Snapshot]:
-        return [self._lasting, self._recent] if self._recent else [self._lasting]
-
-    def save_unseen_edits(self) -> Tensor | None:
-        """After an example has run alone. Returns an edited tensor that cannot be put back."""
-        lost = None
-        for snapshot in self._snapshots():
-            for tensor, spare in snapshot.unseen_edits():
-                if self.journal.has(tensor):
-                    continue
-                if spare is None:
-                    lost = tensor
-                else:
-                    self.journal.save(tensor, spare)
-        return lost
-
-    def let_go_if_unchanged(self) -> None:
-        if self._recent and not self._recent.has_changed():
-            self._let_go()
-
-    def _let_go(self) -> None:
-        if self._recent:
-            self.known.difference_update(self._recent.ids)
-            self._recent = None
-
-    def undo(self) -> list[Edit]:
-        """Returns the edits that it has undone."""
-        edits = []
-        if self.journal:
-            edits = self.journal.edits()
-            self.journal.undo()
-        for snapshot in self._snapshots():
-            if snapshot.has_changed():
-                edits += snapshot.edits()
-                snapshot.restore()
-        self._let_go()
-        return edits
-
-    def apply(self, edits: list[Edit]) -> None:
-        """Makes edits that were undone, so that `undo` can still take them back."""
-        for edit in edits:
-            if isinstance(edit.target, Tensor):
-                self.journal.save(edit.target)
-            elif edit.module and (module := edit.module()) is not None:
-                self._lasting.add(module)
-        for edit in edits:
-            edit.apply()
-
-    def name_of(self, target: Any, key: Any = None) -> str | None:
-        met = [module for reference in self._met.values() if (module := reference()) is not None]
-        roots = [*self._lasting.roots, *met]
-        inner = {id(x) for root in roots for x in root.modules() if x is not root}
-        return name_of([root for root in roots if id(root) not in inner], target, key)

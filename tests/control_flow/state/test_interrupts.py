@@ -16,8 +16,7 @@ from torch.nn.utils._named_member_accessor import NamedMemberAccessor
 from torch.testing import assert_close
 
 import batchrules
-from batchrules._control_flow.agreement import splitters
-from batchrules._control_flow.draws import Draws
+from batchrules._control_flow.draws import _following
 from batchrules._control_flow.state.keeper import running
 from batchrules._core.attempt import Record
 
@@ -28,7 +27,7 @@ TRIES = 60
 def everything():
     methods = nn.Module._call_impl, nn.Module.__setattr__, NamedMemberAccessor.swap_tensors_dict
     patches = [x.__code__ for x in methods], torch.random.default_generator
-    return thread_state(), patches, splitters.by_level, running.keepers, Draws.are_followed()
+    return thread_state(), patches, running.keepers, _following.calls
 
 
 def interrupted(call, at):

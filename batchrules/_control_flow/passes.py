@@ -1,0 +1,173 @@
+"""Runs one pass of the user's function: an attempt at a group, or one example alone."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from torch import Tensor
+
+from batchrules import _audit
+from batchrules._control_flow.arguments import Arguments, Rows, has_own_functions
+from batchrules._control_flow.draws import Tape
+from batchrules._control_flow.hints import Hints
+from batchrules._control_flow.indices import GatherIndices
+from batchrules._control_flow.ragged import Ragged
+from batchrules._control_flow.results import Result
+from batchrules._control_flow.state.assignments import AssignData
+from batchrules._control_flow.state.keeper import Keeper, running
+from batchrules._core import autograd, interrupts, mapping, transforms
+from batchrules._core.attempt import Record, StopRecomputation, Verdict, mark_thread, recover_thread
+from batchrules._core.plumbing import Batched
+
+# The user's function comes in two forms. The first runs under vmap, and takes the attempt and the
+# rebuilt arguments. The second takes one row of each batched argument.
+BatchedFunc = Callable[["Attempt", Any], Any]
+LoopedFunc = Callable[[Any], Any]
+
+_NOTHING = contextlib.nullcontext()
+
+
+class Abandoned(BaseException):
+    """Unwinds an attempt that has its verdict. `except Exception` does not catch it."""
+
+
+class Attempt(Record):
+    """Runs a group under vmap. It ends with a `result`, or with a `verdict` and a `reason`.
+
+    The verdict is kept here and not in an exception, which the user's code could catch.
+    """
+
+    def __init__(self, rows: Rows, hints: Hints, keeper: Keeper) -> None:
+        self.rows, self._hints, self._keeper = rows, hints, keeper
+        self.size = self.batch_size = len(rows)
+        self.draws_differ = keeper.draws.randomness == "different"
+        self.batched_origins, self.assigns_data = hints.batched_origins, hints.assigns_data
+        self.gather = GatherIndices() if hints.gathers_indices else None
+        self.result: Result | None = None
+        self.error: Exception | None = None
+        self.answers: list[Any] = []  # After a split, this has each example's answer.
+        self.line = ""  # The attempt stopped at this line of the user's code.
+        self._reason = ""
+
+    @property
+    def reason(self) -> str:
+        text: str = self._reason or self.text.decode(errors="ignore").partition("\n")[0]
+        if self.verdict == Verdict.ARGUMENT_WRITE:
+            return "an argument that shares memory is edited in place"
+        if self.verdict == Verdict.EDIT:
+            return "a tensor that the examples share is edited in place"
+        if self.verdict == Verdict.FRESH_WRITE:
+            return f"examples write into the one result of {text.split()[0]}"
+        return text
+
+    def split(self, question: str, answers: Tensor) -> NoReturn:
+        """Abandons the attempt. `answers` has a row of integers for each example."""
+        if self._judge(Verdict.SPLIT, question):
+            with transforms.outside_transforms():
+                self.answers = list(map(tuple, answers.tolist()))
+        raise Abandoned
+
+    def refuse(self, reason: str) -> NoReturn:
+        """Abandons the attempt, because only a loop can run its examples."""
+        self._judge(Verdict.REFUSED, reason)
+        raise Abandoned
+
+    def limit(self, examples: int | None) -> None:
+        """Allows at most this many examples in a group, and abandons the attempt if it has more."""
+        self._hints.most_at_once = examples
+        if examples and self.size > examples:
+            self._judge(Verdict.TOO_LARGE, "")
+            raise Abandoned
+
+    def _judge(self, verdict: Verdict, reason: str) -> bool:
+        """Gives the verdict and returns True, unless there is one already."""
+        if self.verdict:
+            return False
+        self.verdict, self._reason, self.line = verdict, reason, _audit.users_line()
+        return True
+
+    def run(self, func: BatchedFunc, arguments: Arguments, tape: Tape) -> None:
+        keeper, (tensors, copied) = self._keeper, arguments.of_group(self.rows)
+        mark_thread()
+        with mapping.new_level(self.size, keeper.draws.randomness) as self.level:
+            keeper.draws.begin(tape, self.level, self._hints.tapes_draws)
+            batched = [
+                mapping.add_batch_dim(tensor, dim, self.level)
+                for tensor, (_, _, dim) in zip(tensors, arguments.batched, strict=True)
+            ]
+            keeper.begin_pass(self, batched, copied)
+            self._call(func, arguments.with_batched(batched))
+        if self.verdict:
+            self.result = None
+            recover_thread()  # The function may have been about to switch a mode back.
+        stop_if_abandoned()
+        keeper.end_pass(self, self.line)
+        for number in self.edited_copies() if self.size and not self.verdict else ():
+            arguments.put_back(number, self.rows, tensors[number])
+
+    def _call(self, func: BatchedFunc, args: Any) -> None:
+        draws, handled = self._keeper.draws, sys.exception()
+        try:
+            with (
+                self,
+                autograd.refusing_checkpoints(),
+                _NOTHING if draws.randomness == "error" else draws.following(),
+                self.gather or _NOTHING,
+                AssignData(self.level, self.refuse) if self.assigns_data else _NOTHING,
+            ):
+                leaves, structure = mapping.flatten_result(func(self, args))
+                self.result = Result([self.unwrap(leaf) for leaf in leaves], structure)
+        except Abandoned:
+            pass
+        except StopRecomputation:
+            raise
+        except Exception as error:
+            _raise_hidden_interrupt(error, handled)
+            if self.verdict in (Verdict.NONE, Verdict.FAILED):
+                self.error, self.verdict = error, self.verdict or Verdict.REFUSED
+                self._reason = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
+            self.line = self.line or _audit.users_line(error)
+            interrupts.free_frames(error)  # The frames hold wrappers.
+
+    def unwrap(self, leaf: Any) -> Any:
+        """Takes a tensor out of this vmap, as a `Batched`. Any other value stays as it is."""
+        if not isinstance(leaf, Tensor):
+            return leaf
+        if isinstance(leaf, Ragged):
+            leaf = leaf.unpadded()
+        elif has_own_functions(leaf) and not self.differentiates:
+            self.refuse(f"the result is a {type(leaf).__name__}, and vmap would drop its class")
+        return Batched(*mapping.remove_batch_dim(leaf, self.level), self.size)
+
+
+def run_alone(
+    func: LoopedFunc, keeper: Keeper, record: Record, tensors: Sequence[Tensor], copied: list[bool]
+) -> Any:
+    """Runs one example outside vmap, but under the watch, and returns its result."""
+    keeper.begin_pass(record, tensors, copied)
+    try:
+        with record:
+            result = func(tensors)
+    except (Exception, Abandoned) as error:
+        keeper.end_pass(record, _audit.users_line(error))
+        raise
+    keeper.end_pass(record)
+    return result
+
+
+def stop_if_abandoned() -> None:
+    """Ends a call that runs inside another call's pass, if that pass has a verdict."""
+    if any(outer.record and outer.record.verdict for outer in running.keepers[:-1]):
+        raise Abandoned
+
+
+def _raise_hidden_interrupt(error: BaseException | None, handled: BaseException | None) -> None:
+    """Finds an interrupt behind the error that a transform raises if its inner one was cut off.
+
+    The search stops at `handled`, the exception that the caller was already handling.
+    """
+    while error is not None and error is not handled:
+        if isinstance(error, KeyboardInterrupt):
+            raise error
+        error = error.__context__
