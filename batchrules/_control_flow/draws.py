@@ -5,7 +5,6 @@ before its group was abandoned, since drawing afresh would favour the outcomes t
 """
 
 import contextlib
-import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -44,7 +43,6 @@ class _Following(threading.local):
 
 
 _following = _Following()
-_installing = threading.Lock()
 
 
 class Draws:
@@ -66,7 +64,7 @@ class Draws:
         try:
             if self.randomness == "error":
                 return func()
-            with _hooked():
+            with hooks.ops_hooked():
                 return generators.isolated(func, with_globals=self.randomness == "same")
         finally:
             _following.calls = calls  # An interrupt may have skipped the end of `following`.
@@ -77,7 +75,7 @@ class Draws:
         calls = _following.calls
         try:
             _following.calls = (*calls, self)
-            with _hooked(), autograd.on_this_thread():
+            with hooks.ops_hooked(), autograd.on_this_thread():
                 yield
         finally:
             _following.calls = calls
@@ -258,16 +256,10 @@ def _draw_fused(op: OpOverload, /, *args: Any) -> Any:
     return _from_own_generator(op, *args)
 
 
-def _hooked() -> Any:
-    if not _install_hooks.cache_info().currsize:  # An interrupt should rarely meet the lock.
-        with _installing:
-            _install_hooks()
-    return hooks.ops_hooked()
+def _overloads(names: str) -> list[OpOverload]:
+    return [op for name in names.split() for op in schemas.overloads(getattr(aten, name))]
 
 
-@functools.cache
-def _install_hooks() -> None:
-    named = lambda names: [op for x in names.split() for op in schemas.overloads(getattr(aten, x))]
-    hooks.hook_ops(named(_PRIMITIVES), _draw)
-    hooks.hook_ops(_FUSED, _draw_fused)
-    hooks.hook_ops(named("rrelu_with_noise rrelu_with_noise_"), _from_own_generator)
+hooks.hook_ops(_overloads(_PRIMITIVES), _draw)
+hooks.hook_ops(_FUSED, _draw_fused)
+hooks.hook_ops(_overloads("rrelu_with_noise rrelu_with_noise_"), _from_own_generator)
