@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from loop_checks import SIGNS, assert_same, branch, signed, unbatchable
+from loop_checks import SIGNS, Counted, assert_same, branch, signed, unbatchable
 from torch.func import grad
 from torch.utils.checkpoint import checkpoint
 
@@ -221,3 +221,11 @@ def test_each_level_has_its_own_randomness(outer, inner, count):
     assert (outer == "different" or distinct(drawn) == 1) and (
         inner == "different" or distinct(drawn.T) == 1
     )
+
+
+@pytest.mark.parametrize("randomness", ["different", "same"])
+def test_a_generator_of_the_users_costs_no_second_call(randomness):
+    generator = torch.Generator()
+    f = Counted(lambda x: x + torch.rand(3, generator=generator))
+    batchrules.vmap(f, randomness=randomness)(signed(3))
+    assert f.calls == 1

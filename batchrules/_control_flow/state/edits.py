@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from batchrules import _audit
 from batchrules._control_flow.state.values import are_equal, is_hook_table
@@ -25,6 +25,10 @@ class Edit(NamedTuple):
     target: Any
     name: Any = None
     module: weakref.ref[nn.Module] | None = None
+
+    def is_of_tensor(self) -> bool:
+        """Returns whether it changes a tensor's values or `.data`, and not an attribute."""
+        return isinstance(self.target, Tensor) and self.name is None
 
     def matters(self) -> bool:
         """Returns whether a later example could tell that the edit was made."""

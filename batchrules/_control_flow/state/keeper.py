@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from batchrules._control_flow.draws import Draws
 from batchrules._control_flow.state import journal, leftovers
-from batchrules._control_flow.state.edits import Changed, Edit, Edits, raise_unless_equal
+from batchrules._control_flow.state.edits import Changed, Edits, raise_unless_equal
 from batchrules._control_flow.state.store import Store
 from batchrules._control_flow.state.values import tensors_in
 from batchrules._core import attempt, autograd, interrupts, modules, storages, transforms
@@ -321,9 +321,11 @@ class Keeper:
         # A value that equals the old one is still worth keeping for its graph.
         is_new = lambda edit: isinstance(edit.new, Tensor) and edit.new.grad_fn is not None
         edits = [edit for edit in edits if edit.matters() or is_new(edit)]
-        for suspect in () if may_read_example else self.findings.suspects:
-            if any(_edits_memory_of(edit, suspect.target) for edit in edits):
-                raise suspect
+        written = [edit.target for edit in edits if edit.is_of_tensor()]
+        with attempt.unseen():
+            for suspect in () if may_read_example else self.findings.suspects:
+                if any(storages.share_memory(tensor, suspect.target) for tensor in written):
+                    raise suspect
         return {edit.place: edit for edit in edits}
 
     def _has_graph(self, tensor: Tensor) -> bool:
@@ -332,12 +334,6 @@ class Keeper:
             return False
         node = tensor.grad_fn
         return node is not None and autograd.node_number(node) >= self._first_node
-
-
-def _edits_memory_of(edit: Edit, tensor: Tensor) -> bool:
-    with attempt.unseen():
-        is_of_tensor = isinstance(edit.target, Tensor) and edit.name is None
-        return is_of_tensor and storages.share_memory(edit.target, tensor)
 
 
 def _leave(outer: tuple[Keeper, ...], restore_thread: bool) -> None:

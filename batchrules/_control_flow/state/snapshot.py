@@ -45,15 +45,16 @@ class Snapshot:
         self.tensors: list[Tensor] = []
         self._copies: list[_Copy] = []
         self._classes: list[tuple[nn.Module, type]] = []  # A lazy module changes its class.
-        # Three lists show at little cost that nothing has changed: the holders that were empty,
-        # live views of the others, and what those views held. A few holders have no view.
-        self._empty: list[Any] = []
+        # Live views of the holders show at little cost that none has changed. A few have no view.
         self._views: list[Any] = []
-        self._held: list[Any] = []
         self._viewless: list[_Copy] = []
         self._spares: list[tuple[Tensor, Tensor | None]] | None = None
         self._versions: list[int] = []
         self._add_attribute(root, None)
+        self._lengths, self._items = self._look()
+
+    def _look(self) -> tuple[list[int], list[Any]]:
+        return list(map(len, self._views)), list(itertools.chain.from_iterable(self._views))
 
     def _is_new(self, value: Any) -> bool:
         if (key := id(value)) in self._known:
@@ -76,7 +77,7 @@ class Snapshot:
         if kind == "module":
             self._add_module(value)
         elif kind == "tensor" and not vars(value):
-            self._empty.append(vars(value))
+            self._views.append(vars(value))
             self._copies.append((value, {}, module))
         elif kind == "array":
             if value.nbytes <= _LARGEST_ARRAY_BYTES and value.flags.writeable:
@@ -93,7 +94,7 @@ class Snapshot:
         self._classes.append((module, type(module)))
         for name, value in self._copy(vars(module), module).items():
             if type(value) in _NO_CONTENTS and not value:  # Most are tables of hooks.
-                self._empty.append(value)
+                self._views.append(value)
                 self._copies.append((value, _NO_CONTENTS[type(value)], module))
             elif name in _TABLES and isinstance(value, dict):
                 self._add_each(value, module)
@@ -113,16 +114,19 @@ class Snapshot:
 
     def _copy(self, holder: Any, module: nn.Module | None) -> Any:
         self._copies.append((holder, contents := _contents(holder), module))
-        if (view := _live_view(holder)) is None:
-            self._viewless.append(self._copies[-1])
+        if isinstance(holder, (list, set, deque)):
+            self._views.append(holder)
+        elif isinstance(holder, (dict, type, Tensor)):
+            table = holder if isinstance(holder, dict) else vars(holder)
+            self._views += table, table.values()
         else:
-            self._views.append(view)
-            self._held += view
+            self._viewless.append(self._copies[-1])
         return contents
 
     def changed(self) -> list[_Copy]:
-        now = list(itertools.chain.from_iterable(self._views))
-        copies = self._copies if any(self._empty) or _differ(now, self._held) else self._viewless
+        lengths, items = self._look()
+        looks_same = lengths == self._lengths and not _differ(items, self._items)
+        copies = self._viewless if looks_same else self._copies
         return [copy for copy in copies if _has_changed(copy[0], copy[1])]
 
     def undo(self) -> list[Edit]:
@@ -180,14 +184,6 @@ def _contents(holder: Any) -> Any:
     if isinstance(holder, nn.Module):
         return dict(holder.named_buffers(recurse=False, remove_duplicate=False))
     return holder.copy() if kind_of(type(holder)) == "array" else attributes_of(holder)
-
-
-def _live_view(holder: Any) -> Any:
-    if isinstance(holder, dict):
-        return holder.values()
-    if isinstance(holder, (type, Tensor)):
-        return vars(holder).values()
-    return holder if isinstance(holder, (list, set, deque)) else None
 
 
 def _differ(first: Any, second: Any) -> bool:

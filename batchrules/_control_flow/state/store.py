@@ -118,7 +118,7 @@ class Store:
         for edit in edits.values():
             if edit.module:
                 self._add(edit.module(), self._lasting)
-            elif isinstance(edit.target, Tensor):
+            elif edit.is_of_tensor():
                 self.journal.save(edit.target)
         for edit in edits.values():
             edit.redo()
