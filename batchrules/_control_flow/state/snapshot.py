@@ -48,6 +48,7 @@ class Snapshot:
         # Live views of the holders show at little cost that none has changed. A few have no view.
         self._views: list[Any] = []
         self._viewless: list[_Copy] = []
+        self._empty: list[Any] = []  # Most holders are empty, and need no view.
         self._spares: list[tuple[Tensor, Tensor | None]] | None = None
         self._versions: list[int] = []
         self._add_attribute(root, None)
@@ -71,22 +72,28 @@ class Snapshot:
         kind = kind_of(type(value))
         if kind is None or not (kind == "tuple" or self._is_new(value)):
             return
-        if kind == "tensor":
-            self.tensors.append(value)
-        size = len(value) if kind in ("container", "tuple") else 0
         if kind == "module":
             self._add_module(value)
-        elif kind == "tensor" and not vars(value):
-            self._views.append(vars(value))
-            self._copies.append((value, {}, module))
+        elif kind == "tensor":
+            self.tensors.append(value)
+            if vars(value):
+                self._add_contents(value, module, depth)
+            else:
+                self._empty.append(vars(value))
+                self._copies.append((value, {}, module))
         elif kind == "array":
             if value.nbytes <= _LARGEST_ARRAY_BYTES and value.flags.writeable:
                 self._copy(value, module)
         elif kind == "object" and type(value).__dictoffset__:
             self._add(vars(value), module, depth)
-        elif depth and size <= self._room:
+        else:
+            self._add_contents(value, module, depth)
+
+    def _add_contents(self, holder: Any, module: nn.Module | None, depth: int) -> None:
+        size = len(holder) if isinstance(holder, (dict, list, set, deque, tuple)) else 0
+        if depth and size <= self._room:
             self._room -= size
-            contents = value if kind == "tuple" else self._copy(value, module)
+            contents = holder if isinstance(holder, tuple) else self._copy(holder, module)
             for each in contents.values() if isinstance(contents, dict) else contents:
                 self._add(each, module, depth - 1)
 
@@ -94,7 +101,7 @@ class Snapshot:
         self._classes.append((module, type(module)))
         for name, value in self._copy(vars(module), module).items():
             if type(value) in _NO_CONTENTS and not value:  # Most are tables of hooks.
-                self._views.append(value)
+                self._empty.append(value)
                 self._copies.append((value, _NO_CONTENTS[type(value)], module))
             elif name in _TABLES and isinstance(value, dict):
                 self._add_each(value, module)
@@ -114,11 +121,12 @@ class Snapshot:
 
     def _copy(self, holder: Any, module: nn.Module | None) -> Any:
         self._copies.append((holder, contents := _contents(holder), module))
-        if isinstance(holder, (list, set, deque)):
+        if isinstance(holder, dict):
+            self._views += holder, holder.values()
+        elif isinstance(holder, (type, Tensor)):
+            self._views += vars(holder), vars(holder).values()
+        elif isinstance(holder, (list, set, deque)):
             self._views.append(holder)
-        elif isinstance(holder, (dict, type, Tensor)):
-            table = holder if isinstance(holder, dict) else vars(holder)
-            self._views += table, table.values()
         else:
             self._viewless.append(self._copies[-1])
         return contents
@@ -126,7 +134,7 @@ class Snapshot:
     def changed(self) -> list[_Copy]:
         lengths, items = self._look()
         looks_same = lengths == self._lengths and not _differ(items, self._items)
-        copies = self._viewless if looks_same else self._copies
+        copies = self._viewless if looks_same and not any(self._empty) else self._copies
         return [copy for copy in copies if _has_changed(copy[0], copy[1])]
 
     def undo(self) -> list[Edit]:
