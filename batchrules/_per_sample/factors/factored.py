@@ -161,7 +161,7 @@ class Factored:
     def formed(self, places: slice | None = None) -> Tensor:
         terms = [rows_of(term, places, self.dtype) for term in self.terms]
         count, shape = len(terms[0][-1]), self.param.shape
-        if terms[0].place.covers(self.param):
+        if terms[0].place.covers(self.param) and not isinstance(terms[0], Lookup):
             total = terms.pop(0).formed().reshape(count, -1).contiguous()
         else:
             total = self.param.new_zeros(count, shape.numel(), dtype=self.dtype)

@@ -47,7 +47,9 @@ def penalty(
     is_float16 = any(autograd.result_dtype(*edge) == torch.float16 for edge in edges)
     for seed in _FLOAT16_SEEDS if is_float16 else [1.0]:
         grad = _backward(edges, torch.full((), seed, dtype=dtype, device=weight.device))
-        if grad is not None and (not is_float16 or grad.isfinite().all()):
+        if grad is None:
+            return None
+        if not is_float16 or grad.isfinite().all():
             break
     else:
         return None

@@ -3,7 +3,7 @@
 The shapes here have the examples in dim 0. Inside vmap, where the terms are made, they lack it. T,
 or `steps`, counts the positions at which one example uses the weight. Each term has two operations:
 
-- `formed()` returns each example's gradient, shaped like the term's place.
+- `formed()` returns each example's gradient, shaped like the term's place. A `Lookup` lacks it.
 - `add_to(total, scales, overwrite)` adds each example's gradient, times its scale, to `total`,
   which is shaped like the place. With `overwrite`, it ignores what `total` held.
 """
@@ -64,13 +64,6 @@ class Lookup(NamedTuple):
     @property
     def steps(self) -> int:
         return self.indices.shape[1]
-
-    def formed(self) -> Tensor:
-        count, (_, rows, width) = len(self.indices), self.place.sizes
-        starts = torch.arange(count, device=self.indices.device)[:, None] * rows
-        tables = self.values.new_zeros(count * rows, width)
-        tables.index_add_(0, (self.indices + starts).flatten(), self.values.flatten(0, 1))
-        return tables.view(count, 1, rows, width)
 
     def add_to(self, total: Tensor, scales: Tensor, overwrite: bool) -> None:
         table = total[0].zero_() if overwrite else total[0]
