@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.func import functionalize, grad, replace_all_batch_norm_modules_, vmap
 from torch.utils.checkpoint import checkpoint
+from version_marks import CHECKPOINT_STARTS_WITH_FUNCTION
 
 import batchrules
-from batchrules._core import versions
 
 PAGE = (Path(__file__).parents[1] / "docs" / "limits.md").read_text(encoding="utf-8")
 NORM = nn.BatchNorm1d(1)
@@ -68,7 +68,7 @@ CAUSES = {
 def test_each_cause_raises_the_message_that_the_page_quotes(message):
     assert f"`{message}`" in PAGE
     causes = CAUSES[message]
-    if message == "saved tensor hooks" and versions.CHECKPOINT_STARTS_WITH_FUNCTION:
+    if message == "saved tensor hooks" and CHECKPOINT_STARTS_WITH_FUNCTION:
         message = "does not have vmap support"
     for cause in causes:
         with pytest.raises((RuntimeError, ValueError), match=re.escape(message)):

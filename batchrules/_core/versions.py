@@ -1,4 +1,4 @@
-"""What differs between the versions of torch, for the Python. csrc/core/versions.h is its twin."""
+"""Holds what differs between the versions of torch, as csrc/core/versions.h does for the C++."""
 
 import contextlib
 import ctypes
@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch._higher_order_ops.utils
 from torch._ops import OpOverload
 
 from batchrules._core.schemas import has_kernel
@@ -24,39 +23,27 @@ def minor() -> str:
     return ".".join(torch.__version__.split(".")[:2])
 
 
-_VERSION = tuple(map(int, minor().split(".")))
+VERSION = tuple(map(int, minor().split(".")))
 
-# Whether stock's LSTM treats packed sequences of one length as a padded batch, and so uses oneDNN.
-UNPACKS_EQUAL_LENGTHS = _VERSION >= (2, 12)
-# Whether stock's rule for the backward of `grid_sample` raises unless the image needs a gradient.
-GRID_BACKWARD_NEEDS_IMAGE = _VERSION < (2, 13)
-# Whether stock's rule for `fill_` reads the storage of a batched value, and so raises if another
+# Stock's LSTM treats packed sequences of one length as a padded batch, and so uses oneDNN.
+UNPACKS_EQUAL_LENGTHS = VERSION >= (2, 12)
+# Stock's rule for the backward of `grid_sample` raises unless the image needs a gradient.
+GRID_BACKWARD_NEEDS_IMAGE = VERSION < (2, 13)
+# Stock's rule for `fill_` reads the storage of a batched value, and so raises if another
 # transform wraps that.
-FILL_READS_STORAGE = _VERSION >= (2, 14)
-# The tag by which `to_out_variant` knows an op's out variant, if this version has one.
+FILL_READS_STORAGE = VERSION >= (2, 14)
+# `to_out_variant` knows an op's out variant by this tag, if this version has one.
 OUT_TAG = getattr(torch.Tag, "out", getattr(torch.Tag, "out_variant", None))
 
-# The rest of the flags are for the tests. The reference is the version that the coverage table is
-# for. It has every op that has a rule here, so only on it can a misspelt name be told from one
-# that torch lacks.
+# The coverage table is for this version. It has every op that has a rule here, so only on it can a
+# misspelt name be told from one that torch lacks.
 REFERENCE = "2.13"
 IS_REFERENCE = minor() == REFERENCE
-HAS_TORCHSCRIPT = _VERSION < (2, 16)
-# Whether `torch.cond` and its kin compile their functions in one place, which we can then skip.
-HAS_HOP_COMPILE_STEP = hasattr(torch._higher_order_ops.utils, "_hop_compile_and_call")
-HAS_LANCZOS = _VERSION >= (2, 12)
-HAS_LINEAR_CROSS_ENTROPY = _VERSION >= (2, 13)
-# Whether a checkpoint starts with a Function that vmap refuses, before it sets its hooks.
-CHECKPOINT_STARTS_WITH_FUNCTION = _VERSION < (2, 12)
-# Whether stock can trace a `diagonal_backward` that broadcasts its gradient, with symbolic shapes.
-TRACES_BROADCAST_DIAGONAL = _VERSION >= (2, 13)
-# Whether stock loops over `repeat_interleave` of batched counts. Later it needs `output_size`.
-LOOPS_OVER_REPEAT_INTERLEAVE = _VERSION < (2, 14)
 
 
 @functools.cache
 def is_in_place(op: OpOverload) -> bool:
-    """Whether it writes to its first argument and returns that.
+    """Returns whether the op writes to its first argument and returns that.
 
     Newer versions have a tag for this, which they give to torch's own ops by their names.
     """
@@ -73,21 +60,21 @@ def missing_from_stock(rules: dict[OpOverload, Any]) -> dict[OpOverload, Any]:
 
 
 def is_nondeterministic(entry: Any) -> bool:
-    """Whether an OpInfo entry's result holds memory that nothing has written.
+    """Returns whether an OpInfo entry's result holds memory that nothing has written.
 
     Older versions do not mark these. On the CPU they are `empty` and its kin.
     """
-    return entry.has_nondeterministic_output if _VERSION >= (2, 13) else "empty" in entry.name
+    return entry.has_nondeterministic_output if VERSION >= (2, 13) else "empty" in entry.name
 
 
 def differentiating() -> contextlib.AbstractContextManager[Any]:
-    """A block for `vjp` and its backward pass, which on 2.11 give zeros in inference mode."""
+    """Leaves inference mode for a block, since on 2.11 `grad` gives zeros there."""
     return _out_of_inference_mode() if torch.is_inference_mode_enabled() else _UNCHANGED
 
 
 @contextlib.contextmanager
 def _out_of_inference_mode() -> Iterator[None]:
-    # Leaving inference mode would turn both on.
+    # Leaving inference mode turns these two settings on, so they are put back.
     recording, threaded = torch.is_grad_enabled(), _C._is_multithreading_enabled()
     with (
         torch.inference_mode(False),
@@ -106,13 +93,13 @@ def stash(key: str, value: list[Any]) -> None:
 
 
 _SNAPSHOT = _C.DispatchKey.PythonTLSSnapshot
-_NEEDS_SNAPSHOT = _VERSION < (2, 13)
+_NEEDS_SNAPSHOT = VERSION < (2, 13)
 
 
 def leaving_rule() -> contextlib.AbstractContextManager[Any]:
-    """A block for ops that a rule runs outside its own transform.
+    """Use this block for ops that a rule runs outside its own transform.
 
-    A rule runs with this key off. On 2.11 a tensor subclass or a dispatch mode then raises.
+    A rule runs with the snapshot key off. Before 2.13, a subclass or a dispatch mode then raises.
     """
     return _C._SetExcludeDispatchKeyGuard(_SNAPSHOT, False) if _NEEDS_SNAPSHOT else _UNCHANGED
 

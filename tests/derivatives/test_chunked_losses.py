@@ -3,11 +3,10 @@ import torch
 import torch.nn.functional as F
 from derivative_checks import assert_derivatives, rand
 from torch import nn
+from version_marks import HAS_LINEAR_CROSS_ENTROPY
 
-from batchrules._core import versions
 
-
-@pytest.mark.skipif(not versions.HAS_LINEAR_CROSS_ENTROPY, reason="this torch lacks it")
+@pytest.mark.skipif(not HAS_LINEAR_CROSS_ENTROPY, reason="this torch lacks it")
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
 def test_linear_cross_entropy_in_chunks_has_its_derivatives(reduction):
     options = nn.LinearCrossEntropyOptions(batch_chunk_size=2)

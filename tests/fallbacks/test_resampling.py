@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from layer_checks import randn
 from simulated_device import KERNELS, to_simulated
+from version_marks import HAS_LANCZOS
 
-from batchrules._core import versions
 from batchrules.testing import assert_vmap_matches_loop
 
 
@@ -24,7 +24,7 @@ def test_interpolation_matches_the_loop(mode, dims):
 
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic", "lanczos"])
 def test_antialiased_interpolation_matches_the_loop(mode):
-    if mode == "lanczos" and not versions.HAS_LANCZOS:
+    if mode == "lanczos" and not HAS_LANCZOS:
         pytest.skip("this torch lacks the mode")
     resize = partial(F.interpolate, size=(3, 7), mode=mode, antialias=True)
     assert_vmap_matches_loop(resize, randn(2, 2, 6, 5))

@@ -5,8 +5,7 @@ import torch
 from torch.func import vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
-
-from batchrules._core import versions
+from version_marks import LOOPS_OVER_REPEAT_INTERLEAVE
 
 
 @pytest.mark.parametrize(
@@ -29,7 +28,7 @@ def test_a_result_that_is_contiguous_in_the_loop_can_be_viewed(fn):
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_a_result_whose_length_depends_on_values_can_be_traced(fn):
     xs = torch.tensor([[0, 2, 1], [2, 1, 0]])
-    if fn is torch.repeat_interleave and not versions.LOOPS_OVER_REPEAT_INTERLEAVE:
+    if fn is torch.repeat_interleave and not LOOPS_OVER_REPEAT_INTERLEAVE:
         with pytest.raises(RuntimeError, match="output_size"):  # stock no longer loops over it
             make_fx(lambda xs: vmap(torch.repeat_interleave)(xs))(xs)
         fn = functools.partial(fn, output_size=3)

@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch.func import vmap
 from torch.fx.experimental.proxy_tensor import make_fx
+from version_marks import TRACES_BROADCAST_DIAGONAL
 from view_checks import assert_a_trace_serves_other_batch_sizes, rand
 
-from batchrules._core import versions
 from batchrules.testing import assert_vmap_matches_loop
 
 aten = torch.ops.aten
@@ -40,7 +40,7 @@ def test_a_broadcast_gradient_stays_in_its_example():
 
 @pytest.mark.parametrize(("fn", "shape"), BACKWARDS.values())
 def test_a_symbolic_trace_serves_other_batch_sizes(fn, shape):
-    if fn is BACKWARDS["diagonal broadcast"][0] and not versions.TRACES_BROADCAST_DIAGONAL:
+    if fn is BACKWARDS["diagonal broadcast"][0] and not TRACES_BROADCAST_DIAGONAL:
         with pytest.raises(RuntimeError, match="size equal to the diagonal"):
             make_fx(fn, tracing_mode="symbolic")(rand(*shape))
         pytest.skip("stock cannot trace this call for one example either")
