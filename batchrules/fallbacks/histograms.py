@@ -121,12 +121,16 @@ def histogram(
     return _count([values], [edges], weight, density, locate), edges
 
 
+def _valid_dd(points: Batched, bins: Sequence[int | Batched], weight: Batched | None) -> bool:
+    return points.rank >= 2 and 0 < len(bins) == points.shape[-1] and _valid(points, bins, weight)
+
+
 def _columns(points: Batched) -> Sequence[Tensor]:
     return points.front().flatten(1, -2).permute(2, 0, 1).contiguous().unbind()
 
 
 def edges_dd(op: OpOverload, self: Batched, bins: list[int], *, range: Any, **kwargs: Any) -> Any:
-    if self.rank < 2 or not 0 < len(bins) == self.shape[-1] or not _valid(self, bins, None):
+    if not _valid_dd(self, bins, None):
         return NotImplemented
     if range is not None and len(range) != 2 * len(bins):
         return NotImplemented
@@ -139,18 +143,22 @@ def edges_dd(op: OpOverload, self: Batched, bins: list[int], *, range: Any, **kw
 def count_dd(
     op: OpOverload, self: Batched, bins: list[Batched], *, weight: Batched | None, density: bool
 ) -> Any:
-    if self.rank < 2 or not 0 < len(bins) == self.shape[-1] or not _valid(self, bins, weight):
+    if not _valid_dd(self, bins, weight):
         return NotImplemented
     return _count(_columns(self), [each.front() for each in bins], weight, density, _search)
 
 
-def histogram_dd(self: Tensor, bins: int | list[int], span: Any, weight: Any, density: bool) -> Any:
+def histogram_dd(self: Tensor, bins: Any, span: Any, weight: Tensor | None, density: bool) -> Any:
     """Torch's own definition finds the edges a second time, in an op that has no rule."""
-    if self.dim() < 2:
+    # The helpers take a batch, so they get this example as a batch of one.
+    points = Batched(self[None], 0, 1)
+    weights = None if weight is None else Batched(weight[None], 0, 1)
+    bins = bins if isinstance(bins, list) else [bins] * points.value.shape[-1]
+    if not _valid_dd(points, bins, weights):
         return NotImplemented
-    bins = bins if isinstance(bins, list) else [bins] * self.shape[-1]
-    edges = aten._histogramdd_bin_edges.default(self, bins, range=span, weight=weight)
-    return torch.histogramdd(self, edges, weight=weight, density=density)
+    edges = aten._histogramdd_bin_edges.default(self, bins, range=span)
+    rows = [each[None] for each in edges]
+    return _count(_columns(points), rows, weights, density, _interpolate)[0], edges
 
 
 def histc(op: OpOverload, self: Batched, bins: int, lowest: float, highest: float) -> Any:

@@ -51,6 +51,13 @@ def test_values_on_the_edges_of_bins_fall_where_stock_puts_them(bins, dtype):
         assert vmap(fn)(xs).equal(torch.stack([fn(x) for x in xs]))
 
 
+@pytest.mark.parametrize("bins", [3, 20])
+def test_values_fall_where_stock_puts_them_if_rounding_makes_edges_equal(bins):
+    xs = torch.stack([torch.full((4,), 1e10), 1e7 + torch.arange(4.0)])
+    for fn in (lambda x: x.histogram(bins)[0], lambda x: torch.histogramdd(x[:, None], bins)[0]):
+        assert vmap(fn)(xs).equal(torch.stack([fn(x) for x in xs]))
+
+
 @pytest.mark.parametrize(
     "fn", [lambda x: x.histc(2, 0, 1), lambda x: x.histogram(T([0, 0.5, 1]))[0]]
 )
