@@ -24,7 +24,7 @@ def gradient(fn: Function) -> Function:
 
 
 def on_a_result(fn: Function) -> Function:
-    """For an in-place op. The examples would share a clone's tangent, which `vmap` cannot edit."""
+    """Gives an in-place op a result to edit, as the examples would share a clone's tangent."""
     return lambda x: fn(x.sin())
 
 

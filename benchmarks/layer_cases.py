@@ -12,7 +12,7 @@ Case = tuple  # the function, then its batched tensors
 
 
 def with_gradients(forward: dict[str, Case]) -> dict[str, Case]:
-    """Each case, and its gradient with respect to its first tensor."""
+    """Returns each case, and its gradient with respect to its first tensor."""
 
     def gradient(fn: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return grad(lambda *args: fn(*args).square().sum())
@@ -22,7 +22,7 @@ def with_gradients(forward: dict[str, Case]) -> dict[str, Case]:
 
 
 def per_sample(layer: Callable[..., Tensor], weight: tuple[int, ...], *args: Tensor) -> Case:
-    """The gradients of `layer(x, weight, ...)` with respect to a shared weight."""
+    """Makes a case of the gradients of `layer(x, weight, ...)` for a shared weight."""
     gradient = grad(lambda w, x, *rest: layer(x, w, *rest).square().sum())
     return partial(gradient, torch.randn(weight)), *args
 
@@ -104,7 +104,7 @@ def resampling(batch: int, scale: int) -> dict[str, Case]:
 
 
 def layers(batch: int, scale: int) -> dict[str, Case]:
-    """Per-sample gradients. Stock has rules for most of these, and ours are for speed."""
+    """Makes cases of per-sample gradients. Stock has rules for most, and ours are for speed."""
 
     def x(*shape: int) -> Tensor:
         return torch.randn(batch, scale, *shape)

@@ -78,7 +78,7 @@ def sparse(batch: int) -> dict[str, Case]:
 
 
 def unwanted(batch: int) -> dict[str, Case]:
-    """The gradient of each argument alone. A rule must not compute the others."""
+    """Each case takes one argument's gradient. A rule must not compute the others."""
     x, gain, kernel = torch.randn(batch, 4, 16, 64), torch.randn(16), torch.randn(16, 16, 3)
     rows, square = x[:, 0], torch.randn(64, 64)
     labels, starts = torch.randint(64, (batch, 64)), torch.tensor([0, 9])
@@ -88,7 +88,7 @@ def unwanted(batch: int) -> dict[str, Case]:
     recur = lambda x, w: torch.lstm(x, [x[:1] * 0] * 2, [w, w], False, 1, 0.0, False, False, False)[
         0
     ]
-    # A function, its arguments, and which of them are batched.
+    # Each row is a function, its arguments, and which of them are batched.
     layers = {
         "conv1d": (F.conv1d, (x, kernel, gain), "100"),
         "conv1d, batched weight": (F.conv1d, (x, torch.randn(batch, 16, 16, 3)), "11"),
@@ -178,5 +178,5 @@ def small(batch: int) -> dict[str, Case]:
 
 
 def cases(batch: int, scale: int) -> dict[str, Case]:
-    """Each has the one size at which it shows a cost."""
+    """Each case has the one size at which it shows a cost."""
     return sparse(batch) | unwanted(batch) | small(batch) if scale == 1 else {}

@@ -29,14 +29,14 @@ from batchrules._core import schemas, watch
 
 MAX_SLOWDOWN = 1.3
 ALLOWANCE = 0.0003  # seconds
-# The cases of the ops that every model uses, which get no allowance. The last line leaves out the
+# This matches the ops that every model uses, which get no allowance. The last line leaves out the
 # variants that call a rarer op.
 COMMON = re.compile(
     r": (linear|matmul|b?mm|addmm|conv[123]d|embedding|(layer|batch|group)_norm|cross_entropy"
     r"|dropout|(max|avg)_pool[123]d|global pooling.*|attention|index|index_select|gather)"
     r"(?!.*(max_norm|functional|no training))(,|$)"
 )
-# Each pass times afresh, in so many rounds, the cases that last used over this share of the limit.
+# A pass is (rounds, share). It times again the cases that last took over that share of the limit.
 PASSES = (1, 0.0), (3, 0.9), (9, 0.95), (27, 1.0)
 TURN = 0.003  # seconds for which a quick case repeats, so that it meets warm caches
 
@@ -48,12 +48,12 @@ def mapped(fn: Callable[..., Any], tensors: Sequence[Tensor]) -> Run:
 
 
 def strided(fn: Callable[..., Any], tensors: Sequence[Tensor]) -> Run:
-    """With the batch dim innermost in memory."""
+    """Maps the function with the batch dim innermost in memory."""
     return mapped(fn, [x.movedim(0, -1).contiguous().movedim(-1, 0) for x in tensors])
 
 
 def unbatched(fn: Callable[..., Any], tensors: Sequence[Tensor]) -> Run:
-    """One example, inside a vmap that batches none of its tensors."""
+    """Runs one example inside a vmap that batches none of its tensors."""
     example = [x[0] for x in tensors]
     return mapped(lambda _: fn(*example), [torch.zeros(2)])
 
@@ -86,13 +86,13 @@ class Row(NamedTuple):
 
     @property
     def share(self) -> float:
-        """Our time as a share of the most that it may be."""
+        """Returns our time as a share of the most that it may be."""
         allowance = 0 if COMMON.search(self.case) else ALLOWANCE
         return self.ours / (MAX_SLOWDOWN * self.theirs + allowance)
 
 
 def load_cases(form: Form, only: str) -> Iterator[tuple[str, Callable[[], Run]]]:
-    """Each case, as a function that prepares a run on tensors of its own, which it may edit."""
+    """Yields each case as a function that prepares a run on copies, which it may edit."""
     for path in sorted(Path(__file__).parent.glob("*_cases.py")):
         cases = importlib.import_module(path.stem).cases(form.batch, form.scale)
         for name, (fn, *tensors) in cases.items():
@@ -106,7 +106,7 @@ def _on_copies(form: Form, fn: Callable[..., Any], tensors: Sequence[Tensor]) ->
 
 
 def digest(run: Run) -> list[Tensor] | None:
-    """The shape and some elements of each result, or None if it raises."""
+    """Returns the shape and some elements of each result, or None if the run raises."""
     torch.manual_seed(0)
     try:
         results = tree_leaves(run())
@@ -118,7 +118,7 @@ def digest(run: Run) -> list[Tensor] | None:
 
 
 def agree(ours: Tensor, theirs: Tensor) -> bool:
-    """Loosely, so that rounding excuses no case from its timing."""
+    """Compares loosely, so that rounding excuses no case from its timing."""
     if ours.shape != theirs.shape:
         return False
     size = float(ours.abs().nan_to_num(0, 0).max()) if ours.numel() else 0
@@ -126,7 +126,7 @@ def agree(ours: Tensor, theirs: Tensor) -> bool:
 
 
 def classify(cases: dict[str, Callable[[], Run]], reached: set[str]) -> dict[str, str]:
-    """What stock does with each case. Adds the ops that they dispatch to `reached`."""
+    """Finds what stock does with each case, and adds the ops that it calls to `reached`."""
     with watch.ops(reached.add):
         ours = {name: digest(case()) for name, case in cases.items()}
     kinds = {}
@@ -163,7 +163,7 @@ def one_round(runs: dict[str, Run], kinds: dict[str, str]) -> dict[str, Row]:
 
 
 def measure(cases: dict[str, Callable[[], Run]], kinds: dict[str, str]) -> list[Row]:
-    """Each case's round with the median ratio, which a burst of noise on one side cannot move."""
+    """Returns each case's round with the median ratio, which a burst of noise cannot move."""
     rows = {name: Row(name, kinds[name]) for name in cases}
     runs = {name: case() for name, case in cases.items() if kinds[name] in ("loops", "has a rule")}
     for count, above in PASSES:
@@ -175,7 +175,7 @@ def measure(cases: dict[str, Callable[[], Run]], kinds: dict[str, str]) -> list[
 
 
 def overridden_ops() -> set[str]:
-    """Without our own ops, which replace nothing, and those that have no kernel for the CPU."""
+    """Lists torch's ops that have a rule of ours and a kernel for the CPU."""
     keys = "CPU", "CompositeImplicitAutograd", "CompositeExplicitAutograd"
     keys += "CompositeExplicitAutogradNonFunctional", "NestedTensorCPU"
     ops = {

@@ -21,7 +21,7 @@ def cases(batch: int, scale: int) -> Cases:
 
 
 def find(name: str) -> Callable[..., Any]:
-    """The op called "aten::add.Tensor" or "add.Tensor". In place, it writes to a copy."""
+    """Finds an op by a name such as "add.Tensor". An in-place op is made to write to a copy."""
     op = operator.attrgetter(name.removeprefix("aten::") + ".default" * ("." not in name))(aten)
     if is_in_place(op):
         return lambda first, *args, **kwargs: op(first.clone(), *args, **kwargs)
@@ -29,7 +29,7 @@ def find(name: str) -> Callable[..., Any]:
 
 
 def call(name: str, *args: Any, **kwargs: Any) -> Cases:
-    """A case that calls one op, with each tensor in `args` batched."""
+    """Makes a case that calls one op, with each tensor in `args` batched."""
     op = find(name)
     slots = [i for i, arg in enumerate(args) if isinstance(arg, torch.Tensor)]
 
@@ -45,7 +45,7 @@ def merged(*parts: Cases) -> Cases:
 
 
 def list_powers(x: torch.Tensor) -> Cases:
-    """Their tangents, since only the derivatives are ours."""
+    """Times the tangents of `_foreach_pow`, since only its derivatives are ours."""
     powers = {
         "_foreach_pow.List": lambda x: torch._foreach_pow([x], [x]),
         "_foreach_pow.Scalar": lambda x: torch._foreach_pow([x], 2),

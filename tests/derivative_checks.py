@@ -45,7 +45,7 @@ def assert_derivatives(fn, *args, third=False):
 
 
 def assert_tangent_of_constant(fn, x, constant):
-    """For an argument that has no gradient, but gives tangents to the result and its gradient."""
+    """Checks the tangents, of the result and its gradient, from an argument with no gradient."""
     loss, v = lambda x, c: fn(x, c).sin().sum(), torch.randn_like(constant)
     for f in (fn, torch.func.grad(loss), lambda x, c: torch.vmap(fn, (0, None))(x[None], c)):
         with batchrules.disabled():

@@ -17,7 +17,7 @@ def rand(*shape):
 
 
 def loop(fn, in_dims):
-    """As `vmap(fn, in_dims)` for one result or a tuple, with each dim 0 or None."""
+    """Loops in place of `vmap(fn, in_dims)`, for one result or a tuple and dims of 0 or None."""
 
     def run(*args):
         size = len(args[in_dims.index(0)])
@@ -38,7 +38,7 @@ def assert_matches_stock(transform, fn, in_dims, *args, **tolerances):
 
 
 def assert_large_batch_matches_stock(transform, fn, in_dims, *args, **tolerances):
-    """As `assert_matches_stock`, at a size that passes every rule's `min_elements`.
+    """Runs `assert_matches_stock` at a size that passes every rule's `min_elements`.
 
     The batch repeats the given examples in a random order, so the loop runs only those few.
     """
@@ -64,7 +64,7 @@ def itself(fn):
 
 
 def gradient(fn):
-    """With respect to the first argument, of a sum that weighs every element differently."""
+    """Differentiates by the first argument a sum that weighs every element differently."""
     return grad(lambda *args: fn(*args).sin().sum())
 
 
@@ -73,7 +73,7 @@ def tangent(fn):
 
 
 def backward(fn):
-    """As `gradient`, by plain autograd."""
+    """Computes what `gradient` does, by plain autograd."""
 
     def run(x, *rest):
         x = x.clone().requires_grad_()

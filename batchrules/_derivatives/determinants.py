@@ -17,12 +17,7 @@ from torch._ops import OpOverload
 from batchrules._core.plumbing import Taken, differentiate_as
 from batchrules._core.tables import aten
 from batchrules._core.transforms import make_dual, unpack_dual
-from batchrules._derivatives._formulas import (
-    constant,
-    for_tangents,
-    holds_everywhere,
-    variation,
-)
+from batchrules._derivatives._formulas import constant, for_tangents, holds_everywhere, variation
 from batchrules._derivatives._orders import (
     BEYOND_GRADIENT,
     SECOND_ORDER,

@@ -8,13 +8,8 @@ from torch._ops import OpOverload
 
 from batchrules._core.plumbing import differentiate_as
 from batchrules._core.tables import aten
-from batchrules._derivatives._formulas import (
-    constant,
-    variation,
-)
-from batchrules._derivatives._orders import (
-    BEYOND_GRADIENT,
-)
+from batchrules._derivatives._formulas import constant, variation
+from batchrules._derivatives._orders import BEYOND_GRADIENT
 from batchrules._ops.bags import MAX, MEAN, bag_of_each
 
 

@@ -7,12 +7,8 @@ from torch import Tensor
 
 from batchrules._core.plumbing import differentiate_as
 from batchrules._core.tables import aten
-from batchrules._derivatives._formulas import (
-    formula,
-)
-from batchrules._derivatives._orders import (
-    BEYOND_GRADIENT,
-)
+from batchrules._derivatives._formulas import formula
+from batchrules._derivatives._orders import BEYOND_GRADIENT
 
 BILINEAR, NEAREST, BICUBIC = range(3)
 ZEROS, BORDER, REFLECTION = range(3)

@@ -13,12 +13,7 @@ from torch._ops import OpOverload
 
 from batchrules._core.plumbing import Taken, differentiate_as, intercept, only_if
 from batchrules._core.tables import aten
-from batchrules._derivatives._formulas import (
-    constant,
-    holds_everywhere,
-    in_place,
-    variation,
-)
+from batchrules._derivatives._formulas import constant, holds_everywhere, in_place, variation
 from batchrules._derivatives._orders import is_only_reverse
 
 

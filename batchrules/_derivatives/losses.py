@@ -11,16 +11,8 @@ from torch._ops import OpOverload
 from batchrules._core.plumbing import Taken, differentiate_as
 from batchrules._core.tables import aten
 from batchrules._core.transforms import make_dual, unpack_dual
-from batchrules._derivatives._formulas import (
-    constant,
-    formula,
-    widened,
-    with_derivatives,
-)
-from batchrules._derivatives._orders import (
-    BEYOND_GRADIENT,
-    is_fixed,
-)
+from batchrules._derivatives._formulas import constant, formula, widened, with_derivatives
+from batchrules._derivatives._orders import BEYOND_GRADIENT, is_fixed
 
 NONE, MEAN, SUM = range(3)
 

@@ -10,15 +10,8 @@ from batchrules._core.plumbing import Taken, differentiate_as
 from batchrules._core.schemas import argument_names
 from batchrules._core.tables import aten
 from batchrules._core.transforms import derivative_kinds
-from batchrules._derivatives._formulas import (
-    constant,
-    formula,
-    widened,
-    with_derivatives,
-)
-from batchrules._derivatives._orders import (
-    BEYOND_GRADIENT,
-)
+from batchrules._derivatives._formulas import constant, formula, widened, with_derivatives
+from batchrules._derivatives._orders import BEYOND_GRADIENT
 
 
 def _standardised(x: Tensor, dims: list[int], eps: float) -> Tensor:

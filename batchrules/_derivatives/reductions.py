@@ -9,13 +9,8 @@ from torch._ops import OpOverload
 from batchrules._core.plumbing import Taken, differentiate_as
 from batchrules._core.tables import aten
 from batchrules._core.transforms import make_dual, unpack_dual
-from batchrules._derivatives._formulas import (
-    formula,
-)
-from batchrules._derivatives._orders import (
-    BEYOND_GRADIENT,
-    SECOND_ORDER,
-)
+from batchrules._derivatives._formulas import formula
+from batchrules._derivatives._orders import BEYOND_GRADIENT, SECOND_ORDER
 from batchrules._derivatives.indexed_products import scattered_product
 
 

@@ -13,18 +13,8 @@ from torch._ops import OpOverload
 
 from batchrules._core.plumbing import differentiate_as
 from batchrules._core.tables import aten
-from batchrules._derivatives._formulas import (
-    holds_everywhere,
-    in_place,
-    variation,
-    widened,
-)
-from batchrules._derivatives._orders import (
-    BEYOND_GRADIENT,
-    SECOND_ORDER,
-    highest_order,
-    is_reverse,
-)
+from batchrules._derivatives._formulas import holds_everywhere, in_place, variation, widened
+from batchrules._derivatives._orders import BEYOND_GRADIENT, SECOND_ORDER, highest_order, is_reverse
 
 
 def _shifts(length: int) -> Iterator[int]:

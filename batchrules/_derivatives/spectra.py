@@ -19,16 +19,8 @@ from batchrules._core import transforms
 from batchrules._core.plumbing import Taken, declining_own_calls, differentiate_as
 from batchrules._core.tables import aten
 from batchrules._core.transforms import make_dual, unpack_dual
-from batchrules._derivatives._formulas import (
-    holds_everywhere,
-    require_everywhere,
-    variation,
-)
-from batchrules._derivatives._orders import (
-    SECOND_ORDER,
-    has_lone_gradient,
-    highest_order,
-)
+from batchrules._derivatives._formulas import holds_everywhere, require_everywhere, variation
+from batchrules._derivatives._orders import SECOND_ORDER, has_lone_gradient, highest_order
 
 # LAPACK splits a repeated value by less than this many roundings of the largest value.
 ROUNDINGS = 32

@@ -15,7 +15,7 @@ from batchrules.fallbacks._dims import fold, unfold
 # Each threshold names the case in benchmarks/layer_cases.py that measures it.
 # oneDNN's depthwise kernels are slow with more padding or more taps in a row: "conv1d, depthwise".
 _MAX_DEPTHWISE_REACH = 3
-# Its forward kernel unrolls a filter's row, so a longer one is too slow: "conv1d, long depthwise".
+# oneDNN unrolls a filter's row, so a longer one is too slow: "conv1d, long depthwise".
 _MAX_FILTER_ROW = 2048
 # From this many taps in a row, copying columns tap by tap is quickest: "conv1d, 11 taps".
 _MIN_TAPS_TO_COPY_ALONG = 8

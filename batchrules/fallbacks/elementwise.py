@@ -7,10 +7,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from batchrules._control_flow.draws import rrelu_from_draws
-from batchrules._core.plumbing import (
-    Batched,
-    decompose,
-)
+from batchrules._core.plumbing import Batched, decompose
 from batchrules._core.tables import aten, overloads
 from batchrules._core.versions import FILL_READS_STORAGE
 from batchrules.fallbacks._composites import composites, under_vmap

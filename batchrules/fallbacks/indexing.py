@@ -8,12 +8,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import (
-    Batched,
-    decompose,
-    intercept,
-    only_if,
-)
+from batchrules._core.plumbing import Batched, decompose, intercept, only_if
 from batchrules._core.tables import aten
 from batchrules._core.transforms import batch_levels, kinds, may_need_gradient
 from batchrules.fallbacks._bounds import require_range

@@ -7,11 +7,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import (
-    Batched,
-    decompose,
-    only_if,
-)
+from batchrules._core.plumbing import Batched, decompose, only_if
 from batchrules._core.schemas import composite_kernel
 from batchrules._core.tables import aten
 from batchrules._core.transforms import may_need_gradient

@@ -12,13 +12,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import (
-    Batched,
-    Entry,
-    decompose,
-    intercept,
-    only_if,
-)
+from batchrules._core.plumbing import Batched, Entry, decompose, intercept, only_if
 from batchrules._core.tables import aten
 from batchrules._core.transforms import is_constant
 from batchrules.fallbacks._composites import composites

@@ -30,7 +30,7 @@ def product(a, b, offs=None):
 
 
 def integers(*shape, dtype=torch.float32):
-    """Small enough that sums of products are exact in any order, even in bfloat16."""
+    """The integers are so small that sums of products are exact in any order, even in bfloat16."""
     return torch.randint(-2, 3, shape).to(dtype)
 
 
@@ -52,7 +52,7 @@ def arguments(form, dims, offs=FULL, **options):
 
 
 def padded(x):
-    """With rows that stock accepts, whatever their length."""
+    """Returns `x` with rows that stock accepts, whatever their length."""
     return F.pad(x, (0, 8 - x.shape[-1] % 8))[..., : x.shape[-1]]
 
 
@@ -70,7 +70,7 @@ def assert_equal(actual, expected):
 
 
 def gradients(fn):
-    """Of both operands, for a cotangent that differs from element to element."""
+    """Differentiates by both operands, with a cotangent that differs from element to element."""
     return grad(lambda *args: fn(*args).square().sum(), argnums=(0, 1))
 
 
