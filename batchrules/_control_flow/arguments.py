@@ -65,7 +65,7 @@ class Arguments:
     def copy_for_groups(self, number: int) -> bool:
         """Gives later attempts a copy of an argument to edit, and returns whether that can be done.
 
-        A second such argument has all copied, or each would cost one more attempt.
+        From the second such argument on it copies them all, or each would cost one more attempt.
         """
         if not self._can_edit_a_copy(number):
             return False
@@ -84,7 +84,7 @@ class Arguments:
         return ((tensors, copied) for tensors in zip(*columns, strict=True))
 
     def _needs_copies(self, number: int) -> bool:
-        """The backward of each `select` fills a whole batch, and `unbind`'s views forbid edits."""
+        """Returns whether rows must be copied, as the backward of `select` fills a whole batch."""
         tensor = self.batched[number][1]
         has_backward = tensor.requires_grad and torch.is_grad_enabled()
         return has_backward and not has_own_functions(tensor) and self._can_edit_a_copy(number)
@@ -93,6 +93,7 @@ class Arguments:
         """Yields a copy of each row, and sees to it that an edit of one reaches the argument."""
         _, tensor, dim = self.batched[number]
         taken, version = _take(tensor, dim, as_index(rows)), autograd.version(tensor)
+        # Autograd forbids an edit of what `unbind` returns, so each row is cloned.
         copies, edits = [view.clone() for view in taken.unbind(dim)], len(self._edits)
         for row, copy in zip(rows, copies, strict=True):
             before = autograd.version(copy)

@@ -248,8 +248,9 @@ _FUSED: dict[OpOverload, Callable[..., Any]] = {
 
 
 def _draw_fused(op: OpOverload, /, *args: Any) -> Any:
-    followed = any(call.randomness == "error" or call._mimics_vmap() for call in _following.calls)
-    if followed or (args[0].is_cpu and not schemas.with_generator(op)):
+    """Takes the op apart if a call must see its draws, or if it takes no other generator."""
+    is_seen = any(call.randomness == "error" or call._mimics_vmap() for call in _following.calls)
+    if is_seen or (args[0].is_cpu and not schemas.with_generator(op)):
         result = _FUSED[op](*args)
         if result is not NotImplemented:
             return result

@@ -2,6 +2,9 @@
 
 A process-wide generator's stream goes to the thread that uses it first, and the others get a new
 one until the call ends. So a generator that only one thread uses gives its usual numbers.
+
+For torch, draws.py hands each op `own_generator()`. For `random` and NumPy, a `_Loan` replaces the
+module's functions.
 """
 
 import contextlib
@@ -103,17 +106,16 @@ def isolated(func: Callable[[], T], with_globals: bool) -> T:
 
     The global generators of `random` and NumPy are among them only if `with_globals` is set.
     """
-    if not is_isolated():
+    me = threading.get_ident()
+    if me not in _isolated_threads:
         return _between(_isolate, lambda: isolated(func, with_globals), _rejoin)
-    if with_globals and not (
-        random in _loans and threading.get_ident() in _loans[random].borrowers
-    ):
+    if with_globals and not (random in _loans and me in _loans[random].borrowers):
         return _between(_borrow, func, _give_back)
     return func()
 
 
 def _between(start: Callable[[], Any], func: Callable[[], T], end: Callable[[], Any]) -> T:
-    """After an interrupt, `end` may follow a part of `start` or a part of itself."""
+    """Calls all three. After an interrupt, `end` may follow a part of `start` or of itself."""
     return interrupts.cleaning_up(lambda: (start(), func(), end())[1], lambda _: end())
 
 

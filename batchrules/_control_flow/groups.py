@@ -30,7 +30,7 @@ from batchrules._core.attempt import Record, Verdict
 _BAD_INPUT = re.compile(r" of example [(\d]|randomness error mode")
 _EXAMPLE = re.compile(r" of example (\d+)")
 _MOST_ROWS_SHOWN = 20
-_MOST_ROUNDED_APART = 3  # If no more examples loop, their other rounding is within the bound.
+_MOST_ROUNDED_APART = 3  # So few looped examples move the sum by no more than rounding.
 
 
 class _Cause(NamedTuple):

@@ -38,6 +38,8 @@ class Attempt(Record):
     The verdict is kept here and not in an exception, which the user's code could catch.
     """
 
+    verdict: int
+
     def __init__(self, rows: Rows, hints: Hints, keeper: Keeper) -> None:
         self.rows, self._hints, self._keeper = rows, hints, keeper
         self.size = self.batch_size = len(rows)

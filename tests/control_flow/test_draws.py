@@ -43,7 +43,7 @@ def distinct(rows):
 
 
 def seeded(func, *args, **options):
-    """The result, and the draw that comes after it."""
+    """Returns the result, and the draw that comes after it."""
     torch.manual_seed(1)
     return batchrules.vmap(func, **options)(*args), torch.rand(3)
 
@@ -95,7 +95,7 @@ def test_different_repeats_no_draw(step, chunk_size):
 def test_a_random_branch_keeps_its_odds_in_small_batches(ask):
     f = lambda x: x + 1 if ask(torch.rand(())) else x
     taken = batchrules.vmap(f, randomness="different", chunk_size=2)(torch.zeros(600))
-    assert 0.15 < taken.mean() < 0.25  # drawing afresh would give 0.06
+    assert 0.15 < taken.mean() < 0.25  # Drawing afresh would give 0.06.
 
 
 def test_a_random_while_keeps_its_odds():

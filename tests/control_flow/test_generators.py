@@ -149,7 +149,7 @@ def test_calls_on_two_threads_share_no_draw(draw, elsewhere):
 def test_one_thread_draws_what_one_example_would_draw(draw, step):
     def run(func):
         seed(0)
-        draw()  # it may leave a spare normal draw
+        draw()  # It may leave a spare normal draw.
         return func(), draw(), draw(), torch.initial_seed()
 
     f, xs = drawing(draw, step), signed(1)
@@ -298,7 +298,7 @@ def test_an_interrupt_at_any_line_leaves_the_generators_unhooked(fails, elsewher
         finally:
             sys.settrace(tracer)
         drawn += elsewhere(draw_all)
-        elsewhere(lambda: mapped(xs))  # it would wait for a lock that was left taken
+        elsewhere(lambda: mapped(xs))  # This would wait for a lock that was left taken.
         assert not files.intersection(calls), places[-1]
         assert torch.default_generator is torch.random.default_generator is default
         assert not generators.is_isolated()

@@ -15,7 +15,7 @@ ONE_CALL = {"calls": 1, "splits": 0}
 
 
 def poisoned(*shape):
-    """In (0.1, 0.9) where MASKS selects, and NaN or infinite elsewhere."""
+    """Returns values in (0.1, 0.9) where MASKS selects, and NaN or infinity elsewhere."""
     values = torch.rand(6, 4, *shape, dtype=torch.double) * 0.8 + 0.1
     poison = torch.tensor([torch.nan, torch.inf, -torch.inf] * 2, dtype=torch.double)
     ones = [1] * len(shape)

@@ -149,7 +149,7 @@ def compare(seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     source, size, dim = program(rng), rng.choice([1, 3, 8, 16]), rng.choice([0, 0, 1, 2])
-    kinds = torch.randint(rng.choice([1, 2, 3, size]), (size,))  # examples of a kind mostly agree
+    kinds = torch.randint(rng.choice([1, 2, 3, size]), (size,))  # Examples of a kind mostly agree.
     like = lambda each: each[kinds % size]
     x = like(torch.randn(size, 4, 3)) + torch.randn(size, 4, 3, dtype=torch.double) / 100
     args = (
@@ -170,13 +170,13 @@ def compare(seed):
     for mode in (values, rng.choice([backward, backward, grad_inside, grad_outside, jvp_outside])):
         try:
             expected = run(mode, looped)()
-        except (RuntimeError, KeyError):  # as when it edits a tensor that the backward pass needs
+        except (RuntimeError, KeyError):  # It may edit a tensor that the backward pass needs.
             continue
         ours = run(mode, batchrules.vmap, chunk_size=chunk_size)
         try:
             with batchrules.audit() as report:
                 assert_same(ours(), expected)
-                assert_same(ours(), expected)  # with the first call's hints
+                assert_same(ours(), expected)  # This call has the first one's hints.
         except Exception as error:
             error.add_note(f"seed {seed}, {mode.__name__}:\n{source}")
             raise

@@ -121,7 +121,7 @@ def test_any_callable_will_do(func):
 
 
 def mixed(x):
-    """Has a split, a selection, a label and a write."""
+    """Needs a split, a selection by a mask, a gather and a write into a fresh tensor."""
     out = torch.zeros(3, dtype=x.dtype)
     out[x.argmax()] = x[x.abs() > 0.5].square().sum() * x[x.argmin()]
     return branch(x) * (out + 1)

@@ -60,7 +60,7 @@ class Store:
                 snapshots[-1].keep_spares()
 
     def begin_pass(self, is_alone: bool) -> None:
-        """Only an example that runs alone has plain tensors, with which it can evade the watch."""
+        """Keeps spares for an example that runs alone, whose plain tensors can evade the watch."""
         self._is_alone = is_alone
         for snapshot in self._lasting + self._recent if is_alone else ():
             snapshot.keep_spares()

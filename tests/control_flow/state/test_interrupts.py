@@ -51,7 +51,7 @@ def interrupted(call, at):
 def test_an_exception_that_skips_the_end_of_a_pass_leaves_no_watch():
     def raise_on_exit(frame, event, arg):
         if event == "call" and frame.f_code is Record.__exit__.__code__:
-            raise TimeoutError  # as a signal's handler may; this also ends the profiling
+            raise TimeoutError  # A signal's handler may do this. It also ends the profiling.
 
     before = everything()
     sys.setprofile(raise_on_exit)
@@ -123,7 +123,7 @@ def interrupt_at_many_lines(entry, make):
     model, call = prepared()
     start, want, end = state_of(model), call(), state_of(model)
     before, lines = everything(), interrupted(prepared()[1], -1)
-    gc.freeze()  # a collection then takes no time
+    gc.freeze()  # A collection then takes no time.
     try:
         for at in range(0, lines, max(lines // TRIES, 1)):
             model, call = prepared()
@@ -137,7 +137,7 @@ def interrupt_at_many_lines(entry, make):
             assert all(a is b for a, b in zip(params, model.parameters(), strict=True))
             try:
                 assert_close(state_of(model), start)
-            except (AssertionError, TypeError):  # the call had all but returned
+            except (AssertionError, TypeError):  # The call had all but returned.
                 assert_close(state_of(model), end)
     finally:
         gc.unfreeze()

@@ -40,7 +40,7 @@ class Alone(nn.Module):
         return x
 
 
-# What comes before and after the layer, the chunk size, and the batch size.
+# A route has the modules before and after the layer, the chunk size and the batch size.
 ROUTES = {
     "whole": ([], [], None, 6),
     "one example": ([], [], None, 1),
@@ -77,8 +77,9 @@ def rows(grads):
 
 
 def assert_is_ordinary(model, x):
-    """It can be copied, saved and run."""
-    is_refused = any(map(nn.utils.parametrize.is_parametrized, model.modules()))  # by torch
+    """Checks that the model can be copied, saved and run."""
+    # Torch refuses to save a parametrized module whole.
+    is_refused = any(map(nn.utils.parametrize.is_parametrized, model.modules()))
     torch.save(model.state_dict() if is_refused else model, io.BytesIO())
     assert_close(copy.deepcopy(model)(x), model(x))
 
@@ -491,6 +492,17 @@ def test_an_edit_that_only_a_version_shows_is_undone():
     with pytest.raises(RuntimeError, match=r"changes 1\.total"):
         clipped_grad(loss_of(model), 1)(params_of(model), xs)
     assert_close(state_of(model), before, rtol=0, atol=0)
+
+
+def test_an_unseen_edit_of_a_parameter_is_an_error():
+    def step(self, x):
+        torch.autograd.graph.increment_version(frozen)
+        return x
+
+    model, xs, _ = build(lambda: Layer(step), "one looped example")
+    frozen = model[1].bias.requires_grad_(False)
+    with pytest.raises(RuntimeError, match=r"compiled code has edited 1\.bias in place"):
+        clipped_grad(loss_of(model), 1)(params_of(model), xs)
 
 
 def test_an_edit_of_what_the_backward_pass_needs_raises_as_in_a_loop():

@@ -1,4 +1,4 @@
-"""What a function keeps outside any module."""
+"""A tensor that is kept outside any module becomes a constant, or using it is an error."""
 
 import copy
 import functools
@@ -33,7 +33,7 @@ def test_a_constant_that_is_cached_stays_an_ordinary_tensor(entry, make):
         return result
 
     def f(w, x, table=table):
-        out = torch.zeros(3).double()  # each example gets its own, and the table is made alike
+        out = torch.zeros(3).double()  # Each example gets its own. The same op makes the table.
         out[1:] = x[1:]
         return (branch(out) * w * table(3)).sum()
 
