@@ -22,7 +22,7 @@ LEFT_OUT = {
     "in need of sizes on the CPU": ".*packed.*|_pack_padded_sequence_backward|tensor_split",
     "on the CPU wherever their ends are": "linspace.*|logspace.*",
     "not in every torch": "lanczos.*",
-    "for the CPU's kernels": "mkldnn_rnn_layer_backward|flash attention|sparse.mm",
+    "for the CPU's kernels": "mkldnn_rnn_layer_backward|flash attention|sparse.(add)?mm",
 }
 # These wait for the device more often than one example does, as docs/gpu.md says.
 WAITING = "_?(ctc_loss|bincount|hist|repeat_interleave|nonzero(?!_)|argwhere|unique).*"

@@ -48,7 +48,8 @@ def scatter_reduce(
 ) -> Any:
     if reduce != "prod" or not (self.is_floating_point() or self.is_complex()):
         return NotImplemented
-    if is_only_reverse() and all(holds_everywhere(Tensor.all, x) for x in (self, source)):
+    can_decline = self.is_cpu and is_only_reverse()
+    if can_decline and all(holds_everywhere(Tensor.all, x) for x in (self, source)):
         return NotImplemented  # torch's gradient is right where no factor is zero
     return scattered_product(self, dim, index, source, **how)
 
