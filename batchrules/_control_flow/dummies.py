@@ -12,7 +12,7 @@ from torch import Tensor
 from batchrules._control_flow.arguments import Arguments
 from batchrules._control_flow.draws import Draws
 from batchrules._control_flow.passes import LoopedFunc, run_alone
-from batchrules._control_flow.state.edits import Edits, raise_unless_equal
+from batchrules._control_flow.state.edits import Edits, require_equal
 from batchrules._control_flow.state.keeper import Keeper
 from batchrules._core.attempt import Record, Verdict, mark_thread, recover_thread
 
@@ -69,7 +69,7 @@ class Dummies:
                 with draws.following():
                     edits = self._edits_of(*example)
                 if edits is not None:
-                    raise_unless_equal(edits if agreed is None else agreed, edits)
+                    require_equal(edits if agreed is None else agreed, edits)
                     agreed = edits
                     if keeps_draws:
                         draws.end()

@@ -50,7 +50,7 @@ class Changed(BaseException):
         self.target, self.name, self.line = target, name, _audit.users_line()
 
 
-def raise_unless_equal(first: Edits, second: Edits) -> None:
+def require_equal(first: Edits, second: Edits) -> None:
     for place, edit in (first | second).items():
         if place not in first or place not in second or not are_equal(first[place].new, edit.new):
             raise Changed(edit.target, edit.name)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from batchrules._control_flow.draws import Draws
 from batchrules._control_flow.state import journal, leftovers
-from batchrules._control_flow.state.edits import Changed, Edits, raise_unless_equal
+from batchrules._control_flow.state.edits import Changed, Edits, require_equal
 from batchrules._control_flow.state.store import Store
 from batchrules._control_flow.state.values import tensors_in
 from batchrules._core import attempt, autograd, interrupts, modules, storages, transforms
@@ -289,9 +289,9 @@ class Keeper:
     def agree(self, edits: Edits) -> None:
         """Takes these as the edits that the call will make, or raises if the policy forbids it."""
         if self.policy is not Policy.ONCE:
-            raise_unless_equal({}, {place: x for place, x in edits.items() if x.matters()})
+            require_equal({}, {place: x for place, x in edits.items() if x.matters()})
         elif self.findings.agreed is not None:
-            raise_unless_equal(self.findings.agreed, edits)
+            require_equal(self.findings.agreed, edits)
         self.findings.agreed = edits
 
     def _raise_if_lost(self) -> None:
