@@ -13,7 +13,7 @@ from types import FrameType
 import torch
 from torch.autograd.graph import Node
 
-from batchrules._core import autograd, watch
+from batchrules._core import autograd, listeners
 
 _LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 _HINT = (
@@ -126,7 +126,7 @@ def lines_of_nodes() -> Iterator[dict[int, str]]:
         if made := range(first + len(lines), autograd.next_node_number()):
             lines.update(dict.fromkeys(made, users_line()))
 
-    with watch.ops(note) if _open.reports else contextlib.nullcontext():
+    with listeners.ops(note) if _open.reports else contextlib.nullcontext():
         yield lines
 
 
@@ -170,7 +170,7 @@ def audit(strict: bool = False) -> Iterator[Report]:
     report = Report()
     _open.reports.append(report)
     try:
-        with watch.fallbacks(report._record):
+        with listeners.fallbacks(report._record):
             yield report
     finally:
         _open.reports.remove(report)

@@ -25,7 +25,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 import batchrules
-from batchrules._core import schemas, watch
+from batchrules._core import listeners, schemas
 
 MAX_SLOWDOWN = 1.3
 ALLOWANCE = 0.0003  # seconds
@@ -127,7 +127,7 @@ def agree(ours: Tensor, theirs: Tensor) -> bool:
 
 def classify(cases: dict[str, Callable[[], Run]], reached: set[str]) -> dict[str, str]:
     """Finds what stock does with each case, and adds the ops that it calls to `reached`."""
-    with watch.ops(reached.add):
+    with listeners.ops(reached.add):
         ours = {name: digest(case()) for name, case in cases.items()}
     kinds = {}
     with batchrules.disabled():

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.func import vmap
 
-from batchrules._core import autograd, custom_ops, registry, watch
+from batchrules._core import autograd, custom_ops, listeners, registry
 from batchrules._core.plumbing import Taken
 from batchrules.testing import _conditions, _layouts, _views
 from batchrules.testing._example import ROWS, Example
@@ -68,14 +68,14 @@ class Trial:
         It runs again on a larger batch. If that dispatches more ops, a rule hides a loop.
         """
         ops: list[str] = []
-        with watch.ops(ops.append):
+        with listeners.ops(ops.append):
             result = self.run()
         (size, in_dims), *nested = self.layout
         if result.outcome != "ok" or size != ROWS or nested:
             return result, ops
         more: list[str] = []
         try:
-            with watch.ops(more.append):
+            with listeners.ops(more.append):
                 self._mapped()(*self._arguments((Level(2 * ROWS + 1, in_dims),)))
         except Exception as error:
             return Result("error", f"on a larger batch, {type(error).__name__}: {error}"), ops
@@ -113,7 +113,7 @@ class Trial:
         arguments = self._arguments(self.layout)
         versions = [autograd.version(tensor) for tensor in arguments]
         try:
-            with watch.fallbacks(looped.append):
+            with listeners.fallbacks(looped.append):
                 actual = self._mapped()(*arguments)
         except Exception as error:
             if no_loop := _EMPTY_LOOP.search(str(error)):
@@ -137,7 +137,7 @@ class Trial:
         if not (self.problem.has_tangents and registry.is_enabled()):
             return None
         ops: list[str] = []
-        with watch.ops(ops.append):
+        with listeners.ops(ops.append):
             trials = plan(self.problem.afresh(), [self.layout])
         return trials[0] if trials and replaces_derivative(ops, Taken.FORWARD) else None
 

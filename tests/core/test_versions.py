@@ -9,7 +9,7 @@ import pytest
 import torch
 from packaging.requirements import Requirement
 
-from batchrules._core import versions, watch
+from batchrules._core import listeners, versions
 
 ROOT = Path(__file__).parents[2]
 aten = torch.ops.aten
@@ -43,12 +43,12 @@ def test_pip_accepts_just_the_tested_versions():
 
 
 def test_the_thread_state_holds_a_listener_for_just_as_long_as_it_listens():
-    heard, listeners = [], []
+    heard, references = [], []
 
     def listen():
         listener = lambda op: heard.append(op)
-        listeners.append(weakref.ref(listener))
-        with watch.ops(listener):
+        references.append(weakref.ref(listener))
+        with listeners.ops(listener):
             gc.collect()
             torch.vmap(torch.sin)(torch.ones(2))
         torch.vmap(torch.cos)(torch.ones(2))
@@ -57,4 +57,4 @@ def test_the_thread_state_holds_a_listener_for_just_as_long_as_it_listens():
         thread.start()
         thread.join()
     assert heard.count("aten::sin") >= 2 and "aten::cos" not in heard
-    assert [listener() for listener in listeners] == [None, None]
+    assert [listener() for listener in references] == [None, None]

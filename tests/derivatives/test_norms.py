@@ -9,7 +9,7 @@ from torch.func import grad, jacfwd, jvp
 from torch.testing import assert_close
 
 import batchrules
-from batchrules._core import watch
+from batchrules._core import listeners
 
 
 @pytest.mark.parametrize("norm", [F.batch_norm, partial(F.instance_norm, use_input_stats=False)])
@@ -61,7 +61,7 @@ def test_a_model_with_layer_norm_trains_through_its_tangent(tangent_by):
 def test_a_first_derivative_of_layer_norm_dispatches_the_ops_that_stock_does():
     def ops():
         seen, x, fn = [], torch.ones(4), lambda x: F.layer_norm(x, (4,)).sum()
-        with watch.ops(seen.append):
+        with listeners.ops(seen.append):
             grad(fn)(x), jvp(fn, (x,), (x,))
         return seen
 

@@ -10,7 +10,7 @@ from differential.compositions import Derivative, compose
 from differential.draws import Draw
 from torch import Tensor
 
-from batchrules._core import registry, watch
+from batchrules._core import listeners, registry
 from batchrules._core.plumbing import Taken
 from batchrules.testing import _views
 from batchrules.testing._compare import difference, mismatches, replaces_derivative
@@ -113,7 +113,7 @@ def _our_loop(drawn: Draw) -> tuple[Tensors | None, bool]:
     """The loop with the rules on, unless it raises, and whether it uses a formula of ours."""
     ops: list[str] = []
     try:
-        with watch.ops(ops.append):
+        with listeners.ops(ops.append):
             return drawn.run("loops"), replaces_derivative(ops, ~Taken(0))
     except Exception:
         return None, False
