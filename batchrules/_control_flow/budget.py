@@ -4,7 +4,7 @@ It counts ops and elements and reads no clock, so a call runs the same way each 
 units of one small op outside any transform. benchmarks/control_flow.py set the numbers.
 """
 
-from batchrules._core.attempt import Record
+from batchrules._core.watch import Record
 
 _BATCHED_OP = 3  # This is the cost of a small op under vmap.
 _ELEMENTS_PER_UNIT = 4000

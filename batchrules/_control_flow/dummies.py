@@ -14,7 +14,7 @@ from batchrules._control_flow.draws import Draws
 from batchrules._control_flow.passes import LoopedFunc, run_alone
 from batchrules._control_flow.state.edits import Edits, require_equal
 from batchrules._control_flow.state.keeper import Keeper
-from batchrules._core.attempt import Record, Verdict, mark_thread, recover_thread
+from batchrules._core.watch import Record, Verdict, mark_thread, recover_thread
 
 # A dummy has a scale for its floats and a value for its integers, of which 0 and 1 are most often
 # valid. If it contradicts, which the third item says, each `if` on its values takes the other side.

@@ -24,7 +24,7 @@ from batchrules._control_flow.passes import (
 from batchrules._control_flow.results import Result
 from batchrules._control_flow.state.keeper import Keeper, Policy
 from batchrules._core import autograd, transforms
-from batchrules._core.attempt import Record, Verdict
+from batchrules._core.watch import Record, Verdict
 
 # A rule that names an example has found bad input. Stock, in a loop, may not even notice it.
 _BAD_INPUT = re.compile(r" of example [(\d]|randomness error mode")

@@ -17,8 +17,8 @@ from batchrules._control_flow.results import Result
 from batchrules._control_flow.state.assignments import AssignData
 from batchrules._control_flow.state.keeper import Keeper, running
 from batchrules._core import autograd, interrupts, mapping, transforms
-from batchrules._core.attempt import Record, StopRecomputation, Verdict, mark_thread, recover_thread
 from batchrules._core.plumbing import Batched
+from batchrules._core.watch import Record, StopRecomputation, Verdict, mark_thread, recover_thread
 
 # The user's function comes in two forms. The first runs under vmap, and takes the attempt and the
 # rebuilt arguments. The second takes one row of each batched argument.

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from batchrules._control_flow.agreement import agreed_int, attempt_at
-from batchrules._core import attempt, overrides, transforms
+from batchrules._core import overrides, transforms, watch
 
 _COUNT = "how many elements a mask selects"
 
@@ -246,4 +246,4 @@ def _handlers() -> dict[Any, Callable[..., Any]]:
     }
 
 
-attempt.on_mask_selection(_select)
+watch.on_mask_selection(_select)

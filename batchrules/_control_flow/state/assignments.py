@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from batchrules._core import attempt, storages, transforms
+from batchrules._core import storages, transforms, watch
 
 _ASSIGN: Any = vars(Tensor.__base__)["data"].__set__
 _ARE_COMPATIBLE = torch._has_compatible_shallow_copy_type  # `Module.to` asks before it assigns.
@@ -24,7 +24,7 @@ class AssignData(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is _ARE_COMPATIBLE:
-            with attempt.unseen():
+            with watch.unseen():
                 return func(*(transforms.inside_level(x, 0) for x in args))
         if func != _ASSIGN or not isinstance(args[1], Tensor):
             return func(*args, **(kwargs or {}))
@@ -34,11 +34,11 @@ class AssignData(TorchFunctionMode):
 
     def _assign(self, target: Tensor, value: Tensor) -> None:
         inner, source = (transforms.inside_level(x, self._level - 1) for x in (target, value))
-        if transforms.batch_levels(target) or attempt.reads_example(value):
+        if transforms.batch_levels(target) or watch.reads_example(value):
             self._refuse("a tensor's .data is assigned to for each example")
         if transforms.is_wrapped(inner) or transforms.is_wrapped(source):
             self._refuse("a tensor's .data is assigned to inside another transform")
-        with attempt.unseen():
+        with watch.unseen():
             value = transforms.as_constant(value, 0)
             if storages.is_same_view(inner, value):
                 return

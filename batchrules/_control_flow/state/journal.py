@@ -12,7 +12,7 @@ from torch import Tensor
 
 from batchrules._control_flow.state.edits import Edit
 from batchrules._control_flow.state.values import are_equal
-from batchrules._core import attempt, storages, transforms
+from batchrules._core import storages, transforms, watch
 
 # A binding is a tensor's `.data`, which `resize_` changes too, and its class, which a lazy
 # parameter changes.
@@ -22,7 +22,7 @@ _Binding = tuple[Tensor, type]
 def can_save(tensor: Tensor) -> bool:
     if transforms.is_traced() or transforms.is_wrapped(tensor):
         return False
-    with attempt.unseen():
+    with watch.unseen():
         return tensor.layout == torch.strided and not tensor.is_nested
 
 
@@ -39,7 +39,7 @@ class Journal:
 
     def save(self, tensor: Tensor, values: Tensor | None = None) -> None:
         """Saves its values and its binding. If it has been edited already, pass its old values."""
-        with attempt.unseen():
+        with watch.unseen():
             view = tensor.data
             if (place := _place(view)) not in self._values:
                 self._values[place] = view, view.clone() if values is None else values
@@ -47,7 +47,7 @@ class Journal:
 
     def save_binding(self, tensor: Tensor) -> None:
         if id(tensor) not in self._bindings or self._bindings[id(tensor)][0]() is None:
-            with attempt.unseen():
+            with watch.unseen():
                 self._bindings[id(tensor)] = weakref.ref(tensor), (tensor.data, type(tensor))
 
     def has(self, tensor: Tensor) -> bool:
@@ -60,7 +60,7 @@ class Journal:
         if not self:
             return []
         edits = []
-        with attempt.unseen():
+        with watch.unseen():
             for key, (reference, old) in self._bindings.items():
                 if (tensor := reference()) is None:
                     continue
@@ -84,10 +84,10 @@ def _place(view: Tensor) -> Hashable:
 
 
 def _bind(tensor: Tensor, binding: _Binding) -> None:
-    with attempt.unseen():
+    with watch.unseen():
         tensor.data, tensor.__class__ = binding
 
 
 def _write(view: Tensor, values: Tensor) -> None:
-    with attempt.unseen(), torch.inference_mode(view.is_inference()):
+    with watch.unseen(), torch.inference_mode(view.is_inference()):
         view.copy_(values)

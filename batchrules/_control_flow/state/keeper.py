@@ -17,8 +17,8 @@ from batchrules._control_flow.state import journal, leftovers
 from batchrules._control_flow.state.edits import Changed, Edits, require_equal
 from batchrules._control_flow.state.store import Store
 from batchrules._control_flow.state.values import tensors_in
-from batchrules._core import attempt, autograd, interrupts, modules, storages, transforms
-from batchrules._core.attempt import Record, Verdict
+from batchrules._core import autograd, interrupts, modules, storages, transforms, watch
+from batchrules._core.watch import Record, Verdict
 
 T = TypeVar("T")
 
@@ -94,7 +94,7 @@ class Keeper:
 
         def call() -> T:
             running.keepers = (*outer, self)
-            attempt.open_scope()
+            watch.open_scope()
             modules.listen(running.keepers)
             result = self.draws.isolated(lambda: self._try_policies(compute))
             _leave(outer, restore_thread=False)
@@ -145,7 +145,7 @@ class Keeper:
         """Takes the present state as the one that each pass starts from."""
         self._stores.append(store := Store(self._named))
         self.policy, self.findings, self.known = policy, Findings(), store.known
-        attempt.forget_storages()
+        watch.forget_storages()
         return store
 
     def _make(self, edits: Edits | None) -> None:
@@ -161,7 +161,7 @@ class Keeper:
             self._stores.pop()
 
     def _name_of(self, store: Store, target: Any, name: Any = None) -> str:
-        with attempt.unseen():
+        with watch.unseen():
             if path := store.name_of(target, name):
                 return path
             if isinstance(name, str) or not isinstance(target, Tensor):
@@ -211,12 +211,12 @@ class Keeper:
     def allows_edit(
         self, target: Tensor, kind: int, reads_example: bool, is_recorded: bool
     ) -> bool:
-        """Saves the tensor if the pass may go on to edit it. See `attempt.before_edits`."""
+        """Saves the tensor if the pass may go on to edit it. See `watch.before_edits`."""
         store, is_own = self._stores[-1], self._is_own(target, kind)
         # A gradient function's examples are detached, so the batch itself gets no history.
         adds_history = is_recorded and not (is_own and self.differentiates)
         can_undo = not adds_history and journal.can_save(target)
-        if can_undo and kind == attempt.ASSIGNED:
+        if can_undo and kind == watch.ASSIGNED:
             store.journal.save_binding(target)
         elif can_undo:
             (store.own if is_own else store.journal).save(target)
@@ -228,7 +228,7 @@ class Keeper:
 
     def _is_own(self, target: Tensor, kind: int) -> bool:
         """Returns whether the memory belongs to the running example alone."""
-        if kind != attempt.BORROWED or not self.is_private:
+        if kind != watch.BORROWED or not self.is_private:
             return kind >= 0 and self.has_own_rows(kind)
         # An array that the function has just made has a new address in each pass. One that outlives
         # the pass has the same. The dummies see to it that there is a second pass to tell by.
@@ -282,7 +282,7 @@ class Keeper:
         """Undoes a pass that ran to its end, and returns its edits."""
         edits = self._undo(may_read_example=self.policy is Policy.AFTER_FIRST)
         has_escapes = leftovers.release_wrappers(self._level)
-        if has_escapes or (not self.differentiates and attempt.any_stepped_alive()):
+        if has_escapes or (not self.differentiates and watch.any_stepped_alive()):
             self.findings.has_escapes = True
         return edits
 
@@ -313,7 +313,7 @@ class Keeper:
         edits = leftovers.lasting_edits(edits, swapped, self._has_graph)
         for edit in edits:
             for tensor in tensors_in(edit.new):
-                if not may_read_example and attempt.reads_example(tensor):
+                if not may_read_example and watch.reads_example(tensor):
                     raise Changed(edit.target, edit.name)
                 has_graph = self._has_graph(tensor)
                 if has_graph or transforms.is_inside(tensor, self._level):
@@ -322,7 +322,7 @@ class Keeper:
         is_new = lambda edit: isinstance(edit.new, Tensor) and edit.new.grad_fn is not None
         edits = [edit for edit in edits if edit.matters() or is_new(edit)]
         written = [edit.target for edit in edits if edit.is_of_tensor()]
-        with attempt.unseen():
+        with watch.unseen():
             for suspect in () if may_read_example else self.findings.suspects:
                 if any(storages.share_memory(tensor, suspect.target) for tensor in written):
                     raise suspect
@@ -337,9 +337,9 @@ class Keeper:
 
 
 def _leave(outer: tuple[Keeper, ...], restore_thread: bool) -> None:
-    attempt.close_scopes(len(outer), restore_thread)
+    watch.close_scopes(len(outer), restore_thread)
     modules.listen(outer)
     running.keepers = outer
 
 
-attempt.before_edits(lambda target, scope, *edit: running.keepers[scope].allows_edit(target, *edit))
+watch.before_edits(lambda target, scope, *edit: running.keepers[scope].allows_edit(target, *edit))

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from batchrules._control_flow.state.edits import Edit
 from batchrules._control_flow.state.values import tensors_in
-from batchrules._core import attempt, transforms
+from batchrules._core import transforms, watch
 
 
 def lasting_edits(
@@ -29,7 +29,7 @@ def lasting_edits(
 
     def fills_cache(edit: Edit) -> bool:
         new = tensors[edit.place]
-        if not any(map(has_graph, new)) or any(map(attempt.reads_example, new)):
+        if not any(map(has_graph, new)) or any(map(watch.reads_example, new)):
             return False
         return [x.shape for x in tensors_in(edit.old)] != [x.shape for x in new]
 
@@ -44,7 +44,7 @@ def lasting_edits(
 
 def make_constant(tensor: Tensor, level: int, detach: bool) -> None:
     """Takes off the wrappers inside `level`. It works in place, so every reference sees it."""
-    with attempt.unwatched():
+    with watch.unwatched():
         constant = transforms.as_constant(tensor, level)
         transforms.exchange(tensor, constant.detach() if detach else constant)
 
@@ -55,9 +55,9 @@ def release_wrappers(level: int, is_empty: bool = False) -> bool:
     Returns whether any has escaped. In an empty batch all do, as they have no values to keep.
     """
     has_escapes = False
-    for tensor in attempt.wrappers_alive():
-        if is_empty or tensor.requires_grad or attempt.reads_example(tensor):
-            attempt.mark_escaped(tensor)
+    for tensor in watch.wrappers_alive():
+        if is_empty or tensor.requires_grad or watch.reads_example(tensor):
+            watch.mark_escaped(tensor)
             has_escapes = True
         else:
             make_constant(tensor, level, detach=False)

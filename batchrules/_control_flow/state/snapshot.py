@@ -23,7 +23,7 @@ from batchrules._control_flow.state.values import (
     is_users,
     kind_of,
 )
-from batchrules._core import attempt, autograd, transforms
+from batchrules._core import autograd, transforms, watch
 
 # An attribute that is larger or deeper than this is taken to be data, and is not copied.
 _MOST_VALUES, _DEEPEST, _LARGEST_ARRAY_BYTES = 2000, 4, 1 << 20
@@ -158,7 +158,7 @@ class Snapshot:
         It notes each tensor's version, and keeps a spare copy of those that are no parameters.
         """
         if self._spares is None:
-            with attempt.unseen():
+            with watch.unseen():
                 tensors = filter(_has_version, self.tensors)
                 self._spares = [(x, x.data.clone() if _needs_spare(x) else None) for x in tensors]
         self._versions = [autograd.version(tensor) for tensor, _ in self._spares]

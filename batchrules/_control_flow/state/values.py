@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from batchrules._core import attempt, transforms
+from batchrules._core import transforms, watch
 
 # The classes of these modules hold whatever they are given, as Namespace and UserDict do.
 _HOLD_USERS_VALUES = "argparse", "collections", "torch.distributions"
@@ -116,7 +116,7 @@ def _leaves_equal(first: Any, second: Any) -> bool:
 
 
 def _tensors_equal(first: Tensor, second: Tensor) -> bool:
-    with attempt.unseen():
+    with watch.unseen():
         a, b = (transforms.unwrap(x)[0] for x in (first, second))
         if (a.shape, a.dtype, a.device, a.layout) != (b.shape, b.dtype, b.device, b.layout):
             return False

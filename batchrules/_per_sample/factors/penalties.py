@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from batchrules._core import attempt, autograd, transforms
+from batchrules._core import autograd, transforms, watch
 from batchrules._per_sample.factors.places import whole
 from batchrules._per_sample.factors.terms import Penalty, Shared
 from batchrules._per_sample.factors.uses import Use
@@ -75,4 +75,4 @@ def _backward(edges: list[Edge], grad: Tensor) -> Tensor | None:
 def _reads_example(tensor: Tensor) -> bool:
     """An example that runs alone must get the answer that it would get in a batch."""
     tensor = autograd.plain(tensor)
-    return bool(transforms.batch_levels(tensor)) or attempt.reads_example(tensor)
+    return bool(transforms.batch_levels(tensor)) or watch.reads_example(tensor)

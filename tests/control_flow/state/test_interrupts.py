@@ -18,7 +18,7 @@ from torch.testing import assert_close
 import batchrules
 from batchrules._control_flow.draws import _following
 from batchrules._control_flow.state.keeper import running
-from batchrules._core.attempt import Record
+from batchrules._core.watch import Record
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*one at a time")
 TRIES = 60
