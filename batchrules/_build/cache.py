@@ -18,7 +18,7 @@ from batchrules._build.toolchain import BuildError
 from batchrules._build.units import Unit
 
 _PACKAGE = Path(__file__).parents[1]
-# Inside the package when installed, beside it in a checkout.
+# The sources are inside the package when it is installed, and beside it in a checkout.
 CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
 _INCLUDE = re.compile(rb'^#include "(.+)"', re.MULTILINE)
 _MAX_JOBS = 8  # each compiler takes most of a gigabyte
@@ -26,7 +26,7 @@ _FEWEST_TO_PRECOMPILE = 4
 
 
 def library() -> Path:
-    """The path of the compiled library, which is built first if no cache holds it whole."""
+    """Returns the path of the compiled library, and builds it first if no cache holds it whole."""
     stems = {source: f"{source.stem}-{_key(source)}" for source in sorted(CSRC.rglob("*.cpp"))}
     stem = f"libbatchrules-{_digest(each.encode() for each in stems.values())}"
     # Where there is no compiler, as in a slim image, a library that any compiler built will do.
@@ -62,7 +62,7 @@ def _checksum_file(file: Path) -> Path:
 
 
 def _is_intact(file: Path) -> bool:
-    """Whether it is as it was built. A full disk or a power cut can leave it short or empty."""
+    """Checks a file against its sum. A full disk or a power cut can leave it short or empty."""
     try:
         return _checksum_file(file).read_bytes() == _checksum(file)
     except OSError:
@@ -74,7 +74,7 @@ def _digest(parts: Iterable[bytes]) -> str:
 
 
 def _key(source: Path) -> str:
-    """Covers an object file's inputs but the compiler. The flags carry the CPU's features."""
+    """Hashes an object file's inputs except the compiler. The flags carry the CPU's features."""
     files = [source]
     texts = []
     for file in files:  # grows as it goes
@@ -103,7 +103,7 @@ def _writable(folder: Path) -> bool:
 
 
 def _private(folder: Path) -> bool:
-    """Whether no other user could have put a library there."""
+    """Checks that no other user could have put a library in the folder."""
     status = folder.lstat()
     return status.st_uid == os.getuid() and not status.st_mode & 0o022
 
@@ -114,7 +114,7 @@ def _object_name(stems: list[str], compiler_key: str) -> str:
 
 
 def _build(stems: dict[Path, str], compiler_key: str, target: Path, where: str) -> Path:
-    from filelock import FileLock  # here, because an import that finds the library must be quick
+    from filelock import FileLock  # an import that finds the library must not pay for this
 
     compiler = toolchain.find_compiler()
     folder = target.parent
@@ -152,7 +152,7 @@ class _Job:
     def compile(self, outputs: dict[Unit, Path]) -> None:
         from concurrent.futures import ThreadPoolExecutor
 
-        # The longest first, so that no core is left to finish alone.
+        # The longest go first, so that no core is left to finish alone.
         ordered = sorted(outputs, key=units.cost, reverse=True)
         glue = [unit for unit in ordered if not toolchain.is_kernel(unit[0])]
         kernels = [unit for unit in ordered if toolchain.is_kernel(unit[0])]
@@ -171,7 +171,7 @@ class _Job:
             pool.shutdown(cancel_futures=True)
 
     def _source(self, unit: Unit, name: str) -> list[str]:
-        """The arguments that give a unit to the compiler."""
+        """Returns the arguments that give a unit to the compiler."""
         if len(unit) == 1:
             return [str(unit[0])]
         merged = self._scratch / f"{name}.cpp"
@@ -179,7 +179,7 @@ class _Job:
         return ["-iquote", str(unit[0].parent), str(merged)]
 
     def _precompile(self, users: int) -> list[str]:
-        """Flags that spare each file the parsing of torch's headers, where that pays."""
+        """Parses torch's headers once, if enough units use them, and returns the flags for that."""
         if users < _FEWEST_TO_PRECOMPILE:
             return []
         header = Path(shutil.copy(CSRC / "precompiled.h", self._scratch))
@@ -188,7 +188,7 @@ class _Job:
                 header.with_suffix(".h.gch"), [*_flags(header), "-xc++-header", str(header)]
             )
         except BuildError:
-            return []  # it takes 300 MB of disk, and the build can do without
+            return []  # the header takes 300 MB of disk, and the build can do without
         return ["-include", str(header)]
 
 

@@ -1,4 +1,4 @@
-"""The compiler and its flags."""
+"""The compiler, its flags, and the versions of torch that the C++ is known to build against."""
 
 import os
 import shlex
@@ -9,9 +9,8 @@ from pathlib import Path
 
 import torch
 
-from batchrules._core import versions
-
-_TESTED = ", ".join(versions.TESTED)
+TESTED = ("2.11", "2.12", "2.13", "2.14", "2.15", "2.16")
+_TESTED = ", ".join(TESTED)
 _TORCH = Path(torch.__file__).parent
 _VECTOR_FLAGS = {
     "AVX2": ["-mavx2", "-mfma"],
@@ -25,8 +24,13 @@ class BuildError(ImportError):
     """The C++ library could not be built. The message says what to do."""
 
 
+def minor() -> str:
+    """Returns the version of the installed torch, such as "2.13"."""
+    return ".".join(torch.__version__.split(".")[:2])
+
+
 def warn_if_untested() -> None:
-    if versions.minor() not in versions.TESTED:
+    if minor() not in TESTED:
         warnings.warn(
             f"batchrules is tested on torch {_TESTED}, not on {torch.__version__}. "
             "`python -m batchrules ledger` checks the rules on this version.",
@@ -75,7 +79,7 @@ def find_compiler() -> list[str]:
 
 
 def compiler_identity() -> str | None:
-    """Changes when the compiler is swapped or upgraded. None if there is no compiler."""
+    """Returns text that changes when the compiler is swapped or upgraded, or None without one."""
     try:
         command = find_compiler()
     except BuildError:

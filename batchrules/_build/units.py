@@ -20,7 +20,7 @@ _ENDS_WITH_CLOSING = re.compile(re.escape(_CLOSING) + r"\}  // namespace [\w:]+\
 
 
 def plan(sources: Iterable[Path]) -> list[Unit]:
-    """No file of a unit can see the private names of another.
+    """Groups the sources so that no file of a unit can see the private names of another.
 
     A file that ends with its only anonymous namespace gets a namespace of its own inside that. Any
     other file needs its private names further down, so it can only be the last of a unit.
@@ -39,13 +39,13 @@ def plan(sources: Iterable[Path]) -> list[Unit]:
 
 
 def cost(unit: Unit) -> int:
-    """A guess at the time to compile it, in characters of source."""
+    """Guesses the time to compile a unit, in characters of source."""
     texts = list(map(_text, unit))
     return sum(map(len, texts)) + _AUTOGRAD_COST * any(_AUTOGRAD_HEADER in text for text in texts)
 
 
 def merged_text(unit: Unit) -> str:
-    """Errors and `__FILE__` still name each source and its own lines."""
+    """Joins a unit's sources. Errors and `__FILE__` still name each source and its own lines."""
     parts = []
     for i, source in enumerate(unit):
         text = _text(source)

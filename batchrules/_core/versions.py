@@ -10,18 +10,11 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+from batchrules._build.toolchain import minor
 from batchrules._core.schemas import has_kernel
 
 _C: Any = torch._C  # its stubs lack some of the names used here
 _UNCHANGED = contextlib.nullcontext()
-
-TESTED = ("2.11", "2.12", "2.13", "2.14", "2.15", "2.16")
-
-
-def minor() -> str:
-    """Such as "2.13"."""
-    return ".".join(torch.__version__.split(".")[:2])
-
 
 VERSION = tuple(map(int, minor().split(".")))
 

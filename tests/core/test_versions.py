@@ -9,6 +9,7 @@ import pytest
 import torch
 from packaging.requirements import Requirement
 
+from batchrules._build import toolchain
 from batchrules._core import listeners, versions
 
 ROOT = Path(__file__).parents[2]
@@ -39,7 +40,7 @@ def test_no_other_file_compares_versions_of_torch():
 def test_pip_accepts_just_the_tested_versions():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     (wanted,) = [r for r in map(Requirement, project["dependencies"]) if r.name == "torch"]
-    assert tuple(wanted.specifier.filter(f"2.{minor}" for minor in range(100))) == versions.TESTED
+    assert tuple(wanted.specifier.filter(f"2.{minor}" for minor in range(100))) == toolchain.TESTED
 
 
 def test_the_thread_state_holds_a_listener_for_just_as_long_as_it_listens():
