@@ -7,49 +7,44 @@ the blank.
 
 import functools
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules._ops.ctc.problem import Problem
+from batchrules._ops.ctc.problem import MEAN, NONE, Problem
 from batchrules._ops.sequence.checks import check_values
 
-_NONE, _MEAN = 0, 1
 
-
-class Folded:
+class Folded(Problem):
     """One call, with its vmap dims folded into N.
 
     With `check`, labels and lengths are checked, which waits for the device. Without it, bad ones
     give wrong values, but no index is out of bounds.
     """
 
-    def __init__(self, call: Problem, check: bool) -> None:
-        self.log_probs, self.dims, self.vmap = call.log_probs, call.vmap_dims, call.vmap_shape
-        self.reduction, self.batched = call.reduction, call.batched
-        self.zero_infinity, self.stock_gradient = call.zero_infinity, call.stock_gradient
-        self.n, self.frames, self.classes = call.n, call.frames, call.classes
-        self.slots, self.occupancy_shape = call.slots, call.occupancy_shape
+    def __init__(self, op_args: Sequence[Any], check: bool) -> None:
+        super().__init__(op_args)
         self.count = math.prod(self.vmap) * self.n
-        self._call = call
-        self.longest = call.targets.shape[-1]  # S
+        self.longest = self.targets.shape[-1]  # S
         if check:
-            lengths = check_values("ctc_loss", call.args)[1:]
+            lengths = check_values("ctc_loss", self.args)[1:]
             # Lengths go to the native kernel as lists.
             self.frame_list, self.length_list = (
                 self._per_utterance(t).flatten().tolist() for t in lengths
             )
             self.longest = max(self.length_list, default=0)
-        self.lengths = self._per_utterance(call.target_lengths).flatten()
+        self.lengths = self._per_utterance(self.target_lengths).flatten()
 
     @functools.cached_property
     def columns(self) -> Tensor:
         """(U, S + 1): the class of each column of a table."""
-        targets, blank, width = self._call.targets, self._call.blank, self._call.targets.shape[-1]
+        targets, blank, width = self.targets, self.blank, self.targets.shape[-1]
         lengths = self.lengths.view(*self.vmap, self.n)
         position = torch.arange(self.longest, device=targets.device)
-        if targets.dim() == self.dims + 1:  # concatenated
+        if targets.dim() == self.vmap_dims + 1:  # concatenated
             index = (lengths.cumsum(-1) - lengths)[..., None] + position
             rows = targets.expand(*self.vmap, width)[..., None, :].expand(*lengths.shape, width)
             labels = rows.gather(-1, index.clamp(0, width - 1))
@@ -63,7 +58,7 @@ class Folded:
     @functools.cached_property
     def frames_left(self) -> Tensor:
         """(U, T): how many frames follow each. It is negative in padded frames."""
-        lengths = self._per_utterance(self._call.input_lengths).flatten()
+        lengths = self._per_utterance(self.input_lengths).flatten()
         return lengths[:, None] - torch.arange(1, self.frames + 1, device=lengths.device)
 
     @functools.cached_property
@@ -73,11 +68,13 @@ class Folded:
 
     def _per_utterance(self, lengths: Tensor) -> Tensor:
         return (
-            lengths.long().reshape(*lengths.shape[: self.dims], self.n).expand(*self.vmap, self.n)
+            lengths.long()
+            .reshape(*lengths.shape[: self.vmap_dims], self.n)
+            .expand(*self.vmap, self.n)
         )
 
     def by_utterance(self, scores: Tensor) -> Tensor:
-        """From the shape of log_probs to (vmap..., N, T, C), as a view."""
+        """Views a tensor shaped as log_probs as (vmap..., N, T, C)."""
         scores = scores.transpose(-3, -2) if self.batched else scores.unsqueeze(-3)
         return scores.expand(*self.vmap, self.n, self.frames, self.classes)
 
@@ -132,18 +129,18 @@ class Folded:
         return self.valid & ~self.dropped(self.losses(occupancy))[:, None, None]
 
     def _divisors(self) -> Tensor | int:
-        return self.lengths.clamp(min=1) * self.n if self.reduction == _MEAN else 1
+        return self.lengths.clamp(min=1) * self.n if self.reduction == MEAN else 1
 
     def reduce(self, values: Tensor) -> Tensor:
-        """From (U,) to the shape of the loss."""
+        """Reduces (U,) to the shape of the loss."""
         values = (values / self._divisors()).view(*self.vmap, self.n)
-        if self.reduction == _MEAN and self.n == 0:
+        if self.reduction == MEAN and self.n == 0:
             return values.mean(-1)
-        return values if self.batched and self.reduction == _NONE else values.sum(-1)
+        return values if self.batched and self.reduction == NONE else values.sum(-1)
 
     def weigh(self, grad: Tensor, occupancy: Tensor, rows: Tensor) -> Tensor:
-        """grad times (U, T, C) rows, in the shape of log_probs."""
-        grad = grad[..., None] if grad.dim() == self.dims else grad
+        """Returns grad times the (U, T, C) rows, in the shape of log_probs."""
+        grad = grad[..., None] if grad.dim() == self.vmap_dims else grad
         weights = grad.expand(*self.vmap, self.n).flatten() / self._divisors()
         rows = (rows * weights[:, None, None]).where(self.counted(occupancy), 0)
         rows = rows.view(*self.vmap, self.n, self.frames, self.classes)

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_PARTS = "", "_occupancy", "_forward", "_backward", "_jvp", "_hvp"
+from batchrules._ops.ctc.problem import PARTS
+
 _ARGUMENT_COUNT = 8
 
 
@@ -63,4 +64,4 @@ def _kernel(part: str, *args: Any) -> Tensor:
     return _laid_out_as(logits, result, vmap_dims) if is_gradient else result
 
 
-KERNELS = {f"ctc_logits_loss{part}": functools.partial(_kernel, part) for part in _PARTS}
+KERNELS = {f"ctc_logits_loss{part}": functools.partial(_kernel, part) for part in PARTS}

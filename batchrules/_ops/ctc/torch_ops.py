@@ -4,16 +4,14 @@ Only that kernel's forward pass is used, as CUDA's backward pass refuses determi
 backward recursion is the forward one on the reversed utterance, so the two run side by side.
 """
 
-import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from batchrules._ops.ctc import problem
 from batchrules._ops.ctc.folded import Folded
-from batchrules._ops.ctc.problem import Problem
 from batchrules._ops.ctc.tangent import occupancy_tangent
 from batchrules._ops.sequence.checks import check_shapes
 
@@ -103,19 +101,11 @@ def _hvp(call: Folded, grad: Tensor, direction: Tensor, occupancy: Tensor) -> Te
     return call.weigh(grad, occupancy, call.derivative(occupancy, call.scatter(tangent), direction))
 
 
-def _run(op: str, kernel: Callable[..., Tensor], *args: Any) -> Tensor:
+def _run(op: str, kernel: problem.Kernel, *args: Any) -> Tensor:
     check_shapes("ctc_loss", op, args)
-    problem = Problem(args)
     # An op that runs no recursion relies on the checks of the op that made its occupancy.
-    return kernel(Folded(problem, check=kernel in (_loss, _occupancy, _hvp)), *problem.operands)
+    call = Folded(args, check=kernel in (_loss, _occupancy, _hvp))
+    return kernel(call, *call.operands)
 
 
-_OPS: dict[str, Callable[..., Tensor]] = {
-    "ctc_loss": _loss,
-    "ctc_loss_occupancy": _occupancy,
-    "ctc_loss_forward": _forward,
-    "ctc_loss_backward": _backward,
-    "ctc_loss_jvp": _jvp,
-    "ctc_loss_hvp": _hvp,
-}
-KERNELS = {op: functools.partial(_run, op, kernel) for op, kernel in _OPS.items()}
+KERNELS = problem.kernels(_run, _loss, _occupancy, _forward, _backward, _jvp, _hvp)

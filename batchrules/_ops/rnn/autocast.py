@@ -7,7 +7,7 @@ the ops that it takes a layer apart into, and so depend on the cell and on the d
 import torch
 from torch import Tensor
 
-from batchrules._ops.rnn.checks import State
+from batchrules._ops.rnn.cells import State
 
 
 def compute_dtype(input: Tensor) -> torch.dtype | None:

@@ -3,13 +3,14 @@
 Stock's cells add in place, which vmap refuses when only the added operand is batched.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batchrules._ops.rnn.checks import State, check_cell_state
+State = Sequence[Tensor]  # h, and c for an LSTM
 
 
 def _gate_terms(
@@ -20,8 +21,13 @@ def _gate_terms(
     b_ih: Tensor | None,
     b_hh: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """The gates' terms from the input and from the hidden state."""
-    check_cell_state(input, state, w_hh)
+    """Returns the gates' terms from the input and from the hidden state."""
+    expected = (*input.shape[:1], *w_hh.shape[1:])
+    if input.dim() != 2 or any(s.shape != expected for s in state):  # it must not just broadcast
+        shapes = [tuple(s.shape) for s in state]
+        raise RuntimeError(
+            f"hx has shapes {shapes}, but an input of shape {tuple(input.shape)} needs {expected}"
+        )
     return F.linear(input, w_ih, b_ih), F.linear(state[0], w_hh, b_hh)
 
 

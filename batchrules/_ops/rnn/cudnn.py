@@ -58,12 +58,12 @@ class _Layer(NamedTuple):
         return self.w_hr is None and len(self.w_hh) <= _MOST_GATES
 
     def h_before_at(self) -> int:
-        """Of a layer that has no projection."""
+        """Returns where `h before` starts in the reserve of a layer that has no projection."""
         gates, hidden = self.w_hh.shape
         return gates + hidden * (gates > hidden)
 
     def fold(self, sequence: Tensor) -> Tensor:
-        """From (*examples, steps, batch, *) to (steps, all sequences, *), in the order run."""
+        """Folds (*examples, steps, batch, *) into (steps, all sequences, *), in running order."""
         folded = sequence.movedim(-3, 0).flatten(1, -2)
         return folded.flip(0) if self.reverse else folded
 
@@ -72,7 +72,7 @@ class _Layer(NamedTuple):
         return folded.unflatten(1, self.h0.shape[:-1]).movedim(0, -3)
 
     def states(self) -> list[Tensor]:
-        """As torch's layer takes them: (1, all sequences, hidden)."""
+        """Returns the first states as torch's layer takes them: (1, all sequences, hidden)."""
         return [x.flatten(0, -2)[None].contiguous() for x in (self.h0, self.c0) if x is not None]
 
     def run(
@@ -87,7 +87,7 @@ class _Layer(NamedTuple):
         flat = [piece.view_as(w) for piece, w in zip(pieces, weights, strict=True)]
         flat = flat[:2] + flat[-2:] + flat[2:-2]  # torch takes the projection last
         hx = states if self.cell == "lstm" else states[0]
-        # With biases, one layer, no dropout, one direction, steps first.
+        # The options say: biases, one layer, no dropout, one direction, steps first.
         options = True, 1, 0.0, x.requires_grad, False, False
         with chains.looped_example(on=False):  # or torch's layer would come back here
             return getattr(torch, self.cell)(x, hx, flat, *options)

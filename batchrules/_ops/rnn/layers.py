@@ -1,16 +1,45 @@
 """Stacks of recurrent layers, on padded or packed input, one layer and direction at a time."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from batchrules._core import transforms, versions
-from batchrules._ops.rnn import autocast, checks
-from batchrules._ops.rnn.checks import State
-from batchrules._ops.rnn.fused import Direction
+from batchrules._ops.rnn import autocast
+from batchrules._ops.rnn.cells import State
 from batchrules._ops.rnn.lengths import runs_of, shared_integers
+
+
+class _Direction(NamedTuple):
+    """One direction of one layer, all of whose steps one `rnn_layer` op runs."""
+
+    w_ih: Tensor
+    w_hh: Tensor
+    b_ih: Tensor | None
+    b_hh: Tensor | None
+    w_hr: Tensor | None
+    cell: str
+    reverse: bool
+
+    def run(self, input: Tensor, state: State) -> tuple[Tensor, State]:
+        c0 = state[1] if self.cell == "lstm" else None
+        output, c, _ = torch.ops.batchrules.rnn_layer.default(input, state[0], c0, *self)
+        return output, (output[0 if self.reverse else -1], c)[: len(state)]
+
+    def run_packed(
+        self, data: Tensor, state: State, runs: list[tuple[int, int]]
+    ) -> tuple[Tensor, State]:
+        """Runs each stretch of steps that have one batch size, on the sequences not yet ended."""
+        order = slice(None, None, -1 if self.reverse else 1)
+        pieces = data.split([steps * batch for steps, batch in runs])
+        outputs = []
+        for piece, (steps, batch) in zip(pieces[order], runs[order], strict=True):
+            output, moved = self.run(piece.unflatten(0, (steps, batch)), [s[:batch] for s in state])
+            state = [torch.cat([new, old[batch:]]) for new, old in zip(moved, state, strict=True)]
+            outputs.append(output.flatten(0, 1))
+        return torch.cat(outputs[order]), state
 
 
 def _layers(
@@ -28,10 +57,13 @@ def _layers(
     hx = [hx] if isinstance(hx, Tensor) else hx
     directions = 1 + bidirectional
     count = num_layers * directions
-    checks.check_layer_states(cell, hx, count)
+    if len(hx) != 1 + (cell == "lstm") or count < 1 or any(s.shape[:1] != (count,) for s in hx):
+        shapes = [tuple(state.shape) for state in hx]
+        raise RuntimeError(f"{cell}: hx has shapes {shapes}, but must hold {count} layers' states")
     projected = hx[0].shape[-1] != hx[-1].shape[-1]
     each = 2 + 2 * has_biases + projected
-    checks.check_param_count(cell, params, count * each)
+    if len(params) != count * each:
+        raise RuntimeError(f"{cell}: params has {len(params)} tensors, but needs {count * each}")
 
     dtypes = None
     if low := autocast.compute_dtype(input):
@@ -50,14 +82,14 @@ def _layers(
             w_ih, w_hh, *rest = params[index * each : (index + 1) * each]
             b_ih, b_hh = rest[:2] if has_biases else (None, None)
             w_hr = rest[-1] if projected else None
-            direction = Direction(w_ih, w_hh, b_ih, b_hh, w_hr, cell, index % directions == 1)
+            direction = _Direction(w_ih, w_hh, b_ih, b_hh, w_hr, cell, index % directions == 1)
             if runs is None:
                 output, state = direction.run(input, initial[index])
             else:
                 output, state = direction.run_packed(input, initial[index], runs)
             outputs.append(output)
             final.append(state)
-        # Not cat, whose stock rule freezes a symbolic batch size.
+        # Stock's rule for cat would freeze a symbolic batch size.
         input = torch.stack(outputs, -2).flatten(-2) if bidirectional else output
     results = (input, *map(torch.stack, zip(*final, strict=True)))
     return tuple(map(Tensor.to, results, dtypes)) if dtypes else results
@@ -72,7 +104,8 @@ def padded(cell: str, input: Tensor, *args: Any) -> Any:
     if _only_functionalized():
         return NotImplemented
     *rest, batch_first = args
-    checks.check_padded_input(cell, input)
+    if input.dim() != 3:
+        raise RuntimeError(f"{cell}: input must have 3 dims, but has {input.dim()}")
     output, *final = _layers(cell, input.transpose(0, 1) if batch_first else input, None, *rest)
     return output.transpose(0, 1) if batch_first else output, *final
 

@@ -1,1 +1,1 @@
-"""What CTC, the transducer and alignment share: arguments, checks and the choice of a backend."""
+"""CTC, the transducer and alignment share these arguments, checks and choices of backend."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 if TYPE_CHECKING:
     Lengths = Tensor | Sequence[int] | int
-else:  # what TorchScript reads, as it does for nn.CTCLoss
+else:  # TorchScript takes only tensors, as it does for nn.CTCLoss
     Lengths = Tensor
 
 
@@ -23,7 +23,7 @@ def check_tensors(op: str, **arguments: object) -> None:
 
 
 def as_tensor(op: str, name: str, lengths: Lengths, device: torch.device) -> Tensor:
-    """Numbers become a tensor on the CPU. The op checks its shape, its dtype and its values."""
+    """Turns numbers into a tensor on the CPU. The op checks its shape, dtype and values."""
     if isinstance(lengths, Tensor):
         return lengths
     if isinstance(lengths, list | tuple):
@@ -41,7 +41,7 @@ def as_tensor(op: str, name: str, lengths: Lengths, device: torch.device) -> Ten
 
 def moved(tensor: Tensor, device: torch.device) -> Tensor:
     if tensor.is_cpu and device.type == "cuda":
-        # Does not wait for the GPU. A clone is not pinned, so CUDA has read it on return.
+        # This does not wait for the GPU. A clone is not pinned, so CUDA has read it on return.
         return tensor.clone().to(device, non_blocking=True)
     return tensor.to(device)
 

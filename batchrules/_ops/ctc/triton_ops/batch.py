@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from batchrules._ops.ctc.problem import Problem
+from batchrules._ops.ctc.problem import MEAN, NONE, Problem
 from batchrules._ops.sequence import checks
 
-_NONE, _MEAN = 0, 1
 _OPTION_COUNT = 5  # the arguments that are not tensors
 _LARGEST_SIZE = 2**26  # so that small multiples of a frame's or a position's number fit in 32 bits
 
@@ -45,7 +44,7 @@ def _checked_sizes(
     args: tuple[Any, ...] = (*stand_ins, *options)
     checks.check_shapes("ctc_loss", name, args)
     call = Problem(args)
-    vmap, width = tuple(call.vmap_shape), call.targets.shape[-1]
+    vmap, width = tuple(call.vmap), call.targets.shape[-1]
     if max(call.frames, width, call.classes) > _LARGEST_SIZE:
         raise RuntimeError(
             f"ctc_loss: T ({call.frames}), S ({width}) or C ({call.classes}) is past the limit of "
@@ -65,7 +64,7 @@ def _checked_sizes(
         slots=call.slots,
         batched=call.batched,
         concatenated=concatenated,
-        loss=(*vmap, call.n) if call.batched and call.reduction == _NONE else vmap,
+        loss=(*vmap, call.n) if call.batched and call.reduction == NONE else vmap,
         occupancy=call.occupancy_shape,
     )
 
@@ -86,7 +85,7 @@ class Batch:
                     f"ctc_loss: a tensor is on {tensor.device}, but log_probs is on {device}"
                 )
         self.sizes = _checked_sizes(name, tuple([(t.shape, t.dtype) for t in tensors]), options)
-        self.reduced, self.mean = reduction != _NONE, int(reduction == _MEAN)
+        self.reduced, self.mean = reduction != NONE, int(reduction == MEAN)
         self.zero_infinity, self.stock_gradient = int(zero_infinity), int(stock_gradient)
         self.target_lengths = self._integers(target_lengths)
 
@@ -101,7 +100,7 @@ class Batch:
         return *tensors, self.target_lengths, *numbers
 
     def scores(self, tensor: Tensor) -> tuple[Any, ...]:
-        """For the shape of log_probs: a tensor and its outer, inner, frame and utterance stride."""
+        """Returns a tensor like log_probs, and its outer, inner, frame and utterance stride."""
         tensor, outer, inner, rest = self._strided(self._dense(tensor, 1))
         return tensor, outer, inner, rest[0], rest[1] if self.sizes.batched else 0
 
@@ -110,7 +109,7 @@ class Batch:
         return self._strided(self._dense(tensor, 3))[:3]
 
     def entries(self, tensor: Tensor) -> tuple[Any, ...]:
-        """For (vmap...) or (vmap..., N): a tensor, and its outer, inner and utterance stride."""
+        """Returns a tensor shaped as a loss, and its outer, inner and utterance stride."""
         tensor, outer, inner, rest = self._strided(tensor)
         return tensor, outer, inner, rest[0] if rest else 0
 
@@ -126,7 +125,7 @@ class Batch:
         return tensor.expand(*self.sizes.vmap, *tensor.shape[self._dims :])
 
     def _dense(self, tensor: Tensor, dims: int) -> Tensor:
-        """With its last `dims` dims contiguous. A vmap dim that is only expanded is not copied."""
+        """Makes the last `dims` dims contiguous. A vmap dim that is only expanded is not copied."""
         if tensor.is_contiguous() or (dims == 1 and tensor.stride(-1) == 1):
             return tensor
         for dim in range(self._dims):

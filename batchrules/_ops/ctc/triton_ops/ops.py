@@ -1,14 +1,12 @@
 """Each batchrules::ctc_* op as a few launches. csrc/ops/ctc/ops.h says what the ops return."""
 
-import functools
 import os
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from batchrules._ops.ctc.problem import ARGUMENT_COUNT
+from batchrules._ops.ctc import problem
 from batchrules._ops.ctc.triton_ops import recursion, results
 from batchrules._ops.ctc.triton_ops.batch import Batch, Sizes
 from batchrules._ops.sequence import checks
@@ -27,7 +25,7 @@ def _block(sizes: Sizes, dtype: torch.dtype) -> int:
 
 
 def _span(sizes: Sizes) -> int:
-    """The frames in a tile of `differentiate`: enough to repay its search through the target."""
+    """A tile of `differentiate` takes enough frames to repay its search through the target."""
     return 32 if sizes.slots == sizes.classes else min(sizes.longest // 32 + 1, 8) * 32
 
 
@@ -108,7 +106,7 @@ def _loss(batch: Batch) -> Tensor:
 
 
 def _occupancy(batch: Batch, direction: Tensor | None = None) -> Tensor:
-    """Or, in all but the last row, its derivative along a direction."""
+    """With a direction, all rows but the last hold the occupancy's derivative along it."""
     sizes = batch.sizes
     occupancy = batch.empty(sizes.occupancy)
     if sizes.utterances:
@@ -153,8 +151,8 @@ def _hvp(batch: Batch, grad: Tensor, direction: Tensor, occupancy: Tensor) -> Te
     return _backward(batch, grad, _occupancy(batch, direction), direction)
 
 
-def _run(name: str, op: Callable[..., Tensor], *args: Any) -> Tensor:
-    batch, operands = Batch(name, args), args[:-ARGUMENT_COUNT]
+def _run(name: str, op: problem.Kernel, *args: Any) -> Tensor:
+    batch, operands = Batch(name, args), args[: -problem.ARGUMENT_COUNT]
     # An op with operands follows one without, which had the same labels and lengths.
     if not operands and os.environ.get("BATCHRULES_CTC_CHECK") == "1":
         checks.check_values("ctc_loss", args)
@@ -162,12 +160,4 @@ def _run(name: str, op: Callable[..., Tensor], *args: Any) -> Tensor:
         return op(batch, *operands)
 
 
-_OPS: dict[str, Callable[..., Tensor]] = {
-    "ctc_loss": _loss,
-    "ctc_loss_occupancy": _occupancy,
-    "ctc_loss_forward": _forward,
-    "ctc_loss_backward": _backward,
-    "ctc_loss_jvp": _jvp,
-    "ctc_loss_hvp": _hvp,
-}
-KERNELS = {name: functools.partial(_run, name, op) for name, op in _OPS.items()}
+KERNELS = problem.kernels(_run, _loss, _occupancy, _forward, _backward, _jvp, _hvp)
