@@ -44,23 +44,19 @@ def _describe(op: str) -> str:
 
 def _conditions(link: Link) -> Iterator[str]:
     """What a call must meet to reach the link. The others go past it."""
-    if link.taken:
-        kinds = " or ".join(str(kind.name).lower() for kind in Taken(link.taken))
+    gate = link.gate
+    if gate.taken:
+        kinds = " or ".join(str(kind.name).lower() for kind in Taken(gate.taken))
         yield f"a derivative is taken: {kinds}"
-    if not (gate := link.filter):
-        return
     if gate.vmapped:
         yield "a vmap is active"
     if gate.any_of and (op := schemas.find(link.op)):
         names = [x for i, x in enumerate(schemas.argument_names(op)) if gate.any_of >> i & 1]
         yield f"{' or '.join(names)} is batched or set"
-    either = []
     if gate.min_elements:
-        either.append(f"a tensor has {gate.min_elements} elements in the batch")
+        yield f"a tensor has {gate.min_elements} elements in the batch"
     if gate.stock_fails:
-        either.append(f"{gate.stock_fails.decode()}() in csrc/rules/call_tests.cpp holds")
-    if either:
-        yield ", or ".join(either)
+        yield f"{gate.stock_fails.decode()}() in csrc/rules/call_tests.cpp holds"
 
 
 def _what_stock_does(op: str) -> str:

@@ -8,7 +8,7 @@ import contextlib
 import enum
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ _ON_EITHER_DEVICE = _BEFORE_AUTOGRAD, "AutogradCUDA"
 _C: Any = torch._C  # its stubs lack some of the names used here
 # Only builds for phones use this key, so excluding it changes no dispatch. It serves as a flag in
 # torch's thread state, which a backward pass inherits. A key that comes before Python's would not
-# do, as `__torch_dispatch__` excludes all of those. csrc/stages/looped.h reads the flag.
+# do, as `__torch_dispatch__` excludes all of those. csrc/core/gate.cpp reads the flag.
 _LOOPED_FLAG = _C._parse_dispatch_key("Metal")
 
 
@@ -71,8 +71,7 @@ class Link:
     file: str
     # At each dispatch key, a Python function of the op's arguments, or the number of a C++ link.
     kernels: Mapping[str, Callable[..., Any] | int]
-    taken: int = 0  # in the derivative stage, the `Taken` flags of the calls that it wants
-    filter: native.Filter | None = None
+    gate: native.Gate = field(default_factory=native.Gate)
 
     @property
     def language(self) -> str:
@@ -115,11 +114,15 @@ def _keys(op: str, stage: Stage) -> tuple[str, ...]:
 
 def native_links() -> list[Link]:
     """Without those for ops that this version of torch lacks."""
-    return [
-        Link(op, Stage(stage), family, file, dict.fromkeys(_keys(op, Stage(stage)), number))
-        for number, (op, stage, family, file) in enumerate(native.links())
-        if schemas.find(op)
-    ]
+    links = []
+    for number, (op, stage, family, file) in enumerate(native.links()):
+        if schemas.find(op):
+            kernels = dict.fromkeys(_keys(op, Stage(stage)), number)
+            gate = native.Gate(
+                looped=stage == Stage.LOOPED, forward_mode=stage == Stage.FORWARD_MODE
+            )
+            links.append(Link(op, Stage(stage), family, file, kernels, gate))
+    return links
 
 
 def python_links(
@@ -129,9 +132,8 @@ def python_links(
     name = op.name()
     if isinstance(entry, differentiate_as):
         kernels = dict.fromkeys(_KEYS[Stage.DERIVATIVE], functools.partial(entry.fn, op))
-        test = entry.stock_fails.encode()
-        calls = native.Filter(stock_fails=test) if test else None
-        return [Link(name, Stage.DERIVATIVE, family, file, kernels, entry.when, calls)]
+        gate = native.Gate(taken=entry.when, stock_fails=entry.stock_fails.encode())
+        return [Link(name, Stage.DERIVATIVE, family, file, kernels, gate)]
     when = entry if isinstance(entry, only_if) else only_if(entry)
     rule = when.rule
     if isinstance(rule, intercept):
@@ -142,15 +144,17 @@ def python_links(
         packs = schemas.is_looped(name) and not schemas.aliases_an_argument(op)
         run = functools.partial(plumbing.run_packed if packs else plumbing.run_batched, op, rule)
         stages = [Stage.DECOMPOSE if isinstance(rule, decompose) else Stage.BATCH]
-    filters = {stages[0]: _filter(op, when, stages[0])}
     return [
-        Link(name, x, family, file, dict.fromkeys(_keys(name, x), run), filter=filters.get(x))
+        Link(name, x, family, file, dict.fromkeys(_keys(name, x), run), _gate(op, when, x))
         for x in stages
     ]
 
 
-def _filter(op: OpOverload, when: only_if, stage: Stage) -> native.Filter:
-    return native.Filter(
+def _gate(op: OpOverload, when: only_if, stage: Stage) -> native.Gate:
+    if stage == Stage.FORWARD_MODE:  # see `also_linearized`
+        return native.Gate(forward_mode=True, traced=True)
+    return native.Gate(
+        looped=stage == Stage.LOOPED,
         any_of=sum(1 << schemas.argument_position(op, name) for name in when.any_of),
         min_elements=when.min_elements,
         vmapped=when.vmapped,

@@ -13,28 +13,28 @@ def function(name: str, result: Any = None, *arguments: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *arguments)((f"batchrules_{name}", library))
 
 
-class Filter(ctypes.Structure):
-    """Which calls reach a Python rule. As in csrc/core/filter.h."""
+class Gate(ctypes.Structure):
+    """The conditions that a call must meet to reach a link, which csrc/core/gate.cpp checks."""
 
     _fields_ = (
-        ("any_of", ctypes.c_uint64),
-        ("min_elements", ctypes.c_int64),
+        ("looped", ctypes.c_bool),  # it belongs to a looped example, outside all transforms
+        ("forward_mode", ctypes.c_bool),  # an argument has a tangent
+        ("traced", ctypes.c_bool),  # a graph is being recorded
         ("vmapped", ctypes.c_bool),
-        ("skips_plain_calls", ctypes.c_bool),
+        ("skips_plain_calls", ctypes.c_bool),  # an active transform would change the call
+        ("taken", ctypes.c_int64),  # one of these `Taken` derivatives is taken
+        ("any_of", ctypes.c_uint64),  # a bit for each argument; `only_if` describes the rest
+        ("min_elements", ctypes.c_int64),
         ("stock_fails", ctypes.c_char_p),
     )
 
 
 _Text, _Pointer = ctypes.c_char_p, ctypes.c_void_p
 _links = function("links", _Text)
-_new_slot = function("new_slot", _Text, _Text, _Text, ctypes.POINTER(_Pointer))
-_add_link = function("add_link", None, _Pointer, ctypes.c_int64)
+_new_slot = function(
+    "new_slot", _Text, _Text, _Text, ctypes.c_int64, _Text, ctypes.POINTER(Gate), _Pointer
+)
 _define_proxy = function("define_proxy", _Text, _Text, _Text)
-_add_proxy = function("add_proxy", None, _Pointer, _Text)
-_add_gate = function("add_gate", None, _Pointer, ctypes.c_bool)
-_add_derivative_gate = function("add_derivative_gate", None, _Pointer, ctypes.c_int64)
-_add_looped_gate = function("add_looped_gate", None, _Pointer)
-_add_filter = function("add_filter", _Text, _Pointer, ctypes.POINTER(Filter))
 _install_slot = function("install_slot", _Text, _Pointer)
 _remove_slot = function("remove_slot", None, _Pointer)
 _delete_slot = function("delete_slot", None, _Pointer)
@@ -61,34 +61,18 @@ def define_proxy(op: str, name: str) -> None:
 
 
 class Slot:
-    """The C++ kernels that one link puts on one dispatch key of one op, each on top of the last."""
+    """One link on one dispatch key of one op.
 
-    def __init__(self, op: str, key: str) -> None:
+    `kernel` is the number of a C++ link, or the name of an op whose CPU kernel answers each call.
+    """
+
+    def __init__(self, op: str, key: str, kernel: int | str, gate: Gate | None = None) -> None:
         self._slot = _Pointer()
-        _check(_new_slot(op.encode(), key.encode(), ctypes.byref(self._slot)))
+        link = (kernel, None) if isinstance(kernel, int) else (0, kernel.encode())
+        _check(
+            _new_slot(op.encode(), key.encode(), *link, gate or Gate(), ctypes.byref(self._slot))
+        )
         weakref.finalize(self, _delete_slot, self._slot).atexit = False
-
-    def add_link(self, number: int) -> None:
-        _add_link(self._slot, number)
-
-    def add_proxy(self, name: str) -> None:
-        """Answers each call with the CPU kernel of the op of this name."""
-        _add_proxy(self._slot, name.encode())
-
-    def add_gate(self, only_if_traced: bool) -> None:
-        """Lets only calls in forward mode reach the link."""
-        _add_gate(self._slot, only_if_traced)
-
-    def add_derivative_gate(self, taken: int) -> None:
-        """Lets only calls of which one of these derivatives is taken reach the link."""
-        _add_derivative_gate(self._slot, taken)
-
-    def add_looped_gate(self) -> None:
-        """Lets only the calls of a looped example reach the link."""
-        _add_looped_gate(self._slot)
-
-    def add_filter(self, calls: Filter) -> None:
-        _check(_add_filter(self._slot, calls))
 
     def install(self) -> None:
         _check(_install_slot(self._slot))

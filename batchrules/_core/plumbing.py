@@ -85,7 +85,7 @@ class intercept:
 
 
 class Taken(enum.IntFlag):
-    """Derivatives that are taken of a call. The numbers are shared with csrc/core/derivatives.h."""
+    """Derivatives that are taken of a call. The numbers are shared with csrc/core/op_call.h."""
 
     FORWARD = 1  # it has a tangent
     OVER_FORWARD = 2  # the tangent is differentiated, by a transform or by plain autograd
@@ -118,7 +118,7 @@ Entry = Callable[..., Any] | decompose | intercept
 class only_if:
     """A rule for some calls. C++ takes the others past it, which spares them Python's fixed cost.
 
-    A call must meet every condition that is given, except that of the last two either is enough.
+    A call must meet every condition that is given.
     """
 
     rule: Entry

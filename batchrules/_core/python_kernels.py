@@ -31,12 +31,18 @@ class PythonSlot(native.Slot):
     Slots that are installed together on one op and key must differ in `place`.
     """
 
-    def __init__(self, op: OpOverload, key: str, run: Callable[..., Any], place: Hashable) -> None:
-        super().__init__(op.name(), key)
-        self._op, self._run, self._proxy = op, run, _proxy(op, key, place)
+    def __init__(
+        self,
+        op: OpOverload,
+        key: str,
+        run: Callable[..., Any],
+        place: Hashable,
+        gate: native.Gate | None = None,
+    ) -> None:
+        self._run, self._proxy = run, _proxy(op, key, place)
+        super().__init__(op.name(), key, self._proxy.name, gate)
         # A composite kernel cannot be asked for by its key, but it is what the CPU runs.
         self._asked = op.name(), _key("CPU" if key == "CompositeImplicitAutograd" else key)
-        self.add_proxy(self._proxy.name)
 
     def install(self) -> None:
         below = _C._dispatch_get_computed_kernel_for_dispatch_key(*self._asked)

@@ -56,19 +56,8 @@ class _Kernels:
 
 def _slot(link: Link, op: OpOverload, key: str, depth: int) -> native.Slot:
     if isinstance(kernel := link.kernels[key], int):
-        slot = native.Slot(link.op, key)
-        slot.add_link(kernel)
-    else:
-        slot = PythonSlot(op, key, kernel, depth)
-    if link.filter:
-        slot.add_filter(link.filter)
-    if link.taken:
-        slot.add_derivative_gate(link.taken)
-    elif link.stage == Stage.LOOPED:
-        slot.add_looped_gate()
-    elif link.stage == Stage.FORWARD_MODE:
-        slot.add_gate(only_if_traced=not isinstance(kernel, int))
-    return slot
+        return native.Slot(link.op, key, kernel, link.gate)
+    return PythonSlot(op, key, kernel, depth, link.gate)
 
 
 def _in_order(links: Iterable[Link]) -> list[Link]:

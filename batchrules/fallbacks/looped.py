@@ -2,7 +2,7 @@
 
 Whether an example runs alone depends on the others in its batch. If that changed its gradient, one
 example could move a clipped sum by more than its own share. The links for CTC, fused attention,
-convolutions and `grid_sample` are in C++.
+convolutions, layer norm, bags and `grid_sample` are in C++.
 """
 
 from collections.abc import Callable
@@ -16,34 +16,20 @@ from batchrules._core.chains import when_looped
 from batchrules._core.plumbing import Batched, only_if
 from batchrules._core.tables import aten
 from batchrules._ops.rnn.layers import packed, padded
-from batchrules.fallbacks import embeddings, linalg, norms, transformer, views
+from batchrules.fallbacks import linalg, norms, transformer, views
 
 
-def _batch_of_one(op: OpOverload, rule: Callable[..., Any], batched: int = 0) -> when_looped:
-    """Runs a batch rule on one example. Plain autograd records the ops that the rule calls.
-
-    The rule sees its first `batched` arguments as batched, and the others as shared.
-    """
+def _batch_of_one(op: OpOverload, rule: Callable[..., Any]) -> when_looped:
+    """Runs a batch rule on one example. Plain autograd records the ops that the rule calls."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        own = (Batched(x[None], 0, 1) for x in args[:batched])
-        shared = (Batched(x, None, 1) if isinstance(x, Tensor) else x for x in args[batched:])
-        result = rule(op, *own, *shared, **kwargs)
+        shared = (Batched(x, None, 1) if isinstance(x, Tensor) else x for x in args)
+        result = rule(op, *shared, **kwargs)
         if isinstance(result, tuple):
             return tuple(None if x is None else x.squeeze(0) for x in result)
         return result if result is NotImplemented else result.squeeze(0)
 
     return when_looped(run)
-
-
-def _bag(op: OpOverload, table: Batched, *args: Any) -> Any:
-    """One overload has no `padding_idx`. In the other it may be None, or count from the end."""
-    options: list[Any] = [*args, None][:8]
-    padding = options[-1]
-    if table.rank != 2 or not (padding is None or -table.shape[0] <= padding < table.shape[0]):
-        return NotImplemented
-    options[-1] = embeddings.NO_PADDING if padding is None else padding % table.shape[0]
-    return embeddings.bag(op, table, *options)
 
 
 RULES = {
@@ -52,14 +38,6 @@ RULES = {
         for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu")
         for op, layers in ((getattr(aten, cell).input, padded), (getattr(aten, cell).data, packed))
     },
-    **{
-        op: only_if(
-            _batch_of_one(op, _bag),
-            any_of=("scale_grad_by_freq", "include_last_offset"),
-            stock_fails="bad_bags",
-        )
-        for op in (aten.embedding_bag.default, aten.embedding_bag.padding_idx)
-    },
     aten._native_multi_head_attention.default: only_if(
         when_looped(transformer.multi_head_attention), stock_fails="unusual_mask"
     ),
@@ -67,10 +45,6 @@ RULES = {
         when_looped(transformer.encoder_layer), stock_fails="unusual_mask"
     ),
     aten._nested_tensor_from_mask_left_aligned.default: when_looped(transformer.keep_padded),
-    aten.native_layer_norm_backward.default: only_if(
-        _batch_of_one(aten.native_layer_norm_backward.default, norms.layer_norm_backward, 2),
-        stock_fails="narrow_on_cpu",
-    ),
     aten._weight_norm_differentiable_backward.default: when_looped(norms.weight_norm_backward),
     aten.fill_diagonal_.default: only_if(when_looped(views.fill_diagonal_), any_of=("wrap",)),
     aten.linalg_ldl_solve.default: _batch_of_one(aten.linalg_ldl_solve.default, linalg.ldl_solve),

@@ -3,13 +3,11 @@
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core.plumbing import Batched, intercept, only_if
+from batchrules._core.plumbing import Batched
 from batchrules._core.tables import aten
-from batchrules._core.transforms import batch_levels
 from batchrules.fallbacks._bounds import require_range
 from batchrules.fallbacks._composites import composites
 
@@ -139,45 +137,6 @@ def multilabel_margin_backward(
     return rows.view(scores.batch_size, *scores.shape)
 
 
-def smoothed_cross_entropy(
-    scores: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    reduction: int,
-    ignore_index: int,
-    smoothing: float,
-) -> Any:
-    """Computes cross entropy with label smoothing, where stock's definition cannot be batched.
-
-    Stock masks the scores in place, which fails if only the labels are batched. For a weighted
-    mean it selects the weights of the labels that count, and their number varies by example.
-    """
-    if not 0 < smoothing <= 1 or target.shape == scores.shape:
-        return NotImplemented
-    selects = weight is not None and reduction == MEAN
-    gathers_by_bytes = selects and target.dtype == torch.uint8
-    if not gathers_by_bytes and batch_levels(target) <= (
-        set() if selects else batch_levels(scores)
-    ):
-        return NotImplemented
-    dim = min(scores.dim() - 1, 1)
-    log_probs = scores.log_softmax(dim)
-    labelled = aten.nll_loss_nd.default(log_probs, target, weight, reduction, ignore_index)
-
-    counted = target != ignore_index
-    if weight is not None:
-        log_probs = log_probs * weight.view(*weight.shape, *[1] * (scores.dim() - 2))
-    uniform = log_probs.mean(dim).where(counted, 0)
-    if reduction != NONE:
-        uniform = uniform.sum()
-    if reduction == MEAN:
-        shares = (
-            counted if weight is None else weight.gather(0, (target.long() * counted).flatten())
-        )
-        uniform = uniform / (shares.flatten() * counted.flatten()).sum()
-    return (1 - smoothing) * labelled - smoothing * uniform
-
-
 RULES = {
     **composites(
         aten.multilabel_margin_loss.default,
@@ -191,7 +150,4 @@ RULES = {
     aten.multi_margin_loss_backward.default: multi_margin_backward,
     aten.multilabel_margin_loss_forward.default: multilabel_margin,
     aten.multilabel_margin_loss_backward.default: multilabel_margin_backward,
-    aten.cross_entropy_loss.default: only_if(
-        intercept(smoothed_cross_entropy), stock_fails="smoothing"
-    ),
 }

@@ -37,17 +37,6 @@ def max_pool(op: OpOverload, x: Batched, *options: Any) -> Any:
     return tuple(each.contiguous().view(*leading, *each.shape[2:]) for each in results)
 
 
-def adaptive_mean(dims: int) -> only_if:
-    """On channels-last input, torch's global pooling sets the strides of its result in place."""
-
-    def fn(x: Tensor, size: list[int]) -> Any:
-        if x.dim() != dims + 2 or size != [1] * dims or x.is_quantized:
-            return NotImplemented
-        return x.mean(list(range(2, x.dim())), keepdim=True)
-
-    return only_if(intercept(fn), vmapped=True, stock_fails="may_be_channels_last")
-
-
 def _images(arg: Batched, dims: int) -> Tensor:
     """Reshapes a batch to (batch * N, C, *dims), whether or not an example has an N."""
     return arg.front(dims + 2).flatten(0, 1)
@@ -104,9 +93,6 @@ def unpool(x: Tensor, indices: Tensor, size: list[int], *window: list[int]) -> A
 
 
 RULES = {
-    aten.adaptive_avg_pool1d.default: adaptive_mean(1),
-    aten.adaptive_avg_pool2d.default: adaptive_mean(2),
-    aten.adaptive_avg_pool3d.default: adaptive_mean(3),
     aten.max_pool2d_with_indices.default: only_if(max_pool, min_elements=_MIN_ELEMENTS),
     aten.max_pool3d_with_indices.default: only_if(max_pool, min_elements=_MIN_ELEMENTS),
     aten.fractional_max_pool2d.default: fractional,

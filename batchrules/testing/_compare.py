@@ -196,7 +196,7 @@ def refuses_random_op(result: Result, example: Example) -> bool:
 def replaces_derivative(ops: Iterable[str], taken: Taken) -> bool:
     """Whether we replace torch's formula for any of these derivatives of any of these ops."""
     links = (link for op in set(ops) for link in registry.chain(op))
-    return any(link.taken & taken or link.family == "chunked_losses" for link in links)
+    return any(link.gate.taken & taken or link.family == "chunked_losses" for link in links)
 
 
 def plan(problem: Problem, layouts: Iterable[Layout]) -> list[Trial]:

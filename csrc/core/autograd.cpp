@@ -1,4 +1,4 @@
-// Or autograd's headers would declare every op of torch, which takes seconds.
+// Without this, autograd's headers would declare every op of torch, which takes seconds.
 #define AT_PER_OPERATOR_HEADERS
 
 #include "autograd.h"
@@ -24,28 +24,30 @@ using torch::autograd::variable_list;
 
 constexpr uint64_t kForwardLevel = 0;  // torch has one; transforms nest by wrapping instead
 
-variable_list pull_back(const Derivatives& derivatives, const Call& call,
+variable_list pull_back(const Derivatives& derivatives, const Primals& primals,
                         const variable_list& grads, const std::vector<bool>& needed) {
   variable_list result;
-  if (std::ranges::any_of(grads, &Tensor::defined)) result = derivatives.vjp(call, grads, needed);
-  result.resize(call.args.size());
+  if (std::ranges::any_of(grads, &Tensor::defined))
+    result = derivatives.vjp(primals, grads, needed);
+  result.resize(primals.args.size());
   return result;
 }
 
-// The call from its constants and its tensors, which are undefined where a constant belongs.
-Call joined(std::vector<c10::IValue> constants, const variable_list& args, variable_list outputs) {
+// Merges the constant arguments with the tensors, which are undefined where a constant belongs.
+Primals joined(std::vector<c10::IValue> constants, const variable_list& args,
+               variable_list outputs) {
   for (size_t i = 0; i < args.size(); ++i) {
     if (args[i].defined()) constants[i] = args[i];
   }
   return {std::move(constants), std::move(outputs)};
 }
 
-// Has one edge for each argument and one input for each output, differentiable or not.
+// The node has one edge for each argument and one input for each output, differentiable or not.
 struct Backward final : torch::autograd::Node {
-  Backward(std::shared_ptr<const Derivatives> formulas, const Call& call)
-      : derivatives(std::move(formulas)), constants(call.args) {
-    for (size_t i = 0; i < call.args.size(); ++i) {
-      const Tensor arg = call.tensor(i);
+  Backward(std::shared_ptr<const Derivatives> formulas, const Primals& primals)
+      : derivatives(std::move(formulas)), constants(primals.args) {
+    for (size_t i = 0; i < primals.args.size(); ++i) {
+      const Tensor arg = primals.tensor(i);
       add_next_edge(arg.defined() ? torch::autograd::impl::gradient_edge(arg)
                                   : torch::autograd::Edge());
       args.emplace_back(arg, /*is_output=*/false);
@@ -63,12 +65,12 @@ struct Backward final : torch::autograd::Node {
 
   variable_list apply(variable_list&& grads) override {
     const std::lock_guard lock(mutex_);
-    Call call = joined(constants, unpack(args), unpack(outputs));
-    call.node = static_cast<int64_t>(sequence_nr());
-    return pull_back(*derivatives, call, grads, needed());
+    Primals primals = joined(constants, unpack(args), unpack(outputs));
+    primals.node = static_cast<int64_t>(sequence_nr());
+    return pull_back(*derivatives, primals, grads, needed());
   }
 
-  // Compiled autograd's cache key, and the tensors that become inputs of its graph.
+  // Collects compiled autograd's cache key, and the tensors that become inputs of its graph.
   void compiled_args(compiled::CompiledNodeArgs& key) const override {
     key.collect(name());
     key.collect(reinterpret_cast<uint64_t>(derivatives->vjp));
@@ -88,8 +90,9 @@ struct Backward final : torch::autograd::Node {
     const std::vector<c10::IValue> tensors{unpack(args), unpack(outputs)};
     const auto formula = [derivatives = derivatives, constants = constants, needed = needed()](
                              const variable_list& grads, const std::vector<c10::IValue>& tensors) {
-      const Call call = joined(constants, tensors[0].toTensorVector(), tensors[1].toTensorVector());
-      return pull_back(*derivatives, call, grads, needed);
+      const Primals primals =
+          joined(constants, tensors[0].toTensorVector(), tensors[1].toTensorVector());
+      return pull_back(*derivatives, primals, grads, needed);
     };
     const auto& compiler = compiled::getPyCompilerInterface();
     const std::string function = compiler->bind_function(
@@ -125,26 +128,26 @@ bool contains(const std::vector<size_t>& indices, size_t i) {
   return std::ranges::find(indices, i) != indices.end();
 }
 
-auto attach(const std::shared_ptr<const Derivatives>& derivatives, const Call& call) {
-  auto node = make_node<Backward>(derivatives, call);
-  for (size_t i = 0; i < call.outputs.size(); ++i) {
+auto attach(const std::shared_ptr<const Derivatives>& derivatives, const Primals& primals) {
+  auto node = make_node<Backward>(derivatives, primals);
+  for (size_t i = 0; i < primals.outputs.size(); ++i) {
     const bool differentiable = contains(derivatives->differentiable_outputs, i);
-    torch::autograd::set_history(differentiable ? call.outputs[i] : Tensor(), node);
+    torch::autograd::set_history(differentiable ? primals.outputs[i] : Tensor(), node);
   }
   return node;
 }
 
-void set_tangents(const Derivatives& derivatives, Call primal) {
-  std::vector<Tensor> tangents(primal.args.size());
+void set_tangents(const Derivatives& derivatives, Primals primals) {
+  std::vector<Tensor> tangents(primals.args.size());
   for (size_t i = 0; i < tangents.size(); ++i) {
-    if (const Tensor arg = primal.tensor(i); torch::autograd::isFwGradDefined(arg)) {
+    if (const Tensor arg = primals.tensor(i); torch::autograd::isFwGradDefined(arg)) {
       tangents[i] = arg._fw_grad(kForwardLevel);
-      primal.args[i] = arg._fw_primal(kForwardLevel);
+      primals.args[i] = arg._fw_primal(kForwardLevel);
     }
   }
-  const std::vector<Tensor> results = derivatives.jvp(primal, tangents);
+  const std::vector<Tensor> results = derivatives.jvp(primals, tangents);
   for (size_t i = 0; i < results.size(); ++i) {
-    if (results[i].defined()) primal.outputs[i]._set_fw_grad(results[i], kForwardLevel, false);
+    if (results[i].defined()) primals.outputs[i]._set_fw_grad(results[i], kForwardLevel, false);
   }
 }
 
@@ -154,10 +157,10 @@ struct AutogradKernel final : c10::OperatorKernel {
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                   torch::jit::Stack* stack) {
-    Call call{torch::jit::last(*stack, op.schema().arguments().size()).vec(), {}};
+    Primals primals{torch::jit::last(*stack, op.schema().arguments().size()).vec(), {}};
     bool reverse = false, forward = false;
-    for (size_t i = 0; i < call.args.size(); ++i) {
-      const Tensor arg = call.tensor(i);
+    for (size_t i = 0; i < primals.args.size(); ++i) {
+      const Tensor arg = primals.tensor(i);
       reverse |= torch::autograd::compute_requires_grad(arg);
       forward |= torch::autograd::isFwGradDefined(arg);
     }
@@ -167,15 +170,15 @@ struct AutogradKernel final : c10::OperatorKernel {
     }
     if (!reverse && !forward) return;
     for (const auto& output : torch::jit::last(*stack, op.schema().returns().size())) {
-      call.outputs.push_back(output.toTensor());
+      primals.outputs.push_back(output.toTensor());
     }
 
-    // In this order: tangents must see the outputs' history, and saved outputs their tangents.
-    const auto node = reverse ? attach(derivatives, call) : nullptr;
-    if (forward) set_tangents(*derivatives, call);
-    for (size_t i = 0; node && i < call.outputs.size(); ++i) {
+    // The order matters: tangents must see the outputs' history, and saved outputs their tangents.
+    const auto node = reverse ? attach(derivatives, primals) : nullptr;
+    if (forward) set_tangents(*derivatives, primals);
+    for (size_t i = 0; node && i < primals.outputs.size(); ++i) {
       const bool saved = contains(derivatives->saved_outputs, i);
-      node->outputs.emplace_back(saved ? call.outputs[i] : Tensor(),
+      node->outputs.emplace_back(saved ? primals.outputs[i] : Tensor(),
                                  contains(derivatives->differentiable_outputs, i));
     }
   }
@@ -212,14 +215,14 @@ extern "C" C10_EXPORT void batchrules_isolate_hooks(c10::TensorImpl* root,
   }
 }
 
-void record(Derivatives derivatives, const Call& call) {
+void record(Derivatives derivatives, const Primals& primals) {
   const auto asks = [](const c10::IValue& arg) {
     return arg.isTensor() && torch::autograd::compute_requires_grad(arg.toTensor());
   };
-  if (std::ranges::none_of(call.args, asks)) return;
-  const auto node = attach(std::make_shared<const Derivatives>(std::move(derivatives)), call);
-  for (size_t i = 0; i < call.args.size(); ++i) {
-    const Tensor arg = call.tensor(i);
+  if (std::ranges::none_of(primals.args, asks)) return;
+  const auto node = attach(std::make_shared<const Derivatives>(std::move(derivatives)), primals);
+  for (size_t i = 0; i < primals.args.size(); ++i) {
+    const Tensor arg = primals.tensor(i);
     if (arg.defined() && torch::autograd::isDifferentiableType(arg.scalar_type()))
       node->args[i] = SavedVariable();
   }

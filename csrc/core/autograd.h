@@ -8,13 +8,13 @@
 
 namespace batchrules {
 
-// One call of an op, as its derivative formulas see it.
-struct Call {
+// The values at which an op's derivative is taken: the arguments and outputs of one call.
+struct Primals {
   std::vector<c10::IValue> args;
   std::vector<at::Tensor> outputs;
-  int64_t node = -1;  // for vjp: the sequence number of the op's autograd node
+  int64_t node = -1;  // in vjp, the sequence number of the op's autograd node
 
-  // Undefined for an optional tensor that was not given.
+  // Returns an undefined tensor for an optional one that was not given.
   at::Tensor tensor(size_t i) const {
     return args[i].isTensor() ? args[i].toTensor() : at::Tensor();
   }
@@ -25,21 +25,21 @@ struct Call {
 struct Derivatives {
   const char* node_name;
   std::vector<size_t> differentiable_outputs;
-  std::vector<size_t> saved_outputs;  // what vjp reads; it gets every argument
+  std::vector<size_t> saved_outputs;  // the outputs that vjp reads; it gets every argument
 
-  // From a gradient per output to one per argument. Only those that are `needed` count.
-  std::vector<at::Tensor> (*vjp)(const Call&, at::TensorList grads,
+  // Maps a gradient for each output to one for each argument. Only the `needed` ones are read.
+  std::vector<at::Tensor> (*vjp)(const Primals&, at::TensorList grads,
                                  const std::vector<bool>& needed);
 
-  // From a tangent per argument to one per output.
-  std::vector<at::Tensor> (*jvp)(const Call&, at::TensorList tangents);
+  // Maps a tangent for each argument to one for each output.
+  std::vector<at::Tensor> (*jvp)(const Primals&, at::TensorList tangents);
 };
 
-// For an op that returns tensors and takes no list of tensors. Register it on the Autograd key.
+// Register the result on the Autograd key. The op must return tensors and take no list of them.
 torch::CppFunction autograd_kernel(Derivatives derivatives);
 
 // Attaches a backward node to outputs that were computed outside the dispatcher, if an argument
-// requires grad. Only for linear maps: `vjp` gets no outputs and no floating-point arguments.
-void record(Derivatives derivatives, const Call& call);
+// requires grad. The map must be linear, as `vjp` gets no outputs and no floating-point arguments.
+void record(Derivatives derivatives, const Primals& primals);
 
 }  // namespace batchrules

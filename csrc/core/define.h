@@ -29,7 +29,7 @@ inline void copy_into_out(const c10::OperatorHandle& op, torch::jit::Stack* stac
 
 }  // namespace detail
 
-// The op takes `arguments`, in schema syntax, and returns this many tensors.
+// The op takes `arguments`, in schema syntax, and returns `results` tensors.
 inline void define_with_out(torch::Library& library, const std::string& name,
                             const std::string& arguments, int results) {
   std::string plain, outs, aliases;

@@ -20,13 +20,13 @@ using namespace std::chrono_literals;
 
 constexpr auto kBetweenChecks = 100ms;
 
-std::atomic<pthread_t> main_thread{};  // Python's, the only one that runs signal handlers
+std::atomic<pthread_t> main_thread{};  // the only thread that runs Python's signal handlers
 
 bool on_main_thread() { return pthread_equal(pthread_self(), main_thread); }
 
 struct Stopped {};
 
-// What the threads of one loop share.
+// The state that the threads of one loop share.
 struct Loop {
   const Clock::time_point start = Clock::now();
   Clock::time_point next_check = start + kBetweenChecks;
@@ -34,7 +34,7 @@ struct Loop {
   std::atomic<bool> stopped = false;
   std::exception_ptr reason;
 
-  // An op whose kernel is in Python, so that torch carries a handler's exception to the caller.
+  // This calls an op whose kernel is in Python, so that torch brings a handler's exception back.
   void run_handlers_if_due() {
     if (stopped || !on_main_thread() || Clock::now() < next_check) return;
     try {

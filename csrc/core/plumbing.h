@@ -1,17 +1,16 @@
-// Unwrap, call the rule, wrap: what turns a plain function into a link of an op's chain.
+// Turns a plain function into a link of an op's chain: unwraps, calls the function and wraps.
 #pragma once
 
 #include <optional>
 #include <tuple>
 #include <utility>
-#include <vector>
 
-#include "levels.h"
+#include "batched.h"
 #include "registry.h"
 
 namespace batchrules {
 
-// For a Handler: the op's arguments, as an array on the stack.
+// Returns the op's arguments as an array, in which a Handler may replace them.
 inline c10::IValue* arguments(const c10::OperatorHandle& op, Stack& stack) {
   return &stack[stack.size() - op.schema().arguments().size()];
 }
@@ -24,21 +23,31 @@ inline SymDimVector prepend(const SymInt& size, SymIntArrayRef sizes) {
   return result;
 }
 
-// Where an example's dim lies once the batch dim is first.
+// Returns where an example's dim lies once the batch dim is first.
 inline int64_t shifted(int64_t dim, int64_t rank) { return c10::maybe_wrap_dim(dim, rank) + 1; }
+
+// If this is false, only an outer vmap batches the call, and a rule need only call the op again.
+bool batches_any(const auto& level, const OpCall& call) {
+  return call.any_tensor([&](const Tensor& x) { return level.unwrap(x).bdim.has_value(); });
+}
 
 namespace detail {
 
 struct NoLevel {};
+
+struct BatchOfOne {
+  Batched unwrap(const Tensor& tensor) const { return {tensor, std::nullopt, 1}; }
+  Tensor wrap(Batched x) const { return x.bdim ? x.value.squeeze(*x.bdim) : x.value; }
+};
 
 template <class T, class L>
 decltype(auto) argument(const L& level, c10::IValue& arg) {
   if constexpr (std::is_same_v<T, Batched>) {
     return level.unwrap(arg.toTensor());
   } else if constexpr (std::is_same_v<T, std::optional<Batched>>) {
-    return arg.isTensor() && arg.toTensor().defined() ? T(level.unwrap(arg.toTensor())) : T();
+    return is_tensor(arg) ? T(level.unwrap(arg.toTensor())) : T();
   } else {
-    // From a copy, because a declined call must find its arguments intact.
+    // This converts a copy, because a declined call must find its arguments intact.
     c10::IValue copy = arg;
     auto converted = c10::impl::ivalue_to_arg<T, true>::call(copy);
     return converted;
@@ -76,66 +85,54 @@ bool call(R (*fn)(Args...), const L& level, Stack& stack) {
 
 template <auto rule, class L>
 bool plumb(const c10::OperatorHandle& op, Stack& stack) {
-  const auto args = torch::jit::last(stack, op.schema().arguments().size());
-  const L level(op, args);
-  const auto batched = [&](const c10::IValue& arg) {
-    return arg.isTensor() && arg.toTensor().defined() && level.unwrap(arg.toTensor()).bdim;
-  };
-  if (std::ranges::any_of(args, batched)) return call(rule, level, stack);
-  op.callBoxed(stack);  // only an outer vmap batches these
+  const L level({op, stack});
+  if (batches_any(level, {op, stack})) return call(rule, level, stack);
+  op.callBoxed(stack);
   return true;
 }
 
 template <auto fn>
-constexpr bool kIsBoxed = std::is_same_v<decltype(fn), Handler>;
-
-template <auto fn>
-bool forward(const c10::OperatorHandle& op, Stack& stack) {
-  if constexpr (kIsBoxed<fn>) {
+bool handler(const c10::OperatorHandle& op, Stack& stack) {
+  if constexpr (std::is_same_v<decltype(fn), Handler>) {
     return fn(op, stack);
   } else {
     return call(fn, NoLevel(), stack);
   }
 }
 
-template <auto fn>
-Links forwarding(std::string_view ops, std::initializer_list<Stage> stages) {
-  Links links;
-  for (const Stage stage : stages) links.push_back({ops, stage, forward<fn>});
-  return links;
-}
-
 }  // namespace detail
 
-// The three ways to declare a rule, as in Python. A rule is a function with the op's arguments and
-// result. To be able to decline, it returns an optional result. `ops` may name several ops.
+// A Handler at Stage::kLooped may answer with this, which runs a batch rule on a batch of one.
+// Plain autograd records the ops that the rule calls.
+template <auto rule>
+bool as_batch_of_one(Stack& stack) {
+  return detail::call(rule, detail::BatchOfOne(), stack);
+}
+
+// There are three ways to declare a rule, as in Python. A rule is a function with the op's
+// arguments and result. To be able to decline, it returns an optional result. `ops` may name
+// several ops.
 
 // `rule` takes Batched for Tensor and optional<Batched> for Tensor?, and returns Batched or a tuple
 // of them. Add Stage::kOlderVmap to serve is_grads_batched too.
 template <auto rule>
 Links batch_rule(std::string_view ops, std::initializer_list<Stage> stages = {Stage::kBatch}) {
-  Links links;
-  for (const Stage stage : stages) {
-    const bool older = stage == Stage::kOlderVmap;
-    links.push_back(
-        {ops, stage, older ? detail::plumb<rule, OlderVmap> : detail::plumb<rule, Vmap>});
-  }
-  return links;
+  return {ops, stages, detail::plumb<rule, Vmap>, detail::plumb<rule, OlderVmap>};
 }
 
 // `fn` takes the arguments as one example sees them, and vmap batches the ops that it calls. To
 // serve ops with unlike arguments, it may be a Handler.
 template <auto fn>
 Links decompose(std::string_view ops, std::initializer_list<Stage> stages = {Stage::kDecompose}) {
-  return detail::forwarding<fn>(ops, stages);
+  return {ops, stages, detail::handler<fn>};
 }
 
-// As decompose, but under every transform and before any has seen the call. This is how to replace
-// a composite op: grad takes it apart before a batch rule could fire. Stage::kForwardMode and
-// Stage::kEager reach calls outside transforms.
+// An intercept takes the same `fn`, but runs under every transform, before any has seen the call.
+// This is how to replace a composite op, which grad takes apart before a batch rule could run.
+// Stage::kEager, kForwardMode and kLooped reach calls outside transforms.
 template <auto fn>
 Links intercept(std::string_view ops, std::initializer_list<Stage> stages = {Stage::kIntercept}) {
-  return detail::forwarding<fn>(ops, stages);
+  return {ops, stages, detail::handler<fn>};
 }
 
 }  // namespace batchrules

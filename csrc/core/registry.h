@@ -2,19 +2,18 @@
 // the links of both languages in order, and has them installed.
 #pragma once
 
-#include <ATen/core/dispatch/Dispatcher.h>
-
 #include <initializer_list>
 #include <string_view>
 #include <vector>
 
+#include "op_call.h"
+
 namespace batchrules {
 
-using Stack = torch::jit::Stack;
-
-// As in chains.py, which describes them. The first stage there, "user", is Python's alone.
+// chains.py describes the stages, and gives them the same numbers.
 enum class Stage {
-  kAutocast = 1,
+  kUser,
+  kAutocast,
   kIntercept,
   kEmptyBatch,
   kDecompose,
@@ -23,26 +22,25 @@ enum class Stage {
   kOlderVmap,
   kEager,
   kForwardMode,
+  kDerivative,
+  kLooped,
+  kZeroTangent,
 };
 
-// Replaces the op's arguments on the stack with its results. To decline the call it returns false
-// and leaves the stack alone; the next link then runs.
+// A handler replaces the op's arguments on the stack with its results. To decline the call it
+// returns false, and the next link then gets the arguments that are on the stack.
 using Handler = bool (*)(const c10::OperatorHandle&, Stack&);
 
-struct Link {
-  std::string_view ops;  // with spaces between; "add.Tensor" is short for "aten::add.Tensor"
-  Stage stage;
-  Handler handler;
+// The links that one rule gives to some ops. The functions at the end of plumbing.h make these.
+struct Links {
+  std::string_view ops;  // names with spaces between; "add.Tensor" is short for "aten::add.Tensor"
+  std::vector<Stage> stages;
+  Handler handler, in_older_vmap = handler;
 };
 
-using Links = std::vector<Link>;
-
-// A file's links: define one Family at its end, with the functions at the end of plumbing.h.
+// Define one Family at the end of a file, to make its links known.
 struct Family {
   Family(const char* name, std::initializer_list<Links> links, const char* file = __builtin_FILE());
 };
-
-// Whether a call is for the forward-mode stage. In stages/forward_mode.cpp.
-bool is_forward_mode(const c10::OperatorHandle& op, const Stack& stack, bool only_if_traced);
 
 }  // namespace batchrules

@@ -1,16 +1,15 @@
-// For kernels that read and write a CPU tensor's memory themselves.
+// Helps kernels that read and write a CPU tensor's memory themselves.
 #pragma once
 
 #include <ATen/EmptyTensor.h>
-#include <ATen/core/Tensor.h>
-#include <c10/core/GradMode.h>
 #include <sys/mman.h>
 
 #include "parallel.h"
+#include "unwrapped.h"
 
 namespace batchrules {
 
-// For a fresh result: faulting in 4 KB pages can take longer than filling them.
+// Call this on a fresh result. Faulting in 4 KB pages can take longer than filling them.
 inline at::Tensor with_huge_pages(at::Tensor tensor) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;
@@ -22,8 +21,8 @@ inline at::Tensor with_huge_pages(at::Tensor tensor) {
   return tensor;
 }
 
-// Whether a kernel that records its own backward may work on this tensor's memory, unseen by
-// tracers and transforms.
+// A kernel may read such a tensor's memory without hiding anything from a tracer or a transform. It
+// must record its own backward, unless the tensor also `is_plain`.
 inline bool is_readable(const at::Tensor& tensor) {
   using c10::DispatchKey;
   constexpr c10::DispatchKeySet observers(
@@ -32,16 +31,15 @@ inline bool is_readable(const at::Tensor& tensor) {
                     c10::autocast_dispatch_keyset;
   return keys.highestPriorityTypeId() == DispatchKey::CPU &&
          !c10::impl::tls_local_dispatch_key_set().included_.has_any(observers) &&
-         !tensor._fw_grad(/*level=*/0).defined();
+         !has_tangent(tensor);
 }
 
-// As is_readable, for a kernel that records no backward: the tensor must also need no gradient.
 inline bool is_plain(const at::Tensor& tensor) {
-  return is_readable(tensor) && !(tensor.requires_grad() && c10::GradMode::is_enabled());
+  return is_readable(tensor) && !needs_gradient(tensor);
 }
 
-// Fills a new tensor by calling fill(pointer to row i, i). Not through the dispatcher, where an
-// outer transform would wrap it.
+// Fills a new tensor by calling fill(pointer to row i, i). The tensor is not made through the
+// dispatcher, where an outer transform would wrap it.
 template <class T, class Fill>
 at::Tensor from_rows(c10::SymIntArrayRef sizes, at::ScalarType dtype, int64_t rows,
                      const Fill& fill) {

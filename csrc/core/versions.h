@@ -1,5 +1,4 @@
-// What differs between the versions of torch, for the C++. batchrules/_core/versions.py is its
-// twin.
+// Hides what differs between versions of torch, as batchrules/_core/versions.py does for Python.
 #pragma once
 
 #include <c10/util/intrusive_ptr.h>
@@ -9,7 +8,7 @@
 #include <type_traits>
 #include <utility>
 
-// For a list of ops: names that older versions lack.
+// In a list of ops, wrap this around the names that older versions lack.
 #if TORCH_VERSION_MINOR >= 16
 #define BATCHRULES_SINCE_2_16(ops) ops
 #else
@@ -18,7 +17,7 @@
 
 namespace batchrules {
 
-// A new autograd node, in the pointer that this torch holds nodes by.
+// Makes an autograd node, in the kind of pointer that this torch holds nodes by.
 template <class Node, class... Args>
 auto make_node(Args&&... args) {
   if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, Node>) {

@@ -10,7 +10,7 @@
 #include <string>
 #include <string_view>
 
-// From ATen/functorch/BatchedFallback.h, which declares every op and takes seconds to compile.
+// ATen/functorch/BatchedFallback.h declares this, but also every op, and takes seconds to compile.
 namespace at::functorch {
 TORCH_API bool isVmapFallbackWarningEnabled();
 }
@@ -115,8 +115,8 @@ C10_EXPORT uint64_t batchrules_watch_ops(Listener listener) {
 
 C10_EXPORT void batchrules_unwatch(uint64_t handle) { at::removeCallback(handle); }
 
-// For the listeners, which Python keeps in torch's thread state. Not every torch lets it drop them,
-// and an object that is left there needs the interpreter after its thread has ended.
+// Python keeps its listeners in torch's thread state, and not every torch lets it drop them. An
+// object that is left there needs the interpreter after its thread has ended.
 C10_EXPORT void batchrules_drop_stashed(const char* key) {
   at::impl::ThreadLocalPythonObjects::set(key, nullptr);
 }

@@ -1,12 +1,10 @@
-// The wrappers that transforms put around a tensor: which outlive their level, and which may be
-// edited in place.
+// Makes and changes the wrappers of transforms, and finds those that outlive their level.
 #pragma once
 
 #include <algorithm>
 #include <vector>
 
-#include "levels.h"
-#include "unwrapped.h"
+#include "batched.h"
 
 namespace batchrules {
 
@@ -14,29 +12,40 @@ namespace batchrules {
 // vmap does not take it for one of its batches.
 constexpr int64_t kEscapedLevel = 63;
 
-// The level of the outermost wrapper, or 0 if that has ended or there is none.
+// Returns the level of the outermost wrapper, or 0 if that has ended or there is none.
 inline int64_t wrapper_level(const Tensor& tensor) {
   if (const auto* batched = at::functorch::maybeGetBatchedImpl(tensor)) return batched->level();
   const auto* wrapper = at::functorch::maybeGetTensorWrapper(tensor);
   return wrapper ? wrapper->level().value_or(0) : 0;
 }
 
-inline void mark_escaped(c10::TensorImpl* tensor, int64_t depth) {
-  detail::unwrap(tensor, [&](const at::functorch::BatchedTensorImpl& vmap) {
-    if (vmap.level() <= depth) return;
-    const_cast<at::functorch::BatchedTensorImpl&>(vmap)._unsafe_set_level(kEscapedLevel);
-  });
+// The wrapper of a grad or a jvp that has returned is dead.
+using at::functorch::isDeadTensorWrapper;
+
+// Wraps `rows`, whose first dim is the batch, for the vmap at `level`.
+inline Tensor as_batch(const Tensor& rows, int64_t level) {
+  return at::functorch::makeBatched(rows, 0, level);
 }
 
-// The same tensor, which no `grad` at a level in (depth, level] takes for a captured one.
-inline Tensor editable(const Tensor& tensor, int64_t depth, int64_t level) {
+// Marks the wrapper of each vmap whose level is past `depth`.
+inline void mark_escaped(const Tensor& tensor, int64_t depth) {
+  for (const Tensor* x = &tensor; x; x = inside_wrapper(*x)) {
+    auto* vmap = vmap_wrapper(*x);
+    if (vmap && vmap->level() > depth) vmap->_unsafe_set_level(kEscapedLevel);
+  }
+}
+
+// A grad refuses to edit a tensor that it has captured. This wraps one again, so that no grad at a
+// level in (depth, level] refuses it.
+inline Tensor editable(Tensor tensor, int64_t depth, int64_t level) {
+  if (level == current_level()) tensor = at::functorch::unwrapIfDead(tensor);
   if (level <= depth) return tensor;
   const auto kind = detail::layers()[level - 1].key();
-  if (kind == at::functorch::TransformType::Vmap) {
+  if (kind == Transform::Vmap) {
     const auto [value, bdim] = at::functorch::unwrapTensorAtLevel(tensor, level);
     return at::functorch::makeBatched(editable(value, depth, level - 1), bdim, level);
   }
-  if (kind != at::functorch::TransformType::Grad) return tensor;
+  if (kind != Transform::Grad) return tensor;
   const auto* wrapper = at::functorch::maybeGetTensorWrapper(tensor);
   const bool is_wrapped = wrapper && wrapper->level() == level;
   if (is_wrapped && !wrapper->is_immutable()) return tensor;
@@ -63,9 +72,7 @@ class WeakWrappers {
   std::vector<Tensor> alive() const {
     std::vector<Tensor> tensors;
     for (const Entry& entry : entries_) {
-      if (entry.is_alive()) {
-        tensors.emplace_back(c10::intrusive_ptr<c10::TensorImpl>::reclaim_copy(entry.wrapper));
-      }
+      if (entry.is_alive()) tensors.push_back(tensor_of(entry.wrapper));
     }
     return tensors;
   }

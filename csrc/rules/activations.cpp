@@ -13,7 +13,7 @@ namespace {
 
 constexpr int64_t kFewestElements = 4096;  // timed by "gelu, transposed" in benchmarks/rules.py
 
-// The dim along which elements are adjacent, or -1.
+// Returns the dim along which elements are adjacent, or -1.
 int64_t inner_dim(const Tensor& tensor) {
   for (int64_t d = tensor.dim() - 1; d >= 0; --d) {
     if (tensor.stride(d) == 1 && tensor.size(d) > 1) return d;
@@ -21,13 +21,12 @@ int64_t inner_dim(const Tensor& tensor) {
   return -1;
 }
 
-// The input laid out as the gradient, if that pays. Both then have the batch dim first.
+// Copies the input to the layout of the gradient, if that pays. Both then have the batch dim first.
 std::optional<Tensor> laid_out_alike(const Batched& grad, const Batched& input) {
   const Tensor &g = grad.value, &x = input.value;
   if (grad.bdim != 0 || input.bdim != 0 || !x.is_cpu() || is_batched(g) || is_batched(x)) return {};
   for (const Tensor& each : {g, x}) {
-    if (each.layout() != at::kStrided) return {};
-    if (each.unsafeGetTensorImpl()->has_symbolic_sizes_strides()) return {};
+    if (each.layout() != at::kStrided || is_symbolic(each)) return {};
   }
   if (x.numel() < kFewestElements || g.sizes() != x.sizes() || g.dtype() != x.dtype()) return {};
   if (inner_dim(g) == inner_dim(x) || !g.is_non_overlapping_and_dense()) return {};

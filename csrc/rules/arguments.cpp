@@ -1,7 +1,6 @@
 // Arguments that torch's kernels accept but its batch rules, or its backward kernels, do not. Each
 // link puts an equivalent argument in its place, and passes the call on to the rest of the chain.
 #include "core/plumbing.h"
-#include "stages/looped.h"
 
 namespace batchrules {
 namespace {
@@ -78,11 +77,11 @@ const Family family(
     "arguments",
     {
         decompose<repeat_short_lists>("convolution convolution_backward"),
-        intercept<restride_lone_image>("convolution_backward", {kLooped}),
+        intercept<restride_lone_image>("convolution_backward", {Stage::kLooped}),
         decompose<widen_labels>("nll_loss_forward nll_loss_backward"),
         decompose<squeeze_from_the_front>("squeeze.dim squeeze.dims squeeze_.dim squeeze_.dims"),
         intercept<replace_nan_in_grid>("grid_sampler_2d_backward",
-                                       {Stage::kIntercept, Stage::kOlderVmap, kLooped}),
+                                       {Stage::kIntercept, Stage::kOlderVmap, Stage::kLooped}),
     });
 
 }  // namespace

@@ -35,20 +35,18 @@ bool channels_last(const c10::OperatorHandle& op, Stack& stack) {
 // Stock ignores `randomness` in the overloads of rand_like and its kin that take a generator. This
 // draws as stock does in the overloads that take none.
 bool drawn_like(const c10::OperatorHandle& op, Stack& stack) {
-  using at::functorch::RandomnessType;
   if (channels_last(op, stack)) return true;
-  const auto layer = *detail::innermost_layer();
-  TORCH_CHECK(layer.randomness() != RandomnessType::Error,
+  const Vmap level({op, stack});
+  TORCH_CHECK(level.randomness() != Vmap::Randomness::Error,
               "vmap: called random operation while in randomness error mode. Pass "
               "randomness=\"same\" or \"different\" to vmap, or draw outside it.");
   const c10::impl::ExcludeDispatchKeyGuard guard(c10::DispatchKey::FuncTorchVmapMode);
   c10::IValue& self = arguments(op, stack)[0];
-  const auto [value, bdim] = at::functorch::unwrapTensorAtLevel(self.toTensor(), layer.layerId());
-  const Batched like{value, bdim, layer.batchSize()};
-  const bool same = layer.randomness() == RandomnessType::Same;
-  self = !same ? like.front() : bdim ? like.front()[0] : value;
+  const Batched like = level.unwrap(self.toTensor());
+  const bool same = level.randomness() == Vmap::Randomness::Same;
+  self = !same ? like.front() : like.bdim ? like.front()[0] : like.value;
   op.callBoxed(stack);
-  if (!same) stack.back() = at::functorch::makeBatched(stack.back().toTensor(), 0, layer.layerId());
+  if (!same) stack.back() = level.wrap(at_front(stack.back().toTensor()));
   return true;
 }
 

@@ -1,5 +1,4 @@
 // `count.add_(1)` on a tensor from outside `grad` or `jvp`, as BatchNorm counts its batches.
-#include "core/derivatives.h"
 #include "core/plumbing.h"
 
 namespace batchrules {

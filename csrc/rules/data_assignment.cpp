@@ -7,14 +7,11 @@ namespace {
 // The assignment asks this op for permission, and then copies the value's dispatch keys. Stock
 // allows it to copy those of a wrapper into a plain tensor, whose next use then reads stray memory.
 std::optional<bool> refuse_wrapper(const Tensor& self, const Tensor& value) {
-  const auto is_functional = [](const Tensor& tensor) {
-    return tensor.key_set().has(c10::DispatchKey::Functionalize);
-  };
-  TORCH_CHECK(has_grad_wrapper(self) || !has_grad_wrapper(value),
+  TORCH_CHECK(is_grad_wrapper(self) || !is_grad_wrapper(value),
               "Under grad or jvp, `tensor.data = ...` cannot change a tensor from outside the "
               "function, and `module.to(...)` does that too. Move it out of the function, or use "
               "batchrules.per_sample_grad, which allows it.");
-  TORCH_CHECK(is_functional(self) == is_functional(value),
+  TORCH_CHECK(is_functional_wrapper(self) == is_functional_wrapper(value),
               "Under functionalize, `tensor.data = ...` cannot mix the function's own tensors with "
               "those from outside it. Pass both as arguments.");
   return std::nullopt;

@@ -64,7 +64,7 @@ bool unpack_masks(const c10::OperatorHandle& op, Stack& stack) {
   return true;
 }
 
-// As an example has, if the batch dim lies between its dims in memory.
+// An example has gaps if the batch dim lies between its dims in memory.
 bool has_gaps(const Tensor& x) {
   SymInt last = 0;
   for (int64_t d = 0; d < x.dim(); ++d) last += (x.sym_size(d) - 1) * x.sym_stride(d);
@@ -135,7 +135,7 @@ bool indexed_dims_first(const c10::OperatorHandle& op, Stack& stack) {
   return true;
 }
 
-// The position of a batched mask that is the only index apart from slices.
+// Returns the position of a batched mask that is the only index apart from slices.
 std::optional<int64_t> lone_batched_mask(const Indices& indices) {
   std::optional<int64_t> found;
   for (size_t i = 0; i < indices.size(); ++i) {
@@ -147,12 +147,7 @@ std::optional<int64_t> lone_batched_mask(const Indices& indices) {
   return found;
 }
 
-bool has_no_examples(const Tensor& tensor) {
-  return std::ranges::any_of(batch_sizes(tensor),
-                             [](const SymInt& size) { return size.maybe_as_int() == 0; });
-}
-
-// index_put as a `where`, if every place that a batched mask selects gets the same values. The
+// Does index_put by a `where`, if every place that a batched mask selects gets the same values. The
 // examples' counts then need not agree.
 std::optional<Tensor> put_by_where(const Tensor& self, const Indices& indices, Tensor values,
                                    bool accumulate) {
@@ -174,8 +169,8 @@ std::optional<Tensor> put_by_where(const Tensor& self, const Indices& indices, T
   if (const int64_t counted = values.dim() - trailing - 1; counted >= 0) {
     if (values.sym_size(counted) != 1) {
       if (!has_no_examples(mask)) return std::nullopt;
-      values = values.sum(counted, /*keepdim=*/true,
-                          values.scalar_type());  // no examples, so no wrong count
+      // With no examples, no count can be wrong.
+      values = values.sum(counted, /*keepdim=*/true, values.scalar_type());
     }
     if (mask.dim() == 0) values = values.squeeze(counted);
     for (int64_t d = 1; d < mask.dim(); ++d) values = values.unsqueeze(counted);

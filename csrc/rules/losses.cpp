@@ -2,6 +2,7 @@
 #include <ATen/core/Reduction.h>
 #include <ATen/ops/nll_loss_backward.h>
 #include <ATen/ops/nll_loss_forward.h>
+#include <ATen/ops/nll_loss_nd.h>
 
 #include "core/broadcasting.h"
 #include "core/plumbing.h"
@@ -27,12 +28,13 @@ bool broadcast_first(const c10::OperatorHandle& op, Stack& stack) {
 
 using Weight = std::optional<Batched>;
 
-// The rows of one example, or 0 for a call that is left to stock, such as a bad one.
+// Returns the number of rows in one example, or 0 for a call that is left to stock, such as a bad
+// one.
 int64_t rows_of(const Batched& scores, const Batched& target, const Weight& weight) {
   for (const Tensor& each : {scores.value, target.value}) {
-    if (each.unsafeGetTensorImpl()->has_symbolic_sizes_strides() || each.numel() == 0) return 0;
+    if (is_symbolic(each) || each.numel() == 0) return 0;
   }
-  if ((weight && weight->bdim) || scores.batch_size().maybe_as_int().value_or(0) == 0) return 0;
+  if ((weight && weight->bdim) || scores.batch_size.maybe_as_int().value_or(0) == 0) return 0;
   if (scores.rank() != target.rank() + 1 || target.rank() > 1) return 0;
   const int64_t rows = scores.aligned(2).size(1);
   return target.aligned(1).size(1) == rows ? rows : 0;
@@ -40,6 +42,12 @@ int64_t rows_of(const Batched& scores, const Batched& target, const Weight& weig
 
 std::optional<Tensor> shared(const Weight& weight) {
   return weight ? std::optional(weight->value) : std::nullopt;
+}
+
+// Returns what each label adds to the divisor of a mean.
+Tensor weights_of(const Tensor& labels, const Tensor& counted,
+                  const std::optional<Tensor>& weight) {
+  return weight ? weight->take(labels.to(at::kLong).mul(counted)).where(counted, 0) : counted;
 }
 
 std::optional<std::tuple<Batched, Batched>> nll_loss_rule(Batched scores, Batched target,
@@ -56,9 +64,7 @@ std::optional<std::tuple<Batched, Batched>> nll_loss_rule(Batched scores, Batche
     return std::tuple(at_front(losses), Batched{zero, std::nullopt});
   }
   const Tensor counted = labels.to(at::kLong).ne(ignored);
-  const Tensor total =
-      weight ? weight->value.take(labels.to(at::kLong).mul(counted)).where(counted, 0).sum(1)
-             : counted.sum(1).to(each.scalar_type());
+  const Tensor total = weights_of(labels, counted, shared(weight)).sum(1).to(each.scalar_type());
   const Tensor sums = losses.sum(1);
   return std::tuple(at_front(reduction == at::Reduction::Mean ? sums.div(total) : sums),
                     at_front(total));
@@ -70,7 +76,7 @@ std::optional<Batched> nll_loss_backward_rule(Batched grad, Batched scores, Batc
   const int64_t rows = rows_of(scores, target, weight);
   const bool each_row = reduction == at::Reduction::None && scores.rank() == 2;
   if (!rows || grad.rank() != each_row || total.rank() != 0) return std::nullopt;
-  const int64_t batch = scores.batch_size().expect_int(), classes = scores.aligned().size(-1);
+  const int64_t batch = scores.batch_size.expect_int(), classes = scores.aligned().size(-1);
   Tensor grads = grad.front(1);
   // Where no row counts, the kernel writes zeros whatever it is given.
   if (reduction == at::Reduction::Mean) grads = grads.div(total.aligned(1));
@@ -81,10 +87,34 @@ std::optional<Batched> nll_loss_backward_rule(Batched grad, Batched scores, Batc
   return at_front(scores.rank() == 2 ? result.view({batch, rows, classes}) : result);
 }
 
+// With label smoothing stock masks the scores in place, which fails if only the labels are batched.
+// For a weighted mean it selects the weights of the labels that count, whose number varies.
+std::optional<Tensor> smoothed_cross_entropy(const Tensor& scores, const Tensor& target,
+                                             std::optional<Tensor> weight, int64_t reduction,
+                                             SymInt ignored, double smoothing) {
+  if (!(0 < smoothing && smoothing <= 1) || target.sym_sizes() == scores.sym_sizes()) return {};
+  const bool weighted = weight && weight->defined(), mean = reduction == at::Reduction::Mean;
+  const bool stock_fails = weighted && mean ? is_batched(target) || target.dtype() == at::kByte
+                                            : batch_levels(target) & ~batch_levels(scores);
+  if (!stock_fails) return std::nullopt;
+  const int64_t dim = std::min<int64_t>(scores.dim() - 1, 1);
+  Tensor log_probs = scores.log_softmax(dim);
+  const Tensor labelled = at::nll_loss_nd_symint(log_probs, target, weight, reduction, ignored);
+
+  const Tensor counted = target.ne(ignored);
+  if (weighted) log_probs = log_probs.movedim(dim, -1).mul(*weight).movedim(-1, dim);
+  Tensor uniform = log_probs.mean(dim).where(counted, 0);
+  if (reduction != at::Reduction::None) uniform = uniform.sum();
+  if (mean)
+    uniform = uniform.div(weights_of(target, counted, weighted ? weight : std::nullopt).sum());
+  return labelled.mul(1 - smoothing).sub(uniform.mul(smoothing));
+}
+
 const Family family("losses", {
                                   decompose<broadcast_first>("huber_loss mse_loss smooth_l1_loss"),
                                   batch_rule<nll_loss_rule>("nll_loss_forward"),
                                   batch_rule<nll_loss_backward_rule>("nll_loss_backward"),
+                                  intercept<smoothed_cross_entropy>("cross_entropy_loss"),
                               });
 
 }  // namespace

@@ -15,13 +15,7 @@
 namespace batchrules {
 namespace {
 
-SymDimVector shape(const Batched& tensor) {
-  SymDimVector sizes(tensor.value.sym_sizes());
-  if (tensor.bdim) sizes.erase(sizes.begin() + *tensor.bdim);
-  return sizes;
-}
-
-// A contiguous row for each example, broadcast to `to`. A shared tensor has one row.
+// Returns a contiguous row for each example, broadcast to `to`. A shared tensor has one row.
 Tensor rows(const Batched& tensor, SymIntArrayRef to) {
   const Tensor aligned = tensor.aligned(to.size());
   return aligned.expand_symint(prepend(aligned.sym_size(0), to))
@@ -34,7 +28,7 @@ const T* row(const Tensor& rows, int64_t i) {
   return static_cast<const T*>(rows.const_data_ptr()) + (rows.size(0) == 1 ? 0 : i * rows.size(1));
 }
 
-// Calls fn with an unsigned integer as wide as an element. Undefined if no kernel is that wide.
+// Calls fn with a kernel's integer as wide as an element. The result is undefined if there is none.
 template <class Fn>
 Tensor with_word(const Tensor& tensor, const Fn& fn) {
   const auto width = tensor.element_size();
@@ -51,7 +45,7 @@ int64_t checked_count(const Tensor& mask, int64_t example, int64_t available) {
   return count;
 }
 
-// For each element, how many are set up to and including it.
+// Counts, for each element, how many are set up to and including it.
 Tensor checked_places(const Tensor& mask, const SymInt& available) {
   Tensor places = mask.cumsum(1);
   at::_assert_async(places.slice(1, -1).le(available).all(),
@@ -64,24 +58,25 @@ void check_mask(const Batched& mask) {
               "masked_scatter only supports boolean masks, but got ", mask.value.scalar_type());
 }
 
-// masked_scatter and masked_select on each of `count` rows. Each is the other's backward. A row of
-// select_rows is padded with zeros to `available` elements.
+// These do masked_scatter and masked_select on `count` rows, and each is the other's backward. A
+// row of select_rows is padded with zeros to `available` elements.
 Tensor scatter_rows(const Tensor& kept, const Tensor& set, const Tensor& given,
                     const SymInt& count);
 Tensor select_rows(const Tensor& in, const Tensor& set, const SymInt& available,
                    const SymInt& count);
 
-std::vector<Tensor> scatter_rows_vjp(const Call& call, at::TensorList grads,
+std::vector<Tensor> scatter_rows_vjp(const Primals& primals, at::TensorList grads,
                                      const std::vector<bool>& needed) {
-  const Tensor &grad = grads[0], set = call.tensor(2);
+  const Tensor &grad = grads[0], set = primals.tensor(2);
   return {needed[0] ? grad.masked_fill(set, 0) : Tensor(),
-          needed[1] ? select_rows(grad.contiguous(), set, call.args[3].toSymInt(), grad.sym_size(0))
-                    : Tensor()};
+          needed[1]
+              ? select_rows(grad.contiguous(), set, primals.args[3].toSymInt(), grad.sym_size(0))
+              : Tensor()};
 }
 
-std::vector<Tensor> select_rows_vjp(const Call& call, at::TensorList grads,
+std::vector<Tensor> select_rows_vjp(const Primals& primals, at::TensorList grads,
                                     const std::vector<bool>&) {
-  const Tensor &grad = grads[0], set = call.tensor(1);
+  const Tensor &grad = grads[0], set = primals.tensor(1);
   const Tensor zeros = grad.new_zeros_symint({1, set.sym_size(1)});
   return {scatter_rows(zeros, set, grad.contiguous(), grad.sym_size(0))};
 }
@@ -137,14 +132,14 @@ Batched masked_scatter_rule(Batched self, Batched mask, Batched source) {
   const auto dtype = self.value.scalar_type();
   TORCH_CHECK(source.value.scalar_type() == dtype, "masked_scatter: expected self and source to ",
               "have same dtypes but got ", dtype, " and ", source.value.scalar_type());
-  const SymDimVector to = at::infer_size_symdimvector(shape(self), shape(mask));
-  const SymDimVector sizes = prepend(self.batch_size(), to);
-  const Tensor kept = rows(self, to), set = rows(mask, to), given = rows(source, shape(source));
+  const SymDimVector to = at::infer_size_symdimvector(self.shape(), mask.shape());
+  const SymDimVector sizes = prepend(self.batch_size, to);
+  const Tensor kept = rows(self, to), set = rows(mask, to), given = rows(source, source.shape());
   return at_front(scatter_rows(kept, set, given, sizes[0]).reshape_symint(sizes));
 }
 
-// Below this many elements in the batch, or with a mask that sets one in so many, to write in place
-// beats a copy by the vector kernel: "masked_scatter_, two places" in benchmarks/overhead_cases.py.
+// Writing in place beats a copy by the vector kernel if the batch has few elements, or if the mask
+// sets at most one in kSparsity. See "masked_scatter_, two places" in benchmarks/overhead_cases.py.
 constexpr int64_t kFewElements = 1 << 12, kSparsity = 16;
 
 // Copies `count` elements to the places that `set` marks in one example, which has any strides.
@@ -166,16 +161,16 @@ void write_set_places(const Tensor& batch, int64_t example, const uint8_t* set, 
   }
 }
 
-// False if that is not possible, or not the quickest.
+// Writes straight into `self`. Returns false if that is not possible, or not the quickest.
 bool scattered_in_place(const Batched& self, const Batched& mask, const Batched& source) {
-  if (detail::layers().size() > 1 || !self.bdim || !is_plain(self.value) || !is_plain(mask.value) ||
+  if (current_level() > 1 || !self.bdim || !is_plain(self.value) || !is_plain(mask.value) ||
       !is_plain(source.value) || mask.value.dtype() != at::kBool ||
       source.value.dtype() != self.value.dtype() || self.value.numel() == 0 ||
       self.value.is_alias_of(mask.value) || self.value.is_alias_of(source.value) ||
-      at::infer_size_symdimvector(shape(self), shape(mask)) != shape(self)) {
+      at::infer_size_symdimvector(self.shape(), mask.shape()) != self.shape()) {
     return false;
   }
-  const Tensor target = self.front(1), set = rows(mask, shape(self));
+  const Tensor target = self.front(1), set = rows(mask, self.shape());
   const int64_t available = source.aligned()[0].numel();
   std::vector<int64_t> counts;
   for (int64_t i = 0; i < target.size(0); ++i)
@@ -185,7 +180,7 @@ bool scattered_in_place(const Batched& self, const Batched& mask, const Batched&
     return false;
   at::assert_no_internal_overlap(target);
   self.value.unsafeGetTensorImpl()->bump_version();
-  const Tensor given = rows(source, shape(source));
+  const Tensor given = rows(source, source.shape());
   const int64_t bytes = available * given.element_size();
   for (int64_t i = 0; i < target.size(0); ++i) {
     const char* own = static_cast<const char*>(given.const_data_ptr()) + i % given.size(0) * bytes;
@@ -198,7 +193,7 @@ bool masked_scatter_in_place(const c10::OperatorHandle& op, Stack& stack) {
   const c10::IValue* args = arguments(op, stack);
   const Tensor &self = args[0].toTensor(), &mask = args[1].toTensor(), &source = args[2].toTensor();
   const bool done = [&] {
-    const Vmap level(op, c10::ArrayRef<c10::IValue>(args, 3));
+    const Vmap level({op, stack});
     return scattered_in_place(level.unwrap(self), level.unwrap(mask), level.unwrap(source));
   }();
   if (!done) self.copy_(self.masked_scatter(mask, source));
@@ -208,8 +203,8 @@ bool masked_scatter_in_place(const c10::OperatorHandle& op, Stack& stack) {
 
 Batched masked_scatter_backward_rule(Batched grad, Batched mask, SymIntArrayRef source_sizes) {
   check_mask(mask);
-  const SymDimVector from = at::infer_size_symdimvector(shape(grad), shape(mask));
-  const SymDimVector sizes = prepend(grad.batch_size(), source_sizes);
+  const SymDimVector from = at::infer_size_symdimvector(grad.shape(), mask.shape());
+  const SymDimVector sizes = prepend(grad.batch_size, source_sizes);
   const SymInt available = c10::multiply_integers(source_sizes);
   const Tensor in = rows(grad, from), set = rows(mask, from);
   return at_front(select_rows(in, set, available, sizes[0]).reshape_symint(sizes));
@@ -217,9 +212,9 @@ Batched masked_scatter_backward_rule(Batched grad, Batched mask, SymIntArrayRef 
 
 // The result has the shape that input and mask broadcast to. Autograd sums it down.
 Batched masked_select_backward_rule(Batched grad, Batched input, Batched mask) {
-  const SymDimVector to = at::infer_size_symdimvector(shape(input), shape(mask));
+  const SymDimVector to = at::infer_size_symdimvector(input.shape(), mask.shape());
   const Tensor zeros = grad.value.new_zeros_symint(to);
-  return masked_scatter_rule({zeros, std::nullopt, grad.batch_size()}, mask, grad);
+  return masked_scatter_rule({zeros, std::nullopt, grad.batch_size}, mask, grad);
 }
 
 Batched put_rule(Batched self, Batched index, Batched source, bool accumulate) {
@@ -227,9 +222,9 @@ Batched put_rule(Batched self, Batched index, Batched source, bool accumulate) {
   TORCH_CHECK(index.value.scalar_type() == at::kLong && source.value.scalar_type() == dtype,
               "put: index must be Long and source ", dtype, ", but they are ",
               index.value.scalar_type(), " and ", source.value.scalar_type());
-  const SymDimVector sizes = prepend(self.batch_size(), shape(self));
-  const Tensor kept = rows(self, shape(self)), places = rows(index, shape(index)),
-               given = rows(source, shape(source));
+  const SymDimVector sizes = prepend(self.batch_size, self.shape());
+  const Tensor kept = rows(self, self.shape()), places = rows(index, index.shape()),
+               given = rows(source, source.shape());
   TORCH_CHECK_INDEX(places.sym_size(1) == given.sym_size(1), "put: index has ", places.sym_size(1),
                     " elements, but source has ", given.sym_size(1));
 

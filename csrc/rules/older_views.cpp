@@ -4,10 +4,10 @@
 namespace batchrules {
 namespace {
 
-// For an op that keeps every dim in its place.
+// This serves any op that keeps every dim in its place.
 bool same_dims(const c10::OperatorHandle& op, Stack& stack) {
   c10::IValue& self = arguments(op, stack)[0];
-  const OlderVmap level(op, self);
+  const OlderVmap level({op, stack});
   const Batched batch = level.unwrap(self.toTensor());
   self = batch.value;
   op.callBoxed(stack);

@@ -4,7 +4,6 @@
 #include <ATen/ops/_make_dual.h>
 #include <ATen/ops/_unpack_dual.h>
 
-#include "core/derivatives.h"
 #include "core/plumbing.h"
 
 namespace batchrules {
@@ -18,7 +17,7 @@ using Result = std::optional<Batched>;
 // benchmarks/contractions.py.
 constexpr int64_t kSizeRatioForOneMatrix = 8, kSizeRatioForSeveral = 2;
 
-// Which dim of x.value is an example's `dim`, which must be negative.
+// Finds an example's `dim`, which must be negative, among the dims of x.value.
 int64_t batch_tensor_dim(const Batched& x, int64_t dim) {
   const int64_t index = x.rank() + dim;
   return index + (x.bdim && *x.bdim <= index);
@@ -26,24 +25,24 @@ int64_t batch_tensor_dim(const Batched& x, int64_t dim) {
 
 int64_t size(const Batched& x, int64_t dim) { return x.value.size(batch_tensor_dim(x, dim)); }
 
-// Whether a @ b is a valid product of this rank. Symbolic sizes are left alone, to add no guards.
+// Checks that a @ b is a valid product of this rank. Symbolic sizes fail, to add no guards.
 bool multipliable(const Batched& a, const Batched& b, int64_t rank) {
   const auto plain = [&](const Batched& x) {
     return x.rank() == rank && x.value.layout() == at::kStrided && x.value.is_floating_point() &&
-           !x.value.unsafeGetTensorImpl()->has_symbolic_sizes_strides() && x.value.numel() > 0;
+           !is_symbolic(x.value) && x.value.numel() > 0;
   };
   return plain(a) && plain(b) && a.value.dtype() == b.value.dtype() && size(a, -1) == size(b, -2) &&
          (rank == 2 || size(a, -3) == size(b, -3));
 }
 
-// Whether the examples' rows make one matrix with no copy.
+// Rows stack if those of all examples make one matrix with no copy.
 bool rows_stack(const Batched& x) {
   const int64_t rows = batch_tensor_dim(x, -2);
   return x.value.size(rows) == 1 ||
          x.value.stride(*x.bdim) == x.value.size(rows) * x.value.stride(rows);
 }
 
-// (batch, G, m, k) @ (G, k, n) as G products, in which all the examples' rows meet a shared matrix.
+// Does (batch, G, m, k) @ (G, k, n) as G products, in which all examples' rows meet one matrix.
 Tensor stacked_product(const Tensor& batched, const Tensor& shared) {
   const int64_t batch = batched.size(0), groups = batched.size(1), m = batched.size(2);
   const int64_t k = shared.size(1), n = shared.size(2);
@@ -58,7 +57,7 @@ Batched outer_product(const Batched& a, const Batched& b) {
   return at_front(a.aligned().contiguous().mul(b.aligned().contiguous()));
 }
 
-// Whether `a` is shared, and stacking the columns of `b` pays.
+// Stacking the columns of `b` pays only if `a` is shared, and they are few.
 bool few_columns(const Batched& a, const Batched& b, int64_t groups) {
   const int64_t ratio = groups == 1 ? kSizeRatioForOneMatrix : kSizeRatioForSeveral;
   const int64_t m = size(a, -2), k = size(a, -1), n = size(b, -1);
@@ -102,15 +101,13 @@ Result sparse_mv_rule(Batched a, Batched v) {
 // Forward mode gives a constant sparse factor a tangent of zeros, which it then cannot make. The
 // product is linear in the dense arguments together, so its tangent is the product of theirs.
 bool sparse_tangent(const c10::OperatorHandle& op, Stack& stack) {
-  const size_t count = op.schema().arguments().size();
-  const auto args = torch::jit::last(stack, count);
-  const auto is_given = [](const c10::IValue& x) { return x.isTensor() && x.toTensor().defined(); };
-  const auto is_sparse = [&](const c10::IValue& x) {
-    return is_given(x) && x.toTensor().is_sparse();
+  const auto args = OpCall(op, stack).args;
+  const size_t count = args.size();
+  const auto is_sparse = [](const c10::IValue& x) {
+    return is_tensor(x) && x.toTensor().is_sparse();
   };
-  const auto is_dual = [&](const c10::IValue& x) {
-    return is_given(x) && x.toTensor()._fw_grad(/*level=*/0).defined() &&
-           !is_captured(x.toTensor());
+  const auto is_dual = [](const c10::IValue& x) {
+    return is_tensor(x) && has_tangent(x.toTensor()) && !is_captured(x.toTensor());
   };
   if (std::ranges::count_if(args, is_sparse) != 1 || std::ranges::none_of(args, is_dual))
     return false;
@@ -119,7 +116,7 @@ bool sparse_tangent(const c10::OperatorHandle& op, Stack& stack) {
   if (sparse == bias || is_dual(args[sparse])) return false;
   Stack primals = args.vec(), tangents = args.vec();
   for (size_t i = 0; i < count; ++i) {
-    if (i == sparse || !is_given(args[i])) continue;
+    if (i == sparse || !is_tensor(args[i])) continue;
     const auto [primal, tangent] = at::_unpack_dual(args[i].toTensor(), /*level=*/0);
     primals[i] = primal;
     tangents[i] = tangent.defined() ? tangent.to(primal.dtype())
@@ -142,8 +139,8 @@ Result mm_rule(Batched a, Batched b) {
   return at_front(result.squeeze(1).mT().contiguous());
 }
 
-// A linear layer. Stock adds the bias in a pass of its own, into fresh memory. In half precision
-// that also rounds twice where a loop rounds once, so there it is worth a copy of the rows.
+// Stock adds a linear layer's bias in a pass of its own, into fresh memory. In half precision that
+// also rounds twice where a loop rounds once, so there it is worth a copy of the rows.
 Result addmm_rule(Batched bias, Batched x, Batched weight, const at::Scalar& beta,
                   const at::Scalar& alpha) {
   if (bias.bdim || weight.bdim || bias.rank() != 1 || !multipliable(x, weight, 2)) {
@@ -165,9 +162,8 @@ bool linear(const c10::OperatorHandle& op, Stack& stack) {
   if (!c10::isReducedFloatingType(x.scalar_type()) || !args[2].isTensor()) return false;
   const Tensor bias = args[2].toTensor();
   if (!bias.defined() || bias.dim() != 1 || weight.dim() != 2 || x.dim() == 0 || x.is_nested() ||
-      x.layout() != at::kStrided || weight.layout() != at::kStrided ||
-      x.unsafeGetTensorImpl()->has_symbolic_sizes_strides() || x.numel() == 0 ||
-      !x.is_contiguous()) {
+      x.layout() != at::kStrided || weight.layout() != at::kStrided || is_symbolic(x) ||
+      x.numel() == 0 || !x.is_contiguous()) {
     return false;
   }
   at::DimVector sizes(x.sizes());
@@ -216,7 +212,7 @@ bool ignore_bias(const c10::OperatorHandle& op, Stack& stack) {
   return true;
 }
 
-// With the composite ops, as jvp takes those apart where no intercept sees their parts.
+// The composite ops are listed too, as jvp takes them apart where no intercept sees their parts.
 constexpr const char* kSparseProducts = "_sparse_addmm _sparse_mm addmm matmul mm mv";
 
 const Family family("products", {

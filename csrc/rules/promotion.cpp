@@ -12,14 +12,14 @@ void promote(std::initializer_list<c10::IValue*> operands) {
   at::native::ResultTypeState state;
   bool has_scalar = false;
   for (const c10::IValue* operand : operands) {
-    if (!operand->isTensor() || !operand->toTensor().defined()) continue;
+    if (!is_tensor(*operand)) continue;
     has_scalar = has_scalar || operand->toTensor().dim() == 0;
     state = at::native::update_result_type_state(operand->toTensor(), state);
   }
   if (!has_scalar) return;
   const at::ScalarType dtype = at::native::result_type(state);
   for (c10::IValue* operand : operands) {
-    if (!operand->isTensor() || !operand->toTensor().defined()) continue;
+    if (!is_tensor(*operand)) continue;
     if (operand->toTensor().scalar_type() != dtype) *operand = operand->toTensor().to(dtype);
   }
 }

@@ -12,7 +12,7 @@ namespace {
 // that vmap's dim between an example's dims, so a batch that has no other order is packed first.
 Tensor destination(const Batched& self) {
   const Tensor front = self.front();
-  if (!self.bdim || front.unsafeGetTensorImpl()->has_symbolic_sizes_strides()) return front;
+  if (!self.bdim || is_symbolic(front)) return front;
   std::vector<int64_t> steps;
   bool is_expanded = false;
   for (int64_t dim = 1; dim < front.dim(); ++dim) {

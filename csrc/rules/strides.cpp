@@ -7,7 +7,7 @@
 namespace batchrules {
 namespace {
 
-// How many elements of memory a view stretches over.
+// Counts the elements of memory that a view stretches over.
 SymInt span(SymIntArrayRef size, SymIntArrayRef stride) {
   TORCH_CHECK(size.size() == stride.size(), "mismatch in length of strides and shape");
   SymInt last = 0;
@@ -22,8 +22,8 @@ SymInt example_span(const Tensor& batch) {
   return span(batch.sym_sizes().slice(1), batch.sym_strides().slice(1));
 }
 
-// Whether a view of the first example would include elements of another. This looks only at batches
-// whose examples are interleaved in memory, as when the batch dim is not the first.
+// Tests whether a view of the first example would include elements of another. It looks only at
+// batches whose examples are interleaved in memory, as when the batch dim is not the first.
 bool reaches_other_examples(const Tensor& batch, SymIntArrayRef size, SymIntArrayRef stride,
                             const SymInt& offset) {
   const SymInt batch_stride = batch.sym_stride(0);
@@ -58,15 +58,6 @@ Tensor copy_for_each_example(const Tensor& shared) {
       .copy_(shared);
 }
 
-// Under any of the transforms, or outside them all.
-bool may_need_gradient(const Tensor& x) {
-  if (x.requires_grad()) return true;
-  if (const auto* batched = at::functorch::maybeGetBatchedImpl(x))
-    return may_need_gradient(batched->value());
-  const auto* wrapper = at::functorch::maybeGetTensorWrapper(x);
-  return wrapper && may_need_gradient(wrapper->value());
-}
-
 // Checks the view, and leaves most calls to stock's rule. Copying the batch to make the view valid
 // would lose any writes through it.
 std::optional<Batched> as_strided_rule(Batched self, SymIntArrayRef size, SymIntArrayRef stride,
@@ -88,7 +79,7 @@ std::optional<Batched> as_strided_rule(Batched self, SymIntArrayRef size, SymInt
                                              [](const SymInt& step) { return step == 0; });
   if (!is_dense || offset < 0 || offset + span(size, stride) > length) return std::nullopt;
   const Tensor own = copy_for_each_example(base);
-  return at_front(own.as_strided_symint(prepend(self.batch_size(), size),
+  return at_front(own.as_strided_symint(prepend(self.batch_size, size),
                                         prepend(own.sym_stride(0), stride),
                                         offset + own.sym_storage_offset()));
 }
@@ -109,7 +100,7 @@ Batched as_strided_scatter_rule(Batched self, Batched src, SymIntArrayRef size,
   TORCH_CHECK(reach == 0 || (offset >= 0 && offset + reach <= example_span(base)),
               "vmap: as_strided_scatter with size ", size, ", stride ", stride, " and offset ",
               offset, " writes outside its example, of shape ", base.sym_sizes().slice(1));
-  return at_front(base.as_strided_scatter_symint(src.front(), prepend(self.batch_size(), size),
+  return at_front(base.as_strided_scatter_symint(src.front(), prepend(self.batch_size, size),
                                                  prepend(base.sym_stride(0), stride),
                                                  offset + base.sym_storage_offset()));
 }

@@ -22,7 +22,7 @@ Tensor overlap_add(const Tensor& grad, SymIntArrayRef sizes, int64_t dim, int64_
 
 Batched unfold_backward_rule(Batched grad, SymIntArrayRef input_sizes, int64_t dim, int64_t size,
                              int64_t step) {
-  SymDimVector sizes = prepend(grad.batch_size(), input_sizes);
+  SymDimVector sizes = prepend(grad.batch_size, input_sizes);
   dim = shifted(dim, input_sizes.size());
   if (input_sizes.empty()) sizes.emplace_back(1);  // a scalar unfolds as a vector of one
   Tensor windows = grad.front(sizes.size());

@@ -11,8 +11,8 @@ namespace {
 
 thread_local int64_t answers_given = 0;
 
-// The bool that all examples hold, if they are on the CPU and nothing is being traced. This is the
-// quick path for each step of a `while` loop; Python handles the rest.
+// Returns the bool that all examples hold, if they are on the CPU and nothing is being traced. This
+// is the quick path for each step of a `while` loop; Python handles the rest.
 std::optional<bool> agreed_value(const Tensor& self) {
   const Unwrapped answers(self);
   const c10::TensorImpl& plain = *answers.plain;
@@ -42,9 +42,7 @@ std::optional<bool> is_nonzero(const Tensor& self) {
 
 // Stock's result has the layout of the labels, where a loop's is contiguous.
 std::optional<Tensor> one_hot_of_strided(const Tensor& labels, int64_t classes) {
-  if (labels.is_nested() || labels.unsafeGetTensorImpl()->has_symbolic_sizes_strides() ||
-      labels.is_contiguous())
-    return std::nullopt;
+  if (labels.is_nested() || is_symbolic(labels) || labels.is_contiguous()) return std::nullopt;
   return at::one_hot(labels.contiguous(), classes);
 }
 

@@ -16,15 +16,14 @@ Batched select_backward_rule(Batched grad, SymIntArrayRef input_sizes, int64_t d
   const int64_t rank = input_sizes.size();
   TORCH_CHECK_INDEX(rank > 0, "select_backward: input_sizes is empty, so there is no dim ", dim);
   return at_front(at::select_backward_symint(
-      grad.front(rank - 1), prepend(grad.batch_size(), input_sizes), shifted(dim, rank), index));
+      grad.front(rank - 1), prepend(grad.batch_size, input_sizes), shifted(dim, rank), index));
 }
 
 Batched slice_backward_rule(Batched grad, SymIntArrayRef input_sizes, int64_t dim, SymInt start,
                             SymInt end, SymInt step) {
   const int64_t rank = input_sizes.size();
   TORCH_CHECK_INDEX(rank > 0, "slice_backward: input_sizes is empty, so there is no dim ", dim);
-  return at_front(at::slice_backward_symint(grad.front(rank),
-                                            prepend(grad.batch_size(), input_sizes),
+  return at_front(at::slice_backward_symint(grad.front(rank), prepend(grad.batch_size, input_sizes),
                                             shifted(dim, rank), start, end, step));
 }
 
@@ -32,7 +31,7 @@ Batched diagonal_backward_rule(Batched grad, SymIntArrayRef input_sizes, int64_t
                                int64_t dim1, int64_t dim2) {
   const int64_t rank = input_sizes.size();
   return at_front(at::diagonal_backward_symint(grad.front(rank - 1),
-                                               prepend(grad.batch_size(), input_sizes), offset,
+                                               prepend(grad.batch_size, input_sizes), offset,
                                                shifted(dim1, rank), shifted(dim2, rank)));
 }
 

@@ -3,7 +3,6 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 
 #include "core/plumbing.h"
-#include "core/unwrapped.h"
 
 namespace batchrules {
 namespace {
@@ -31,13 +30,11 @@ bool view_by_subclass(const c10::OperatorHandle& op, Stack& stack) {
   return true;
 }
 
-constexpr Stage kZeroTangent{12};  // as in batchrules/_core/chains.py
-
 const Family family("zero_tangents",
                     {
                         decompose<has_same_storage_numel>("_has_same_storage_numel"),
                         intercept<view_by_subclass>("view as_strided _reshape_alias",
-                                                    {kZeroTangent}),
+                                                    {Stage::kZeroTangent}),
                     });
 
 }  // namespace

@@ -7,16 +7,16 @@
 #include <unordered_map>
 #include <vector>
 
-#include "op_call.h"
+#include "footprint.h"
 
 namespace batchrules::splitting {
 
-// The index tensors of x[...]. A loop reads a 0-d integer as a number, but vmap cannot.
+// Describes the index tensors of x[...]. A loop reads a 0-d integer as a number, but vmap cannot.
 struct Indices {
   Indices(const IValue& list, int64_t level) {
     bool after_slice = false, after_tensor = false;
     for (const IValue& index : list.toListRef()) {
-      if (!index.isTensor() || !index.toTensor().defined()) {
+      if (!is_tensor(index)) {
         after_slice = after_tensor;
         continue;
       }
@@ -34,7 +34,7 @@ struct Indices {
 
 // In a loop torch reads the label of x[label] on the host, and raises if it is bad. A batch of
 // labels goes to a kernel, and on a GPU a bad one would then end the CUDA context.
-inline void check_labels(const OpCall& call) {
+inline void check_labels(const Footprint& call) {
   if (call.op != ops().index && call.op != ops().index_put) return;
   const Tensor& self = call.args[0].toTensor();
   if (self.is_cpu() || self.is_meta() ||
@@ -54,7 +54,7 @@ inline void check_labels(const OpCall& call) {
   }
 }
 
-// The size and stride of each dim, but for those of size 1 that setitem drops from its value.
+// Lists the size and stride of each dim. It skips dims of size 1, which setitem drops from a value.
 inline std::vector<c10::SymInt> geometry(const Tensor& tensor) {
   std::vector<c10::SymInt> numbers;
   for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
@@ -64,17 +64,17 @@ inline std::vector<c10::SymInt> geometry(const Tensor& tensor) {
   return numbers;
 }
 
-// Which elements an index or index_put_ names. Two calls name the same if these are equal.
+// The elements that an index or index_put_ names. Equal places name the same elements.
 struct Place {
   Place() = default;
 
-  explicit Place(const OpCall& call) : memory(call.reads.front()) {
+  explicit Place(const Footprint& call) : memory(call.reads.front()) {
     const Tensor& tensor = call.args[0].toTensor();
     numbers = geometry(tensor);
     numbers.insert(numbers.end(), tensor.sym_sizes().begin(), tensor.sym_sizes().end());
     numbers.push_back(Unwrapped(tensor).plain->sym_storage_offset());
     for (const IValue& item : call.args[1].toListRef()) {
-      if (!item.isTensor() || !item.toTensor().defined()) {
+      if (!is_tensor(item)) {
         numbers.emplace_back(-1);
         continue;
       }
@@ -91,7 +91,7 @@ struct Place {
   std::vector<c10::weak_intrusive_ptr<c10::TensorImpl>> indices;
 };
 
-// The copies that one pass has taken.
+// Tracks the copies that one pass has taken where a loop would take views.
 class Gathers {
  public:
   static constexpr const char* kLostView =
@@ -120,7 +120,7 @@ class Gathers {
   // A copy that was edited must be written back at once, as x[label] += y does.
   bool has_edited_copy() const { return edited_; }
 
-  bool allows(const OpCall& call) {
+  bool allows(const Footprint& call) {
     if (!edited_ || call.is_view()) return true;
     if (call.op != ops().index_put || call.reads.back() != edited_) return false;
     const Entry& entry = entries_[edited_];
@@ -144,7 +144,7 @@ class Gathers {
     Place from;
     std::vector<c10::SymInt> geometry;
     std::vector<const void*> bases;  // x, and whatever x itself was gathered from
-    std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> copies;  // that were taken from this
+    std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> copies;  // the gathers from this
   };
 
   std::unordered_map<const void*, Entry> entries_;

@@ -5,7 +5,7 @@
 // that are running. A pass that must stop keeps its verdict where no `except` can reach it. The
 // mode is C++ because a Python mode would double the time of small ops.
 
-// Or autograd's headers would declare every op of torch, which takes seconds.
+// Without this, autograd's headers would declare every op of torch, which takes seconds.
 #define AT_PER_OPERATOR_HEADERS
 
 #include <ATen/EmptyTensor.h>
@@ -24,7 +24,7 @@ namespace {
 // Torch has two keys above functorch's and no use for them. The other one is hooks.py's.
 constexpr DispatchKey kMode = DispatchKey::TESTING_ONLY_GenericMode;
 
-// In each the innermost is last. Autograd is kept on this thread while there is a pass.
+// Both lists end with the innermost. Autograd is kept on this thread while there is a pass.
 thread_local std::vector<std::unique_ptr<Scope>> scopes;
 thread_local std::vector<std::unique_ptr<Pass>> passes;
 
@@ -36,32 +36,30 @@ void drop_pass(const Scope& scope) {
 // Puts the thread back as it was in `scope` when it had no pass, whatever was left undone.
 void restore_thread(const Scope& scope, const at::ThreadLocalState& state) {
   drop_pass(scope);
-  while (std::ssize(detail::layers()) > scope.depth) {
-    at::functorch::popDynamicLayerAndDeleteMetadata();
-  }
+  end_transforms(scope.depth);
   at::ThreadLocalState::setThreadLocalState(state);
 }
 
-// A copy of `tensor` for each example of the pass.
+// Gives each example of the pass a copy of `tensor`.
 Tensor batched_copy(const Tensor& tensor, const Record& record) {
   const Tensor rows = at::detail::empty_cpu({record.batch_size}, at::kBool);
-  // It keeps the other vmaps that batch it.
-  const Tensor like = at::functorch::makeBatched(rows, 0, record.level)
+  // The copy stays batched by the other vmaps that batch `tensor`.
+  const Tensor like = as_batch(rows, record.level)
                           .new_zeros({}, tensor.options().dtype(at::kBool))
                           .logical_or(tensor.new_zeros({}, at::kBool));
   return like.new_empty_strided(tensor.sizes(), tensor.strides(), tensor.options()).copy_(tensor);
 }
 
 // x[mask] and masked_select may give a result that stays padded: see ragged.py.
-bool select_ragged(const OpCall& call, torch::jit::Stack& stack) {
+bool select_ragged(const Footprint& call, Stack& stack) {
   const bool flatten = call.op == ops().masked_select;
   if (!flatten && (call.op != ops().index || call.args[1].toListRef().size() != 1)) return false;
   const IValue& mask = flatten ? call.args[1] : call.args[1].toListRef()[0];
-  if (!mask.isTensor() || !mask.toTensor().defined()) return false;
+  if (!is_tensor(mask)) return false;
   if (mask.toTensor().scalar_type() != at::kBool || !Unwrapped(mask.toTensor()).levels)
     return false;
   if (passes.back()->in_backward()) return false;
-  torch::jit::Stack inner{call.args[0], mask, flatten};
+  Stack inner{call.args[0], mask, flatten};
   ops().select_ragged.callBoxedForDispatchKey(DispatchKey::CPU, inner);
   if (inner[0].isNone()) return false;
   torch::jit::drop(stack, 2);
@@ -69,16 +67,16 @@ bool select_ragged(const OpCall& call, torch::jit::Stack& stack) {
   return true;
 }
 
-void run_watched(const OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack& stack) {
-  const OpCall call(op, torch::jit::last(stack, op.schema().arguments().size()));
+void run_watched(const OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack) {
+  const Footprint call(op, stack);
   // torch.tensor is lift_fresh, perhaps `to`, and a detach_ that changes nothing and has no rule.
   const void* lifted = std::exchange(passes.back()->lifted, nullptr);
   const bool is_lifted = lifted && call.reads.size() == 1 && call.reads[0] == lifted &&
                          call.args[0].isTensor() && !call.args[0].toTensor().requires_grad();
   if (is_lifted && op == ops().detach) return;
-  // By position, since a kernel may start an attempt of its own.
+  // The passes are reached by position, since a kernel may start an attempt of its own.
   const size_t count = passes.size();
-  const int64_t levels = std::ssize(detail::layers());
+  const int64_t levels = current_level();
   int64_t unlocked_above = levels;
   uint64_t gathers = 0;
   for (size_t i = 0; i < count; ++i) {
@@ -91,8 +89,7 @@ void run_watched(const OperatorHandle& op, c10::DispatchKeySet keys, torch::jit:
       continue;
     }
     if (record.verdict != Verdict::kNone) continue;
-    record.asked_for_index = op == ops().item &&
-                             !at::functorch::isBatchedTensor(call.args[0].toTensor()) &&
+    record.asked_for_index = op == ops().item && !vmap_wrapper(call.args[0].toTensor()) &&
                              c10::isIntegralType(call.args[0].toTensor().scalar_type(), false);
   }
   if (select_ragged(call, stack)) return;
@@ -106,7 +103,7 @@ void run_watched(const OperatorHandle& op, c10::DispatchKeySet keys, torch::jit:
   const bool transformed = keys.has(DispatchKey::FuncTorchDynamicLayerFrontMode);
   if (transformed && unlocked_above < levels && call.args[0].isTensor()) {
     IValue& target = torch::jit::peek(stack, 0, call.args.size());
-    target = editable(at::functorch::unwrapIfDead(target.toTensor()), unlocked_above, levels);
+    target = editable(target.toTensor(), unlocked_above, levels);
   }
   op.redispatchBoxed(keys, &stack);
   const bool is_question = op == ops().is_nonzero || op == ops().item;
@@ -139,13 +136,13 @@ void run_watched(const OperatorHandle& op, c10::DispatchKeySet keys, torch::jit:
   }
 }
 
-void mode(const OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+void mode(const OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   const c10::impl::ExcludeDispatchKeyGuard only_the_users_ops(kMode);
   keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kMode);
   if (passes.empty() || (is_faked() && !passes.back()->faked_before)) {
     return op.redispatchBoxed(keys, stack);
   }
-  // A failure is the innermost attempt's to mend. If its loop fails too, the next one hears of it.
+  // The innermost attempt handles a failure. If its loop fails too, the next attempt hears of that.
   const auto fail = [&](const std::string& reason) {
     const auto found = std::find_if(passes.rbegin(), passes.rend(),
                                     [](const auto& pass) { return pass->record->level; });
@@ -174,7 +171,7 @@ TORCH_LIBRARY_IMPL(_, TESTING_ONLY_GenericWrapper, m) {
   m.fallback(torch::CppFunction::makeFallthrough());
 }
 
-// The ways between the mode and Python. No graph ever holds them.
+// The mode and Python call each other through these ops. No graph ever holds them.
 TORCH_LIBRARY(_batchrules, m) {
   m.def("select_ragged(Tensor input, Tensor mask, bool flatten) -> Tensor?");
   m.def(
@@ -211,7 +208,8 @@ C10_EXPORT void batchrules_recover_thread() {
 C10_EXPORT void batchrules_forget_storages() { scopes.back()->storages.clear(); }
 
 C10_EXPORT bool batchrules_reads_example(c10::TensorImpl* tensor) {
-  return scopes.back()->storages.reads_example(Unwrapped(tensor), scopes.back()->depth + 1);
+  return scopes.back()->storages.reads_example(Unwrapped(tensor_of(tensor)),
+                                               scopes.back()->depth + 1);
 }
 
 C10_EXPORT bool batchrules_any_wrapper_alive() { return scopes.back()->wrappers.any_alive(); }
@@ -221,7 +219,7 @@ C10_EXPORT bool batchrules_any_stepped_alive() {
 }
 
 C10_EXPORT void batchrules_mark_escaped(c10::TensorImpl* tensor) {
-  mark_escaped(tensor, scopes.back()->depth);
+  mark_escaped(tensor_of(tensor), scopes.back()->depth);
 }
 
 C10_EXPORT void batchrules_begin_pass(void* record) {

@@ -14,36 +14,35 @@
 #include <string>
 #include <vector>
 
-#include "core/wrappers.h"
+#include "footprint.h"
 #include "gathers.h"
-#include "op_call.h"
 #include "record.h"
 #include "storages.h"
 
 namespace batchrules::splitting {
 
-// What the passes of one call of batchrules.vmap or of a gradient function share.
+// The state that the passes of one call of batchrules.vmap or of a gradient function share.
 struct Scope {
   explicit Scope(int64_t number) : number(number) {}
 
-  const int64_t number;  // of the scopes around it
+  const int64_t number;  // how many scopes are around this one
   const at::ThreadLocalState thread_before;
   std::optional<at::ThreadLocalState> thread_before_pass;
-  const int64_t depth = std::ssize(detail::layers());  // the transforms around the call
+  const int64_t depth = current_level();  // how many transforms are around the call
   int64_t pass_count = 0;
   Storages storages;
-  // What the latest pass made, and must not leave behind.
+  // The latest pass made these, and must not leave them behind.
   WeakWrappers wrappers;
   std::vector<c10::weak_intrusive_ptr<c10::intrusive_ptr_target>> stepped;
 };
 
-// Whether ops run on fake tensors, as they do while torch.compile works on a function.
+// Ops run on fake tensors while torch.compile works on a function.
 inline bool is_faked() {
   using Modes = c10::impl::TorchDispatchModeTLS;
   return Modes::any_modes_set() && Modes::get_mode(c10::impl::TorchDispatchModeKey::FAKE);
 }
 
-// Unwinds a pass that has its verdict.
+// This exception unwinds a pass that has its verdict.
 struct Stopped : c10::Error {
   Stopped() : Error("batchrules has abandoned this call, and will run it again.") {}
 };
@@ -55,7 +54,7 @@ class Pass {
     scope.wrappers.clear();
     scope.stepped.clear();
     for (int64_t i = 0; i < record->argument_count; ++i) {
-      const Tensor tensor(c10::intrusive_ptr<c10::TensorImpl>::reclaim_copy(record->arguments[i]));
+      const Tensor tensor = tensor_of(record->arguments[i]);
       Memory& memory = memory_of(Unwrapped(tensor));
       memory.argument = i;
       memory.reads_example = true;
@@ -72,14 +71,14 @@ class Pass {
   }
 
   // Throws if the call must not run. Returns whether a loop would read its indices as numbers.
-  bool admit(const OpCall& call) {
+  bool admit(const Footprint& call) {
     if (++record->ops == record->most_ops) record->verdict = Verdict::kRefused;
     if (record->most_ops && record->ops >= record->most_ops) throw Stopped();
     if (call.has_generator && record->stop_at_generator) stop(Verdict::kGenerator, "");
     if (!gathers.allows(call)) stop(Verdict::kRefused, Gathers::kLostView);
     admit_reads(call);
     unlocks_ = false;
-    for (const OpCall::Input& target : call.writes) admit_write(call, target);
+    for (const Footprint::Input& target : call.writes) admit_write(call, target);
     if (call.op == ops().set_data) admit_assignment(call);
     if (!record->level || (call.op != ops().index && call.op != ops().index_put)) return false;
     const Indices indices(call.args[1], record->level);
@@ -89,7 +88,7 @@ class Pass {
     return indices.batched_number && indices.only_numbers;
   }
 
-  // Whether the call that was just admitted edits a first argument that `grad` would protect.
+  // Says whether the call that was just admitted edits a first argument that `grad` would protect.
   bool unlocks() const { return unlocks_; }
 
   bool contradicts() const { return record->contradicts && reads_example_; }
@@ -117,16 +116,10 @@ class Pass {
     });
   }
 
-  // False inside an autograd.Function, for which functorch takes its layers off the stack.
-  bool is_on_stack() const {
-    const auto& layers = detail::layers();
-    if (std::ssize(layers) < record->level) return false;
-    const auto& layer = layers[record->level - 1];
-    return layer.key() == at::functorch::TransformType::Vmap &&
-           layer.batchSize().maybe_as_int() == record->batch_size;
-  }
+  // The pass's vmap is off functorch's stack inside an autograd.Function.
+  bool is_on_stack() const { return batch_size_at(record->level) == record->batch_size; }
 
-  // Whether the op belongs to a backward pass that this pass has started.
+  // Only a backward pass that this pass has started counts.
   bool in_backward() const {
     return backward_before_ != torch::autograd::get_current_graph_task_id();
   }
@@ -140,7 +133,7 @@ class Pass {
   const bool threads_before = c10::AutogradState::get_tls_state().get_multithreading_enabled();
 
  private:
-  static constexpr int64_t kShared = -1, kBorrowed = -2, kAssigned = -3;  // see pass.py
+  static constexpr int64_t kShared = -1, kBorrowed = -2, kAssigned = -3;  // as in _core/attempt.py
 
   [[noreturn]] void stop(Verdict verdict, const std::string& text) {
     judge(verdict, text);
@@ -160,20 +153,17 @@ class Pass {
     return !record->in_order && memory.pass && memory.pass != scope.pass_count;
   }
 
-  // Such a write stays inside functionalize's own tensors.
+  // A write under a functionalize that the pass has started stays inside that one's own tensors.
   bool is_functionalized(const Unwrapped& target) const {
-    if (!target.plain->key_set().has(DispatchKey::Functionalize)) return false;
-    return std::ranges::any_of(detail::layers(), [&](const auto& layer) {
-      return layer.layerId() > scope.depth &&
-             layer.key() == at::functorch::TransformType::Functionalize;
-    });
+    return target.plain->key_set().has(DispatchKey::Functionalize) &&
+           count_transforms(Transform::Functionalize, scope.depth);
   }
 
   // Finds whether the call reads an example.
-  void admit_reads(const OpCall& call) {
+  void admit_reads(const Footprint& call) {
     if (call.levels >> kEscapedLevel) stop(Verdict::kEscaped, "");
     reads_example_ = record->draws_differ && call.op.hasTag(at::Tag::nondeterministic_seeded);
-    for (const OpCall::Input& input : call.inputs) {
+    for (const Footprint::Input& input : call.inputs) {
       if (input.lost_its_graph && record->differentiates && c10::GradMode::is_enabled() &&
           !in_backward() && !is_fresh(input) && call.op.schema().name() != "aten::detach") {
         stop(Verdict::kEscaped, "");
@@ -197,7 +187,7 @@ class Pass {
     }
   }
 
-  void admit_write(const OpCall& call, const OpCall::Input& target) {
+  void admit_write(const Footprint& call, const Footprint::Input& target) {
     if (is_functionalized(target)) return;
     if (!gathers.allows_write(target)) stop(Verdict::kRefused, Gathers::kLostView);
     Memory& memory = memory_of(target);
@@ -227,8 +217,8 @@ class Pass {
     unlocks_ |= record->differentiates && target.position == 0 && !is_batched && !is_recorded(call);
   }
 
-  // Whether autograd records the call, at any level.
-  bool is_recorded(const OpCall& call) const {
+  // Says whether autograd records the call, at any level.
+  bool is_recorded(const Footprint& call) const {
     const auto is_tracked = [](const Unwrapped& input) { return input.plain->requires_grad(); };
     if (!c10::GradMode::is_enabled()) return false;
     return call.requires_grad ||
@@ -240,8 +230,8 @@ class Pass {
     return !record->in_order || !memory.pass || memory.pass == scope.pass_count;
   }
 
-  // A write to memory that is older than the pass.
-  void admit_edit(const OpCall& call, const OpCall::Input& target, Memory& memory) {
+  // Handles a write to memory that is older than the pass.
+  void admit_edit(const Footprint& call, const Footprint::Input& target, Memory& memory) {
     if (needs_saving(memory) && (!memory.saved || call.op.hasTag(at::Tag::inplace_view))) {
       const int64_t argument = record->level ? kShared : memory.argument;
       ask_python(target, memory.pass == scope.pass_count ? kBorrowed : argument, reads_example_,
@@ -255,10 +245,10 @@ class Pass {
   }
 
   // `x.data = y` dispatches no op but the one that asks whether the two are compatible.
-  void admit_assignment(const OpCall& call) {
+  void admit_assignment(const Footprint& call) {
     const auto is_wrapped = [&](const IValue& arg) {
       const Tensor& tensor = arg.toTensor();
-      return wrapper_level(tensor) > scope.depth || at::functorch::isDeadTensorWrapper(tensor);
+      return wrapper_level(tensor) > scope.depth || isDeadTensorWrapper(tensor);
     };
     if (std::ranges::any_of(call.args, is_wrapped)) {
       if (record->level) stop(Verdict::kAssignsData, "a tensor's .data is assigned to");
@@ -271,16 +261,17 @@ class Pass {
     }
   }
 
+  // `argument` is the number of the argument that `target` holds, or one of the constants above.
   void ask_python(const Unwrapped& target, int64_t argument, bool reads_example, bool is_recorded) {
-    const Tensor plain(c10::intrusive_ptr<c10::TensorImpl>::reclaim_copy(target.plain));
-    torch::jit::Stack stack{plain, scope.number, argument, reads_example, is_recorded};
+    Stack stack{tensor_of(target.plain), scope.number, argument, reads_example, is_recorded};
     ops().before_edit.callBoxedForDispatchKey(DispatchKey::CPU, stack);
     if (!stack[0].toBool()) stop(Verdict::kEdit, "");
   }
 
   const int backward_before_ = torch::autograd::get_current_graph_task_id();
   const bool grad_mode_before_ = c10::GradMode::is_enabled();
-  bool reads_example_ = false, unlocks_ = false;  // both of the call that was just admitted
+  // These two describe the call that was just admitted.
+  bool reads_example_ = false, unlocks_ = false;
 };
 
 }  // namespace batchrules::splitting

@@ -1,4 +1,4 @@
-// What the watch in mode.cpp is told about one pass, and what it finds.
+// Python tells the watch in mode.cpp about a pass through a Record, and reads its findings there.
 // batchrules/_core/attempt.py mirrors these types.
 #pragma once
 
@@ -13,10 +13,10 @@ enum class Verdict : int64_t {
   kSplit,          // the examples disagreed
   kFailed,         // an op raised, for the reason in `text`
   kRefused,        // only a loop can do what `text` says
-  kFreshWrite,     // to the shared result of the op that `text` names
-  kArgumentWrite,  // to the batched argument number `argument`
-  kGenerator,      // a draw from a generator of the user's
-  kAssignsData,    // `x.data = y`, where a transform wraps either
+  kFreshWrite,     // a batch was written to the shared result of the op that `text` names
+  kArgumentWrite,  // the batched argument number `argument` was written to
+  kGenerator,      // an op drew from a generator of the user's
+  kAssignsData,    // `x.data = y` ran, and a transform wraps x or y
   kEdit,           // Python did not allow an edit of a tensor that is older than the pass
   kEscaped,        // an op used what an earlier pass left in a place that cannot be put back
 };
@@ -25,7 +25,7 @@ enum class Verdict : int64_t {
 enum class Use : uint8_t { kOriginal, kCopy, kEditedCopy };
 
 struct Record {
-  int64_t level;  // of the vmap, or 0 for one example of a loop
+  int64_t level;  // the vmap's level, or 0 for one example of a loop
   int64_t batch_size;
   bool draws_differ;
   bool stop_at_generator;
@@ -33,11 +33,11 @@ struct Record {
   bool differentiates;  // the pass belongs to a gradient function
   bool is_private;      // no example may read what another has computed
   bool contradicts;     // each truth value that is asked of the example is given inverted
-  int64_t most_ops;     // or 0 for no limit
-  const char* batched_origins;  // lines; see Origin::name
+  int64_t most_ops;     // 0 means that there is no limit
+  const char* batched_origins;  // an Origin::name on each line
   int64_t argument_count;
-  c10::TensorImpl** arguments;  // those that hold the examples
-  Use* uses;                    // one for each of them
+  c10::TensorImpl** arguments;  // the tensors that hold the examples
+  Use* uses;                    // one for each argument
 
   Verdict verdict;
   int64_t argument;

@@ -1,5 +1,5 @@
-// What one call of batchrules.vmap or of a gradient function knows about each storage: which pass
-// made it, and whether its values depend on an example.
+// Tracks each storage during one call of batchrules.vmap or of a gradient function: which pass made
+// it, and whether its values depend on an example.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -19,7 +19,7 @@ struct Origin {
   at::ScalarType dtype;
   c10::DimVector sizes;
 
-  // As in "aten::zeros Long 2 [1, 49]". A line of batched_origins may leave the sizes out.
+  // A name reads "aten::zeros Long 2 [1, 49]". A line of batched_origins may leave the sizes out.
   std::string name(bool with_sizes) const {
     const std::string kind = c10::str(op.operator_name(), " ", dtype, " ", sizes.size());
     return with_sizes ? c10::str(kind, " ", c10::IntArrayRef(sizes)) : kind;
@@ -35,7 +35,7 @@ struct Memory {
 
   // The weak reference keeps the address from being used again.
   c10::weak_intrusive_ptr<c10::intrusive_ptr_target> owner;
-  int64_t pass = 0;       // that allocated it, or 0 if none did
+  int64_t pass = 0;       // the pass that allocated it, or 0 if none did
   int64_t argument = -1;  // the number of the argument that it holds
   bool reads_example = false;
   bool stepped = false;    // its own pass updated it in place, and read no example to do so

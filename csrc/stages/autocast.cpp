@@ -4,7 +4,7 @@
 
 #include "core/plumbing.h"
 
-// From ATen/autocast_mode.h, which declares every op of torch and takes seconds to compile.
+// ATen/autocast_mode.h declares these, but also every op of torch, and takes seconds to compile.
 namespace at::autocast {
 TORCH_API bool is_autocast_cache_enabled();
 TORCH_API void set_autocast_cache_enabled(bool enabled);
@@ -15,7 +15,7 @@ namespace {
 
 using c10::DispatchKey;
 
-// The key of the autocast that applies to a call, if that is on.
+// Returns the key of the autocast that applies to a call, if that autocast is on.
 std::optional<DispatchKey> autocast_key(const c10::OperatorHandle& op, const Stack& stack) {
   const auto args = torch::jit::last(stack, op.schema().arguments().size());
   const auto given = std::ranges::find_if(args, [](const c10::IValue& arg) {
@@ -40,7 +40,7 @@ bool autocast_first(const c10::OperatorHandle& op, Stack& stack) {
   return true;
 }
 
-// For ops that stock batches as matrix products. If autocast has no kernel for the op itself, it is
+// Stock batches some ops as matrix products. If autocast has no kernel for such an op itself, it is
 // turned off, or it would narrow those products.
 bool autocast_first_or_never(const c10::OperatorHandle& op, Stack& stack) {
   const auto key = autocast_key(op, stack);
@@ -50,7 +50,7 @@ bool autocast_first_or_never(const c10::OperatorHandle& op, Stack& stack) {
   return true;
 }
 
-// For `inner` and `tensordot`, which are `dot` if their result has one element, and otherwise `mm`.
+// `inner` and `tensordot` call `dot` if their result has one element, and otherwise `mm`.
 bool as_dot_or_mm(const c10::OperatorHandle& op, Stack& stack) {
   if (!autocast_key(op, stack)) return false;
   const c10::IValue* args = arguments(op, stack);
@@ -68,11 +68,11 @@ bool as_dot_or_mm(const c10::OperatorHandle& op, Stack& stack) {
 }
 
 constexpr const char* kAutocastOps =
-    // Products, which autocast narrows.
+    // Autocast narrows products.
     "addbmm addmm baddbmm bmm conv1d conv1d.padding conv2d conv2d.padding conv3d conv3d.padding "
     "conv_transpose1d conv_transpose2d.input conv_transpose3d.input linalg_vecdot linear matmul mm "
     "prelu "
-    // Losses, which it widens, as it does the rest.
+    // It widens losses, transforms, factorizations and a few others.
     "binary_cross_entropy binary_cross_entropy_with_logits cosine_embedding_loss "
     "cross_entropy_loss hinge_embedding_loss huber_loss kl_div l1_loss margin_ranking_loss "
     "mse_loss multi_margin_loss multilabel_margin_loss nll_loss nll_loss2d poisson_nll_loss "
@@ -84,15 +84,15 @@ constexpr const char* kAutocastOps =
     "linalg_matrix_rank.atol_rtol_tensor linalg_solve linalg_svd linalg_svdvals linalg_tensorinv "
     "linalg_tensorsolve lu_solve _lu_with_info pinverse svd trace "
     "adaptive_avg_pool3d nanquantile nanquantile.scalar quantile quantile.scalar "
-    // Ops that only CUDA's autocast casts. The rules of `sum`, and of pointwise ops of one tensor,
-    // just call them again, which is soon enough.
+    // Only CUDA's autocast casts these. `sum` and pointwise ops of one tensor need no entry, as
+    // their rules just call them again.
     "addcdiv addcmul addr atan2 bilinear chain_matmul convolution _convolution cross einsum "
     "grid_sampler linalg_multi_dot scatter_add "
     "cosine_similarity dist frobenius_norm.dim group_norm layer_norm linalg_matrix_norm "
     "linalg_matrix_norm.str_ord linalg_vector_norm native_layer_norm norm.Scalar "
     "norm.ScalarOpt_dim nuclear_norm nuclear_norm.dim pdist renorm rms_norm "
     "cumprod cumsum log_softmax.int logsumexp pow.Tensor_Tensor prod prod.dim_int softmax.int "
-    // Ops that we intercept.
+    // We intercept these.
     "_native_multi_head_attention conv_tbc ctc_loss.IntList ctc_loss.Tensor gru_cell index_put "
     "lstm_cell max_unpool2d max_unpool3d rnn_relu_cell rnn_tanh_cell scaled_dot_product_attention";
 

@@ -18,20 +18,18 @@ bool is_differentiable(const Tensor& tensor) {
 
 // Maps each tensor of an argument or a result.
 IValue map_tensors(const IValue& value, c10::function_ref<Tensor(const Tensor&)> fn) {
-  if (value.isTensor() && value.toTensor().defined()) return fn(value.toTensor());
+  if (is_tensor(value)) return fn(value.toTensor());
   if (!value.isList()) return value;
   auto list = value.toList().copy();
   for (size_t i = 0; i < list.size(); ++i) list.set(i, map_tensors(list.get(i), fn));
   return list;
 }
 
-// One example of an argument, filled with a number. A shared tensor is copied, as the op may write
-// to it.
+// Makes one example of an argument, filled with a number. A shared tensor is copied, as the op may
+// write to it.
 Tensor dummy_example(const Batched& arg, int fill) {
   if (!arg.bdim) return arg.value.detach().clone();
-  SymDimVector sizes(arg.value.sym_sizes());
-  sizes.erase(sizes.begin() + *arg.bdim);
-  return at::zeros_symint(sizes, arg.value.options()).fill_(fill);
+  return at::zeros_symint(arg.shape(), arg.value.options()).fill_(fill);
 }
 
 Stack run_example(const c10::OperatorHandle& op, c10::ArrayRef<IValue> args, const Vmap& level) {
@@ -52,18 +50,14 @@ Stack run_example(const c10::OperatorHandle& op, c10::ArrayRef<IValue> args, con
 }
 
 bool empty_batch_rule(const c10::OperatorHandle& op, Stack& stack) {
-  if (!Vmap::is_empty()) return false;
-  const size_t count = op.schema().arguments().size();
-  const auto args = torch::jit::last(stack, count);
-  const Vmap level(op, args);
+  if (batch_size_at(current_level()) != 0) return false;
+  const OpCall call(op, stack);
+  const auto args = call.args;
+  const Vmap level(call);
+  if (!batches_any(level, call)) return false;
 
   std::vector<Batched> tensors;
-  for (const IValue& arg : args) {
-    map_tensors(arg, [&](const Tensor& t) { return tensors.emplace_back(level.unwrap(t)).value; });
-  }
-  if (std::ranges::none_of(tensors, [](const Batched& t) { return t.bdim.has_value(); })) {
-    return false;
-  }
+  call.any_tensor([&](const Tensor& t) { return tensors.push_back(level.unwrap(t)), false; });
   const bool in_place = op.operator_name().name.ends_with('_') && op.schema().is_mutable();
   if (in_place && !tensors[0].bdim) return false;  // stock raises a clear error
 
@@ -82,7 +76,7 @@ bool empty_batch_rule(const c10::OperatorHandle& op, Stack& stack) {
   };
   Stack results = run_example(op, args, level);
   for (IValue& result : results) result = in_place ? args[0] : map_tensors(result, empty);
-  torch::jit::drop(stack, count);
+  torch::jit::drop(stack, args.size());
   stack.insert(stack.end(), results.begin(), results.end());
   return true;
 }
@@ -128,7 +122,7 @@ constexpr const char* kOps =
     "_upsample_nearest_exact3d_backward affine_grid_generator affine_grid_generator_backward "
     "fractional_max_pool2d fractional_max_pool2d_backward fractional_max_pool3d "
     "fractional_max_pool3d_backward _pdist_backward _pdist_forward _segment_reduce_backward "
-    // As the other upsampling ops above.
+    // Stock folds the batch of this one too.
     BATCHRULES_SINCE_2_16("_upsample_inter_area2d");
 
 const Family family("empty_batch", {decompose<empty_batch_rule>(kOps, {Stage::kEmptyBatch})});

@@ -55,7 +55,8 @@ def test_explain_prints_the_chain_with_each_links_file(name, capsys):
     [
         ("einsum", "only if path is batched or set"),
         ("vander", "only if a vmap is active"),
-        ("native_group_norm", "131072 elements in the batch, or unusual_norm()"),
+        ("max_pool2d_with_indices", "only if a tensor has 131072 elements in the batch"),
+        ("conv_tbc", "only if beyond_plain_gradient() in csrc/rules/call_tests.cpp holds"),
         ("native_layer_norm", "only if a derivative is taken: over_forward or third_order"),
     ],
 )

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from layer_checks import assert_matches_stock, itself, randn
 from loop_checks import looped
 from torch.func import grad, vmap
 
@@ -162,3 +163,29 @@ def test_a_few_elements_of_a_strided_tensor_are_read_and_written_in_its_own_orde
     x, index = rand(3, 4, 5), T([[-60, 59], [7, -18]])
     assert_vmap_matches_loop(put, x, index, rand(4))
     assert_vmap_matches_loop(lambda x, index: x.permute(2, 0, 1).take(index), x, index)
+
+
+SHARED_INDEX = torch.tensor([2, 0, 2])
+
+
+@pytest.mark.parametrize("dim", [0, -1])
+@pytest.mark.parametrize("value", [1.5, torch.tensor(1.5)])
+def test_index_fill_with_a_shared_index_matches_the_loop(dim, value):
+    assert_vmap_matches_loop(lambda x: x.index_fill(dim, SHARED_INDEX, value), randn(3, 4))
+    assert_vmap_matches_loop(lambda x: x.clone().index_fill_(dim, SHARED_INDEX, value), randn(3, 4))
+
+
+@pytest.mark.parametrize("accumulate", [False, True])
+@pytest.mark.parametrize("source_dim", [0, None])
+def test_put_at_shared_places_counts_them_in_a_strided_tensors_own_order(accumulate, source_dim):
+    places = torch.tensor([[-60, 59], [7, -18]])
+    f = lambda x, source: x.clone().permute(2, 0, 1).put_(places, source, accumulate)
+    source = randn(4) if source_dim is None else randn(2, 4)
+    assert_matches_stock(itself, f, (0, source_dim), randn(2, 3, 4, 5), source)
+
+
+def test_put_at_a_shared_place_out_of_range_writes_nothing():
+    x = torch.zeros(2, 3, 4)
+    with pytest.raises(IndexError, match="put_: index"):
+        torch.vmap(lambda x: x.t().put_(torch.tensor([0, 12]), torch.ones(2)))(x)
+    assert not x.any()

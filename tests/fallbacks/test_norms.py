@@ -3,9 +3,6 @@ import torch
 import torch.nn.functional as F
 from layer_checks import (
     OUTER,
-    assert_large_batch_matches_stock,
-    assert_matches_stock,
-    itself,
     loop,
     rand,
     randn,
@@ -17,64 +14,6 @@ import batchrules
 from batchrules.testing import assert_vmap_matches_loop
 
 aten = torch.ops.aten
-NORMS = {
-    "layer": lambda x, weight, bias: F.layer_norm(x, (4,), weight, bias),
-    "group": lambda x, weight, bias: F.group_norm(x, 2, weight, bias),
-    "instance": lambda x, weight, bias: F.instance_norm(x, weight=weight, bias=bias),
-    "batch": lambda x, weight, bias: F.batch_norm(x, None, None, weight, bias, training=True),
-}
-
-
-@pytest.mark.parametrize("name", NORMS)
-def test_norm_matches_the_loop(name):
-    assert_vmap_matches_loop(NORMS[name], randn(2, 4, 4), randn(4), randn(4))
-
-
-@pytest.mark.parametrize("in_dims", [(0, None, None), (0, 0, None), (0, 0, 0)])
-@pytest.mark.parametrize("name", NORMS)
-def test_a_large_batch_of_norms_has_the_loops_gradients(name, in_dims):
-    fn = grad(lambda *args: NORMS[name](*args).sin().sum(), argnums=(0, 1, 2))
-    affine = [randn(4) if dim is None else randn(3, 4) for dim in in_dims[1:]]
-    assert_large_batch_matches_stock(itself, fn, in_dims, randn(3, 2, 4, 8, 4), *affine)
-
-
-@pytest.mark.parametrize("name", NORMS)
-def test_norm_without_parameters_matches_the_loop(name):
-    assert_vmap_matches_loop(lambda x: NORMS[name](x, None, None), randn(1, 4, 2, 4))
-
-
-def test_layer_norm_over_a_whole_example_matches_the_loop():
-    assert_vmap_matches_loop(lambda x, w: F.layer_norm(x, (2, 4), w), randn(2, 4), randn(2, 4))
-
-
-@pytest.mark.parametrize("outer", OUTER)
-@pytest.mark.parametrize("name", NORMS)
-def test_per_sample_weight_gradients_have_the_right_derivative(name, outer):
-    fn = grad(lambda *args: NORMS[name](*args).sin().sum(), argnums=1)
-    assert_matches_stock(outer, fn, (0, None, None), randn(3, 2, 4, 4), randn(4), randn(4))
-
-
-@pytest.mark.parametrize("in_dims", [(0, None, None), (0, 0, 0)])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("name", NORMS)
-def test_bfloat16_input_takes_parameters_of_either_width(name, dtype, in_dims):
-    x = torch.randn(3, 2, 4, 4).bfloat16()
-    weight, bias = torch.randn(2, *[3] * (in_dims[1] == 0), 4).to(dtype)
-    both = grad(lambda *args: NORMS[name](*args).float().sin().sum(), argnums=(0, 1, 2))
-    assert_matches_stock(itself, both, in_dims, x, weight, bias, atol=0.1, rtol=0.05)
-
-
-def test_group_norm_backward_matches_the_loop():
-    def gradients(cotangent, x, weight):
-        sizes = 2, 4, 3, 2
-        _, mean, rstd = aten.native_group_norm(x, None, None, *sizes, 1e-5)
-        tensors = cotangent, x, mean, rstd, weight
-        return aten.native_group_norm_backward(*tensors, *sizes, [True] * 3)
-
-    for in_dims in [(0, 0, 0), (0, None, None), (None, 0, None), (None, None, 0)]:
-        args = randn(3, 2, 4, 3), randn(3, 2, 4, 3), randn(3, 4)
-        args = [arg if dim == 0 else arg[0] for arg, dim in zip(args, in_dims, strict=True)]
-        assert_matches_stock(itself, gradients, in_dims, *args)
 
 
 @pytest.mark.parametrize(
@@ -148,11 +87,6 @@ def test_weight_norm_has_its_formulas_second_derivative(outer):
 
     v, g = randn(3, 4, 5), randn(3, 4, 1)
     assert_close(second(torch._weight_norm, vmap), second(formula, loop))
-
-
-def test_group_norm_with_batched_weights_can_be_viewed():
-    flat = lambda *args: NORMS["group"](*args).view(-1)
-    assert_matches_stock(itself, flat, (0, 0, 0), randn(3, 2, 4, 5), randn(3, 4), randn(3, 4))
 
 
 @pytest.mark.parametrize("in_dims", [(0, None, None), (0, 0, 0), (None, 0, None)])

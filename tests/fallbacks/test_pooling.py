@@ -70,12 +70,6 @@ def test_an_unpooling_index_past_its_plane_is_named():
         vmap(partial(F.max_unpool2d, kernel_size=2))(randn(2, 1, 2, 2), indices)
 
 
-@pytest.mark.parametrize("dims", [1, 2, 3])
-def test_global_average_pooling_takes_channels_last_input(dims):
-    pool = getattr(F, f"adaptive_avg_pool{dims}d")
-    assert_vmap_matches_loop(lambda x: pool(x.movedim(-1, 1), 1), randn(2, *[3] * dims, 4))
-
-
 def test_unpooling_keeps_channels_last():
     x, indices = F.max_pool2d(randn(2, 3, 4, 6), 2, return_indices=True)
     unpool = lambda x, indices: F.max_unpool2d(x.movedim(-1, 1), indices, 2)

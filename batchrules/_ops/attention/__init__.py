@@ -1,4 +1,8 @@
-"""The Python side of attention. Our op and its derivatives are in csrc/ops/attention.
+"""The Python side of attention. csrc/ops/attention has our op, and chooses each call's kernel."""
 
-`sdpa` checks a call and chooses among the backends: `cpu`, `cuda` and `torch_ops`.
-"""
+import torch
+
+# csrc/ops/attention/intercept.cpp calls this op.
+_ops = torch.library.Library("_batchrules", "FRAGMENT")
+_ops.define("is_exporting() -> bool")
+_ops.impl("is_exporting", torch.compiler.is_exporting, "CPU")

@@ -1,4 +1,4 @@
-"""The backend of other devices: torch's own fused kernels, with the batch folded into N.
+"""Batches torch's fused kernels for GPUs, by folding the batch into N.
 
 Their backward passes trust `out` and `logsumexp` to be laid out as the forward pass left them, and
 read the wrong memory otherwise. Folding a tensor that the examples share does not keep its layout.
@@ -11,23 +11,13 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from batchrules._core import schemas, transforms
+from batchrules._core import schemas
 from batchrules._core.plumbing import Batched
 
 _ALIGNMENT = 16  # of each stride but the last, in bytes
 _MASK_ALIGNMENT = 8  # the same for a mask, in elements
 _MOST_ITEMS = 65535  # N is one dim of a CUDA grid
-_HEADS_INSIDE = 0, 2, 1, 3  # (N, L, H, D): how the flash and efficient kernels store `out`
-
-
-def can_run(mask: Tensor | None, dropout_p: float) -> bool:
-    """The kernels have no forward mode or second order, and their dropout ignores `randomness`."""
-    # Stock would pick cuDNN, which has no gradient for a mask, as vmap hides that one is needed.
-    if mask is not None and not mask.requires_grad and transforms.may_need_gradient(mask):
-        return False
-    kinds = transforms.kinds()
-    mapped_dropout = dropout_p > 0 and "Vmap" in kinds
-    return not ("Jvp" in kinds or kinds.count("Grad") > 1 or mapped_dropout)
+_HEADS_INSIDE = 0, 2, 1, 3  # the flash and efficient kernels store `out` as (N, L, H, D)
 
 
 def fold_fused(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
@@ -55,7 +45,7 @@ def fold_fused(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 
 
 def _has_items(value: Any) -> bool:
-    """False for seeds, and for placeholders of what was not asked for."""
+    """Seeds have no items, and nor do the placeholders of what was not asked for."""
     return isinstance(value, Tensor) and value.dim() >= 3
 
 
@@ -97,7 +87,7 @@ def _fold(given: dict[str, Any], is_cudnn: bool) -> list[Any]:
 
 
 def _memory_order(tensor: Tensor) -> list[int]:
-    """Its dims from the outermost in memory, but with the last one last."""
+    """Lists the dims from the outermost in memory, but keeps the last one last."""
     last = tensor.dim() - 1
     return [*sorted(range(last), key=tensor.stride().__getitem__, reverse=True), last]
 
@@ -107,7 +97,7 @@ def _permute_back(tensor: Tensor, order: Sequence[int]) -> Tensor:
 
 
 def _fold_dense(arg: Batched, order: Sequence[int]) -> Tensor:
-    """With no gap or repeat, and its dims in this order in memory. It copies at most once."""
+    """Folds into memory that has no gap or repeat, and the dims in `order`, in at most one copy."""
     at = order.index(0)
     dims = [dim + 1 for dim in order]
     stored = arg.front().permute(*dims[:at], 0, *dims[at:]).flatten(at, at + 1).contiguous()
@@ -129,7 +119,7 @@ def _fold_input(arg: Batched, may_repeat: bool) -> Tensor:
 
 
 def _fold_bias(bias: Batched, items: int) -> Tensor:
-    """With aligned rows, and still broadcast over whatever it was."""
+    """Folds a bias so that its rows are aligned, and what it broadcasts stays broadcast."""
     compact = bias.aligned(4)
     shape = bias.batch_size * items, *compact.shape[2:]
     for dim in range(4):

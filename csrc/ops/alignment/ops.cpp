@@ -197,23 +197,24 @@ TORCH_LIBRARY_FRAGMENT(_batchrules, m) {
 // Derivatives. They are torch ops, which have the higher orders.
 
 // Returns `values`, which is shaped as the scores, with zeros past each utterance's length.
-Tensor without_padding(const Call& call, const Tensor& values) {
-  const Tensor lengths = call.tensor(2).to(at::kLong);
+Tensor without_padding(const Primals& primals, const Tensor& values) {
+  const Tensor lengths = primals.tensor(2).to(at::kLong);
   const Tensor frames = at::arange(values.sym_size(-1), lengths.options());
   return values.masked_fill(frames.ge(lengths.unsqueeze(-1)), 0);
 }
 
-std::vector<Tensor> vjp(const Call& call, at::TensorList grads, const std::vector<bool>& needed) {
+std::vector<Tensor> vjp(const Primals& primals, at::TensorList grads,
+                        const std::vector<bool>& needed) {
   if (!needed[0] || !grads[1].defined()) return {};
-  const Tensor grad = without_padding(call, grads[1]).unsqueeze(-1);
-  const Tensor zeros = grad.new_zeros_symint(call.tensor(0).sym_sizes());
-  return {zeros.scatter(-1, call.outputs[0].unsqueeze(-1), grad)};
+  const Tensor grad = without_padding(primals, grads[1]).unsqueeze(-1);
+  const Tensor zeros = grad.new_zeros_symint(primals.tensor(0).sym_sizes());
+  return {zeros.scatter(-1, primals.outputs[0].unsqueeze(-1), grad)};
 }
 
-std::vector<Tensor> jvp(const Call& call, at::TensorList tangents) {
+std::vector<Tensor> jvp(const Primals& primals, at::TensorList tangents) {
   if (!tangents[0].defined()) return {};
-  const Tensor picked = tangents[0].gather(-1, call.outputs[0].unsqueeze(-1)).squeeze(-1);
-  return {Tensor(), without_padding(call, picked)};
+  const Tensor picked = tangents[0].gather(-1, primals.outputs[0].unsqueeze(-1)).squeeze(-1);
+  return {Tensor(), without_padding(primals, picked)};
 }
 
 TORCH_LIBRARY_FRAGMENT(batchrules, m) {

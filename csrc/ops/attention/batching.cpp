@@ -1,13 +1,12 @@
 // Batch rules, which fold the batch into N, for our ops and for torch's fused ones.
 #include "core/plumbing.h"
 #include "ops.h"
-#include "stages/looped.h"
 
 namespace batchrules::attention {
 namespace {
 
-// (batch, N, H, L, E) as (batch * N, H, L, E). If memory is in (L, H, E) order, a copy keeps that
-// order: the result is laid out as the query is, and callers view it as (N, L, H * E).
+// Folds (batch, N, H, L, E) into (batch * N, H, L, E). A copy keeps memory that is in (L, H, E)
+// order so: the result is laid out as the query is, and callers view it as (N, L, H * E).
 Tensor fold(const Batched& x) {
   const Tensor all = x.front();
   const bool heads_inside =
@@ -20,14 +19,14 @@ Mask fold_mask(const std::optional<Batched>& mask, const Batched& query) {
   const Tensor aligned = mask->aligned(4);
   if (!mask->bdim && aligned.sym_size(1) == 1) return aligned.select(0, 0);
   SymDimVector sizes(aligned.sym_sizes());
-  sizes[0] = query.batch_size();
-  sizes[1] = query.aligned().sym_size(1);
+  sizes[0] = query.batch_size;
+  sizes[1] = query.size(0);
   return aligned.expand_symint(sizes).flatten(0, 1);
 }
 
 Batched unfold(const c10::IValue& result, const Batched& query) {
-  SymDimVector sizes = prepend(query.batch_size(), result.toTensor().sym_sizes());
-  sizes[1] = query.aligned().sym_size(1);
+  SymDimVector sizes = prepend(query.batch_size, result.toTensor().sym_sizes());
+  sizes[1] = query.size(0);
   return at_front(result.toTensor().view_symint(sizes));
 }
 
@@ -65,41 +64,11 @@ BatchedGradients stock_backward_rule(Batched grad, Batched query, Batched key, B
   return backward_rule(query, key, value, mask, is_causal, scale, out, logsumexp, grad);
 }
 
-Mask with_four_dims(Mask mask) {
-  while (mask && mask->defined() && mask->dim() < 4) mask = mask->unsqueeze(0);
-  return mask;
-}
-
-std::optional<Outputs> stock_forward(const Tensor& query, const Tensor& key, const Tensor& value,
-                                     double dropout_p, bool is_causal, Mask mask, Scale scale) {
-  if (dropout_p != 0) return std::nullopt;
-  if (is_causal && scale && *scale <= 0) {  // the kernel would scale -inf to NaN
-    return stock_forward(query.mul(*scale), key, value, dropout_p, is_causal, mask, 1.0);
-  }
-  const Stack results =
-      dispatch(kForward, {query, key, value, with_four_dims(mask), is_causal, scale});
-  return Outputs{results[0].toTensor(), results[1].toTensor()};
-}
-
-// An intercept, so that a transform can differentiate that backward as well as batch it.
-Gradients stock_backward(const Tensor& grad, const Tensor& query, const Tensor& key,
-                         const Tensor& value, const Tensor& out, const Tensor& logsumexp,
-                         double /*dropout_p*/, bool is_causal, Mask mask, Scale scale) {
-  const Stack results = dispatch(
-      kBackward, {query, key, value, with_four_dims(mask), is_causal, scale, out, logsumexp, grad});
-  return {results[0].toTensor(), results[1].toTensor(), results[2].toTensor()};
-}
-
-constexpr const char* kStockForward = "aten::_scaled_dot_product_flash_attention_for_cpu";
-constexpr const char* kStockBackward = "aten::_scaled_dot_product_flash_attention_for_cpu_backward";
-
 const Family family("attention",
                     {
                         batch_rule<forward_rule>(kForward),
                         batch_rule<backward_rule>(kBackward, {Stage::kBatch, Stage::kOlderVmap}),
                         batch_rule<stock_forward_rule>(kStockForward),
-                        intercept<stock_forward>(kStockForward, {Stage::kForwardMode, kLooped}),
-                        intercept<stock_backward>(kStockBackward),
                         batch_rule<stock_backward_rule>(kStockBackward, {Stage::kOlderVmap}),
                     });
 

@@ -12,46 +12,46 @@ namespace {
 
 constexpr size_t kMask = 3, kIsCausal = 4, kScale = 5, kGrad = 8;
 
-UnfusedAttention unfused(const Call& call) {
-  const Tensor query = call.tensor(0);
-  const double scale = scale_or_default(call.args[kScale].toOptional<double>(), query);
-  return {{query, call.tensor(1), call.tensor(2), call.tensor(kMask)},
-          call.args[kIsCausal].toBool(),
+UnfusedAttention unfused(const Primals& primals) {
+  const Tensor query = primals.tensor(0);
+  const double scale = scale_or_default(primals.args[kScale].toOptional<double>(), query);
+  return {{query, primals.tensor(1), primals.tensor(2), primals.tensor(kMask)},
+          primals.args[kIsCausal].toBool(),
           scale};
 }
 
 std::vector<Tensor> as_list(const Operands& x) { return {x.query, x.key, x.value, x.mask}; }
 
-std::vector<Tensor> forward_vjp(const Call& call, at::TensorList grads,
+std::vector<Tensor> forward_vjp(const Primals& primals, at::TensorList grads,
                                 const std::vector<bool>& needed) {
-  if (needed[kMask]) return as_list(unfused(call).gradients(grads[0]));
-  Stack arguments = call.args;
-  arguments.insert(arguments.end(), {call.outputs[0].detach(), call.outputs[1], grads[0]});
+  if (needed[kMask]) return as_list(unfused(primals).gradients(grads[0]));
+  Stack arguments = primals.args;
+  arguments.insert(arguments.end(), {primals.outputs[0].detach(), primals.outputs[1], grads[0]});
   const Stack results = dispatch(kBackward, std::move(arguments));
   return {results[0].toTensor(), results[1].toTensor(), results[2].toTensor()};
 }
 
-std::vector<Tensor> forward_jvp(const Call& call, at::TensorList t) {
-  return {unfused(call).output_tangent({t[0], t[1], t[2], t[kMask]})};
+std::vector<Tensor> forward_jvp(const Primals& primals, at::TensorList t) {
+  return {unfused(primals).output_tangent({t[0], t[1], t[2], t[kMask]})};
 }
 
 // A Hessian is symmetric, so pulling gradients back through it is pushing them forward.
-std::vector<Tensor> backward_vjp(const Call& call, at::TensorList grads,
+std::vector<Tensor> backward_vjp(const Primals& primals, at::TensorList grads,
                                  const std::vector<bool>& needed) {
-  const UnfusedAttention attention = unfused(call);
+  const UnfusedAttention attention = unfused(primals);
   const Operands direction{grads[0], grads[1], grads[2], Tensor()};
   std::vector<Tensor> result;
   if (needed[0] || needed[1] || needed[2] || needed[kMask]) {
-    result = as_list(attention.gradients_tangent(call.tensor(kGrad), direction, Tensor()));
+    result = as_list(attention.gradients_tangent(primals.tensor(kGrad), direction, Tensor()));
   }
   result.resize(kGrad + 1);
   if (needed[kGrad]) result[kGrad] = attention.output_tangent(direction);
   return result;
 }
 
-std::vector<Tensor> backward_jvp(const Call& call, at::TensorList t) {
-  const Operands result =
-      unfused(call).gradients_tangent(call.tensor(kGrad), {t[0], t[1], t[2], t[kMask]}, t[kGrad]);
+std::vector<Tensor> backward_jvp(const Primals& primals, at::TensorList t) {
+  const Operands result = unfused(primals).gradients_tangent(
+      primals.tensor(kGrad), {t[0], t[1], t[2], t[kMask]}, t[kGrad]);
   return {result.query, result.key, result.value};
 }
 

@@ -47,7 +47,7 @@ class UnfusedAttention {
                    times(transposed(weights_), grad), scores});
   }
 
-  // How gradients(grad_out) moves as the operands and grad_out do.
+  // Returns how gradients(grad_out) moves as the operands and grad_out do.
   Operands gradients_tangent(const Tensor& grad_out, const Operands& tangents,
                              const Tensor& grad_out_tangent) const {
     const Operands t = widen(tangents);
@@ -99,7 +99,7 @@ class UnfusedAttention {
   }
   Tensor narrow(const Tensor& x) const { return x.defined() ? x.to(dtype_) : x; }
 
-  // Also gives each query head its own copy of its group's key and value.
+  // Widens the operands, and gives each query head its own copy of its group's key and value.
   Operands widen(const Operands& x) const {
     const auto repeat_heads = [&](const Tensor& y) {
       return y.defined() && group_size_ != 1 ? y.repeat_interleave_symint(group_size_, 1) : y;

@@ -3,12 +3,21 @@
 
 #include <cmath>
 
+#include "core/broadcasting.h"
 #include "core/define.h"
 
 namespace batchrules::attention {
 
 using c10::SymDimVector;
 using c10::SymIntArrayRef;
+
+static SymDimVector shape_of_scores(const Tensor& query, const Tensor& key) {
+  return {query.sym_size(0), query.sym_size(1), query.sym_size(2), key.sym_size(2)};
+}
+
+bool broadcasts_to_scores(const Tensor& mask, const Tensor& query, const Tensor& key) {
+  return at::is_expandable_to(mask.sym_sizes(), shape_of_scores(query, key));
+}
 
 void check_operands(const Tensor& query, const Tensor& key, const Tensor& value, const Mask& mask) {
   TORCH_CHECK(query.dim() == 4 && key.dim() == 4 && key.sym_sizes() == value.sym_sizes() &&
@@ -18,14 +27,11 @@ void check_operands(const Tensor& query, const Tensor& key, const Tensor& value,
               "dividing H, but they are ", query.sym_sizes(), ", ", key.sym_sizes(), " and ",
               value.sym_sizes());
   if (!mask || !mask->defined()) return;
-  const SymDimVector scores{query.sym_size(0), query.sym_size(1), query.sym_size(2),
-                            key.sym_size(2)};
-  bool fits = mask->dim() == 4 && mask->is_floating_point();
-  for (int64_t d = 0; fits && d < 4; ++d) {
-    fits = mask->sym_size(d) == scores[d] || mask->sym_size(d) == 1;
-  }
-  TORCH_CHECK(fits, "attention: mask must be floating point, 4-D and broadcast to ",
-              SymIntArrayRef(scores), ", but is ", mask->dtype(), " of shape ", mask->sym_sizes());
+  TORCH_CHECK(
+      mask->dim() == 4 && mask->is_floating_point() && broadcasts_to_scores(*mask, query, key),
+      "attention: mask must be floating point, 4-D and broadcast to ",
+      SymIntArrayRef(shape_of_scores(query, key)), ", but is ", mask->dtype(), " of shape ",
+      mask->sym_sizes());
 }
 
 void check_backward_operands(const Tensor& query, const Tensor& out, const Tensor& logsumexp,

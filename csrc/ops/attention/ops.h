@@ -25,6 +25,8 @@ using Gradients = std::tuple<Tensor, Tensor, Tensor>;
 
 constexpr const char* kForward = "batchrules::attention";
 constexpr const char* kBackward = "batchrules::attention_backward";
+constexpr const char* kStockForward = "aten::_scaled_dot_product_flash_attention_for_cpu";
+constexpr const char* kStockBackward = "aten::_scaled_dot_product_flash_attention_for_cpu_backward";
 
 // Calls either op through the dispatcher. Boxed calls compile much sooner than typed ones.
 Stack dispatch(const char* op, Stack arguments);
@@ -34,6 +36,8 @@ Stack dispatch(const char* op, Stack arguments);
 void check_operands(const Tensor& query, const Tensor& key, const Tensor& value, const Mask& mask);
 void check_backward_operands(const Tensor& query, const Tensor& out, const Tensor& logsumexp,
                              const Tensor& grad);
+
+bool broadcasts_to_scores(const Tensor& mask, const Tensor& query, const Tensor& key);
 
 double scale_or_default(Scale scale, const Tensor& query);
 

@@ -17,7 +17,7 @@ struct BroadcastShared {
     const size_t scores =
         args.size() - Problem::from(c10::ArrayRef(args.data(), args.size())).fields();
     for (size_t i = 0; i < args.size(); ++i) {
-      if (!args[i].isTensor() || !args[i].toTensor().defined()) continue;
+      if (!is_tensor(args[i])) continue;
       const Batched arg = level.unwrap(args[i].toTensor());
       const bool expanded = derivative && i <= scores && names[i].name() != "occupancy";
       args[i] = expanded ? arg.front() : arg.aligned();

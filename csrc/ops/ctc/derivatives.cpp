@@ -57,14 +57,14 @@ struct Point {
 
 // The next two differentiate ctc_loss_forward(occupancy, log_probs, ...).
 
-Tensors forward_vjp(const Call& call, at::TensorList grads, Needed needed) {
+Tensors forward_vjp(const Primals& primals, at::TensorList grads, Needed needed) {
   if (!needed[1]) return {};
-  return {Tensor(), Point::at(call.tensor(0), call.args).backward(grads[0])};
+  return {Tensor(), Point::at(primals.tensor(0), primals.args).backward(grads[0])};
 }
 
-Tensors forward_jvp(const Call& call, at::TensorList tangents) {
+Tensors forward_jvp(const Primals& primals, at::TensorList tangents) {
   if (!tangents[1].defined()) return {};
-  return {Point::at(call.tensor(0), call.args).jvp(tangents[1])};
+  return {Point::at(primals.tensor(0), primals.args).jvp(tangents[1])};
 }
 
 void skip_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
@@ -78,13 +78,12 @@ void skip_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
 void loss_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                    torch::jit::Stack* stack) {
   Problem p = Problem::from(*stack);
-  const bool reverse = c10::GradMode::is_enabled() && p.log_probs.requires_grad();
-  if (!reverse && !p.log_probs._fw_grad(/*level=*/0).defined())
-    return skip_autograd(op, keys, stack);
+  const bool reverse = needs_gradient(p.log_probs);
+  if (!reverse && !has_tangent(p.log_probs)) return skip_autograd(op, keys, stack);
   torch::jit::drop(*stack, p.fields());
   // Outside torch.func.grad stock saves copies of these, so we do too. The caller may edit them
   // before the backward pass, or may have made them in inference mode.
-  if (reverse && !has_grad_wrapper(p.log_probs)) {
+  if (reverse && !is_grad_wrapper(p.log_probs)) {
     p.input_lengths = p.input_lengths.clone();
     p.target_lengths = p.target_lengths.clone();
   }

@@ -6,7 +6,6 @@
 
 #include "core/plumbing.h"
 #include "ops.h"
-#include "stages/looped.h"
 
 namespace batchrules::ctc {
 namespace {
@@ -50,8 +49,9 @@ Tensor ctc_loss(const Tensor& log_probs, const Tensor& targets, Lengths input_le
                       blank, reduction, zero_infinity));
 }
 
-// Reached when stock ran the forward pass, outside any transform. Stock's log_alpha is ignored: our
-// whole recursion is quicker than the half of stock's that remains, and serves all the gradients.
+// This runs when stock ran the forward pass, outside any transform. Stock's log_alpha is ignored:
+// our whole recursion is quicker than the half of stock's that remains, and serves all the
+// gradients.
 template <class Lengths>
 Tensor native_backward(const Tensor& grad, const Tensor& log_probs, const Tensor& targets,
                        Lengths input_lengths, Lengths target_lengths, const Tensor& /*loss*/,
@@ -86,7 +86,7 @@ std::tuple<Batched, Batched> native_forward_rule(Batched log_probs, Batched targ
                             front(target_lengths), blank, at::Reduction::None, zero_infinity);
   checked.vmap_dims = 1;
   const Tensor losses = loss(checked);
-  // Not left to the empty-batch stage, whose dummy lengths would not fit concatenated targets.
+  // The empty-batch stage cannot do this, as its dummy lengths would not fit concatenated targets.
   if (batch == 0) {
     int64_t longest = targets.front().size(-1);
     if constexpr (std::is_same_v<Lengths, IntArrayRef>) {
@@ -102,7 +102,8 @@ std::tuple<Batched, Batched> native_forward_rule(Batched log_probs, Batched targ
           at_front(log_alpha.unflatten(0, {batch, utterances}))};
 }
 
-constexpr auto kEverywhere = {Stage::kIntercept, Stage::kEager, Stage::kForwardMode, kLooped};
+constexpr auto kEverywhere = {Stage::kIntercept, Stage::kEager, Stage::kForwardMode,
+                              Stage::kLooped};
 constexpr auto kBothVmaps = {Stage::kDecompose, Stage::kOlderVmap};
 
 const Family family("ctc",

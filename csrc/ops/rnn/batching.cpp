@@ -7,26 +7,22 @@
 namespace batchrules::rnn {
 namespace {
 
-// One rule for both ops. With shared weights the batch is one more dim of examples, which step
+// Both ops take this rule. With shared weights the batch is one more dim of examples, which step
 // together and each get their own weight gradients. Otherwise it is one more dim of groups.
 template <class Level>
 bool batch_layer(const c10::OperatorHandle& op, Stack& stack) {
-  const size_t count = op.schema().arguments().size();
-  Values args = torch::jit::pop(stack, count);
-  const Level level(op, args);
-  std::array<Batched, kSplitDims> tensors;
-  bool batched = false, ensemble = false;
-  for (size_t i = 0; i < std::min(count, tensors.size()); ++i) {
-    if (!args[i].isTensor() || !args[i].toTensor().defined()) continue;
-    tensors[i] = level.unwrap(args[i].toTensor());
-    batched |= tensors[i].bdim.has_value();
-    ensemble |= tensors[i].bdim && is_weight(i);
-  }
-  if (!batched) {  // only an outer vmap batches these
-    for (Tensor& result : call(op, std::move(args))) stack.emplace_back(std::move(result));
+  const Level level({op, stack});
+  if (!batches_any(level, {op, stack})) {
+    op.callBoxed(stack);
     return true;
   }
-
+  Values args = torch::jit::pop(stack, op.schema().arguments().size());
+  std::array<Batched, kSplitDims> tensors;
+  bool ensemble = false;
+  for (size_t i = 0; i < std::min(args.size(), tensors.size()); ++i) {
+    if (is_tensor(args[i])) tensors[i] = level.unwrap(args[i].toTensor());
+    ensemble |= tensors[i].bdim && is_weight(i);
+  }
   const Layer layer(args);  // so that an error shows one example's shapes
   const int64_t bdim = ensemble ? 0 : layer.group_dims;
   for (size_t i = 0; i < tensors.size(); ++i) {
@@ -45,15 +41,11 @@ bool batch_layer(const c10::OperatorHandle& op, Stack& stack) {
 // An eager LSTM has run on oneDNN, and its backward meets a batch of cotangents. oneDNN's workspace
 // is opaque, so our forward runs once for all of them.
 bool batch_onednn_backward(const c10::OperatorHandle& op, Stack& stack) {
-  const auto args = torch::jit::last(stack, op.schema().arguments().size());
-  const auto named = [&](const char* name) -> const c10::IValue& {
-    return args[op.schema().argumentIndexWithName(name).value()];
-  };
+  const OpCall named(op, stack);
   const auto as_float = [&](const char* name) {  // as oneDNN's gradients always are
-    const auto tensor = named(name).toOptional<Tensor>();
-    return tensor && tensor->defined() ? tensor->to(at::kFloat) : Tensor();
+    return is_tensor(named[name]) ? named[name].toTensor().to(at::kFloat) : Tensor();
   };
-  const bool biased = named("has_biases").toBool(), reverse = named("reverse").toBool();
+  const bool biased = named["has_biases"].toBool(), reverse = named["reverse"].toBool();
   const Values operands{as_float("input"),
                         as_float("hx_"),
                         as_float("cx_tmp"),
@@ -74,7 +66,7 @@ bool batch_onednn_backward(const c10::OperatorHandle& op, Stack& stack) {
   }
   const Mask mask{true, true, true, true, true, biased, biased, false};
   const auto grads = call_backward(operands, grad_output, as_float("grad_cy"), results[2], mask);
-  torch::jit::drop(stack, args.size());
+  torch::jit::drop(stack, named.args.size());
   for (const size_t i : {kInput, kWih, kWhh, kBih, kBhh, kH0, kC0}) {
     stack.emplace_back(mask[i] ? grads[i] : Tensor());
   }
@@ -85,13 +77,13 @@ constexpr const char* kOps =
     "batchrules::rnn_layer batchrules::rnn_layer_backward "
     "_batchrules::rnn_layer_backward_with_deltas";
 
-const Family family("recurrent",
-                    {
-                        decompose<batch_layer<Vmap>>(kOps, {Stage::kBatch}),
-                        decompose<batch_layer<OlderVmap>>(kOps, {Stage::kOlderVmap}),
-                        decompose<batch_onednn_backward>("mkldnn_rnn_layer_backward",
-                                                         {Stage::kDecompose, Stage::kOlderVmap}),
-                    });
+const Family family(
+    "recurrent",
+    {
+        {kOps, {Stage::kBatch, Stage::kOlderVmap}, batch_layer<Vmap>, batch_layer<OlderVmap>},
+        decompose<batch_onednn_backward>("mkldnn_rnn_layer_backward",
+                                         {Stage::kDecompose, Stage::kOlderVmap}),
+    });
 
 }  // namespace
 }  // namespace batchrules::rnn

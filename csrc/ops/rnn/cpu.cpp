@@ -10,8 +10,8 @@
 namespace batchrules::rnn {
 namespace {
 
-// In multiply-adds: the least work that repays waking a thread, and the cost of a gate's sigmoid or
-// tanh. Timed by `benchmarks/recurrent.py --threads 2`.
+// The least work that repays waking a thread, and the cost of a gate's sigmoid or tanh, both in
+// multiply-adds. Timed by `benchmarks/recurrent.py --threads 2`.
 constexpr int64_t kWorkPerThread = 1 << 18, kWorkPerActivation = 32;
 
 template <class T>
@@ -86,7 +86,7 @@ class Fused {
   static const T* read(const Tensor& t) { return t.defined() ? t.const_data_ptr<T>() : nullptr; }
   static T* write(const Tensor& t) { return t.mutable_data_ptr<T>(); }
 
-  // As a stack of matrices, one for each index into the first `kept` dims.
+  // Reshapes a tensor to a stack of matrices, one for each index into the first `kept` dims.
   static Tensor matrices(const Tensor& tensor, int64_t kept) {
     const auto sizes = tensor.sizes();
     return tensor.reshape({c10::multiply_integers(sizes.slice(0, kept)),

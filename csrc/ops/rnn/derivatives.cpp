@@ -12,7 +12,7 @@ namespace {
 using Duals = std::array<Dual, kSplitDims>;  // by argument
 constexpr int64_t kTime = -3;
 
-// (*kept, ..., columns) as (*kept, rows, columns).
+// Reshapes (*kept, ..., columns) to (*kept, rows, columns).
 Tensor matrices(const Tensor& tensor, int64_t kept) {
   const auto sizes = tensor.sym_sizes();
   c10::SymDimVector shape(sizes.slice(0, kept));
@@ -20,7 +20,7 @@ Tensor matrices(const Tensor& tensor, int64_t kept) {
   return tensor.reshape_symint(shape);
 }
 
-// x @ matrix, for one matrix or a stack of them that matches the first dims of x.
+// Returns x @ matrix, for one matrix or a stack of them that matches the first dims of x.
 Dual times(const Dual& x, const Dual& matrix) {
   const auto multiply = [](const Tensor& a, const Tensor& b) {
     c10::SymDimVector shape(a.sym_sizes());
@@ -46,7 +46,7 @@ struct Forward {
   Dual output, c, reserve;
 };
 
-// From what `forward` saves at each step. Joining whole tensors, once, takes few launches.
+// Joins what `forward` saves at each step. Joining whole tensors, once, takes few launches.
 Dual reserve_of(const Layout& layout, const std::vector<std::vector<Dual>>& saved) {
   std::vector<Dual> fields;
   for (size_t i = 0; i < saved[0].size(); ++i) {
@@ -104,11 +104,11 @@ Forward forward(const Layer& layer, const Duals& args, bool keep_reserve = true)
   return {stack(outputs, kTime), c, keep_reserve ? reserve_of(layer.layout, reserve) : Dual()};
 }
 
-// For each step, the factors by which the gradient of its state reaches other values.
+// The factors by which the gradient of each step's state reaches other values.
 struct Slopes {
   std::vector<Dual> gates;   // in the order of the deltas; a ReLU has its output here
   std::vector<Dual> carry;   // to the state before: c for an LSTM, h for a GRU
-  std::vector<Dual> h_to_c;  // of an LSTM
+  std::vector<Dual> h_to_c;  // from h to c, in an LSTM
 };
 
 Slopes slopes_of(const Layout& layout, const Dual& reserve) {
@@ -225,8 +225,8 @@ std::vector<Tensor> tangents_of(c10::ArrayRef<Dual> duals, const Layer& layer) {
   return result;
 }
 
-// For batchrules/_per_sample/factors: by the number of each node that it has asked for, the two
-// factors of the gradients of w_ih, w_hh and w_hr. Its backward pass stays on one thread.
+// The two factors of the gradients of w_ih, w_hh and w_hr, by the number of each node that
+// batchrules/_per_sample/factors has asked about. Its backward pass stays on one thread.
 thread_local std::unordered_map<int64_t, std::vector<Tensor>> kept_factors;
 
 std::vector<Tensor> factors_of(const Layer& layer, const Tensor& reserve, const Tensor& deltas) {
@@ -250,14 +250,15 @@ TORCH_LIBRARY_FRAGMENT(_batchrules, m) {
   m.def("kept_rnn_factors(int node) -> Tensor[]", [](int64_t node) { return kept_factors[node]; });
 }
 
-std::vector<Tensor> forward_vjp(const Call& call, at::TensorList grads,
+std::vector<Tensor> forward_vjp(const Primals& primals, at::TensorList grads,
                                 const std::vector<bool>& needed) {
   const Mask mask = operands_among(needed);
-  const Tensor grad_c = call.tensor(kC0).defined() ? grads[1] : Tensor();
-  const bool keep = kept_factors.contains(call.node);
-  auto result = call_backward(call.args, grads[0], grad_c, call.outputs[2], mask, keep);
+  const Tensor grad_c = primals.tensor(kC0).defined() ? grads[1] : Tensor();
+  const bool keep = kept_factors.contains(primals.node);
+  auto result = call_backward(primals.args, grads[0], grad_c, primals.outputs[2], mask, keep);
   if (keep)
-    kept_factors[call.node] = factors_of(Layer(call.args), call.outputs[2], result[kDeltas]);
+    kept_factors[primals.node] =
+        factors_of(Layer(primals.args), primals.outputs[2], result[kDeltas]);
   result.resize(kOperands);
   for (size_t i = 0; i < kOperands; ++i) {
     if (!mask[i]) result[i].reset();
@@ -265,16 +266,16 @@ std::vector<Tensor> forward_vjp(const Call& call, at::TensorList grads,
   return result;
 }
 
-std::vector<Tensor> forward_jvp(const Call& call, at::TensorList tangents) {
-  const Layer layer(call.args);
+std::vector<Tensor> forward_jvp(const Primals& primals, at::TensorList tangents) {
+  const Layer layer(primals.args);
   const Forward result = forward(layer, with_tangents(layer, tangents), /*keep_reserve=*/false);
   return {narrowed(result.output.tangent, layer), narrowed(result.c.tangent, layer)};
 }
 
 // The reserve is a cache without derivatives, so the next two compute it again from the operands.
 
-std::vector<Tensor> backward_jvp(const Call& call, at::TensorList tangents) {
-  const Layer layer(call.args);
+std::vector<Tensor> backward_jvp(const Primals& primals, at::TensorList tangents) {
+  const Layer layer(primals.args);
   Duals args = with_tangents(layer, tangents);
   args[kReserve] = forward(layer, args).reserve;
   return tangents_of(backward(layer, args, layer.split_dims, layer.mask), layer);
@@ -282,9 +283,9 @@ std::vector<Tensor> backward_jvp(const Call& call, at::TensorList tangents) {
 
 // Backward is the gradient of <grad_output, output> + <grad_c, c>, whose Hessian is symmetric. So
 // its vjp is a jvp, in which `grads` are the operands' tangents. A weight's may differ by example.
-std::vector<Tensor> backward_vjp(const Call& call, at::TensorList grads,
+std::vector<Tensor> backward_vjp(const Primals& primals, at::TensorList grads,
                                  const std::vector<bool>& needed) {
-  const Layer layer(call.args);
+  const Layer layer(primals.args);
   Duals args = with_tangents(layer, {});
   for (size_t i = 0; i < kOperands; ++i) {
     if (layer.mask[i]) args[i].tangent = widened(grads[i]);

@@ -23,7 +23,7 @@ struct Dual {
     return {linear(value), tangent.defined() ? linear(tangent) : at::Tensor()};
   }
 
-  // An elementwise function's result, given the tangent's factor.
+  // Applies the chain rule to an elementwise function's result. `slope` takes that result.
   template <class F>
   Dual chain(const at::Tensor& result, F slope) const {
     return {result, tangent.defined() ? tangent.mul(slope(result)) : at::Tensor()};

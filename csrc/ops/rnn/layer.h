@@ -55,7 +55,7 @@ using Mask = std::array<bool, kOperands>;
 struct Layer {
   explicit Layer(c10::ArrayRef<c10::IValue> args);
 
-  // Undefined for an optional tensor that was not given.
+  // Returns an undefined tensor for an optional one that was not given.
   const Tensor& operator[](size_t argument) const { return tensors[argument]; }
 
   bool is_backward() const { return tensors[kReserve].defined(); }

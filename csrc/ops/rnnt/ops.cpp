@@ -129,14 +129,14 @@ struct Point {
 
 // The next two differentiate rnnt_loss(logits, ...), whose second result is the lattice.
 
-Tensors loss_vjp(const Call& call, at::TensorList grads, Needed needed) {
+Tensors loss_vjp(const Primals& primals, at::TensorList grads, Needed needed) {
   if (!needed[0] || !grads[0].defined()) return {};
-  return {Point::at(call.outputs[1], call.args).backward(grads[0])};
+  return {Point::at(primals.outputs[1], primals.args).backward(grads[0])};
 }
 
-Tensors loss_jvp(const Call& call, at::TensorList tangents) {
+Tensors loss_jvp(const Primals& primals, at::TensorList tangents) {
   if (!tangents[0].defined()) return {};
-  return {Point::at(call.outputs[1], call.args).jvp(tangents[0])};
+  return {Point::at(primals.outputs[1], primals.args).jvp(tangents[0])};
 }
 
 TORCH_LIBRARY_IMPL(batchrules, Autograd, m) {

@@ -13,7 +13,7 @@ struct ExpandShared {
   static void unwrap(const auto& level, const c10::FunctionSchema& /*schema*/,
                      std::span<c10::IValue> args) {
     for (c10::IValue& arg : args) {
-      if (arg.isTensor() && arg.toTensor().defined()) arg = level.unwrap(arg.toTensor()).front();
+      if (is_tensor(arg)) arg = level.unwrap(arg.toTensor()).front();
     }
   }
 };
@@ -21,10 +21,8 @@ struct ExpandShared {
 template <class Level, class Unwrapper>
 bool batch(const c10::OperatorHandle& op, Stack& stack) {
   const std::span<c10::IValue> args(arguments(op, stack), op.schema().arguments().size());
-  const Level level(op, torch::jit::last(stack, args.size()));
-  const bool batched = std::ranges::any_of(args, [&](const c10::IValue& arg) {
-    return arg.isTensor() && arg.toTensor().defined() && level.unwrap(arg.toTensor()).bdim;
-  });
+  const Level level({op, stack});
+  const bool batched = batches_any(level, {op, stack});
   if (batched) Unwrapper::unwrap(level, op.schema(), args);
   op.callBoxed(stack);
   if (!batched) return true;  // only an outer vmap batches these
@@ -37,8 +35,8 @@ bool batch(const c10::OperatorHandle& op, Stack& stack) {
 // Returns the links that give these ops the rule, in both of torch's vmaps.
 template <class Unwrapper = ExpandShared>
 Links batch_links(std::string_view ops) {
-  return {{ops, Stage::kBatch, batch<Vmap, Unwrapper>},
-          {ops, Stage::kOlderVmap, batch<OlderVmap, Unwrapper>}};
+  return {
+      ops, {Stage::kBatch, Stage::kOlderVmap}, batch<Vmap, Unwrapper>, batch<OlderVmap, Unwrapper>};
 }
 
 }  // namespace batchrules::sequence

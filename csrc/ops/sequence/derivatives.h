@@ -46,7 +46,7 @@ inline Tensor dot(const Tensor& u, const Tensor& product, const Tensor& table,
 template <class Point>
 class Formulas {
  public:
-  // Each returns an op's Autograd kernel, given the name of its node.
+  // Each of these returns an op's Autograd kernel, given the name of its node.
   static torch::CppFunction of_backward(const char* node) {
     return autograd_kernel({node, {0}, {}, backward_vjp, backward_jvp});
   }
@@ -58,60 +58,60 @@ class Formulas {
   }
 
  private:
-  static Tensors backward_vjp(const Call& call, at::TensorList grads, Needed needed) {
-    const Point point = Point::at(call.tensor(1), call.args);
+  static Tensors backward_vjp(const Primals& primals, at::TensorList grads, Needed needed) {
+    const Point point = Point::at(primals.tensor(1), primals.args);
     Tensors result(3);
     if (needed[0]) result[0] = point.jvp(grads[0]);
-    if (needed[2]) result[2] = point.hvp(call.tensor(0), grads[0], /*transposed=*/true);
+    if (needed[2]) result[2] = point.hvp(primals.tensor(0), grads[0], /*transposed=*/true);
     return result;
   }
 
-  static Tensors backward_jvp(const Call& call, at::TensorList tangents) {
-    const Point point = Point::at(call.tensor(1), call.args);
+  static Tensors backward_jvp(const Primals& primals, at::TensorList tangents) {
+    const Point point = Point::at(primals.tensor(1), primals.args);
     Tensor result;
     if (tangents[0].defined()) result = point.backward(tangents[0]);
     if (tangents[2].defined()) {
-      result = plus(result, point.hvp(call.tensor(0), tangents[2], /*transposed=*/false));
+      result = plus(result, point.hvp(primals.tensor(0), tangents[2], /*transposed=*/false));
     }
     return {result};
   }
 
-  static Tensors jvp_vjp(const Call& call, at::TensorList grads, Needed needed) {
-    const Point point = Point::at(call.tensor(1), call.args);
+  static Tensors jvp_vjp(const Primals& primals, at::TensorList grads, Needed needed) {
+    const Point point = Point::at(primals.tensor(1), primals.args);
     Tensors result(3);
     if (needed[0]) result[0] = point.backward(grads[0]);
-    if (needed[2]) result[2] = point.hvp(grads[0], call.tensor(0), /*transposed=*/true);
+    if (needed[2]) result[2] = point.hvp(grads[0], primals.tensor(0), /*transposed=*/true);
     return result;
   }
 
-  static Tensors jvp_jvp(const Call& call, at::TensorList tangents) {
-    const Point point = Point::at(call.tensor(1), call.args);
+  static Tensors jvp_jvp(const Primals& primals, at::TensorList tangents) {
+    const Point point = Point::at(primals.tensor(1), primals.args);
     Tensor result;
     if (tangents[0].defined()) result = point.jvp(tangents[0]);
     if (tangents[2].defined()) {
-      result = plus(result, point.curvature(tangents[2], call.tensor(0), /*transposed=*/true));
+      result = plus(result, point.curvature(tangents[2], primals.tensor(0), /*transposed=*/true));
     }
     return {result};
   }
 
-  static Tensors hvp_vjp(const Call& call, at::TensorList grads, Needed needed) {
+  static Tensors hvp_vjp(const Primals& primals, at::TensorList grads, Needed needed) {
     refuse_third_derivative(needed[Point::kScoresInHvp]);
-    const Point point = Point::at(call.tensor(2), call.args);
-    const bool transposed = Point::is_transposed(call.args);
+    const Point point = Point::at(primals.tensor(2), primals.args);
+    const bool transposed = Point::is_transposed(primals.args);
     Tensors result(2);
-    if (needed[0]) result[0] = point.curvature(grads[0], call.tensor(1), transposed);
-    if (needed[1]) result[1] = point.hvp(call.tensor(0), grads[0], !transposed);
+    if (needed[0]) result[0] = point.curvature(grads[0], primals.tensor(1), transposed);
+    if (needed[1]) result[1] = point.hvp(primals.tensor(0), grads[0], !transposed);
     return result;
   }
 
-  static Tensors hvp_jvp(const Call& call, at::TensorList tangents) {
+  static Tensors hvp_jvp(const Primals& primals, at::TensorList tangents) {
     refuse_third_derivative(tangents[Point::kScoresInHvp].defined());
-    const Point point = Point::at(call.tensor(2), call.args);
-    const bool transposed = Point::is_transposed(call.args);
+    const Point point = Point::at(primals.tensor(2), primals.args);
+    const bool transposed = Point::is_transposed(primals.args);
     Tensor result;
-    if (tangents[0].defined()) result = point.hvp(tangents[0], call.tensor(1), transposed);
+    if (tangents[0].defined()) result = point.hvp(tangents[0], primals.tensor(1), transposed);
     if (tangents[1].defined()) {
-      result = plus(result, point.hvp(call.tensor(0), tangents[1], transposed));
+      result = plus(result, point.hvp(primals.tensor(0), tangents[1], transposed));
     }
     return {result};
   }

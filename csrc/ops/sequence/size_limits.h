@@ -8,9 +8,10 @@
 
 namespace batchrules::sequence {
 
-// A cell is one frame at one position in the target. The transducer calls it a node.
-constexpr double kMostCellsEach = 2e10;  // in one utterance, which then takes about a minute
-constexpr double kMostNodesEach = 2e8;   // in one utterance, which then takes 8 GB
+// These two limits apply to one utterance. A cell is one frame at one position in the target, which
+// the transducer calls a node.
+constexpr double kMostCellsEach = 2e10;  // about a minute
+constexpr double kMostNodesEach = 2e8;   // 8 GB
 
 // The other limits apply to a whole call. Times are those of one core.
 constexpr double kMostEntries = 1e9;  // utterances, labels or aligned frames: 8 GB as int64

@@ -1,4 +1,4 @@
-// How the CPU kernels of CTC, the transducer and alignment read their tensors.
+// Helps the CPU kernels of CTC, the transducer and alignment to read their tensors.
 #pragma once
 
 #include <ATen/core/Tensor.h>

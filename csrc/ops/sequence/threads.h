@@ -1,4 +1,4 @@
-// How CTC and the transducer divide their work among threads.
+// Divides the work of CTC and of the transducer among threads.
 #pragma once
 
 #include <ATen/Parallel.h>
@@ -13,7 +13,7 @@
 namespace batchrules::sequence {
 
 // Calls f(i) for i in [0, count), on at most `worth` threads, and stops at Ctrl-C. Items differ in
-// cost, so each thread takes a few at a time. Timed by `benchmarks/ctc.py threads`.
+// cost, so each thread takes a few at a time. `benchmarks/ctc.py threads` times this.
 inline void in_parallel(int64_t count, double worth, c10::function_ref<void(int64_t)> f) {
   constexpr int64_t kTurnsPerThread = 16, kLongestTurn = 16;
   const int64_t threads =

@@ -11,6 +11,7 @@ from torch.func import grad, hessian, jacrev, vjp, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
+from batchrules._core import listeners
 from batchrules._ops.attention import cuda
 
 pytestmark = pytest.mark.usefixtures("no_fallback")
@@ -106,11 +107,18 @@ def test_more_items_than_a_grid_holds_run_in_pieces(calls, kernel, monkeypatch):
 
 
 def test_a_mask_whose_gradient_vmap_hides_takes_the_math_kernel():
-    verdicts = []
-    f = lambda mask: verdicts.append(cuda.can_run(mask, 0.0)) or mask.sum()
-    for transformed in grad(lambda x: vmap(f)(x).sum()), vmap(grad(f)), vmap(f):
-        transformed(rnd(2, 3))
-    assert verdicts == [False, True, True]
+    q, mask = to_simulated((rnd(1, 2, 3, 8), rnd(2, 3, 3)))
+    f = lambda mask: sdpa(q, q, q, mask).sum()
+
+    def is_left_to_stock(transformed):
+        """A call that the intercept declines is dispatched again by each transform."""
+        heard = []
+        with listeners.ops(heard.append):
+            transformed(mask)
+        return heard.count("aten::scaled_dot_product_attention") > 1
+
+    transforms = grad(lambda x: vmap(f)(x).sum()), vmap(grad(f)), vmap(f)
+    assert list(map(is_left_to_stock, transforms)) == [False, True, True]
 
 
 def test_backward_with_dropout_is_not_folded_unless_forward_was():

@@ -1,90 +1,67 @@
-// Reads functorch's stack of transforms, and unwraps and wraps tensors for the innermost vmap.
+// Unwraps and wraps tensors for the innermost vmap.
 #pragma once
 
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/functorch/PlumbingHelper.h>
 
 #include <algorithm>
-#include <bit>
 #include <optional>
 
-#include "unwrapped.h"
+#include "op_call.h"
 
-// Last: its names would make calls in functorch's headers ambiguous.
+// This comes last, because its names would make calls in functorch's headers ambiguous.
 #include <ATen/LegacyBatchedTensorImpl.h>
 
 namespace batchrules {
 
-using at::Tensor;
 using c10::SymDimVector;
 using c10::SymInt;
 using c10::SymIntArrayRef;
-
-namespace detail {
-
-// The active transforms, from the outermost in. Each layer's id is its depth, counted from 1.
-inline const auto& layers() { return at::functorch::getDynamicLayerStack(); }
-
-// Null outside any transform.
-inline const at::functorch::DynamicLayer* innermost_layer() {
-  return layers().empty() ? nullptr : &layers().back();
-}
-
-}  // namespace detail
-
-// Whether a tensor is batched by a vmap that has returned.
-inline bool has_escaped(const Unwrapped& tensor) {
-  const auto* layer = detail::innermost_layer();
-  const int64_t innermost_vmap = int64_t(std::bit_width(tensor.levels)) - 1;
-  return innermost_vmap > (layer ? layer->layerId() : 0);
-}
 
 // A rule's view of a tensor argument or result. Without a bdim, the examples share the value.
 struct Batched {
   Tensor value;
   std::optional<int64_t> bdim;
-  SymInt size = 0;  // of the batch; a result need not say
+  SymInt batch_size = 0;  // a result may leave this out
 
-  const SymInt& batch_size() const { return size; }
-
-  // The rank of one example.
+  // These three describe one example.
   int64_t rank() const { return value.dim() - bdim.has_value(); }
+  SymInt size(int64_t dim) const { return shape()[c10::maybe_wrap_dim(dim, rank(), false)]; }
+  SymDimVector shape() const {
+    SymDimVector sizes(value.sym_sizes());
+    if (bdim) sizes.erase(sizes.begin() + *bdim);
+    return sizes;
+  }
 
-  // The batch dim first, of size 1 if the value is shared, then size-1 dims up to an example of
-  // this rank: ready to broadcast.
+  // Returns a view that is ready to broadcast. The batch dim is first, and has size 1 if the value
+  // is shared. Dims of size 1 after it pad an example to `to_rank`.
   Tensor aligned(int64_t to_rank = 0) const {
     Tensor result = !bdim ? value.unsqueeze(0) : *bdim == 0 ? value : value.movedim(*bdim, 0);
     for (int64_t r = rank(); r < to_rank; ++r) result = result.unsqueeze(1);
     return result;
   }
 
-  // As aligned, with a shared value expanded to the batch size.
+  // Returns `aligned(to_rank)`, with a shared value expanded to the batch size.
   Tensor front(int64_t to_rank = 0) const {
     Tensor result = aligned(to_rank);
     if (bdim) return result;
     SymDimVector sizes(result.sym_sizes());
-    sizes[0] = size;
+    sizes[0] = batch_size;
     return result.expand_symint(sizes);
   }
 };
 
-// The innermost vmap of torch.func, for a Handler that unwraps its own arguments. While this lives,
-// the ops that the Handler calls skip that vmap.
+// The innermost vmap of torch.func. While this lives, the ops that a rule calls skip that vmap.
 class Vmap {
  public:
-  Vmap(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> /*args*/) {
-    const auto* layer = detail::innermost_layer();
-    TORCH_CHECK(layer, op.operator_name(), ": a tensor has escaped from inside a vmap. ",
+  using Randomness = at::functorch::RandomnessType;
+
+  explicit Vmap(const OpCall& call) {
+    TORCH_CHECK(id_, call.op.operator_name(), ": a tensor has escaped from inside a vmap. ",
                 "Return it from the mapped function instead of storing it.");
-    id_ = layer->layerId();
-    size_ = layer->batchSize();
+    size_ = detail::layers().back().batchSize();
   }
 
-  // Whether that vmap has no examples. Ask only at a stage that runs inside vmap.
-  static bool is_empty() {
-    const auto* layer = detail::innermost_layer();
-    return layer && layer->batchSize().maybe_as_int() == 0;
-  }
+  Randomness randomness() const { return detail::layers()[id_ - 1].randomness(); }
 
   Batched unwrap(const Tensor& tensor) const {
     auto [value, bdim] = at::functorch::unwrapTensorAtLevel(tensor, id_);
@@ -96,17 +73,17 @@ class Vmap {
   }
 
  private:
-  int64_t id_;
+  const int64_t id_ = current_level();
   SymInt size_;
   c10::impl::ExcludeDispatchKeyGuard below_{c10::DispatchKey::FuncTorchBatched};
 };
 
-// The same for the older vmap, which is behind is_grads_batched and jacobian(vectorize=True).
-// It keeps all of a tensor's levels in one wrapper, sorted, so unwrapping removes the last.
+// The innermost level of the older vmap, which is behind is_grads_batched and vectorize=True. That
+// vmap keeps all of a tensor's levels in one wrapper, sorted, so unwrapping removes the last.
 class OlderVmap {
  public:
-  OlderVmap(const c10::OperatorHandle& /*op*/, c10::ArrayRef<c10::IValue> args) {
-    for (const auto& arg : args) {
+  explicit OlderVmap(const OpCall& call) {
+    for (const auto& arg : call.args) {
       const auto* impl = arg.isTensor() ? at::maybeGetBatchedImpl(arg.toTensor()) : nullptr;
       if (impl && impl->bdims().back().level() > id_) {
         id_ = impl->bdims().back().level();
@@ -134,5 +111,24 @@ class OlderVmap {
   int64_t id_ = -1;
   SymInt size_;
 };
+
+// Returns a view of the tensor inside all wrappers, with a leading dim for each vmap that batches
+// it, from the outermost in.
+inline Tensor all_examples(const Tensor& x) {
+  // A copy holds the writes that functionalize has put off.
+  const Tensor current = is_functional_wrapper(plain_tensor(x)) ? x.clone() : x;
+  const auto own = c10::irange(x.dim());
+  c10::DimVector dims(own.begin(), own.end());
+  const Tensor* innermost = nullptr;
+  at_any_level(current, [&](const Tensor& each) {
+    if (const auto* vmap = vmap_wrapper(each)) {
+      for (int64_t& dim : dims) dim += dim >= vmap->bdim();
+      dims.insert(dims.begin(), vmap->bdim());
+    }
+    innermost = &each;
+    return false;
+  });
+  return std::ranges::is_sorted(dims) ? *innermost : plain_tensor(innermost->permute(dims));
+}
 
 }  // namespace batchrules

@@ -1,4 +1,4 @@
-"""Which calls reach a Python rule, as csrc/core/filter.h decides."""
+"""Which calls reach a Python rule, as csrc/core/gate.cpp decides."""
 
 import copy
 import warnings
@@ -225,9 +225,8 @@ def test_a_random_op_draws_for_each_example_though_they_share_its_arguments():
 def test_a_table_that_names_an_unknown_test_is_refused():
     rule = plumbing.only_if(lambda *args: NotImplemented, stock_fails="misspelt")
     (link,) = chains.python_links(aten.sin.default, rule, "test", __file__)
-    slot = registry.native.Slot("aten::sin", chains.IN_VMAP)
     with pytest.raises(RuntimeError, match="no test named misspelt"):
-        slot.add_filter(link.filter)
+        registry.native.Slot("aten::sin", chains.IN_VMAP, 0, link.gate)
 
 
 @pytest.mark.parametrize("dims", [(0, 0), (1, 2), (2, 1), (None, 0), (3, None)])

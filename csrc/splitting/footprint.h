@@ -1,19 +1,15 @@
-// What one call of an op reads and writes.
+// Finds what one call of an op reads and writes.
 #pragma once
-
-#include <ATen/core/dispatch/Dispatcher.h>
 
 #include <string_view>
 
-#include "core/levels.h"
+#include "core/wrappers.h"
 
 namespace batchrules::splitting {
 
-using at::Tensor;
 using c10::DispatchKey;
 using c10::IValue;
 using c10::OperatorHandle;
-using Arguments = c10::ArrayRef<IValue>;
 
 struct Ops {
   static OperatorHandle find(const char* name, const char* overload = "") {
@@ -34,29 +30,19 @@ inline const Ops& ops() {
   return found;
 }
 
-template <class Fn>
-inline void for_tensors(const IValue& value, const Fn& fn) {
-  if (value.isTensor()) {
-    if (value.toTensor().defined()) fn(value.toTensor());
-  } else if (value.isList()) {
-    for (const IValue& item : value.toListRef()) {
-      if (!item.isTensor() && !item.isNone()) return;
-      for_tensors(item, fn);
-    }
-  }
+void for_tensors(const IValue& value, const auto& fn) {
+  any_tensor(value, [&](const Tensor& tensor) { return fn(tensor), false; });
 }
 
 // Batch and instance norm update their running statistics, though no schema says so.
-inline bool updates_statistics(const c10::FunctionSchema& schema, Arguments args, size_t i) {
-  if (args.size() < 7 || !schema.arguments()[i].name().starts_with("running_")) return false;
+inline bool updates_statistics(const OpCall& call, size_t i) {
+  const c10::FunctionSchema& schema = call.op.schema();
+  if (call.args.size() < 7 || !schema.arguments()[i].name().starts_with("running_")) return false;
   if (schema.name().find("backward") != std::string::npos) return false;
-  for (const char* name : {"training", "use_input_stats"}) {
-    if (const auto flag = schema.argumentIndexWithName(name)) return args[*flag].toBool();
-  }
-  return false;
+  return call["training"] == IValue(true) || call["use_input_stats"] == IValue(true);
 }
 
-// Whether the op takes only the shape, dtype or device of its argument number `i`.
+// Some ops take only the shape, dtype or device of their argument number `i`.
 inline bool reads_no_values(const c10::FunctionSchema& schema, size_t i) {
   const std::string_view name = schema.name();
   if (!name.starts_with("aten::")) return false;
@@ -64,20 +50,20 @@ inline bool reads_no_values(const c10::FunctionSchema& schema, size_t i) {
   return name.ends_with("_as") || name == "aten::to";
 }
 
-// Whether the op's result does not depend on what its target held.
+// The results of these ops do not depend on what their target held.
 inline bool overwrites(const c10::FunctionSchema& schema) {
   const std::string& name = schema.name();
   return name == "aten::copy_" || name == "aten::fill_" || name == "aten::zero_";
 }
 
-// One call of an op, before it runs.
-struct OpCall {
+// A call with the tensors that it reads and writes, which are listed before it runs.
+struct Footprint : OpCall {
   struct Input : Unwrapped {
     size_t position;
-    bool lost_its_graph;  // it needs a gradient in a `grad` that has ended
+    bool lost_its_graph;  // true if it needs a gradient in a `grad` that has ended
   };
 
-  OpCall(const OperatorHandle& op, Arguments args) : op(op), args(args) {
+  Footprint(const OperatorHandle& op, const Stack& stack) : OpCall(op, stack) {
     const c10::FunctionSchema& schema = op.schema();
     for (size_t i = 0; i < args.size(); ++i) {
       has_generator |= args[i].isGenerator();
@@ -86,10 +72,10 @@ struct OpCall {
         const bool needs_grad = tensor.requires_grad();
         levels |= input.levels;
         requires_grad |= needs_grad;
-        inputs.push_back({input, i, needs_grad && at::functorch::isDeadTensorWrapper(tensor)});
+        inputs.push_back({input, i, needs_grad && isDeadTensorWrapper(tensor)});
         reads.push_back(input.memory());
         const c10::AliasInfo* alias = schema.arguments()[i].alias_info();
-        if ((alias && alias->isWrite()) || updates_statistics(schema, args, i)) {
+        if ((alias && alias->isWrite()) || updates_statistics(*this, i)) {
           writes.push_back(inputs.back());
         }
       });
@@ -101,7 +87,7 @@ struct OpCall {
     return writes.empty() && !returns.empty() && returns[0].alias_info();
   }
 
-  // Whether Python gets a number from the op, or a shape that depends on values.
+  // An op shows values to Python if it returns a number, or a shape that depends on them.
   bool shows_values() const {
     const auto& returns = op.schema().returns();
     if (op.hasTag(at::Tag::dynamic_output_shape)) return true;
@@ -109,9 +95,7 @@ struct OpCall {
            returns[0].type()->kind() != c10::TypeKind::ListType;
   }
 
-  const OperatorHandle& op;
-  Arguments args;       // gone once the op has run
-  uint64_t levels = 0;  // of the vmaps that batch any argument
+  uint64_t levels = 0;  // a bit for each vmap that batches an argument
   bool has_generator = false, requires_grad = false;
   c10::SmallVector<Input, 6> inputs;
   c10::SmallVector<const void*, 6> reads;
