@@ -114,7 +114,7 @@ def test_the_coverage_table_is_the_sum_of_its_record():
 
 def test_the_architecture_page_has_every_stage_and_what_explain_prints(capsys):
     text = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
-    assert re.findall(r"^\| `(\w+)` \|", text, re.MULTILINE) == [x.name.lower() for x in Stage]
+    assert re.findall(r"^\| `([a-z_]+)` \|", text, re.M) == [x.name.lower() for x in Stage]
     command, shown = re.search(r"\$ python -m batchrules (.*?)\n(.*?)```", text, re.DOTALL).groups()
     main(command.split())
     assert capsys.readouterr().out == shown
