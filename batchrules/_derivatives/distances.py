@@ -179,13 +179,15 @@ def _as_lengths(rows_of: Callable[..., Any]) -> Rule:
     reverse mode alone stay as they are in plain autograd, as do calls for which there are no rows.
     """
 
+    @declining_own_calls
     def rule(op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         if x.numel() == 0 or highest_order() < 3 or is_only_reverse():
             return NotImplemented
-        value = constant(op, x, *args, **kwargs)
-        has_no_zero = holds_everywhere(lambda lengths: lengths != 0, value)
+        result = op(x, *args, **kwargs)
+        has_no_zero = holds_everywhere(lambda lengths: lengths != 0, result)
         if has_no_zero or (rows := rows_of(x, *args, **kwargs)) is None:
-            return NotImplemented
+            return result
+        value = result.detach()
         rows = rows.to(torch.promote_types(rows.dtype, widened(value).dtype))
         is_zero = (value == 0).reshape(rows.shape[:-1])
         at_zero = _along_tangent(is_zero, rows, _inner_products)
