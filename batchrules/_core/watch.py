@@ -53,11 +53,10 @@ class Verdict(enum.IntEnum):
     REFUSED = 3
     FRESH_WRITE = 4
     ARGUMENT_WRITE = 5
-    GENERATOR = 6
-    ASSIGNS_DATA = 7
-    EDIT = 8
-    ESCAPED = 9
-    TOO_LARGE = 10  # set by Python alone
+    ASSIGNS_DATA = 6
+    EDIT = 7
+    ESCAPED = 8
+    TOO_LARGE = 9  # set by Python alone
 
 
 class Record(ctypes.Structure):
@@ -67,7 +66,6 @@ class Record(ctypes.Structure):
         ("level", ctypes.c_int64),
         ("batch_size", ctypes.c_int64),
         ("draws_differ", ctypes.c_bool),
-        ("stop_at_generator", ctypes.c_bool),
         ("in_order", ctypes.c_bool),
         ("differentiates", ctypes.c_bool),
         ("is_private", ctypes.c_bool),

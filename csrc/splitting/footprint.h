@@ -66,7 +66,6 @@ struct Footprint : OpCall {
   Footprint(const OperatorHandle& op, const Stack& stack) : OpCall(op, stack) {
     const c10::FunctionSchema& schema = op.schema();
     for (size_t i = 0; i < args.size(); ++i) {
-      has_generator |= args[i].isGenerator();
       for_tensors(args[i], [&](const Tensor& tensor) {
         const Unwrapped input(tensor);
         const bool needs_grad = tensor.requires_grad();
@@ -96,7 +95,7 @@ struct Footprint : OpCall {
   }
 
   uint64_t levels = 0;  // a bit for each vmap that batches an argument
-  bool has_generator = false, requires_grad = false;
+  bool requires_grad = false;
   c10::SmallVector<Input, 6> inputs;
   c10::SmallVector<const void*, 6> reads;
   c10::SmallVector<Input, 2> writes;

@@ -74,7 +74,6 @@ class Pass {
   bool admit(const Footprint& call) {
     if (++record->ops == record->most_ops) record->verdict = Verdict::kRefused;
     if (record->most_ops && record->ops >= record->most_ops) throw Stopped();
-    if (call.has_generator && record->stop_at_generator) stop(Verdict::kGenerator, "");
     if (!gathers.allows(call)) stop(Verdict::kRefused, Gathers::kLostView);
     admit_reads(call);
     unlocks_ = false;
@@ -133,7 +132,7 @@ class Pass {
   const bool threads_before = c10::AutogradState::get_tls_state().get_multithreading_enabled();
 
  private:
-  static constexpr int64_t kShared = -1, kBorrowed = -2, kAssigned = -3;  // as in _core/attempt.py
+  static constexpr int64_t kShared = -1, kBorrowed = -2, kAssigned = -3;  // as in _core/watch.py
 
   [[noreturn]] void stop(Verdict verdict, const std::string& text) {
     judge(verdict, text);

@@ -1,5 +1,5 @@
 // Python tells the watch in mode.cpp about a pass through a Record, and reads its findings there.
-// batchrules/_core/attempt.py mirrors these types.
+// batchrules/_core/watch.py mirrors these types.
 #pragma once
 
 #include <c10/core/TensorImpl.h>
@@ -15,7 +15,6 @@ enum class Verdict : int64_t {
   kRefused,        // only a loop can do what `text` says
   kFreshWrite,     // a batch was written to the shared result of the op that `text` names
   kArgumentWrite,  // the batched argument number `argument` was written to
-  kGenerator,      // an op drew from a generator of the user's
   kAssignsData,    // `x.data = y` ran, and a transform wraps x or y
   kEdit,           // Python did not allow an edit of a tensor that is older than the pass
   kEscaped,        // an op used what an earlier pass left in a place that cannot be put back
@@ -28,7 +27,6 @@ struct Record {
   int64_t level;  // the vmap's level, or 0 for one example of a loop
   int64_t batch_size;
   bool draws_differ;
-  bool stop_at_generator;
   bool in_order;        // this is a plain loop, in which an example sees the edits of the last
   bool differentiates;  // the pass belongs to a gradient function
   bool is_private;      // no example may read what another has computed
