@@ -1,4 +1,4 @@
-"""Listens to the dispatcher, through csrc/core/watch.cpp."""
+"""Listens to the dispatcher, through csrc/core/listeners.cpp."""
 
 import contextlib
 import ctypes
@@ -14,7 +14,7 @@ Listener = Callable[[str], None]
 
 _C: Any = torch._C  # its stubs lack some of the names used here
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
-_unwatch = native.function("unwatch", None, ctypes.c_uint64)
+_stop_listening = native.function("stop_listening", None, ctypes.c_uint64)
 _is_stashed = native.function("is_stashed", ctypes.c_bool, ctypes.c_char_p)
 _drop_stashed = native.function("drop_stashed", None, ctypes.c_char_p)
 _fallback_warns = native.function("fallback_warns", ctypes.c_bool)
@@ -25,7 +25,7 @@ class _Channel:
 
     def __init__(self, function: str) -> None:
         self._key, self._callback = f"batchrules_{function}", _Callback(self._deliver)
-        self._watch = native.function(function, ctypes.c_uint64, _Callback)
+        self._start_listening = native.function(function, ctypes.c_uint64, _Callback)
 
     def _listeners(self) -> list[Listener]:
         return _C._get_obj_in_tls(self._key) if _is_stashed(self._key.encode()) else []
@@ -40,16 +40,16 @@ class _Channel:
             if not self._listeners():
                 versions.stash(self._key, [])
                 stack.callback(_drop_stashed, self._key.encode())
-                stack.callback(_unwatch, self._watch(self._callback))
+                stack.callback(_stop_listening, self._start_listening(self._callback))
             self._listeners().append(listener)
             stack.callback(self._listeners().remove, listener)
             yield
 
 
 # In this block, a listener gets the name of each op that is dispatched under a transform.
-ops = _Channel("watch_ops").listen
+ops = _Channel("listen_to_ops").listen
 
-_fallbacks, _lock = _Channel("watch_fallbacks"), threading.Lock()
+_fallbacks, _lock = _Channel("listen_to_fallbacks"), threading.Lock()
 # An op that loops shows only by its warning, so both vmaps' process-wide flags must be on. These
 # are the flags before each open block. They form one stack, as threads leave theirs in any order.
 _flags_before: list[tuple[bool, bool]] = []

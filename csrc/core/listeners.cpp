@@ -91,7 +91,7 @@ Context report_op(const at::RecordFunction& call) {
   return nullptr;
 }
 
-at::CallbackHandle watch(at::RecordFunctionCallback::StartCallback start) {
+at::CallbackHandle listen(at::RecordFunctionCallback::StartCallback start) {
   return at::addThreadLocalCallback(
       at::RecordFunctionCallback(start).scopes({at::RecordScope::FUNCTION}));
 }
@@ -102,18 +102,18 @@ at::CallbackHandle watch(at::RecordFunctionCallback::StartCallback start) {
 extern "C" {
 
 // The listener hears of each op that loops over a batch, in place of the warning.
-C10_EXPORT uint64_t batchrules_watch_fallbacks(Listener listener) {
+C10_EXPORT uint64_t batchrules_listen_to_fallbacks(Listener listener) {
   on_fallback = listener;
-  return watch(filter_fallbacks);
+  return listen(filter_fallbacks);
 }
 
 // The listener hears of each op that is dispatched under a transform.
-C10_EXPORT uint64_t batchrules_watch_ops(Listener listener) {
+C10_EXPORT uint64_t batchrules_listen_to_ops(Listener listener) {
   on_op = listener;
-  return watch(report_op);
+  return listen(report_op);
 }
 
-C10_EXPORT void batchrules_unwatch(uint64_t handle) { at::removeCallback(handle); }
+C10_EXPORT void batchrules_stop_listening(uint64_t handle) { at::removeCallback(handle); }
 
 // Python keeps its listeners in torch's thread state, and not every torch lets it drop them. An
 // object that is left there needs the interpreter after its thread has ended.
