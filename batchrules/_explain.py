@@ -1,4 +1,4 @@
-"""`python -m batchrules explain OP`, which prints an op's chain."""
+"""Describes an op's chain for `python -m batchrules explain OP`."""
 
 import difflib
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from batchrules._core.plumbing import Taken
 
 
 def ops_named(name: str) -> list[str]:
-    """The overloads that a name may mean, however it is spelt. Raises if there is none."""
+    """Lists the overloads that a name may mean, however it is spelt. Raises if there is none."""
     short = name.strip().removeprefix("torch.ops.").removeprefix("torch.")
     known = schemas.all_names()
     namespace, dot, rest = short.partition(".")
@@ -28,7 +28,7 @@ def ops_named(name: str) -> list[str]:
 
 
 def explain(name: str) -> str:
-    """For a name with several overloads, those that have a rule of ours, or else all."""
+    """Describes the overloads of a name that have a rule of ours, or all of them if none has."""
     ops = ops_named(name)
     return "\n\n".join(map(_describe, [op for op in ops if registry.chain(op)] or ops))
 
@@ -43,7 +43,7 @@ def _describe(op: str) -> str:
 
 
 def _conditions(link: Link) -> Iterator[str]:
-    """What a call must meet to reach the link. The others go past it."""
+    """Yields the conditions that a call must meet to reach the link."""
     gate = link.gate
     if gate.taken:
         kinds = " or ".join(str(kind.name).lower() for kind in Taken(gate.taken))

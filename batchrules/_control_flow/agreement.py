@@ -3,6 +3,7 @@
 If they do not, `batchrules.vmap` splits the batch by their answers, and torch's `vmap` raises.
 """
 
+import ctypes
 import threading
 from typing import Any, NoReturn
 
@@ -16,6 +17,8 @@ from batchrules._core.plumbing import Batched
 _SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MOST_UNANSWERED = 10_000
 _MOST_SHOWN = 8  # An error quotes an answer that has no more elements than this.
+# Returns how often csrc/rules/values.cpp has found that the examples agree, on this thread.
+_answers_given = native.function("answers_given", ctypes.c_int64)
 
 
 class _Unanswered(threading.local):
@@ -24,7 +27,7 @@ class _Unanswered(threading.local):
     in_a_row = answered_natively = 0
 
     def note(self, question: str) -> None:
-        if (answered := native.answers_given()) != self.answered_natively:
+        if (answered := _answers_given()) != self.answered_natively:
             self.in_a_row, self.answered_natively = 0, answered
         self.in_a_row += 1
         if self.in_a_row > _MOST_UNANSWERED:

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -30,6 +30,18 @@ def on_this_thread() -> contextlib.AbstractContextManager[Any]:
     `torch.inference_mode(False)` undoes it.
     """
     return torch.autograd.set_multithreading_enabled(False)
+
+
+@contextlib.contextmanager
+def out_of_inference_mode() -> Iterator[None]:
+    """Leaves inference mode for a block, but keeps the two settings that this would turn on."""
+    recording, threaded = torch.is_grad_enabled(), _C._is_multithreading_enabled()
+    with (
+        torch.inference_mode(False),
+        torch.set_grad_enabled(recording),
+        torch.autograd.set_multithreading_enabled(threaded),
+    ):
+        yield
 
 
 def saved_tensors_are_hooked() -> bool:

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from batchrules._core import native, plumbing, schemas
+from batchrules._core import plumbing, schemas, slots
 from batchrules._core.plumbing import Entry, decompose, differentiate_as, intercept, only_if
 
-# The dispatch keys at which links sit.
+# Links sit at these dispatch keys.
 BEFORE_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
 IN_VMAP = "FuncTorchBatched"
 _IN_RANDOM_OP, _IN_OLDER_VMAP = "FuncTorchVmapMode", "Batched"
@@ -32,7 +32,7 @@ _LOOPED_FLAG = _C._parse_dispatch_key("Metal")
 
 
 class Stage(enum.IntEnum):
-    """The numbers are shared with csrc/core/registry.h."""
+    """Says when a call meets a link. The numbers are shared with csrc/core/registry.h."""
 
     USER = 0  # from fallbacks.register, the latest first
     AUTOCAST = 1  # lets autocast cast the arguments before a rule takes the op apart
@@ -65,13 +65,15 @@ _KEYS = {
 
 @dataclass(frozen=True, eq=False)
 class Link:
-    op: str  # as the dispatcher names it: "aten::ctc_loss.Tensor"
+    """One rule in the chain of one op."""
+
+    op: str  # the dispatcher's name, such as "aten::ctc_loss.Tensor"
     stage: Stage
     family: str
     file: str
-    # At each dispatch key, a Python function of the op's arguments, or the number of a C++ link.
+    # Each dispatch key has a Python function of the op's arguments, or the number of a C++ link.
     kernels: Mapping[str, Callable[..., Any] | int]
-    gate: native.Gate = field(default_factory=native.Gate)
+    gate: slots.Gate = field(default_factory=slots.Gate)
 
     @property
     def language(self) -> str:
@@ -92,7 +94,7 @@ class when_looped(intercept):
 
 
 def looped_example(on: bool = True) -> contextlib.AbstractContextManager[Any]:
-    """A block in which this thread's ops give one example what it would get in a batch.
+    """In this block, this thread's ops give one example what it would get in a batch.
 
     It must hold the backward pass too. With `on=False` the ops are torch's own again.
     """
@@ -113,12 +115,12 @@ def _keys(op: str, stage: Stage) -> tuple[str, ...]:
 
 
 def native_links() -> list[Link]:
-    """Without those for ops that this version of torch lacks."""
+    """Lists the C++ links, other than those for ops that this version of torch lacks."""
     links = []
-    for number, (op, stage, family, file) in enumerate(native.links()):
+    for number, (op, stage, family, file) in enumerate(slots.links()):
         if schemas.find(op):
             kernels = dict.fromkeys(_keys(op, Stage(stage)), number)
-            gate = native.Gate(
+            gate = slots.Gate(
                 looped=stage == Stage.LOOPED, forward_mode=stage == Stage.FORWARD_MODE
             )
             links.append(Link(op, Stage(stage), family, file, kernels, gate))
@@ -128,11 +130,11 @@ def native_links() -> list[Link]:
 def python_links(
     op: OpOverload, entry: Entry | differentiate_as | only_if, family: str, file: str
 ) -> list[Link]:
-    """For one line of a family's table."""
+    """Makes the links for one line of a family's table."""
     name = op.name()
     if isinstance(entry, differentiate_as):
         kernels = dict.fromkeys(_KEYS[Stage.DERIVATIVE], functools.partial(entry.fn, op))
-        gate = native.Gate(taken=entry.when, stock_fails=entry.stock_fails.encode())
+        gate = slots.Gate(taken=entry.when, stock_fails=entry.stock_fails.encode())
         return [Link(name, Stage.DERIVATIVE, family, file, kernels, gate)]
     when = entry if isinstance(entry, only_if) else only_if(entry)
     rule = when.rule
@@ -150,10 +152,10 @@ def python_links(
     ]
 
 
-def _gate(op: OpOverload, when: only_if, stage: Stage) -> native.Gate:
-    if stage == Stage.FORWARD_MODE:  # see `also_linearized`
-        return native.Gate(forward_mode=True, traced=True)
-    return native.Gate(
+def _gate(op: OpOverload, when: only_if, stage: Stage) -> slots.Gate:
+    if stage == Stage.FORWARD_MODE:  # Only `also_linearized` has this stage in Python.
+        return slots.Gate(forward_mode=True, traced=True)
+    return slots.Gate(
         looped=stage == Stage.LOOPED,
         any_of=sum(1 << schemas.argument_position(op, name) for name in when.any_of),
         min_elements=when.min_elements,

@@ -1,7 +1,7 @@
 """Finds the custom ops that have a kernel in Python, and puts a rule before their autograd.
 
 Torch gives such an op a tangent of zero, and refuses its formula from `register_autograd` under
-`grad`. The rule is in `formulas.py`. Ops come and go at any time, so it is no link of a chain.
+`grad`. The rule is in custom_formulas.py. Ops come and go at any time, so it is no link of a chain.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from torch._ops import OpOverload
 from torch.autograd import forward_ad
 from torch.library import Library
 
-from batchrules._core import formulas, registry, schemas, transforms
+from batchrules._core import custom_formulas, registry, schemas, transforms
 from batchrules._core.autocast import autocast_first
 from batchrules._core.chains import BEFORE_TRANSFORMS
 from batchrules._core.patches import patch
@@ -71,7 +71,7 @@ def _install(name: str) -> None:
     op = schemas.find(name)
     if op is None or (formula := _formula(op)) is None:
         return
-    rule = autocast_first(op, functools.partial(formulas.differentiable_call, op, formula))
+    rule = autocast_first(op, functools.partial(custom_formulas.differentiable_call, op, formula))
     _installed[name] = [
         PythonSlot(op, key, functools.partial(run, op, rule), __name__)
         for key, run in ((BEFORE_TRANSFORMS, _under_transform), (_IN_TRACE, _under_linearize))

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import torch
 
-from batchrules._build.loader import library
+from batchrules._core import native
 
 T = TypeVar("T")
 
@@ -36,9 +36,9 @@ def free_frames(error: BaseException) -> None:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     # A debugger's trace function may raise as its frame returns, which is then not among those.
     for frame in filter(None, (*frames, *(last.f_back for last in frames[-1:]))):
-        with contextlib.suppress(RuntimeError):  # it is still running
+        with contextlib.suppress(RuntimeError):  # The frame is still running.
             frame.clear()
-            _ = frame.f_locals  # reading it drops the copy that a trace function has made
+            _ = frame.f_locals  # Reading it drops the copy that a trace function has made.
 
 
 def _run_signal_handlers() -> None:
@@ -48,4 +48,4 @@ def _run_signal_handlers() -> None:
 _ops = torch.library.Library("_batchrules", "FRAGMENT")
 _ops.define("run_signal_handlers() -> ()")
 _ops.impl("run_signal_handlers", _run_signal_handlers, "CPU")
-library.batchrules_set_main_thread(ctypes.c_ulong(threading.main_thread().ident or 0))
+native.function("set_main_thread", None, ctypes.c_ulong)(threading.main_thread().ident or 0)

@@ -1,4 +1,4 @@
-"""Offers the steps of `torch.vmap` one by one, with shortcuts where its pytrees are slow."""
+"""Offers the steps of `torch.vmap` one by one."""
 
 import functools
 from collections.abc import Callable
@@ -23,24 +23,9 @@ def check_options(func: Callable[..., Any], out_dims: Any, randomness: str) -> N
     _vmap._check_out_dims_is_int_or_int_pytree(out_dims, func)
 
 
-def flatten_arguments(
-    in_dims: Any, args: tuple[Any, ...], func: Callable[..., Any]
-) -> tuple[int, list[Any], list[Any], pytree.TreeSpec]:
-    """Returns the batch size, each leaf's dim, the leaves and their structure."""
-    if type(in_dims) is int and in_dims == 0:
-        leaves, structure = flatten_tuple(args)
-        sizes = [x.size(0) for x in leaves if isinstance(x, Tensor) and x.dim()]
-        if sizes and sizes == sizes[:1] * len(leaves):
-            return sizes[0], [0] * len(leaves), leaves, structure
-    return _vmap._process_batched_inputs(in_dims, args, func)
-
-
-def is_flat(args: tuple[Any, ...]) -> bool:
-    return all(type(x) is Tensor for x in args)
-
-
-def flatten_tuple(args: tuple[Any, ...]) -> tuple[list[Any], pytree.TreeSpec]:
-    return (list(args), _tuple(len(args))) if is_flat(args) else pytree.tree_flatten(args)
+# Takes `(in_dims, args, func)`, and returns the batch size, each leaf's dim, the leaves and their
+# structure.
+flatten_arguments = _vmap._process_batched_inputs
 
 
 @functools.cache
@@ -48,12 +33,8 @@ def _tuple(length: int) -> pytree.TreeSpec:
     return pytree.tree_structure((0,) * length)
 
 
-@functools.cache
-def list_of(length: int) -> pytree.TreeSpec:
-    return pytree.tree_structure([0] * length)
-
-
 def flatten_result(result: Any) -> tuple[list[Any], pytree.TreeSpec]:
+    """Does what `pytree.tree_flatten` does, which would slow down a loop over small examples."""
     if isinstance(result, Tensor):
         return [result], LEAF
     if type(result) is tuple and all(map(pytree.tree_is_leaf, result)):
@@ -75,9 +56,8 @@ class new_level:
         if error and _functorch.maybe_current_level() != self._level:
             # An interrupt has skipped an inner transform's exit, which runs when its frame goes.
             interrupts.free_frames(error)
-        if (
-            _functorch.maybe_current_level() == self._level
-        ):  # If not, the caller restores the thread.
+        # If the level is still wrong, the caller restores the thread.
+        if _functorch.maybe_current_level() == self._level:
             _functorch._vmap_decrement_nesting()
 
 

@@ -1,4 +1,4 @@
-"""Unwrap, call the rule, wrap: what turns a Python rule into a dispatcher kernel."""
+"""Turns a Python rule into a kernel of the dispatcher, as csrc/core/plumbing.h does in C++."""
 
 import enum
 import math
@@ -30,7 +30,7 @@ class Batched:
 
     value: Tensor
     bdim: int | None
-    batch_size: int = 0  # a result need not say
+    batch_size: int = 0
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -44,7 +44,7 @@ class Batched:
         return self.value.dim() - (self.bdim is not None)
 
     def aligned(self, rank: int = 0) -> Tensor:
-        """`(B, *)`, or `(1, *)` if shared. Size-1 dims before `*` pad an example to `rank`."""
+        """Return `(B, *)`, or `(1, *)` if shared. Dims of size 1 before `*` pad it to `rank`."""
         if self.bdim is None:
             value = self.value.unsqueeze(0)
         else:
@@ -54,12 +54,12 @@ class Batched:
         return value
 
     def front(self, rank: int = 0) -> Tensor:
-        """As `aligned`, but always `(B, *)`: a shared value is expanded, without a copy."""
+        """Return `aligned(rank)`, with a shared value expanded to `(B, *)` without a copy."""
         value = self.aligned(rank)
         return value.expand(self.batch_size, *value.shape[1:]) if self.bdim is None else value
 
     def flat(self) -> Tensor:
-        """`(B, n)`, a row of all its n elements for each example."""
+        """Return `(B, n)`, with each example's n elements in one row."""
         return self.front().reshape(self.batch_size, math.prod(self.shape))
 
 
@@ -75,7 +75,7 @@ class decompose:
 
 @dataclass(frozen=True)
 class intercept:
-    """As `decompose`, but under every transform, even a lone `grad`, and before any sees the call.
+    """A rule like `decompose` that runs before any transform sees the call, even a lone `grad`.
 
     This is the way to replace a composite op, which `grad` takes apart before vmap sees it. The
     derivative is that of `fn`. If `fn` calls the op itself, it gets the next rule of the chain.
@@ -87,11 +87,11 @@ class intercept:
 class Taken(enum.IntFlag):
     """Derivatives that are taken of a call. The numbers are shared with csrc/core/op_call.h."""
 
-    FORWARD = 1  # it has a tangent
-    OVER_FORWARD = 2  # the tangent is differentiated, by a transform or by plain autograd
-    OVER_REVERSE = 4  # its gradient is differentiated by a transform
-    AUTOGRAD_OVER_REVERSE = 8  # plain autograd records its gradient, which it may never use
-    THIRD_ORDER = 16  # three or more transforms differentiate it
+    FORWARD = 1  # The call has a tangent.
+    OVER_FORWARD = 2  # The tangent is differentiated, by a transform or by plain autograd.
+    OVER_REVERSE = 4  # A transform differentiates the gradient.
+    AUTOGRAD_OVER_REVERSE = 8  # Plain autograd records the gradient, and may never use it.
+    THIRD_ORDER = 16  # Three or more transforms differentiate the call.
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class differentiate_as:
 
     fn: Callable[..., Any]
     when: Taken
-    stock_fails: str = ""  # if given, this test in csrc/rules/call_tests.cpp must hold too
+    stock_fails: str = ""  # If given, this test in csrc/rules/call_tests.cpp must hold too.
 
 
 # A plain callable is a batch rule: rule(op, *args, **kwargs), with a Batched for each tensor. It
@@ -122,10 +122,10 @@ class only_if:
     """
 
     rule: Entry
-    any_of: tuple[str, ...] = ()  # one of these arguments is a batched tensor, or not 0.0 or False
-    vmapped: bool = False  # a vmap is active, even with other transforms inside it
-    min_elements: int = 0  # some tensor is this large, counted once for each example
-    stock_fails: str = ""  # the test of this name in csrc/rules/call_tests.cpp holds
+    any_of: tuple[str, ...] = ()  # One of these is a batched tensor, or is not 0.0 or False.
+    vmapped: bool = False  # A vmap is active, even with other transforms inside it.
+    min_elements: int = 0  # Some tensor is this large, counted once for each example.
+    stock_fails: str = ""  # The test of this name in csrc/rules/call_tests.cpp holds.
 
 
 def tensors_in(values: Any) -> list[Tensor]:
@@ -141,7 +141,7 @@ class _Running(threading.local):
 
 
 def declining_own_calls(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """For a rule that comes before the transforms, and so would meet its own call of the op."""
+    """Wraps a rule that comes before the transforms, to decline its own call of the op."""
     running = _Running()
 
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -167,7 +167,7 @@ def run_batched(
             "Return it from the mapped function instead of storing it."
         )
     if interpreter.key() != _functorch.TransformType.Vmap:
-        return NotImplemented  # `torch.tensor` reads a list's items without leaving an inner grad
+        return NotImplemented  # `torch.tensor` reads a list's items without leaving an inner grad.
     level = interpreter.level()
     batch_size = _functorch.CVmapInterpreterPtr(interpreter).batchSize()
     any_batched = False
@@ -185,7 +185,7 @@ def run_batched(
     if any_batched and isinstance(rule, decompose):
         return rule.fn(*args, **kwargs)
     with _ExcludeDispatchKeyGuard(_BATCHED):
-        if not any_batched:  # only an outer vmap batches these
+        if not any_batched:  # Only an outer vmap batches these arguments.
             return op(*args, **kwargs)
         assert not isinstance(rule, decompose)
         result = rule(op, *unwrapped, **unwrapped_kwargs)
@@ -197,7 +197,7 @@ def run_batched(
 def run_packed(
     op: OpOverload, rule: Callable[..., Any] | decompose, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """As `run_batched`, in place of stock's loop, which gives each example unbroken memory.
+    """Runs a rule that replaces stock's loop, and like that gives each example unbroken memory.
 
     A rule's result may have the batch dim between an example's dims, where `view` refuses it.
     """
@@ -211,7 +211,7 @@ def run_packed(
 
 
 def _packed(x: Any, args: tuple[Any, ...]) -> Any:
-    """A copy, if there are gaps between a batched tensor's elements."""
+    """Copies a batched tensor if there are gaps between an example's elements."""
     if not (isinstance(x, Tensor) and _functorch.is_batchedtensor(x)) or x.is_contiguous():
         return x
     strides = x.stride()

@@ -16,7 +16,7 @@ from torch._C import DispatchKeySet
 from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 
-from batchrules._core import native
+from batchrules._core import slots
 
 _C: Any = torch._C  # its stubs lack some of the names used here
 _key = functools.cache(_C._dispatch_key_parse)
@@ -25,7 +25,7 @@ _proxies: Any = torch.library.Library("_batchrules_proxies", "IMPL")
 _numbers = itertools.count()
 
 
-class PythonSlot(native.Slot):
+class PythonSlot(slots.Slot):
     """`run` takes the op's arguments. If it declines, the kernel below this slot gets the call.
 
     Slots that are installed together on one op and key must differ in `place`.
@@ -37,7 +37,7 @@ class PythonSlot(native.Slot):
         key: str,
         run: Callable[..., Any],
         place: Hashable,
-        gate: native.Gate | None = None,
+        gate: slots.Gate | None = None,
     ) -> None:
         self._run, self._proxy = run, _proxy(op, key, place)
         super().__init__(op.name(), key, self._proxy.name, gate)
@@ -55,7 +55,7 @@ class _Proxy:
 
     def __init__(self, op: OpOverload) -> None:
         self._op, self.name = op, f"{_proxies.ns}::kernel{next(_numbers)}"
-        native.define_proxy(op.name(), self.name)
+        slots.define_proxy(op.name(), self.name)
         # Torch's public function adds only checks to this, and takes twice as long.
         _proxies.m.impl(self.name, _key("CPU"), self._kernel, True)
 
@@ -94,12 +94,12 @@ class _PlainSizes(TorchFunctionMode):
     _QUESTIONS = (Tensor.shape.__get__, Tensor.size, Tensor.numel, Tensor.__len__)  # type: ignore[attr-defined]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.contiguous:  # the method would record its wrapper in the trace
+        if func is Tensor.contiguous:  # The method would record its wrapper in the trace.
             func = torch.ops.aten.contiguous.default
         if func not in self._QUESTIONS:
             return func(*args, **kwargs or {})
         state = _C._get_tracing_state()
-        with _C._SetExcludeDispatchKeyGuard(_TRACER, False):  # or the next line raises
+        with _C._SetExcludeDispatchKeyGuard(_TRACER, False):  # Or the next line would raise.
             _C._set_tracing_state(None)
             try:
                 return func(*args, **kwargs or {})

@@ -1,4 +1,4 @@
-"""Every op's chain, and the process-wide switch that installs them."""
+"""Holds every op's chain, and the process-wide switch that installs them."""
 
 import collections
 import contextlib
@@ -13,7 +13,7 @@ from torch._functorch.vmap import lazy_load_decompositions
 from torch._ops import OpOverload
 
 from batchrules._build import loader
-from batchrules._core import native, schemas
+from batchrules._core import schemas, slots
 from batchrules._core.chains import Link, Stage, native_links
 from batchrules._core.python_kernels import PythonSlot
 
@@ -21,7 +21,7 @@ from batchrules._core.python_kernels import PythonSlot
 class Rule(NamedTuple):
     """One line of `rules()`."""
 
-    op: str  # as the dispatcher names it: "aten::ctc_loss.Tensor"
+    op: str  # the dispatcher's name, such as "aten::ctc_loss.Tensor"
     family: str
     language: str  # "C++" or "Python"
 
@@ -30,11 +30,11 @@ class _Kernels:
     """Links that are ready for the dispatcher, where each lies on top of the next of its chain."""
 
     def __init__(self, links: Iterable[Link]) -> None:
-        self._slots: list[native.Slot] = []
+        self._slots: list[slots.Slot] = []
         self._ops = set()
         depths = collections.Counter[str]()
         for link in reversed(_in_order(links)):
-            if op := schemas.find(link.op):  # a user's op may have been deleted
+            if op := schemas.find(link.op):  # A user's op may have been deleted.
                 self._ops.add(op)
                 depths[link.op] += 1
                 self._slots += (_slot(link, op, key, depths[link.op]) for key in link.kernels)
@@ -54,9 +54,9 @@ class _Kernels:
             schemas.forget_kernels(op)
 
 
-def _slot(link: Link, op: OpOverload, key: str, depth: int) -> native.Slot:
+def _slot(link: Link, op: OpOverload, key: str, depth: int) -> slots.Slot:
     if isinstance(kernel := link.kernels[key], int):
-        return native.Slot(link.op, key, kernel, link.gate)
+        return slots.Slot(link.op, key, kernel, link.gate)
     return PythonSlot(op, key, kernel, depth, link.gate)
 
 
@@ -73,14 +73,15 @@ def _is_permanent(link: Link) -> bool:
 lazy_load_decompositions()
 
 _lock = threading.RLock()
-_links = native_links()  # among those of one op and stage, the first is met first
+_links = native_links()  # Among those of one op and stage, the first is met first.
 _permanent = _Kernels(filter(_is_permanent, _links))
 _permanent.install()
 _switched: _Kernels | None = None
 _enabled = _eager = False
-# The switch before each open `disabled` block. One stack, as threads leave theirs in any order.
+# These are the settings before each open `disabled` block. They form one stack, as threads leave
+# their blocks in any order.
 _suspended: list[tuple[bool, bool]] = []
-followers: list[Callable[[bool], None]] = []  # are told whenever the rules go on or off
+followers: list[Callable[[bool], None]] = []  # Each is told when the rules go on or off.
 
 
 def enable(eager: bool = False) -> None:
@@ -98,7 +99,7 @@ def disable() -> None:
 
 
 def is_enabled() -> bool:
-    """Whether the rules are on."""
+    """Return whether the rules are on."""
     return _enabled
 
 
@@ -116,7 +117,7 @@ def disabled() -> Iterator[None]:
 
 
 def rules() -> list[Rule]:
-    """Every link of every chain as `(op, family, language)`, whether the rules are on or off.
+    """List every link of every chain as `(op, family, language)`, with the rules on or off.
 
     They are sorted by op, and an op's links are in the order in which a call meets them.
     """
@@ -128,7 +129,7 @@ def chain(op: str) -> list[Link]:
 
 
 def add(links: Iterable[Link]) -> None:
-    """Each goes first in its stage."""
+    """Puts each link first in its stage of its op's chain."""
     with _lock, disabled():
         _links[:0] = links
 

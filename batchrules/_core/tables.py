@@ -51,7 +51,7 @@ def add_families(package: str) -> None:
         link
         for family, table in families(package).items()
         for op, rules in table.items()
-        if isinstance(op, OpOverload)  # else this version of torch lacks it
+        if isinstance(op, OpOverload)  # If not, this version of torch lacks the op.
         for rule in (rules if isinstance(rules, tuple) else (rules,))
         for link in chains.python_links(
             op, rule, family, f"{package.replace('.', '/')}/{family}.py"

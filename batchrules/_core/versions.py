@@ -60,23 +60,6 @@ def is_nondeterministic(entry: Any) -> bool:
     return entry.has_nondeterministic_output if VERSION >= (2, 13) else "empty" in entry.name
 
 
-def differentiating() -> contextlib.AbstractContextManager[Any]:
-    """Leaves inference mode for a block, since on 2.11 `grad` gives zeros there."""
-    return _out_of_inference_mode() if torch.is_inference_mode_enabled() else _UNCHANGED
-
-
-@contextlib.contextmanager
-def _out_of_inference_mode() -> Iterator[None]:
-    # Leaving inference mode turns these two settings on, so they are put back.
-    recording, threaded = torch.is_grad_enabled(), _C._is_multithreading_enabled()
-    with (
-        torch.inference_mode(False),
-        torch.set_grad_enabled(recording),
-        torch.autograd.set_multithreading_enabled(threaded),
-    ):
-        yield
-
-
 def stash(key: str, value: list[Any]) -> None:
     """Keeps a new list in torch's thread state. 2.11 takes a reference that it was not given."""
     before = sys.getrefcount(value)

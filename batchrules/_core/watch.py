@@ -1,4 +1,4 @@
-"""Python's side of csrc/splitting/mode.cpp, which watches each pass of a user's function."""
+"""Drives the watch, a mode in csrc/splitting/mode.cpp that sees each op of a user's function."""
 
 import contextlib
 import ctypes
@@ -17,7 +17,7 @@ from batchrules._core.hooks import skip_in_higher_order_ops
 from batchrules._core.versions import outside_transforms
 
 _C: Any = torch._C  # its stubs lack some of the names used here
-_KEY_NAME = "TESTING_ONLY_GenericMode"  # the key of the watch
+_KEY_NAME = "TESTING_ONLY_GenericMode"  # The watch sits at this dispatch key.
 _KEYS = _C.DispatchKeySet(_C._parse_dispatch_key(_KEY_NAME))
 _hooks = torch.library.Library("_batchrules", "IMPL")
 skip_in_higher_order_ops(_KEY_NAME)
@@ -31,13 +31,14 @@ _any_wrapper_alive = native.function("any_wrapper_alive", ctypes.c_bool)
 
 # A scope is what the passes of one call share. The functions below work on the innermost.
 open_scope = native.function("open_scope")
-# Takes how many scopes to leave open, and whether to put the thread back as it was before the rest.
+# This takes how many scopes to leave open, and whether to restore the thread to how it was before
+# the others were opened.
 close_scopes = native.function("close_scopes", None, ctypes.c_int64, ctypes.c_bool)
-# The second puts the thread back as it was at the first, and ends the pass that began in between.
+# `recover_thread` puts the thread back as it was at `mark_thread`, and ends any pass begun since.
 mark_thread, recover_thread = native.function("mark_thread"), native.function("recover_thread")
-# From now on, every tensor counts as older than the call.
+# After this, every tensor counts as older than the call.
 forget_storages = native.function("forget_storages")
-# Whether a shared tensor that the latest attempt made, and then updated in place, is still alive.
+# Returns whether a shared tensor that the latest attempt made, and then updated in place, is alive.
 any_stepped_alive = native.function("any_stepped_alive", ctypes.c_bool)
 
 # Checkpointing raises this through the user's code once it has recomputed all that it needs.
@@ -45,7 +46,7 @@ StopRecomputation = checkpoint._StopRecomputationError
 
 
 class Verdict(enum.IntEnum):
-    """Why a pass must be abandoned. csrc/splitting/record.h describes these, and `Record`."""
+    """Says why a pass must be abandoned. csrc/splitting/record.h describes these, and `Record`."""
 
     NONE = 0
     SPLIT = 1
@@ -56,11 +57,11 @@ class Verdict(enum.IntEnum):
     ASSIGNS_DATA = 6
     EDIT = 7
     ESCAPED = 8
-    TOO_LARGE = 9  # set by Python alone
+    TOO_LARGE = 9  # Only Python sets this one.
 
 
 class Record(ctypes.Structure):
-    """What the watch is told and what it finds. It watches the ops of a `with` block."""
+    """Holds what the watch is told and what it finds. A `with` block on it is one pass."""
 
     _fields_ = (
         ("level", ctypes.c_int64),
@@ -94,7 +95,7 @@ class Record(ctypes.Structure):
         self.uses = ctypes.addressof(self._uses) if self._uses else bytes(count)
 
     def edited_copies(self) -> list[int]:
-        """The numbers of the copied arguments that an attempt has written to."""
+        """Returns the numbers of the copied arguments that an attempt has written to."""
         return [i for i, use in enumerate(self._uses.raw if self._uses else b"") if use == 2]
 
     def __enter__(self) -> None:
@@ -105,12 +106,12 @@ class Record(ctypes.Structure):
 
 
 def reads_example(tensor: Tensor) -> bool:
-    """Whether ops have computed its values from an example, or from an example's own draws."""
+    """Returns whether its values were computed from an example, or from an example's draws."""
     return bool(_reads_example(tensor._cdata))
 
 
 def wrappers_alive() -> list[Tensor]:
-    """Those that the latest pass's transforms made, or were given, and that still exist."""
+    """Lists the wrappers that the latest pass's transforms made or were given, and that exist."""
     if not _any_wrapper_alive():
         return []
     with unseen():
@@ -118,26 +119,26 @@ def wrappers_alive() -> list[Tensor]:
 
 
 def mark_escaped(tensor: Tensor) -> None:
-    """A later vmap will not take it for one of its own batched tensors."""
+    """Keeps a later vmap from taking this wrapper for one of its own batched tensors."""
     _mark_escaped(tensor._cdata)
 
 
 def unwatched() -> contextlib.AbstractContextManager[None]:
-    """A block whose ops no pass sees."""
+    """Hides the ops of a block from the watch."""
     return _C._ExcludeDispatchKeyGuard(_KEYS)
 
 
 @contextlib.contextmanager
 def unseen() -> Iterator[None]:
-    """A block whose ops no pass, transform or `__torch_function__` sees."""
+    """Hides the ops of a block from the watch, the transforms and `__torch_function__`."""
     with unwatched(), outside_transforms(), _C.DisableTorchFunction():
         yield
 
 
-# What kind of edit is made, if it is not one of a looped example's argument.
-SHARED = -1  # of values
-BORROWED = -2  # of the pass's view of an array, which may or may not be older than the pass
-ASSIGNED = -3  # of `.data`
+# An edit of a looped example's argument goes by the argument's number, and others by these.
+SHARED = -1  # The pass writes to a tensor that the examples share.
+BORROWED = -2  # It writes to its own view of an array, which may or may not be older than the pass.
+ASSIGNED = -3  # It assigns to `.data`.
 
 
 def before_edits(allows: Callable[[Tensor, int, int, bool, bool], bool]) -> None:

@@ -1,5 +1,6 @@
 """The backward pass: under vmap for a group of examples, or by ordinary autograd for one."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from batchrules import _audit
 from batchrules._control_flow.arguments import Rows, has_own_functions
 from batchrules._control_flow.passes import Attempt
 from batchrules._control_flow.state.keeper import Keeper
-from batchrules._core import autograd, chains, overrides, storages, transforms, versions
+from batchrules._core import autograd, chains, overrides, storages, transforms
 from batchrules._per_sample import recomputation
 from batchrules._per_sample.factors.factored import Factored
 from batchrules._per_sample.factors.graph import Graph
@@ -83,7 +84,8 @@ class Backward:
         self, example: tuple[Any, ...], attempt: Attempt | None
     ) -> tuple[_Found, Tensor, Any]:
         """Works inside transforms, as `torch.func.grad` does. With an attempt, it keeps factors."""
-        with versions.differentiating():
+        is_inference = torch.is_inference_mode_enabled()  # There torch 2.11 would give zeros.
+        with autograd.out_of_inference_mode() if is_inference else contextlib.nullcontext():
             with _audit.lines_of_nodes() as lines:
                 loss, leaves, aux = autograd.recorded(self._loss, self._params.leaves, example)
             if attempt:

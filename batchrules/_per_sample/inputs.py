@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.utils import _pytree as pytree
 
-from batchrules._control_flow.arguments import Arguments
+from batchrules._control_flow.arguments import Arguments, has_own_functions
 from batchrules._control_flow.hints import Hints
 from batchrules._control_flow.vmap import check_chunk_size
 from batchrules._core.autograd import has_gradient_hooks
-from batchrules._core.mapping import flatten_tuple, is_flat
+from batchrules._core.mapping import flatten_result
 from batchrules._core.transforms import is_transformed
 from batchrules._per_sample.arithmetic import Limit, norm_dtype
 
@@ -89,6 +89,11 @@ class Params(NamedTuple):
     def name(self, place: int) -> str:
         return leaf_name("params", self.like(self.leaves), place)
 
+    def why_only_a_loop(self) -> str:
+        """Says why `grad` cannot wrap these parameters, or returns "" if it can."""
+        special = next((i for i, x in enumerate(self.leaves) if has_own_functions(x)), None)
+        return "" if special is None else f"grad would drop the class of {self.name(special)}"
+
 
 def flatten_params(name: str, tree: Any) -> Params:
     leaves, structure = pytree.tree_flatten(tree)
@@ -157,8 +162,8 @@ def flatten_max_norm(name: str, max_norm: Any, params: Params) -> Limit:
 
 
 def flatten_batch(name: str, batch: tuple[Any, ...], called: str) -> Arguments:
-    tree = batch if is_flat(batch) else _open_mappings(batch)
-    leaves, structure = flatten_tuple(tree)
+    tree = batch if all(type(x) is Tensor for x in batch) else _open_mappings(batch)
+    leaves, structure = flatten_result(tree)
     if not leaves:
         usage = "f(params, batch, other)" if name == "grad_dots" else "f(params, *batch)"
         raise TypeError(f"{name}: no {called} was given. Call it as {usage}.")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from batchrules._control_flow.arguments import Arguments, Rows, has_own_functions
+from batchrules._control_flow.arguments import Arguments, Rows
 from batchrules._control_flow.draws import Draws
 from batchrules._control_flow.groups import Scheduler
 from batchrules._control_flow.hints import hints_for
@@ -86,13 +86,25 @@ class Run:
         inputs.warn_about_params(name, params, hints)
         keeps_factors = wants_factors and self.can_read_values
         backward = Backward(options, params, keeper, self._is_differentiated, keeps_factors)
-        special = next((i for i, x in enumerate(params.leaves) if has_own_functions(x)), None)
-        reason = "" if special is None else f"grad would drop the class of {params.name(special)}"
         looped = functools.partial(backward.looped, examples.with_batched)
+        reduced = Stack(name, examples.size, keep_layout=options.chunk_size is None)
+        aux = Stack(name, examples.size) if options.has_aux else None
+
+        def add(rows: Rows, result: Result) -> None:
+            grads, loss = result.leaves[:2]
+            grads.rows = rows
+            with without_autocast():
+                leaves = *(Batched(x, 0) for x in reduce(grads)), loss
+            reduced.add(rows, Result(*mapping.flatten_result(leaves)))
+            if aux:
+                *_, own = result.structure.unflatten(result.leaves)
+                aux.add(rows, Result(*pytree.tree_flatten(own)))
+            if bar is not None:
+                bar.update(len(rows))
+
         with _progress_bar(examples.size) if options.progress else contextlib.nullcontext() as bar:
-            sink = _Sink(options, examples.size, reduce, bar)
-            scheduler = Scheduler(keeper, backward.batched, looped, examples, hints, sink.add)
-            scheduler.run(options.chunk_size, reason)
+            scheduler = Scheduler(keeper, backward.batched, looped, examples, hints, add)
+            scheduler.run(options.chunk_size, params.why_only_a_loop())
         if not backward.params_were_read:
             hints.warn_once(
                 "unread",
@@ -100,33 +112,8 @@ class Run:
                 "loss_fn call the model itself? Use "
                 "torch.func.functional_call(model, params, ...).",
             )
-        *reduced, losses = sink.reduced.result()
-        return reduced, losses, sink.aux.result() if sink.aux else None
-
-
-class _Sink:
-    """Reduces the gradients of each group or single example, and stacks what is left."""
-
-    def __init__(self, options: Options, size: int, reduce: Reducer, bar: Any) -> None:
-        self._reduce, self._bar = reduce, bar
-        self.reduced = Stack(options.name, size, keep_layout=options.chunk_size is None)
-        self.aux = Stack(options.name, size) if options.has_aux else None
-
-    def add(self, rows: Rows, result: Result) -> None:
-        grads, loss = result.leaves[:2]
-        grads.rows = rows
-        leaves = [*(Batched(x, 0) for x in self._reduced(grads)), loss]
-        self.reduced.add(rows, Result(leaves, mapping.list_of(len(leaves))))
-        if self.aux:
-            *_, aux = result.structure.unflatten(result.leaves)
-            self.aux.add(rows, Result(*pytree.tree_flatten(aux)))
-
-    def _reduced(self, grads: Gradients) -> list[Tensor]:
-        with without_autocast():
-            reduced = self._reduce(grads)
-        if self._bar is not None:
-            self._bar.update(len(grads))
-        return reduced
+        *results, losses = reduced.result()
+        return results, losses, aux.result() if aux else None
 
 
 def _name_of_memory(

@@ -20,7 +20,7 @@ struct CallTests {
   static CallTest find(std::string_view name);
 };
 
-// The conditions that a call must meet. batchrules/_core/native.py mirrors and describes them.
+// The conditions that a call must meet. batchrules/_core/slots.py mirrors and describes them.
 struct Gate {
   // `test` is the one that `stock_fails` names.
   bool admits(const OpCall& call, CallTest test) const;

@@ -116,7 +116,7 @@ Family::Family(const char* name, std::initializer_list<Links> links, const char*
   }
 }
 
-// batchrules/_core/native.py calls these.
+// batchrules/_core/slots.py calls these.
 extern "C" {
 
 // Returns a line for each C++ link: its op, stage, family and file.

@@ -5,7 +5,7 @@ import pytest
 
 import batchrules
 from batchrules.__main__ import main
-from batchrules._core import native, registry, schemas, versions
+from batchrules._core import registry, schemas, slots, versions
 from batchrules._core.chains import Stage
 
 ROOT = Path(__file__).parents[2]
@@ -14,7 +14,7 @@ LINKS = [link for link in registry._links if link.stage != Stage.USER]
 
 @pytest.mark.skipif(not versions.IS_REFERENCE, reason="others may lack an op")
 def test_no_op_in_cpp_is_misspelt():
-    assert [op for op, *_ in native.links() if not schemas.find(op)] == []
+    assert [op for op, *_ in slots.links() if not schemas.find(op)] == []
 
 
 def test_the_stages_alone_order_a_chain():

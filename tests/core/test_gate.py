@@ -226,7 +226,7 @@ def test_a_table_that_names_an_unknown_test_is_refused():
     rule = plumbing.only_if(lambda *args: NotImplemented, stock_fails="misspelt")
     (link,) = chains.python_links(aten.sin.default, rule, "test", __file__)
     with pytest.raises(RuntimeError, match="no test named misspelt"):
-        registry.native.Slot("aten::sin", chains.IN_VMAP, 0, link.gate)
+        registry.slots.Slot("aten::sin", chains.IN_VMAP, 0, link.gate)
 
 
 @pytest.mark.parametrize("dims", [(0, 0), (1, 2), (2, 1), (None, 0), (3, None)])

@@ -152,10 +152,12 @@ class Totals:
         else:
             scales = torch.div(limit or math.inf, norms).clamp_(max=1)
             trusted &= scales > least
-        trust = trusted.tolist()
-        if not all(trust) and (may_be_zero := (size < limits.max) & (total == 0)).any():
-            zero = (grad.is_zero()[rows].to(self._device) for grad in grads.values())
-            trust = (trusted | functools.reduce(torch.logical_and, zero, may_be_zero)).tolist()
+        trust = [True] * len(total)
+        if not trusted.all():
+            if (may_be_zero := (size < limits.max) & (total == 0)).any():
+                zero = (grad.is_zero()[rows].to(self._device) for grad in grads.values())
+                trusted |= functools.reduce(torch.logical_and, zero, may_be_zero)
+            trust = trusted.tolist()
         norms, scales = norms.to(self._dtype), scales.to(self._dtype)
         return norms, list(scales) if scales.dim() > 1 else [scales] * len(each), trust
 
