@@ -141,6 +141,7 @@ ORDINARY = {
     "times a row": lambda w, x, ids: x @ (w * torch.arange(4)).T,
     "penalty on a part": lambda w, x, ids: x @ w.T + w[1:].square().sum(),
     "penalty that reads the example": lambda w, x, ids: x @ w.T + (w - x[0]).square().sum(),
+    "penalty with two users": lambda w, x, ids: x @ w.T + (s := w.square()).sum() * s.mean(),
     "normalised": lambda w, x, ids: x @ F.normalize(w).T,
     "mask": lambda w, x, ids: w[torch.arange(6) < 3] * x,
     "by frequency": lambda w, x, ids: F.embedding(ids, w, scale_grad_by_freq=True) * x,
@@ -468,6 +469,7 @@ IN_HALF = {
     "over a number": lambda w: (w / 4, 0),
     "L2": lambda w: (w, 8 * w.square().sum()),
     "L2 in float32": lambda w: (w, 8 * w.to(torch.promote_types(w.dtype, torch.float)).norm()),
+    "L2 of large numbers": lambda w: (w, (128 * w).square().sum() / 2**11),
     "norm": lambda w: (w, 64 * w.norm()),
     "mean": lambda w: (w, 2**15 * w.square().mean()),
     "distance": lambda w: (w, 2**15 * (w - 2**-8).square().mean()),
@@ -504,6 +506,12 @@ def test_in_half_precision_a_penalty_that_reads_the_example_is_formed_in_a_loop_
 
     grad_norms(loss_fn)(R(4, 4).bfloat16(), R(2, 3, 4).bfloat16(), torch.tensor([3, 3]))
     assert not factors
+
+
+def test_in_float16_a_penalty_whose_gradient_is_not_finite_adds_nothing():
+    loss_fn = lambda w, x: (x @ w).sum() + w.sqrt().sum()
+    grads, norms, _ = clipped_grad(loss_fn, 1.0)(torch.zeros(4, 4).half(), R(2, 4).half())
+    assert not grads.any() and norms.isinf().all()
 
 
 def test_large_weights_have_factors_by_default_and_small_ones_do_not(monkeypatch):
