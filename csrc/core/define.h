@@ -1,19 +1,20 @@
 // Defines an op together with its out variant, which on-device lowering passes require.
 #pragma once
 
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
 #include <string>
+
+#include "op_call.h"
 
 namespace batchrules {
 namespace detail {
 
 // Runs the functional op and copies its results. As a composite, it needs no other kernel.
-inline void copy_into_out(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+inline void copy_into_out(const c10::OperatorHandle& op, Stack* stack) {
   const size_t count = op.schema().returns().size();
   const std::vector<c10::IValue> outs = torch::jit::pop(*stack, count);
-  c10::Dispatcher::singleton().findSchemaOrThrow(op.schema().name().c_str(), "").callBoxed(stack);
+  find_op(op.schema().name()).callBoxed(stack);
   const std::vector<c10::IValue> results = torch::jit::pop(*stack, count);
   for (size_t i = 0; i < count; ++i) {
     const auto given = outs[i].toTensor().scalar_type(), made = results[i].toTensor().scalar_type();

@@ -1,6 +1,5 @@
 #include "interrupt.h"
 
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/ScopeExit.h>
 #include <pthread.h>
 
@@ -10,6 +9,7 @@
 #include <utility>
 
 #include "kernels/interrupt.h"
+#include "op_call.h"
 #include "parallel.h"
 
 namespace batchrules {
@@ -34,14 +34,10 @@ struct Loop {
   std::atomic<bool> stopped = false;
   std::exception_ptr reason;
 
-  // This calls an op whose kernel is in Python, so that torch brings a handler's exception back.
   void run_handlers_if_due() {
     if (stopped || !on_main_thread() || Clock::now() < next_check) return;
     try {
-      torch::jit::Stack none;
-      c10::Dispatcher::singleton()
-          .findSchemaOrThrow("_batchrules::run_signal_handlers", "")
-          .callBoxedForDispatchKey(c10::DispatchKey::CPU, none);
+      call_python("_batchrules::run_signal_handlers");
     } catch (...) {
       reason = std::current_exception();
       stopped = true;

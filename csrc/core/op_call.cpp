@@ -2,6 +2,27 @@
 
 namespace batchrules {
 
+c10::OperatorHandle find_op(std::string_view name) {
+  const size_t dot = name.find('.');
+  const auto op = c10::Dispatcher::singleton().findSchema(
+      {std::string(name.substr(0, dot)),
+       std::string(dot == name.npos ? "" : name.substr(dot + 1))});
+  TORCH_CHECK(op, "There is no op named ", name);
+  return *op;
+}
+
+std::vector<Tensor> dispatch(std::string_view name, Stack args) {
+  find_op(name).callBoxed(args);
+  std::vector<Tensor> results;
+  for (c10::IValue& result : args) results.push_back(std::move(result).toTensor());
+  return results;
+}
+
+c10::IValue call_python(std::string_view name, Stack args) {
+  find_op(name).callBoxedForDispatchKey(c10::DispatchKey::CPU, args);
+  return args.empty() ? c10::IValue() : std::move(args[0]);
+}
+
 const c10::IValue& OpCall::operator[](std::string_view name) const {
   static const c10::IValue none;
   const auto& declared = op.schema().arguments();

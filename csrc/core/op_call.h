@@ -1,4 +1,4 @@
-// Answers questions about one call of an op, whose arguments are on the dispatcher's stack.
+// Calls an op by its name, and answers questions about a call whose arguments are on the stack.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -11,6 +11,16 @@
 namespace batchrules {
 
 using Stack = torch::jit::Stack;
+
+// A name reads "aten::add.Tensor". This throws if there is no such op.
+c10::OperatorHandle find_op(std::string_view name);
+
+// Calls an op that returns tensors. Boxed calls compile much sooner than typed ones.
+std::vector<Tensor> dispatch(std::string_view name, Stack args);
+
+// Calls the CPU kernel that Python has given to an op, and returns its result, or None. No
+// transform sees the call, and torch brings an exception back.
+c10::IValue call_python(std::string_view name, Stack args = {});
 
 // An optional tensor that was left out may come as None or as an undefined tensor.
 inline bool is_tensor(const c10::IValue& arg) { return arg.isTensor() && arg.toTensor().defined(); }

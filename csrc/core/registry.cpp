@@ -58,15 +58,6 @@ struct Silence final : c10::WarningHandler {
   void process(const c10::Warning&) override {}
 };
 
-OperatorHandle find_op(std::string_view name) {
-  const size_t dot = name.find('.');
-  const auto op = c10::Dispatcher::singleton().findSchema(
-      {std::string(name.substr(0, dot)),
-       std::string(dot == name.npos ? "" : name.substr(dot + 1))});
-  TORCH_CHECK(op, "There is no op named ", name);
-  return *op;
-}
-
 // One link on one key of one op. It can be installed and removed again and again.
 struct Slot {
   void install() {

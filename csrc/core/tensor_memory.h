@@ -21,8 +21,7 @@ inline at::Tensor with_huge_pages(at::Tensor tensor) {
   return tensor;
 }
 
-// A kernel may read such a tensor's memory without hiding anything from a tracer or a transform. It
-// must record its own backward, unless the tensor also `is_plain`.
+// Reading such a tensor's memory hides nothing from a tracer or a transform.
 inline bool is_readable(const at::Tensor& tensor) {
   using c10::DispatchKey;
   constexpr c10::DispatchKeySet observers(
@@ -34,6 +33,7 @@ inline bool is_readable(const at::Tensor& tensor) {
          !has_tangent(tensor);
 }
 
+// A kernel may compute from such a tensor's memory, since autograd would record nothing either.
 inline bool is_plain(const at::Tensor& tensor) {
   return is_readable(tensor) && !needs_gradient(tensor);
 }

@@ -95,7 +95,7 @@ inline bool is_constant(const Tensor& x) {
   });
 }
 
-// What `plain_tensor` returns, without a reference to it, and the vmaps that were taken off.
+// Points to what `plain_tensor` returns, without keeping it alive, and lists the vmaps taken off.
 struct Unwrapped {
   explicit Unwrapped(const Tensor& tensor) {
     for (const Tensor* x = &tensor; x; x = inside_wrapper(*x)) {

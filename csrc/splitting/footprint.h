@@ -12,17 +12,11 @@ using c10::IValue;
 using c10::OperatorHandle;
 
 struct Ops {
-  static OperatorHandle find(const char* name, const char* overload = "") {
-    return c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
-  }
-
-  OperatorHandle index = find("aten::index", "Tensor"), index_put = find("aten::index_put_"),
-                 item = find("aten::item"), is_nonzero = find("aten::is_nonzero"),
-                 lift_fresh = find("aten::lift_fresh"), detach = find("aten::detach_"),
-                 masked_select = find("aten::masked_select"),
-                 set_data = find("aten::_has_compatible_shallow_copy_type"),
-                 before_edit = find("_batchrules::before_edit"),
-                 select_ragged = find("_batchrules::select_ragged");
+  OperatorHandle index = find_op("aten::index.Tensor"), index_put = find_op("aten::index_put_"),
+                 item = find_op("aten::item"), is_nonzero = find_op("aten::is_nonzero"),
+                 lift_fresh = find_op("aten::lift_fresh"), detach = find_op("aten::detach_"),
+                 masked_select = find_op("aten::masked_select"),
+                 set_data = find_op("aten::_has_compatible_shallow_copy_type");
 };
 
 inline const Ops& ops() {

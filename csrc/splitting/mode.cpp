@@ -59,11 +59,10 @@ bool select_ragged(const Footprint& call, Stack& stack) {
   if (mask.toTensor().scalar_type() != at::kBool || !Unwrapped(mask.toTensor()).levels)
     return false;
   if (passes.back()->in_backward()) return false;
-  Stack inner{call.args[0], mask, flatten};
-  ops().select_ragged.callBoxedForDispatchKey(DispatchKey::CPU, inner);
-  if (inner[0].isNone()) return false;
+  IValue result = call_python("_batchrules::select_ragged", {call.args[0], mask, flatten});
+  if (result.isNone()) return false;
   torch::jit::drop(stack, 2);
-  stack.push_back(std::move(inner[0]));
+  stack.push_back(std::move(result));
   return true;
 }
 

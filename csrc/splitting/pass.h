@@ -262,9 +262,8 @@ class Pass {
 
   // `argument` is the number of the argument that `target` holds, or one of the constants above.
   void ask_python(const Unwrapped& target, int64_t argument, bool reads_example, bool is_recorded) {
-    Stack stack{tensor_of(target.plain), scope.number, argument, reads_example, is_recorded};
-    ops().before_edit.callBoxedForDispatchKey(DispatchKey::CPU, stack);
-    if (!stack[0].toBool()) stop(Verdict::kEdit, "");
+    const Stack args{tensor_of(target.plain), scope.number, argument, reads_example, is_recorded};
+    if (!call_python("_batchrules::before_edit", args).toBool()) stop(Verdict::kEdit, "");
   }
 
   const int backward_before_ = torch::autograd::get_current_graph_task_id();

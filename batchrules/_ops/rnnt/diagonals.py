@@ -18,7 +18,7 @@ def widened(nodes: Tensor) -> Tensor:
 
 
 def align(blank: Tensor, label: Tensor, frames: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
-    """From the steps' scores, which are -inf in the padding, to the loss and their occupancy."""
+    """Returns the loss and the steps' occupancy, given scores that are -inf in the padding."""
     blank, label = _skew(blank, -math.inf), _skew(label, -math.inf)
     # What arrives at each node by either step, and the two together.
     by_blank, by_label, total = (torch.full_like(blank, -math.inf) for _ in range(3))
@@ -46,7 +46,7 @@ def align(blank: Tensor, label: Tensor, frames: Tensor, lengths: Tensor) -> tupl
 def occupancy_tangent(
     blank: Tensor, label: Tensor, blank_tangent: Tensor, label_tangent: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """From the steps' occupancy and the tangents of their scores, to those of their occupancy."""
+    """Returns the tangents of the steps' occupancy, given it and the tangents of their scores."""
     blank, label = _skew(blank, 0), _skew(label, 0)
     blank_tangent = _skew(blank_tangent, 0).where(blank != 0, 0)
     label_tangent = _skew(label_tangent, 0).where(label != 0, 0)
@@ -85,13 +85,13 @@ def _rows(*tables: Tensor) -> "zip[tuple[Tensor, ...]]":
 
 
 def _after(blank: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
-    """For each node, `blank` at the node that its blank leads to, and `label` likewise."""
+    """Reads `blank` at the node that each node's blank leads to, and `label` likewise."""
     zeros = torch.zeros_like(blank[:1])
     return torch.cat([blank[1:], zeros]), F.pad(torch.cat([label[1:], zeros]), (0, 1))[..., 1:]
 
 
 def _before(blank: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
-    """For each node, `blank` at the node whose blank leads to it, and `label` likewise."""
+    """Reads `blank` at the node whose blank leads to each node, and `label` likewise."""
     zeros = torch.zeros_like(blank[:1])
     return torch.cat([zeros, blank[:-1]]), F.pad(torch.cat([zeros, label[:-1]]), (1, 0))[..., :-1]
 
@@ -103,7 +103,7 @@ def _shares(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _sweep(stay: Tensor, move: Tensor, x: Tensor) -> Tensor:
-    """In place and in order of d: x[d, u] += stay[d, u] x[d-1, u] + move[d, u] x[d-1, u-1]."""
+    """Does x[d, u] += stay[d, u] x[d-1, u] + move[d, u] x[d-1, u-1] in place, as d rises."""
     tables = x, x[..., :-1], x[1:], x[1:, ..., 1:], stay[1:], move[1:, ..., 1:]
     for last, but_last, row, but_first, by_blank, by_label in _rows(*tables):
         row.addcmul_(by_blank, last)
@@ -112,5 +112,5 @@ def _sweep(stay: Tensor, move: Tensor, x: Tensor) -> Tensor:
 
 
 def _sweep_back(stay: Tensor, move: Tensor, x: Tensor) -> Tensor:
-    """From the last d: x[d, u] + stay[d, u] x[d+1, u] + move[d, u] x[d+1, u+1]."""
+    """Computes x[d, u] + stay[d, u] x[d+1, u] + move[d, u] x[d+1, u+1], as d falls."""
     return _sweep(*(table.flip(0, -1) for table in (stay, move, x))).flip(0, -1)

@@ -27,8 +27,7 @@ std::vector<Tensor> forward_vjp(const Primals& primals, at::TensorList grads,
   if (needed[kMask]) return as_list(unfused(primals).gradients(grads[0]));
   Stack arguments = primals.args;
   arguments.insert(arguments.end(), {primals.outputs[0].detach(), primals.outputs[1], grads[0]});
-  const Stack results = dispatch(kBackward, std::move(arguments));
-  return {results[0].toTensor(), results[1].toTensor(), results[2].toTensor()};
+  return dispatch(kBackward, std::move(arguments));
 }
 
 std::vector<Tensor> forward_jvp(const Primals& primals, at::TensorList t) {

@@ -15,24 +15,27 @@ Mask with_four_dims(Mask mask) {
   return mask;
 }
 
+// The next two stand in for torch's fused ops. Those are met in a direct call, in an example that
+// runs alone, and in a batched backward pass after an eager forward one.
+
 std::optional<Outputs> fused(const Tensor& query, const Tensor& key, const Tensor& value,
                              double dropout_p, bool is_causal, Mask mask, Scale scale) {
   if (dropout_p != 0) return std::nullopt;
   if (is_causal && scale && *scale <= 0) {  // the kernel would scale -inf to NaN
     return fused(query.mul(*scale), key, value, dropout_p, is_causal, mask, 1.0);
   }
-  const Stack results =
+  const auto results =
       dispatch(kForward, {query, key, value, with_four_dims(mask), is_causal, scale});
-  return Outputs{results[0].toTensor(), results[1].toTensor()};
+  return Outputs{results[0], results[1]};
 }
 
 // This is an intercept, so that a transform can differentiate the backward as well as batch it.
 Gradients fused_backward(const Tensor& grad, const Tensor& query, const Tensor& key,
                          const Tensor& value, const Tensor& out, const Tensor& logsumexp,
                          double /*dropout_p*/, bool is_causal, Mask mask, Scale scale) {
-  const Stack results = dispatch(
+  const auto results = dispatch(
       kBackward, {query, key, value, with_four_dims(mask), is_causal, scale, out, logsumexp, grad});
-  return {results[0].toTensor(), results[1].toTensor(), results[2].toTensor()};
+  return {results[0], results[1], results[2]};
 }
 
 bool is_well_typed(const Tensor& query, const Tensor& key, const Tensor& value, const Mask& mask) {
@@ -48,14 +51,10 @@ bool is_well_typed(const Tensor& query, const Tensor& key, const Tensor& value, 
          fits(key) && fits(value);
 }
 
-// Only Python knows this. The op's kernel is in batchrules/_ops/attention/__init__.py.
+// Only Python knows whether a trace is for export: see batchrules/_ops/attention/__init__.py.
 bool is_exporting() {
-  if (!c10::impl::TorchDispatchModeTLS::any_modes_set()) return false;
-  Stack stack;
-  c10::Dispatcher::singleton()
-      .findSchemaOrThrow("_batchrules::is_exporting", "")
-      .callBoxedForDispatchKey(c10::DispatchKey::CPU, stack);
-  return stack[0].toBool();
+  return c10::impl::TorchDispatchModeTLS::any_modes_set() &&
+         call_python("_batchrules::is_exporting").toBool();
 }
 
 // We fuse just where stock does, because the fused kernel differs from the math kernel on NaN, on
@@ -109,12 +108,15 @@ std::optional<Tensor> scaled_dot_product_attention(const Tensor& query, const Te
   return unmasks ? out.mul(attends) : out;
 }
 
-const Family family("attention",
-                    {
-                        intercept<scaled_dot_product_attention>("scaled_dot_product_attention"),
-                        intercept<fused>(kStockForward, {Stage::kForwardMode, Stage::kLooped}),
-                        intercept<fused_backward>(kStockBackward),
-                    });
+const Family family(
+    "attention",
+    {
+        intercept<scaled_dot_product_attention>("scaled_dot_product_attention"),
+        intercept<fused>("_scaled_dot_product_flash_attention_for_cpu",
+                         {Stage::kDecompose, Stage::kForwardMode, Stage::kLooped}),
+        intercept<fused_backward>("_scaled_dot_product_flash_attention_for_cpu_backward",
+                                  {Stage::kIntercept, Stage::kOlderVmap}),
+    });
 
 }  // namespace
 }  // namespace batchrules::attention

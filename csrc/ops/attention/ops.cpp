@@ -47,11 +47,6 @@ double scale_or_default(Scale scale, const Tensor& query) {
   return scale ? *scale : 1 / std::sqrt(query.sym_size(3).guard_int(__FILE__, __LINE__));
 }
 
-Stack dispatch(const char* op, Stack arguments) {
-  c10::Dispatcher::singleton().findSchemaOrThrow(op, "").callBoxed(arguments);
-  return arguments;
-}
-
 namespace {
 
 TORCH_LIBRARY_FRAGMENT(batchrules, m) {

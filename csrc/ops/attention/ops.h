@@ -7,16 +7,12 @@
 // The mask is additive, and broadcasts to (N, H, L, S).
 #pragma once
 
-#include <ATen/core/Tensor.h>
-#include <ATen/core/stack.h>
-
 #include <optional>
 #include <tuple>
 
-namespace batchrules::attention {
+#include "core/op_call.h"
 
-using at::Tensor;
-using torch::jit::Stack;
+namespace batchrules::attention {
 
 using Mask = std::optional<Tensor>;
 using Scale = std::optional<double>;
@@ -25,11 +21,6 @@ using Gradients = std::tuple<Tensor, Tensor, Tensor>;
 
 constexpr const char* kForward = "batchrules::attention";
 constexpr const char* kBackward = "batchrules::attention_backward";
-constexpr const char* kStockForward = "aten::_scaled_dot_product_flash_attention_for_cpu";
-constexpr const char* kStockBackward = "aten::_scaled_dot_product_flash_attention_for_cpu_backward";
-
-// Calls either op through the dispatcher. Boxed calls compile much sooner than typed ones.
-Stack dispatch(const char* op, Stack arguments);
 
 // Every backend starts with these. Torch's kernel checks few shapes, and reads out of bounds for
 // others.

@@ -36,17 +36,12 @@ class Batch {
     sequence::ValueChecks checks{"ctc_loss", vmap_};
     checks.sizes.push_back(per_call_);
     const int64_t slots = shapes.slots.expect_int();
-    const auto starts = [&](const Tensor& tensor) {
-      return [data = tensor.const_data_ptr<int64_t>(), at = offsets(tensor)](int64_t call) {
-        return data + at[call];
-      };
-    };
-    const auto labels_of = starts(targets_), frames_of = starts(input_lengths),
-               lengths_of = starts(target_lengths);
-
     for (int64_t call = 0; call < calls_ && per_call_ > 0; ++call) {
-      const int64_t *labels = labels_of(call), *frames = frames_of(call),
-                    *lengths = lengths_of(call);
+      const auto start = [&](const Tensor& tensor) {
+        return tensor.const_data_ptr<int64_t>() + sequence::offset_of(call, vmap_, tensor);
+      };
+      const int64_t *labels = start(targets_), *frames = start(input_lengths),
+                    *lengths = start(target_lengths);
       int64_t total = 0;
       for (int64_t n = 0; n < per_call_; ++n) {
         checks.check_lengths(size() + n, frames[n], frames_, lengths[n], width);
@@ -74,7 +69,7 @@ class Batch {
   int64_t frames() const { return frames_; }
   double cells() const { return cells_; }
 
-  // What the reduction divides an utterance's loss by.
+  // The reduction divides an utterance's loss by this.
   double divisor(int64_t i) const {
     return mean_ ? double(per_call_) * std::max<int64_t>(utterances_[i].length, 1) : 1;
   }
@@ -87,21 +82,19 @@ class Batch {
     return list;
   }
 
-  // Each utterance's part of a tensor shaped as log_probs.
+  // Returns each utterance's part of a tensor shaped as log_probs. With char for T it takes any
+  // dtype, and the strides still count elements.
   template <class T>
   Parts<T> scores(const Tensor& tensor) const {
     return parts<T>(tensor, /*frame_dim=*/0, /*utterance_dim=*/batched_ ? 1 : -1);
   }
-
-  // Returns those parts for a tensor of any dtype. The strides still count elements.
-  Parts<char> score_bytes(const Tensor& tensor) const { return scores<char>(tensor); }
 
   template <class T>
   Parts<T> occupancy(const Tensor& tensor) const {
     return parts<T>(tensor, /*frame_dim=*/1, /*utterance_dim=*/0);
   }
 
-  // Each utterance's entry in a tensor shaped as the loss.
+  // Returns each utterance's entry in a tensor shaped as the loss.
   template <class T>
   Parts<T> entries(const Tensor& tensor) const {
     const bool reduced = tensor.dim() == std::ssize(vmap_);
@@ -117,21 +110,6 @@ class Batch {
                           p.target_lengths, p.targets.size(-1));
   }
 
-  // Where each of vmap's calls starts in a tensor.
-  std::vector<int64_t> offsets(const Tensor& tensor) const {
-    std::vector<int64_t> result(calls_);
-    int64_t filled = 1;
-    for (int64_t d = std::ssize(vmap_) - 1; d >= 0 && calls_ > 0; filled *= vmap_[d--]) {
-      const int64_t stride = tensor.size(d) == 1 ? 0 : tensor.stride(d);
-      const int64_t size = vmap_[d];
-      for (int64_t i = 0; i < filled; ++i) {
-        const int64_t start = result[i];
-        for (int64_t j = 1; j < size; ++j) result[j * filled + i] = start + j * stride;
-      }
-    }
-    return result;
-  }
-
   // The dims count from the first after vmap's; -1 means that there is none.
   template <class T>
   Parts<T> parts(const Tensor& tensor, int frame_dim, int utterance_dim) const {
@@ -143,7 +121,8 @@ class Batch {
     const int64_t scale = tensor.element_size() / sizeof(T);
     Parts<T> result;
     result.reserve(size());
-    for (const int64_t offset : offsets(tensor)) {
+    for (int64_t call = 0; call < calls_; ++call) {
+      const int64_t offset = sequence::offset_of(call, vmap_, tensor);
       for (int64_t n = 0; n < per_call_; ++n) {
         result.push_back({data + (offset + n * utterance_stride) * scale, frame_stride});
       }

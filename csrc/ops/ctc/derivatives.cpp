@@ -29,15 +29,15 @@ struct Point {
   static bool is_transposed(c10::ArrayRef<c10::IValue> /*args*/) { return false; }
 
   Tensor backward(const Tensor& grad) const {
-    return ctc::backward(cast(grad, occupancy), occupancy, p);
+    return run("_backward", {cast(grad, occupancy), occupancy}, p);
   }
 
   Tensor jvp(const Tensor& direction) const {
-    return ctc::jvp(cast(direction, p.log_probs), occupancy, p);
+    return run("_jvp", {cast(direction, p.log_probs), occupancy}, p);
   }
 
   Tensor hvp(const Tensor& grad, const Tensor& direction, bool /*transposed*/) const {
-    return ctc::hvp(cast(grad, occupancy), cast(direction, p.log_probs), occupancy, p);
+    return run("_hvp", {cast(grad, occupancy), cast(direction, p.log_probs), occupancy}, p);
   }
 
   Tensor curvature(const Tensor& u, const Tensor& direction, bool /*transposed*/) const {
@@ -47,8 +47,10 @@ struct Point {
     sizes.append(p.log_probs.sym_sizes().begin() + p.vmap_dims, p.log_probs.sym_sizes().end());
     Problem expanded = p;
     expanded.log_probs = p.log_probs.expand_symint(sizes);
-    const Tensor product = ctc::hvp(occupancy.new_ones_symint(shapes.loss()),
-                                    direction.expand_symint(sizes), occupancy, expanded);
+    const Tensor product =
+        run("_hvp",
+            {occupancy.new_ones_symint(shapes.loss()), direction.expand_symint(sizes), occupancy},
+            expanded);
     std::vector<int64_t> dims{p.vmap_dims, -1};
     if (shapes.batched && shapes.reduced) dims.push_back(-2);
     return sequence::dot(cast(u, p.log_probs), product, occupancy, dims);
@@ -89,7 +91,7 @@ void loss_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   }
   // Stock converts other targets to int64 under any transform, which copies them.
   if (reverse && p.targets.scalar_type() != at::kLong) p.targets = p.targets.clone();
-  stack->emplace_back(forward(occupancy(p), p));
+  stack->emplace_back(run("_forward", {run("_occupancy", {}, p)}, p));
 }
 
 TORCH_LIBRARY_IMPL(batchrules, Autograd, m) {

@@ -45,8 +45,9 @@ Problem problem(const Tensor& log_probs, const Tensor& targets, const Tensor& in
 template <class Lengths>
 Tensor ctc_loss(const Tensor& log_probs, const Tensor& targets, Lengths input_lengths,
                 Lengths target_lengths, int64_t blank, int64_t reduction, bool zero_infinity) {
-  return loss(problem(log_probs, targets, as_tensor(input_lengths), as_tensor(target_lengths),
-                      blank, reduction, zero_infinity));
+  return run("", {},
+             problem(log_probs, targets, as_tensor(input_lengths), as_tensor(target_lengths), blank,
+                     reduction, zero_infinity));
 }
 
 // This runs when stock ran the forward pass, outside any transform. Stock's log_alpha is ignored:
@@ -58,7 +59,7 @@ Tensor native_backward(const Tensor& grad, const Tensor& log_probs, const Tensor
                        const Tensor& /*log_alpha*/, int64_t blank, bool zero_infinity) {
   const Problem p = problem(log_probs, targets, as_tensor(input_lengths), as_tensor(target_lengths),
                             blank, at::Reduction::None, zero_infinity);
-  return backward(grad, occupancy(p), p);
+  return run("_backward", {grad, run("_occupancy", {}, p)}, p);
 }
 
 // `folded` gives the lengths for stock's kernel, with the batch folded into N. `front` gives them
@@ -85,7 +86,7 @@ std::tuple<Batched, Batched> native_forward_rule(Batched log_probs, Batched targ
   Problem checked = problem(scores.detach(), targets.aligned(), front(input_lengths),
                             front(target_lengths), blank, at::Reduction::None, zero_infinity);
   checked.vmap_dims = 1;
-  const Tensor losses = loss(checked);
+  const Tensor losses = run("", {}, checked);
   // The empty-batch stage cannot do this, as its dummy lengths would not fit concatenated targets.
   if (batch == 0) {
     int64_t longest = targets.front().size(-1);

@@ -12,11 +12,11 @@
 
 namespace batchrules::ctc {
 
-// What the recursion reads for each utterance.
+// The scores that the recursion reads for each utterance.
 template <class T>
 struct Scores {
   Parts<const T> log_probs, direction;
-  std::vector<Utterance> utterances;  // if the columns are not the call's classes
+  std::vector<Utterance> utterances;  // empty if the columns are the call's classes
   std::vector<int64_t> labels;        // this and the next own what the others point into
   Tensor tables;
 };
@@ -33,8 +33,8 @@ class Logits {
         logits_(tables(logits)),
         direction_(tables(direction)) {}
 
-  // Whether to take log_softmax() of all rows, and go on as from log-probabilities. A pass for each
-  // utterance has a fixed cost, which a short one does not repay.
+  // A pass for each utterance has a fixed cost, which a short one does not repay. For those it is
+  // quicker to take log_softmax() of all rows, and go on as from log-probabilities.
   static bool are_short(const Batch& batch, const Tensor& logits) {
     return batch.frames() <= kMostShortFrames &&
            batch.frames() * logits.size(-1) <= kMostShortLogits && logits.stride(-1) == 1 &&
@@ -57,7 +57,8 @@ class Logits {
     return result;
   }
 
-  // The log-softmax if it is wanted, and its derivative along the direction if there is one.
+  // Computes the log-softmax if it is wanted, and its derivative along the direction if there is
+  // one.
   Scores<T> normalise(bool want_log_probs) const {
     Scores<T> result;
     result.log_probs.resize(batch_.size());
@@ -119,8 +120,8 @@ class Logits {
   }
 
  private:
-  // Timed by `benchmarks/ctc_logits.py`. Picking one label's logit costs as much as this many
-  // logits side by side.
+  // The cost of picking one label's logit, in logits that lie side by side. This and the other
+  // thresholds are timed by `benchmarks/ctc_logits.py`.
   static constexpr int64_t kCostOfPicking = 4;
   // An utterance is short if it has at most this many frames and logits.
   static constexpr int64_t kMostShortFrames = 16, kMostShortLogits = 256;
@@ -132,9 +133,9 @@ class Logits {
 
   // Utterances that share their rows, as hypotheses do.
   struct Groups {
-    std::vector<int64_t> order;   // of the utterances, so that each group's are side by side
-    std::vector<int64_t> starts;  // of each group in that order, and then the end
-    std::vector<int64_t> frames;  // the most in each group
+    std::vector<int64_t> order;   // the utterances, with each group's side by side
+    std::vector<int64_t> starts;  // where each group starts in `order`, and then the end
+    std::vector<int64_t> frames;  // the frames of each group's longest utterance
 
     int64_t size() const { return frames.size(); }
 
@@ -147,7 +148,7 @@ class Logits {
   std::vector<Table> tables(const Tensor& tensor) const {
     std::vector<Table> result(batch_.size());
     if (!tensor.defined() || tensor.numel() == 0) return result;
-    const Parts<char> parts = batch_.score_bytes(tensor);
+    const Parts<char> parts = batch_.scores<char>(tensor);
     const Table common{nullptr, sequence::format_of(tensor), parts.empty() ? 0 : parts[0].stride,
                        tensor.stride(-1)};
     for (int64_t i = 0; i < batch_.size(); ++i) (result[i] = common).data = parts[i].data;

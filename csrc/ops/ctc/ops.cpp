@@ -1,4 +1,4 @@
-// The ops' schemas, their shapes, and functions that call them.
+// The ops' schemas, their shapes, and a function that calls them.
 #include "ops.h"
 
 #include <ATen/core/Reduction.h>
@@ -8,37 +8,10 @@
 #include "ops/sequence/checks.h"
 
 namespace batchrules::ctc {
-namespace {
 
 using c10::SymDimVector;
 using c10::SymInt;
 using c10::SymIntArrayRef;
-using torch::jit::Stack;
-
-// An op and its twin for logits.
-class Twins {
- public:
-  explicit Twins(const char* part) : ops_{find(kFamilies[0], part), find(kFamilies[1], part)} {}
-
-  Tensor operator()(Stack stack, const Problem& p) const {
-    torch::jit::push(stack, p.log_probs, p.targets, p.input_lengths, p.target_lengths, p.blank,
-                     p.reduction, p.zero_infinity);
-    if (!p.fused_log_softmax) stack.emplace_back(p.stock_gradient);
-    stack.emplace_back(p.vmap_dims);
-    ops_[p.fused_log_softmax].callBoxed(stack);
-    return stack[0].toTensor();
-  }
-
- private:
-  static c10::OperatorHandle find(const char* family, const char* part) {
-    const std::string name = std::string("batchrules::") + family + part;
-    return c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "");
-  }
-
-  const c10::OperatorHandle ops_[2];
-};
-
-}  // namespace
 
 Shapes::Shapes(const Problem& p, const Operands& operands) {
   TORCH_CHECK(p.vmap_dims >= 0, "ctc_loss: vmap_dims is ", p.vmap_dims, ", but cannot be negative");
@@ -115,34 +88,13 @@ SymDimVector Shapes::occupancy() const {
   return sizes;
 }
 
-Tensor loss(const Problem& p) {
-  static const Twins op("");
-  return op({}, p);
-}
-
-Tensor occupancy(const Problem& p) {
-  static const Twins op("_occupancy");
-  return op({}, p);
-}
-
-Tensor forward(const Tensor& occupancy, const Problem& p) {
-  static const Twins op("_forward");
-  return op({occupancy}, p);
-}
-
-Tensor backward(const Tensor& grad, const Tensor& occupancy, const Problem& p) {
-  static const Twins op("_backward");
-  return op({grad, occupancy}, p);
-}
-
-Tensor jvp(const Tensor& direction, const Tensor& occupancy, const Problem& p) {
-  static const Twins op("_jvp");
-  return op({direction, occupancy}, p);
-}
-
-Tensor hvp(const Tensor& grad, const Tensor& direction, const Tensor& occupancy, const Problem& p) {
-  static const Twins op("_hvp");
-  return op({grad, direction, occupancy}, p);
+Tensor run(const char* part, Stack operands, const Problem& p) {
+  torch::jit::push(operands, p.log_probs, p.targets, p.input_lengths, p.target_lengths, p.blank,
+                   p.reduction, p.zero_infinity);
+  if (!p.fused_log_softmax) operands.emplace_back(p.stock_gradient);
+  operands.emplace_back(p.vmap_dims);
+  return dispatch(std::string("batchrules::") + kFamilies[p.fused_log_softmax] + part,
+                  std::move(operands))[0];
 }
 
 Operands Operands::from(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> args) {

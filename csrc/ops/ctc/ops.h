@@ -56,12 +56,8 @@ struct Operands {
   static Operands from(const c10::FunctionSchema&, c10::ArrayRef<c10::IValue> args);
 };
 
-Tensor loss(const Problem&);
-Tensor occupancy(const Problem&);
-Tensor forward(const Tensor& occupancy, const Problem&);
-Tensor backward(const Tensor& grad, const Tensor& occupancy, const Problem&);
-Tensor jvp(const Tensor& direction, const Tensor& occupancy, const Problem&);
-Tensor hvp(const Tensor& grad, const Tensor& direction, const Tensor& occupancy, const Problem&);
+// Calls the op whose name ends with `part`, such as "_backward". `operands` are its own tensors.
+Tensor run(const char* part, std::vector<c10::IValue> operands, const Problem&);
 
 // The ops' names are a family and then a part.
 inline constexpr const char* kFamilies[] = {"ctc_loss", "ctc_logits_loss"};

@@ -16,7 +16,7 @@ bool batch_layer(const c10::OperatorHandle& op, Stack& stack) {
     op.callBoxed(stack);
     return true;
   }
-  Values args = torch::jit::pop(stack, op.schema().arguments().size());
+  Stack args = torch::jit::pop(stack, op.schema().arguments().size());
   std::array<Batched, kSplitDims> tensors;
   bool ensemble = false;
   for (size_t i = 0; i < std::min(args.size(), tensors.size()); ++i) {
@@ -30,7 +30,7 @@ bool batch_layer(const c10::OperatorHandle& op, Stack& stack) {
     args[i] = bdim ? tensors[i].front().movedim(0, bdim) : tensors[i].front();
   }
   if (layer.is_backward() && !ensemble) args[kSplitDims] = layer.split_dims + 1;
-  const auto results = call(op, std::move(args));
+  const auto results = dispatch(op.schema().name(), std::move(args));
   for (size_t i = 0; i < results.size(); ++i) {
     const bool placeholder = layer.is_backward() && i != kDeltas && !layer.mask[i];
     stack.emplace_back(placeholder ? results[i] : level.wrap({results[i], bdim}));
@@ -46,17 +46,17 @@ bool batch_onednn_backward(const c10::OperatorHandle& op, Stack& stack) {
     return is_tensor(named[name]) ? named[name].toTensor().to(at::kFloat) : Tensor();
   };
   const bool biased = named["has_biases"].toBool(), reverse = named["reverse"].toBool();
-  const Values operands{as_float("input"),
-                        as_float("hx_"),
-                        as_float("cx_tmp"),
-                        as_float("weight1"),
-                        as_float("weight2"),
-                        optional(biased ? as_float("weight3") : Tensor()),
-                        optional(biased ? as_float("weight4") : Tensor()),
-                        c10::IValue(),
-                        "lstm",
-                        reverse};
-  const auto results = call_forward(operands);
+  const Stack operands{as_float("input"),
+                       as_float("hx_"),
+                       as_float("cx_tmp"),
+                       as_float("weight1"),
+                       as_float("weight2"),
+                       optional(biased ? as_float("weight3") : Tensor()),
+                       optional(biased ? as_float("weight4") : Tensor()),
+                       c10::IValue(),
+                       "lstm",
+                       reverse};
+  const auto results = dispatch("batchrules::rnn_layer", operands);
   Tensor grad_output = as_float("grad_output");
   if (const Tensor grad_h = as_float("grad_hy"); grad_h.defined()) {
     const Tensor steps = at::arange(results[0].sym_size(0)).view({-1, 1, 1});

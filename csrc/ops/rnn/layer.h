@@ -7,18 +7,13 @@
 // Backward sums each weight's gradient over all but the first `split_dims` dims of `examples`.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-#include <ATen/core/dispatch/Dispatcher.h>
-
 #include <array>
 #include <vector>
 
+#include "core/op_call.h"
 #include "kernels/rnn/kernel.h"
 
 namespace batchrules::rnn {
-
-using at::Tensor;
-using Values = std::vector<c10::IValue>;
 
 // Positions of the arguments. Both ops start with the operands, and backward returns their
 // gradients.
@@ -76,9 +71,8 @@ inline c10::IValue optional(Tensor tensor) {
   return tensor.defined() ? c10::IValue(std::move(tensor)) : c10::IValue();
 }
 
-std::vector<Tensor> call(const c10::OperatorHandle& op, Values args);
-std::vector<Tensor> call_forward(Values args);
-std::vector<Tensor> call_backward(Values args, Tensor grad_output, Tensor grad_c, Tensor reserve,
+// Calls the backward op. `args` are those of the forward op.
+std::vector<Tensor> call_backward(Stack args, Tensor grad_output, Tensor grad_c, Tensor reserve,
                                   const Mask& mask, bool with_deltas = false);
 
 // The kernels of either op. The second uses plain tensor operations. Backward gives the deltas too.

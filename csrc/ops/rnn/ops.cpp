@@ -107,34 +107,13 @@ SymDimVector Layer::gradient_shape(size_t operand) const {
               sizes.slice(group_dims));
 }
 
-std::vector<Tensor> call(const c10::OperatorHandle& op, Values args) {
-  op.callBoxed(args);
-  std::vector<Tensor> results;
-  for (auto& result : args) results.push_back(std::move(result).toTensor());
-  return results;
-}
-
-namespace {
-
-c10::OperatorHandle find(const char* name) {
-  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
-}
-
-}  // namespace
-
-std::vector<Tensor> call_forward(Values args) {
-  static const auto op = find("batchrules::rnn_layer");
-  return call(op, std::move(args));
-}
-
-std::vector<Tensor> call_backward(Values args, Tensor grad_output, Tensor grad_c, Tensor reserve,
+std::vector<Tensor> call_backward(Stack args, Tensor grad_output, Tensor grad_c, Tensor reserve,
                                   const Mask& mask, bool with_deltas) {
-  static const auto usual = find("batchrules::rnn_layer_backward");
-  static const auto longer = find("_batchrules::rnn_layer_backward_with_deltas");
-  const auto& op = with_deltas ? longer : usual;
   args.insert(args.end(), {optional(std::move(grad_output)), optional(std::move(grad_c)),
                            std::move(reserve), /*split_dims=*/0, mask});
-  return call(op, std::move(args));
+  return dispatch(with_deltas ? "_batchrules::rnn_layer_backward_with_deltas"
+                              : "batchrules::rnn_layer_backward",
+                  std::move(args));
 }
 
 namespace {

@@ -50,7 +50,7 @@ class Batch {
   const Utterance& operator[](int64_t i) const { return utterances_[i]; }
   int64_t size() const { return utterances_.size(); }
 
-  // Where utterance i's part of a tensor starts. Only tensors that we allocate are written to.
+  // Finds the start of utterance i's part of a tensor. We write only to those that we allocate.
   template <class T>
   T* part(const Tensor& tensor, int64_t i) const {
     const int64_t offset = sequence::offset_of(i, sizes_, tensor);

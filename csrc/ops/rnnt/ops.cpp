@@ -1,4 +1,4 @@
-// What the ops are on any device: their schemas, shapes, derivatives and batch rules.
+// The ops' schemas, shapes, derivatives and batch rules, which serve every device.
 #include "ops.h"
 
 #include "core/autograd.h"
@@ -122,8 +122,7 @@ struct Point {
   Tensor run(const char* name, Stack stack) const {
     torch::jit::push(stack, p.logits, p.targets, p.logit_lengths, p.target_lengths, p.blank,
                      p.clamp, p.fused_log_softmax);
-    c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(stack);
-    return stack[0].toTensor();
+    return dispatch(name, std::move(stack))[0];
   }
 };
 

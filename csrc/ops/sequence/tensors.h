@@ -25,12 +25,13 @@ inline rnnt::Format format_of(const at::Tensor& tensor) {
                                                : rnnt::Format::kNative;
 }
 
-// Returns where utterance i starts, in elements, in a tensor whose first sizes are `batch`.
+// Returns where utterance i starts, in elements, in a tensor whose first sizes broadcast to
+// `batch`.
 inline int64_t offset_of(int64_t i, c10::IntArrayRef batch, const at::Tensor& tensor) {
-  const c10::IntArrayRef strides = tensor.strides();
+  const c10::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
   int64_t offset = 0;
   for (int64_t d = std::ssize(batch) - 1; d >= 0; i /= batch[d--]) {
-    offset += i % batch[d] * strides[d];
+    if (sizes[d] != 1) offset += i % batch[d] * strides[d];
   }
   return offset;
 }
