@@ -164,12 +164,14 @@ class Snapshot:
         self._versions = [autograd.version(tensor) for tensor, _ in self._spares]
 
     def unseen_edits(self) -> Iterator[tuple[Tensor, Tensor | None]]:
-        """Yields each tensor that was edited since `keep_spares`, and its spare if it has one."""
-        for (tensor, spare), version in zip(self._spares or (), self._versions, strict=False):
+        """Yields each tensor that was edited since the last look, and its spare if it has one."""
+        rows = zip(self._spares or (), self._versions, strict=False)
+        for i, ((tensor, spare), before) in enumerate(rows):
             # An edit through NumPy moves no version, but `.numpy()` fixes the storage's size.
             is_exposed = spare is not None and not tensor.untyped_storage().resizable()
-            if autograd.version(tensor) != version or (is_exposed and not are_equal(tensor, spare)):
+            if autograd.version(tensor) != before or (is_exposed and not are_equal(tensor, spare)):
                 yield tensor, spare
+                self._versions[i] = autograd.version(tensor)
 
 
 def _has_version(tensor: Tensor) -> bool:

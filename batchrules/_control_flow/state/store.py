@@ -61,9 +61,10 @@ class Store:
 
     def begin_pass(self, is_alone: bool) -> None:
         """Keeps spares for an example that runs alone, whose plain tensors can evade the watch."""
+        if is_alone and not self._is_alone:
+            for snapshot in self._lasting + self._recent:
+                snapshot.keep_spares()
         self._is_alone = is_alone
-        for snapshot in self._lasting + self._recent if is_alone else ():
-            snapshot.keep_spares()
 
     def meet(self, module: nn.Module) -> None:
         """Takes a snapshot of a module that the pass is about to use."""
@@ -92,7 +93,6 @@ class Store:
                     self.lost = tensor
                 else:
                     self.journal.save(tensor, spare)
-        self._is_alone = False
 
     def _drop_recent(self) -> None:
         while self._recent:
