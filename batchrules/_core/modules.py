@@ -64,7 +64,7 @@ _batchrules: Any = sys.modules[__name__]
 
 
 class _Replacements:
-    """Each has the signature of torch's method, which the compiler remembers."""
+    """Holds our code for torch's methods. Their signatures stay, which Dynamo remembers."""
 
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():
@@ -95,7 +95,7 @@ def swap_and_tell(
 
 
 def _never_compile(function: Any, callees: Any) -> None:
-    """The compiler may still take the function into a caller's graph."""
+    """Keeps Dynamo from compiling the function alone. It may still join a caller's graph."""
     strategy = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, callees)
     _frames.set_code_exec_strategy(function.__code__, strategy)
 
@@ -127,7 +127,7 @@ torchs_swap = _replaceable(NamedMemberAccessor, "swap_tensors_dict")
 
 
 def listen(listeners: tuple[Listener, ...]) -> None:
-    """From now on these, and no others, hear of what this thread does."""
+    """Makes these the only listeners that hear of what this thread does with modules."""
     while _lock._is_owned():  # An interrupt has skipped the end of the block below.
         _lock.release()
     with _lock:

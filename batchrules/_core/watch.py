@@ -88,7 +88,7 @@ class Record(ctypes.Structure):
     )
 
     def set_arguments(self, tensors: Sequence[Tensor], copied: Sequence[bool]) -> None:
-        """The tensors must outlive the start of the block."""
+        """Names the tensors that hold the examples. They must be alive when the block starts."""
         self.argument_count = count = len(tensors)
         self.arguments = struct.pack("P" * count, *map(_address, tensors))
         self._uses = ctypes.create_string_buffer(bytes(copied)) if any(copied) else None

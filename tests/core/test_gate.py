@@ -21,7 +21,7 @@ log_ndtr = torch.special.log_ndtr
 
 @pytest.fixture
 def in_python(monkeypatch):
-    """The ops whose Python rules have run."""
+    """Lists the ops whose Python rules have run."""
     met, defaults = [], python_kernels._defaults
     monkeypatch.setattr(python_kernels, "_defaults", lambda op: (met.append(op), defaults(op))[1])
     return met

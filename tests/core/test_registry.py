@@ -81,7 +81,7 @@ def test_overlapping_blocks_keep_the_rules_off_until_the_last_ends():
 
 @pytest.fixture
 def declining_rule():
-    """An op of the user's with a rule that declines, and the library that defines the op."""
+    """Returns a user's op with a rule that declines, and the library that defines the op."""
     library = torch.library.Library("switch_test", "DEF")
     library.define("twice(Tensor x) -> Tensor")
     library.impl("twice", lambda x: x * 2, "CPU")

@@ -5,7 +5,7 @@ from batchrules._core import transforms
 
 
 def seen_under(transform, read, x):
-    """What `read` returns for the argument of a function that `transform` wraps."""
+    """Calls `read` on the argument of a function that `transform` wraps."""
     seen = []
     transform(lambda x: (seen.append(read(x)), x.sum())[1])(x)
     return seen[0]

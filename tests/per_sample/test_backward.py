@@ -16,7 +16,7 @@ routes = pytest.mark.parametrize("batched", [True, False], ids=["batched", "loop
 
 
 def routed(loss_fn, batched):
-    """The same function, or one that only a loop can run."""
+    """Returns the same function, or one that only a loop can run."""
 
     def looping(params, x):
         x.detach().numpy()

@@ -104,7 +104,7 @@ class Model(nn.Module):
 
 
 class Step(NamedTuple):
-    """From a batch of `size` examples to a batch of one more."""
+    """Describes the change from a batch of `size` examples to a batch of one more."""
 
     size: int
     short: range = range(0)  # the rows that have another length
@@ -128,7 +128,7 @@ STEPS_OVER = {
     "the budget": Step(100, switch=(budget.Budget, "is_spent", False, True)),
 }
 
-# The dtype of the parameters, and that of autocast.
+# Each gives the dtype of the parameters, and that of autocast.
 PRECISIONS = {
     "float32": (torch.float32, None),
     "autocast": (torch.float32, torch.bfloat16),
@@ -138,7 +138,7 @@ PRECISIONS = {
 
 
 def clipped_sum(model, autocast, chunk_size, *batch):
-    """In units of MAX_NORM."""
+    """Returns the flat sum, in units of MAX_NORM."""
     model = copy.deepcopy(model)
 
     def loss(params, *example):

@@ -34,7 +34,7 @@ def random_model(rng, kinds):
 
 
 def clipped_sum(model, autocast, chunk_size, xs):
-    """The sum in units of MAX_NORM."""
+    """Returns the sum in units of MAX_NORM."""
 
     def loss(params, x):
         with torch.autocast("cpu", enabled=autocast):

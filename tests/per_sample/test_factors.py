@@ -50,7 +50,7 @@ def wide(tensor):
 
 
 def looped(loss_fn, params, *batch):
-    """For each parameter, a row for each example."""
+    """Returns a matrix for each parameter, with each example's gradient in a row."""
     leaves = [wide(x).detach().requires_grad_() for x in params]
     with batchrules.disabled():
         losses = (loss_fn(leaves, *map(wide, example)) for example in zip(*batch, strict=True))

@@ -43,7 +43,7 @@ def dot(w, x):
 
 
 def loop(fn, params, *batch):
-    """Each example's loss and list of gradients, by plain autograd."""
+    """Returns each example's loss and list of gradients, by plain autograd."""
     leaves, structure = pytree.tree_flatten(params)
     for i in range(len(batch[0])):
         inputs = [leaf.detach().requires_grad_() for leaf in leaves]

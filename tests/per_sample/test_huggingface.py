@@ -49,7 +49,7 @@ def build(name, *configs, **options):
 
 
 def padding_mask(width):
-    """One full row, which is not the first, and others that are shorter."""
+    """Makes one full row, which is not the first, and others that are shorter."""
     lengths = torch.tensor([0.6, 0.9, 1, 0.5, 0.75, 0.6]) * width
     return (torch.arange(width) < lengths[:, None]).long()
 
@@ -112,7 +112,7 @@ def trainable(model):
 
 
 def stock(model, rows):
-    """A flat gradient for each row, each from the same random state."""
+    """Returns a flat gradient for each row, each from the same random state."""
     found = []
     with batchrules.disabled():
         for row in rows:
@@ -128,7 +128,7 @@ def rows_of(batch):
 
 
 def ours(model, batch, **options):
-    """The flat gradients, and how many calls of the model they took."""
+    """Returns the flat gradients, and how many calls of the model they took."""
     calls = []
 
     def loss_fn(params, example):

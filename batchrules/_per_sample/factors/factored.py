@@ -150,7 +150,7 @@ class Factored:
 
     @property
     def is_cheaper_formed(self) -> bool:
-        """Only the norms decide this, since a sum takes one product of the factors anyway."""
+        """True if forming gives the norms sooner. A sum takes one product either way."""
         return self.pieces is None or costs.norms_need_forming(self.pieces, self.param)
 
     def some(self, places: Tensor, dtype: torch.dtype | None = None) -> "Factored":

@@ -73,6 +73,6 @@ def _backward(edges: list[Edge], grad: Tensor) -> Tensor | None:
 
 
 def _reads_example(tensor: Tensor) -> bool:
-    """An example that runs alone must get the answer that it would get in a batch."""
+    """Returns whether the tensor may differ between examples, in a batch or outside one."""
     tensor = autograd.plain(tensor)
     return bool(transforms.batch_levels(tensor)) or watch.reads_example(tensor)

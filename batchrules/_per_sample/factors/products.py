@@ -44,7 +44,7 @@ def _rows(grad: Grad) -> Iterator[Tensor]:
 
 
 def by_factors(a: Factored, b: Factored) -> Tensor:
-    """The two must have pieces in the same places."""
+    """Multiplies without forming. `a` and `b` must have their pieces in the same places."""
     parts = []
     for x, y in zip(a.pieces or (), b.pieces or (), strict=True):
         if x.dense and y.dense:

@@ -141,7 +141,7 @@ class Convolution(NamedTuple):
 
 
 def _each(values: tuple[int, ...], dims: int) -> tuple[int, ...]:
-    """One value may stand for all dims."""
+    """Returns a value for each dim, since a convolution may be given one for all of them."""
     return values * dims if len(values) == 1 else values
 
 

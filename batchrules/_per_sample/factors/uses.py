@@ -57,7 +57,7 @@ def _as_stack(place: Place) -> Place:
 
 
 def _matrix_product(other: str, is_first: bool, node: Node, place: Place) -> Use | None:
-    """The weight is the first or the second of two matrices, or of two stacks of them."""
+    """Reads a product of two matrices or stacks. The node saves the `other` under that name."""
     place, operand = _as_stack(place), plain(saved(node, other))
     one = Place(place.sizes[1:], place.strides[1:])
     if operand.layout != torch.strided or one.repeats_elements:
