@@ -9,9 +9,11 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from types import FrameType
+from typing import Any
 
 import torch
 from torch.autograd.graph import Node
+from torch.overrides import TorchFunctionMode
 
 from batchrules._core import autograd, listeners
 
@@ -112,22 +114,31 @@ def note_formed(weight: str, node: Node, lines: dict[int, str]) -> None:
         report._formed[weight] = f"{node.name()} at {lines.get(autograd.node_number(node), '-')}"
 
 
+class _NodeLines(TorchFunctionMode):
+    """Notes the user's line for each autograd node that is made, by the node's number."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: dict[int, str] = {}
+        self._first = autograd.next_node_number()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if not torch.compiler.is_compiling():
+            self._note_new_nodes()
+        return result
+
+    def _note_new_nodes(self) -> None:
+        if made := range(self._first + len(self.lines), autograd.next_node_number()):
+            self.lines.update(dict.fromkeys(made, users_line()))
+
+
 @contextlib.contextmanager
 def lines_of_nodes() -> Iterator[dict[int, str]]:
-    """Inside an audit, notes the user's line for each autograd node that this block makes in vmap.
-
-    The dict has the nodes' numbers for keys. Outside an audit it stays empty.
-    """
-    lines: dict[int, str] = {}
-    first = autograd.next_node_number()
-
-    def note(op: str) -> None:
-        # An op makes its node and then goes on to vmap, where it is heard again on the same line.
-        if made := range(first + len(lines), autograd.next_node_number()):
-            lines.update(dict.fromkeys(made, users_line()))
-
-    with listeners.ops(note) if _open.reports else contextlib.nullcontext():
-        yield lines
+    """Gives the lines of the nodes that this block makes. Outside an audit the dict stays empty."""
+    mode = _NodeLines()
+    with mode if _open.reports else contextlib.nullcontext():
+        yield mode.lines
 
 
 def _is_users(frame: FrameType) -> bool:

@@ -13,6 +13,15 @@ XS = torch.randn(2, 3)
 double = define(lambda x: x * 2)  # has no rule
 
 
+def test_an_interrupt_while_a_line_is_noted_stops_the_call(monkeypatch):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(batchrules._audit, "users_line", interrupt)
+    with batchrules.audit(), pytest.raises(KeyboardInterrupt):
+        batchrules.grad_norms(torch.dot)(XS[0], XS)
+
+
 class LoopsInBackward(torch.autograd.Function):
     generate_vmap_rule = True
     forward = staticmethod(lambda x: x * 2)
