@@ -42,18 +42,18 @@ void require(const Tensor& ok, const Batched& values, const char* name, const st
                        value.item<int64_t>(), ", but ", demand));
 }
 
+template <class Index>
+bool all_below(const Tensor& indices, int64_t rows) {
+  const Index* first = indices.const_data_ptr<Index>();
+  return std::all_of(first, first + indices.numel(), [=](Index i) { return 0 <= i && i < rows; });
+}
+
 // Where all examples share one table, the kernel's own check is enough for unreadable indices.
 void check_indices(const char* name, const Batched& indices, const SymInt& rows, bool own_tables) {
   const Tensor all = all_examples(indices.value);
-  if (is_readable(all)) {
-    const Tensor longs =
-        plain_tensor((all.dtype() == at::kLong ? all : all.to(at::kLong)).contiguous());
-    const c10::IntArrayRef each(longs.const_data_ptr<int64_t>(), longs.numel());
-    if (std::ranges::all_of(each, [n = rows.expect_int()](int64_t i) { return 0 <= i && i < n; }))
-      return;
-  } else if (!own_tables) {
+  const auto in_range = all.dtype() == at::kLong ? all_below<int64_t> : all_below<int32_t>;
+  if (is_readable(all) ? in_range(all_examples(all.contiguous()), rows.expect_int()) : !own_tables)
     return;
-  }
   const std::string bounds = rows.is_symbolic() ? "range" : c10::str("[0, ", rows, ")");
   const Tensor own = indices.aligned();
   require<c10::IndexError>(own.ge(0).logical_and(own.lt(rows)), indices, name,

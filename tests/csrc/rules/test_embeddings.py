@@ -14,7 +14,7 @@ from layer_checks import (
     randn,
 )
 from torch import tensor
-from torch.func import grad, vmap
+from torch.func import functionalize, grad, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
@@ -180,6 +180,12 @@ def test_a_symbolic_trace_of_lookups_serves_other_sizes(table_dim, options):
     graph = make_fx(lambda *args: fn(*args), tracing_mode="symbolic")(*draw(3, 5))
     args = draw(4, 6)
     assert_close(graph(*args), fn(*args))
+
+
+@pytest.mark.parametrize("lookup", [embed, bag])
+@pytest.mark.parametrize("indices", [BATCH.int(), BATCH.T.contiguous().T])
+def test_indices_are_read_under_a_functionalize_outside_the_vmap(indices, lookup):
+    assert_matches_stock(functionalize, lookup, (0, 0), randn(3, 5, 2), indices)
 
 
 def test_a_bad_index_does_not_reach_the_next_examples_gradient():
