@@ -22,7 +22,7 @@ _answers_given = native.function("answers_given", ctypes.c_int64)
 
 
 class _Unanswered(threading.local):
-    """Counts an empty batch's fixed answers, with which `while not done:` would never end."""
+    """Counts the default answers of an empty batch, so that `while not done:` can be stopped."""
 
     in_a_row = answered_natively = 0
 

@@ -30,7 +30,7 @@ from batchrules._core.watch import Record, Verdict
 _BAD_INPUT = re.compile(r" of example [(\d]|randomness error mode")
 _EXAMPLE = re.compile(r" of example (\d+)")
 _MOST_ROWS_SHOWN = 20
-_MOST_ROUNDED_APART = 3  # So few looped examples move the sum by no more than rounding.
+_MOST_ROUNDED_APART = 3  # This many examples may loop, as their rounding barely moves the sum.
 
 
 class _Cause(NamedTuple):
@@ -223,7 +223,7 @@ class Scheduler:
         )
 
     def _batch_each_if_rounded(self) -> None:
-        """Runs as batches of one the examples that would loop only because of the others.
+        """Runs each example that a split or a failure has left for the loop as a batch of one.
 
         In half precision a few ops round differently in a loop. One example that sent many others
         there could then move their sum by more than its own share.

@@ -12,7 +12,7 @@ Limit = float | list[float]  # One number limits the whole norm, and a list each
 # `vector_norm` and matrix products add in sequence, so in float32 their error grows with the length
 # of a row, to 1% for ten million equal numbers. Longer rows than these are cut into blocks.
 _NORM_BLOCK, _PRODUCT_BLOCK = 1024, 4096
-# A squared norm is trusted while the numbers that were added up are at most so many times as large.
+# A squared norm is trusted if the terms that were summed for it are at most this many times larger.
 _MOST_CANCELLATION = 32
 
 

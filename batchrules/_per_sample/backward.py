@@ -91,8 +91,8 @@ class Backward:
             if attempt:
                 graph = Graph(loss, leaves, attempt.size)
                 attempt.limit(None if self._options.chunk_size else graph.most_at_once())
-                for position, node in graph.obstacles.items() if lines else ():
-                    _audit.note_formed(self._params.name(position), node, lines)
+                for index, node in graph.obstacles.items() if lines else ():
+                    _audit.note_formed(self._params.name(index), node, lines)
                 found: _Found = graph.backward(retain_graph=False)
             else:
                 is_recorded = torch.is_grad_enabled()

@@ -18,21 +18,21 @@ if TYPE_CHECKING:
     from batchrules._per_sample.factors.factored import Piece
     from batchrules._per_sample.factors.uses import Use
 
-# The Python for one use's factors takes as long as forming so many elements, over all examples.
+# Below this many elements, counted over all examples, forming takes less than factoring's Python.
 FEWEST_FACTORED = 1 << 17
 FORMING_COST = 32  # the time for one element that autograd forms
 MEMORY_COST = 128  # the time to write one element and read it again, outside a matrix product
-# Gradients that have factors, but are quicker formed by autograd, may fill so many elements plus
-# half as many as the factors.
+# Some gradients could be factored but are quicker to form. They may take this many elements in all,
+# plus half the size of the factors.
 ROOM = 1 << 22
-BUSIEST_EXPERT = 4  # The busiest expert is expected to get so many times its share of the rows.
-SMALL = 4096  # For a gradient of so few elements, starting an op takes longer than its arithmetic.
+BUSIEST_EXPERT = 4  # The busiest expert is expected to get this many times its share of the rows.
+SMALL = 4096  # For a gradient up to this size, starting an op takes longer than the arithmetic.
 SMALL_GROUP = 8  # With fewer examples, the Python of a product takes longer than its arithmetic.
 
-FORMED_BYTES = 16 << 20  # So many bytes of gradients are formed from factors at a time.
-WINDOWS_AT_ONCE = 1 << 20  # So many elements of windows and Gram matrices are made at a time.
-ELEMENTS_AT_ONCE = 1 << 22  # So many elements of an operand of `grad_dots` are made at a time.
-# With no chunk_size, a group's gradients that have no factors may take so many bytes, or half as
+FORMED_BYTES = 16 << 20  # the most bytes of gradients that are formed from factors at a time
+WINDOWS_AT_ONCE = 1 << 20  # the most elements of windows and Gram matrices made at a time
+ELEMENTS_AT_ONCE = 1 << 22  # the most elements of an operand of `grad_dots` made at a time
+# With no chunk_size, a group's gradients that have no factors may take this many bytes, or half as
 # many as the parameters if that is more.
 GROUP_BYTES = 24 << 20
 
@@ -55,7 +55,7 @@ def is_worth_reporting(elements: int, examples: int) -> bool:
 def kept_as_factors(
     uses: dict[int, list["Use"]], weights: list[Tensor], examples: int, is_half: bool
 ) -> set[int]:
-    """Chooses among the weights that have factors, by position. Autograd forms the others.
+    """Chooses among the weights that have factors, by index. Autograd forms the others.
 
     Autograd forms a weight's whole gradient at each of its uses, and then adds those up.
     """
@@ -100,7 +100,7 @@ def products_need_forming(
 
 
 def lookups_need_forming(matches: int, width: int, products: int) -> bool:
-    """Returns whether so many `products` of formed rows beat fetching the pairs that match."""
+    """Returns whether `products` products of formed rows beat fetching the pairs that match."""
     return matches * width > ELEMENTS_AT_ONCE or matches * MEMORY_COST >= products
 
 
@@ -115,11 +115,11 @@ def formed_at_once(bytes_each: int) -> int:
 
 
 def may_fill_a_group(elements: int, examples: int) -> bool:
-    """Returns whether formed gradients with so many elements each may pass `GROUP_BYTES`."""
+    """Returns whether formed gradients of `elements` elements each may pass `GROUP_BYTES`."""
     return elements * examples * torch.float64.itemsize >= GROUP_BYTES
 
 
 def largest_group(bytes_each: int, weights: list[Tensor]) -> int:
-    """Returns how many examples may run at once, if autograd forms so many bytes for each."""
+    """Returns how many examples may run at once, if autograd forms `bytes_each` for each."""
     allowed = max(GROUP_BYTES, sum(x.numel() * x.itemsize for x in weights) // 2)
     return max(allowed // bytes_each, 2)

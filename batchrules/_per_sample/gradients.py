@@ -32,10 +32,10 @@ class Formed:
 
     @property
     def squares(self) -> Tensor:
-        """A (2, examples) tensor in float64, with the squared norms and then their sizes.
+        """A (2, examples) tensor in float64, whose first row has the squared norms.
 
-        A size is how large the numbers were that were added up. Rounding errs by a share of it, so
-        it is far above the squared norm if those numbers nearly cancel. Here they cannot.
+        The second row has the magnitude of the terms that were summed for each, which sets its
+        rounding error. It is far above the first if they nearly cancel. Here the rows are equal.
         """
         return arithmetic.squared_norms(self.tensor, self.dtype).expand(2, -1)
 
@@ -54,7 +54,7 @@ Grad = Formed | Factored
 @dataclass(slots=True)
 class Gradients:
     rows: Sequence[int]  # where the examples stand in the batch
-    present: dict[int, Grad]  # The key is the parameter's position. A missing gradient is zero.
+    present: dict[int, Grad]  # The key is the parameter's index. A missing gradient is zero.
 
     def __len__(self) -> int:
         return len(self.rows)

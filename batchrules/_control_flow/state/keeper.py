@@ -266,7 +266,8 @@ class Keeper:
         self.agree(edits)
         findings.most_ops = max(findings.most_ops, record.ops)
         if self.differentiates and (record.read_a_value or not record.level):
-            # A loop would fill a cache once too, so only privacy asks what caused that.
+            # Filling a cache is harmless, as a loop does it too. Only `clipped_grad` must check
+            # that no example caused it.
             counts = lambda edit: self.is_private or not edit.only_fills()
             if findings.suspects or any(map(counts, edits.values())):
                 findings.may_follow_a_branch = True

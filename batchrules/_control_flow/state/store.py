@@ -60,7 +60,7 @@ class Store:
                 snapshots[-1].keep_spares()
 
     def begin_pass(self, is_alone: bool) -> None:
-        """Keeps spares for an example that runs alone, whose plain tensors can evade the watch."""
+        """Backs up the modules' tensors before an example runs alone, since edits may go unseen."""
         if is_alone and not self._is_alone:
             for snapshot in self._lasting + self._recent:
                 snapshot.keep_spares()

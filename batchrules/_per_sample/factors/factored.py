@@ -57,7 +57,7 @@ class Piece:
         return cat(left, 2), cat(right, 2)
 
     def _blocks(self) -> list[slice]:
-        """Returns slices of so few examples that their sides and Gram matrices take little room."""
+        """Cuts the examples into slices whose sides and Gram matrices take little room."""
         stacked, m, n = self.place.sizes
         first, *others = self.dense
         is_ready = not others and isinstance(first, Product) and first.left.dtype == self._dtype

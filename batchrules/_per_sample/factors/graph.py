@@ -21,9 +21,9 @@ from batchrules._per_sample.factors.uses import NODES, USES, Scaling, Use, keepi
 
 
 class Graph:
-    """The autograd graph of one example's loss. Inside vmap it stands for so many `examples`.
+    """The autograd graph of one example's loss. Inside vmap, `examples` is the batch size.
 
-    `leaves` are the parameters as the loss got them, and a dict's key is a position among them.
+    `leaves` are the parameters as the loss got them, and a dict's key is an index among them.
     """
 
     def __init__(self, loss: Tensor, leaves: list[Tensor], examples: int) -> None:
@@ -38,23 +38,23 @@ class Graph:
         accumulators = self._walk(loss.grad_fn)
         self._is_half = self._has_half_precision()
         found: dict[int, list[Use]] = {}
-        for position, leaf in enumerate(leaves):
+        for index, leaf in enumerate(leaves):
             if (node := accumulators.get(id(leaf))) is None:
                 continue
             if not costs.may_be_factored(leaf, examples, self._is_half):
-                self._must_form(position, None, leaf.numel())
-            elif isinstance(uses := self._uses_of(position, node), list) and uses:
-                found[position] = uses
+                self._must_form(index, None, leaf.numel())
+            elif isinstance(uses := self._uses_of(index, node), list) and uses:
+                found[index] = uses
             else:
-                self._must_form(position, uses or None, leaf.numel())
+                self._must_form(index, uses or None, leaf.numel())
         self._layers = {use.node for uses in found.values() for use in uses}
         kept = costs.kept_as_factors(found, leaves, examples, self._is_half)
         self._uses = {i: uses for i, uses in found.items() if i in kept}
 
-    def _must_form(self, position: int, obstacle: Any, elements: int) -> None:
-        self._formed_bytes += elements * self._leaves[position].itemsize
+    def _must_form(self, index: int, obstacle: Any, elements: int) -> None:
+        self._formed_bytes += elements * self._leaves[index].itemsize
         if obstacle and costs.is_worth_reporting(elements, self._examples):
-            self.obstacles[position] = obstacle
+            self.obstacles[index] = obstacle
 
     def _has_half_precision(self) -> bool:
         """Returns whether a parameter is in half precision, or the graph holds a cast to it."""
@@ -105,9 +105,9 @@ class Graph:
                     self._users[earlier].append((node, argument, number))
         return accumulators
 
-    def _uses_of(self, position: int, accumulator: Node) -> list[Use] | Node:
+    def _uses_of(self, index: int, accumulator: Node) -> list[Use] | Node:
         """Follows a weight through its views to its uses, or to a node that gives no factors."""
-        weight = self._leaves[position]
+        weight = self._leaves[index]
         if weight.is_complex() or autograd.has_gradient_hooks(weight):
             return self._users[accumulator][0][0] if accumulator in self._users else []
         may_have_penalty = costs.may_have_penalty(weight, self._examples, self._is_half)
@@ -130,7 +130,7 @@ class Graph:
                     views.append((user, place, (*scalings, scaling)))
                     if sum(earlier is not None for earlier, _ in user.next_functions) > 1:
                         # The number's own gradient makes autograd form that of the product.
-                        self._must_form(position, user, place.numel())
+                        self._must_form(index, user, place.numel())
                     continue
                 if (name, argument) in USES and 0 not in place.sizes:
                     use = USES[name, argument](user, place)
@@ -164,11 +164,11 @@ class Graph:
             if any(autograd.version(x) != version for x, version in kept):
                 raise RuntimeError("the backward pass edits in place a tensor that it has to read")
             grads: dict[Any, Any] = dict(zip([*edges, *formed], found, strict=True))
-            for position, each in self._uses.items():
+            for index, each in self._uses.items():
                 reached = [use for use in each if use.behind or grads[use.edge] is not None]
                 terms = [use.term(_dense(grads[use.edge])) for use in reached]
-                grads[position] = [term for term in terms if term is not None] or None
-        return [grads[position] for position in range(len(self._leaves))]
+                grads[index] = [term for term in terms if term is not None] or None
+        return [grads[index] for index in range(len(self._leaves))]
 
 
 def _dense(grad: Tensor | None) -> Tensor | None:

@@ -39,7 +39,7 @@ class Use(NamedTuple):
     steps: int  # T, or 0 if the norm needs no Gram matrix
     width: int  # the number of elements in both factors at one step
     term: Callable[[Any], Term | Routed | None]  # makes the term from the gradient at `edge`
-    # This is set if the node finds the factors itself. Asking for this gradient only makes it run.
+    # An RNN's node computes its own factors. The gradient at this edge is asked for to make it run.
     behind: GradientEdge | None = None
 
     @property

@@ -14,7 +14,7 @@ from batchrules._per_sample.arithmetic import Limit
 from batchrules._per_sample.gradients import Formed, Grad, Gradients
 from batchrules._per_sample.run import Run
 
-_BUNDLE = -1  # This stands for the position of the small parameters, once they are joined.
+_BUNDLE = -1  # This stands for the index of the small parameters, once they are joined.
 _split_into_copies: Any = torch.split_with_sizes_copy  # Its stub says that it returns None.
 
 
@@ -49,7 +49,7 @@ class Totals:
         }
 
     def sums(self) -> dict[int, Tensor]:
-        """Ends the work, and returns the sums by position. One that is missing is zero."""
+        """Ends the work, and returns the sums by index. One that is missing is zero."""
         if (bundle := self._sums.pop(_BUNDLE, None)) is not None:
             parts = _split_into_copies(bundle, [x.numel() for x in self._small.values()])
             pairs = zip(self._small.items(), parts, strict=True)

@@ -92,7 +92,7 @@ def _block(a: Gradients, b: Gradients, like: Tensor) -> Tensor:
 
 
 def _cheaper_by_factors(a: Gradients, b: Gradients) -> list[int]:
-    """Returns the positions of the parameters whose gradients are better not formed."""
+    """Returns the indices of the parameters whose gradients are better not formed."""
     shared = a.present.keys() & b.present.keys()
     return [i for i in shared if products.is_cheaper_by_factors(a.present[i], b.present[i])]
 

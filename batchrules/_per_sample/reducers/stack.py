@@ -13,9 +13,9 @@ from batchrules._per_sample.run import Run
 def stacked(run: Run, examples: Arguments) -> tuple[list[Tensor], Any]:
     """Returns a `(B, *)` tensor for each parameter of shape `(*)`, and the aux."""
 
-    def formed(grads: Gradients, position: int, param: Tensor) -> Tensor:
-        if position in grads.present:
-            return grads.present[position].formed()
+    def formed(grads: Gradients, index: int, param: Tensor) -> Tensor:
+        if index in grads.present:
+            return grads.present[index].formed()
         zeros = torch.zeros(param.shape, dtype=param.dtype, device=param.device)
         return zeros.expand(len(grads), *param.shape)
 
