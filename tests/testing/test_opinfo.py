@@ -37,6 +37,10 @@ def test_the_ledger_names_only_opinfo_entries():
     assert LEDGER.unknown(NAMES) == []
 
 
+def test_the_ledger_names_only_versions_that_it_has_run_on():
+    assert {version for xfail in LEDGER.xfails for version in xfail.torch} <= set(LEDGER.versions)
+
+
 def test_every_expected_failure_is_explained():
     assert [xfail.op for xfail in LEDGER.xfails if xfail.reason.startswith(UNEXPLAINED)] == []
 
