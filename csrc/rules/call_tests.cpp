@@ -1,5 +1,5 @@
-// The tests that the tables of batchrules/fallbacks name in `stock_fails`. Each is true of a call
-// that needs the Python rule. When in doubt it is true, which costs only time.
+// The tests that Python's tables of rules name in `stock_fails`. Each is true of a call that needs
+// the Python rule. When in doubt it is true, which costs only time.
 //
 // Add one only to keep a first derivative, or an example that runs alone, out of Python. Write the
 // rule of an op that every model uses in C++. Let any other rule return NotImplemented.

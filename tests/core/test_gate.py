@@ -242,8 +242,11 @@ def test_a_small_gradient_of_a_table_takes_batch_dims_anywhere(dims):
     [
         lambda w, x: F.soft_margin_loss(w * x, x.sign()),
         lambda w, x: (F.embedding((x[:, 0] > 0).long(), w) * x).sum(),
+        lambda w, x: (
+            F.conv2d(x.repeat(2, 1).view(1, 2, 16, 8), w[:6, :3].reshape(1, 2, 3, 3)).sin().sum()
+        ),
     ],
-    ids=["no threshold", "min_elements"],
+    ids=["no threshold", "a rule in C++", "min_elements"],
 )
 def test_in_half_precision_the_number_of_examples_does_not_choose_the_route(loss):
     w, xs = torch.randn(16, 8).bfloat16(), torch.randn(300, 16, 8).bfloat16()
