@@ -1,7 +1,8 @@
 """Histograms. Each finds a bin for every value, with the kernel's own rounding, and counts."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,18 +11,15 @@ from torch._ops import OpOverload
 
 from batchrules._control_flow.agreement import agreed_int
 from batchrules._core.plumbing import Batched
-from batchrules._core.tables import aten
-from batchrules._core.transforms import is_readable, is_traced
+from batchrules._core.tables import aten, overloads
+from batchrules._core.transforms import is_traced
 from batchrules.fallbacks._bounds import can_wait_for, require
-from batchrules.fallbacks._composites import composites, under_vmap
+from batchrules.fallbacks._composites import under_vmap
 
 _DTYPES = (torch.float32, torch.float64)  # in other dtypes, the kernel's rounding cannot be matched
-
-
-def _totals(places: Tensor, weights: Tensor, bins: int) -> Tensor:
-    """Sums each row's weights by bin. Those at index `bins` are out of range, and dropped."""
-    zeros = weights.new_zeros(places.shape[0], bins + 1)
-    return zeros.scatter_add(1, places, weights.expand_as(places))[:, :bins].contiguous()
+# On longer examples, a call of bincount for each beats one scatter for all. The case "bincount,
+# long examples" of benchmarks/rules.py measures this.
+_MAX_SCATTERED_ROW = 3000
 
 
 def _limits(op: OpOverload, values: Tensor, margin: float) -> tuple[Tensor, Tensor]:
@@ -43,10 +41,10 @@ def _even_edges(op: OpOverload, values: Tensor, bins: int, span: Sequence[float]
         return edges.to(values.device).repeat(values.shape[0], 1)
     # Linspace steps from the nearer end, and the edges must round as its do.
     low, high = _limits(op, values, 0.5)
-    index = torch.arange(bins + 1, dtype=values.dtype, device=values.device)
-    lower = index < (bins + 1) // 2
-    ends, steps = torch.where(lower, low, high), torch.where(lower, index, index - bins)
-    return torch.addcmul(ends, (high - low) / bins, steps)
+    step, half = (high - low) / bins, (bins + 1) // 2
+    counting = partial(torch.arange, dtype=values.dtype, device=values.device)
+    halves = low.addcmul(step, counting(half)), high.addcmul(step, counting(half - bins, 1))
+    return torch.cat(halves, 1)
 
 
 def _search(values: Tensor, edges: Tensor) -> Tensor:
@@ -55,48 +53,67 @@ def _search(values: Tensor, edges: Tensor) -> Tensor:
     return (above - 1).clamp(0, edges.shape[1] - 2)
 
 
-def _interpolate(values: Tensor, edges: Tensor) -> Tensor:
+def _interpolate(values: Tensor, edges: Tensor, low: Tensor, high: Tensor) -> Tensor:
     """Finds bins between even edges, quicker than a search. A guess is at most one bin off."""
-    bins, low, high = edges.shape[1] - 1, edges[:, :1], edges[:, -1:]
+    bins = edges.shape[1] - 1
     guess = ((values - low) * bins / (high - low)).nan_to_num().clamp(0, bins - 1).long()
     below, above = values < edges.gather(1, guess), values >= edges[:, 1:].gather(1, guess)
     return (guess + (above.char() - below.char())).clamp(0, bins - 1)
 
 
-def _count(
+def _histogram(
+    op: OpOverload,
     columns: Sequence[Tensor],
-    edges: Sequence[Tensor],
+    bins: Sequence[int | Batched],
+    span: Sequence[float] | None,
     weight: Batched | None,
     density: bool,
-    locate: Callable[[Tensor, Tensor], Tensor],
-) -> Tensor:
-    """`columns` and `edges` have an entry for each coordinate, with a row for each example."""
-    bins = [each.shape[1] - 1 for each in edges]
+) -> tuple[Tensor, list[Tensor]]:
+    """Returns the counts, as (batch, *bins), and the edges along each coordinate.
+
+    `columns` holds the (batch, points) values of each coordinate, and `bins` its number of bins or
+    their edges. `span` has two limits for each coordinate.
+    """
     places = inside = None
-    for values, bounds, count in zip(columns, edges, bins, strict=True):
-        place = locate(values, bounds)
-        within = values.clamp(bounds[:, :1], bounds[:, -1:]) == values
-        places = place if places is None else place.add(places, alpha=count)
+    edges = []
+    for d, (values, given) in enumerate(zip(columns, bins, strict=True)):
+        is_even = not isinstance(given, Batched)
+        if isinstance(given, Batched):
+            own = given.front().clone()
+        else:
+            own = _even_edges(op, values, given, span and span[2 * d : 2 * d + 2])
+        low, high = own[:, :1], own[:, -1:]
+        place = _interpolate(values, own, low, high) if is_even else _search(values, own)
+        within = values.clamp(low, high) == values
+        places = place if places is None else place.add(places, alpha=own.shape[1] - 1)
         inside = within if inside is None else inside & within
+        edges.append(own)
     assert places is not None and inside is not None
-    weights = columns[0].new_ones(()) if weight is None else weight.flat()
-    counts = _totals(places.where(inside, math.prod(bins)), weights, math.prod(bins))
+    weights = inside.to(columns[0].dtype) if weight is None else weight.flat().where(inside, 0)
+    sizes = [each.shape[1] - 1 for each in edges]
+    counts = weights.new_zeros(places.shape[0], math.prod(sizes)).scatter_add(1, places, weights)
     if density:
         counts = counts / counts.sum(1, keepdim=True)
-    counts = counts.unflatten(1, bins)
-    for dim, bounds in enumerate(edges if density else ()):
-        sizes = [count if d == dim else 1 for d, count in enumerate(bins)]
-        counts = counts / bounds.diff().unflatten(1, sizes)
-    return counts
+    counts = counts.unflatten(1, sizes)
+    for dim, own in enumerate(edges if density else ()):
+        shape = [size if d == dim else 1 for d, size in enumerate(sizes)]
+        counts = counts / own.diff().unflatten(1, shape)
+    return counts, edges
 
 
-def _valid(points: Batched, bins: Sequence[int | Batched], weight: Batched | None) -> bool:
+def _valid(
+    points: Batched,
+    bins: Sequence[int | Batched],
+    span: Sequence[float] | None,
+    weight: Batched | None,
+) -> bool:
     dtype = points.value.dtype
     edges = [each for each in bins if isinstance(each, Batched)]
     return (
         dtype in _DTYPES
         and all(each > 0 for each in bins if not isinstance(each, Batched))
         and all(e.rank == 1 and e.shape[0] > 1 and e.value.dtype == dtype for e in edges)
+        and (span is None or len(span) == 2 * len(bins))
         and (weight is None or weight.value.dtype == dtype)
         and (weight is None or math.prod(weight.shape) * len(bins) == math.prod(points.shape))
     )
@@ -111,58 +128,30 @@ def histogram(
     density: bool,
     range: list[float] | None = None,
 ) -> Any:
-    if not _valid(self, [bins], weight):
+    if not _valid(self, [bins], range, weight):
         return NotImplemented
-    values = self.flat()
-    if isinstance(bins, Batched):
-        edges, locate = bins.front().clone(), _search
-    else:
-        edges, locate = _even_edges(op, values, bins, range), _interpolate
-    return _count([values], [edges], weight, density, locate), edges
+    counts, (edges,) = _histogram(op, [self.flat()], [bins], range, weight, density)
+    return counts, edges
 
 
-def _valid_dd(points: Batched, bins: Sequence[int | Batched], weight: Batched | None) -> bool:
-    return points.rank >= 2 and 0 < len(bins) == points.shape[-1] and _valid(points, bins, weight)
-
-
-def _columns(points: Batched) -> Sequence[Tensor]:
-    return points.front().flatten(1, -2).permute(2, 0, 1).contiguous().unbind()
-
-
-def edges_dd(op: OpOverload, self: Batched, bins: list[int], *, range: Any, **kwargs: Any) -> Any:
-    if not _valid_dd(self, bins, None):
-        return NotImplemented
-    if range is not None and len(range) != 2 * len(bins):
-        return NotImplemented
-    return [
-        _even_edges(op, values, count, range and range[2 * d : 2 * d + 2])
-        for d, (values, count) in enumerate(zip(_columns(self), bins, strict=True))
-    ]
-
-
-def count_dd(
-    op: OpOverload, self: Batched, bins: list[Batched], *, weight: Batched | None, density: bool
+def histogram_dd(
+    op: OpOverload, self: Tensor, bins: Any, span: Any, weight: Tensor | None, density: bool
 ) -> Any:
-    if not _valid_dd(self, bins, weight):
+    """`bins` is a count for all coordinates, or a list with a count or the edges for each."""
+    if self.dim() < 2 or not self.shape[-1]:
         return NotImplemented
-    return _count(_columns(self), [each.front() for each in bins], weight, density, _search)
-
-
-def histogram_dd(self: Tensor, bins: Any, span: Any, weight: Tensor | None, density: bool) -> Any:
-    """Torch's own definition finds the edges a second time, in an op that has no rule."""
     # The helpers take a batch, so they get this example as a batch of one.
-    points = Batched(self[None], 0, 1)
-    weights = None if weight is None else Batched(weight[None], 0, 1)
-    bins = bins if isinstance(bins, list) else [bins] * points.value.shape[-1]
-    if not _valid_dd(points, bins, weights):
+    batch = lambda x: Batched(x[None], 0, 1) if isinstance(x, Tensor) else x
+    bins = list(map(batch, bins)) if isinstance(bins, list) else [bins] * self.shape[-1]
+    if len(bins) != self.shape[-1] or not _valid(batch(self), bins, span, batch(weight)):
         return NotImplemented
-    edges = aten._histogramdd_bin_edges.default(self, bins, range=span)
-    rows = [each[None] for each in edges]
-    return _count(_columns(points), rows, weights, density, _interpolate)[0], edges
+    columns = self.detach().flatten(0, -2).T[:, None].contiguous().unbind()
+    counts, edges = _histogram(op, columns, bins, span, batch(weight), density)
+    return counts[0], [each[0] for each in edges]
 
 
 def histc(op: OpOverload, self: Batched, bins: int, lowest: float, highest: float) -> Any:
-    if not _valid(self, [bins], None) or not -math.inf < lowest <= highest < math.inf:
+    if not _valid(self, [bins], None, None) or not -math.inf < lowest <= highest < math.inf:
         return NotImplemented
     values = self.flat().detach()
     if not values.shape[1]:
@@ -175,7 +164,9 @@ def histc(op: OpOverload, self: Batched, bins: int, lowest: float, highest: floa
     places = ((values - low) * bins / (high - low)).nan_to_num(bins // 2).clamp(max=bins - 1)
     if lowest != highest:
         places = torch.where((values >= low) & (values <= high), places, bins)
-    return _totals(places.long(), values.new_ones(()), bins)
+    zeros = values.new_zeros(self.batch_size, bins + 1)  # the last bin takes what is out of range
+    counts = zeros.scatter_add(1, places.long(), values.new_ones(()).expand_as(places))
+    return counts[:, :bins].contiguous()
 
 
 def bincount(op: OpOverload, self: Batched, weights: Batched | None, minlength: int) -> Any:
@@ -184,27 +175,26 @@ def bincount(op: OpOverload, self: Batched, weights: Batched | None, minlength: 
         return NotImplemented
     if is_traced() or minlength < 0 or (weights is not None and weights.shape != self.shape):
         return NotImplemented
+    question = "the length of bincount's result"
+    if self.value.is_cpu and self.batch_size and self.shape[0] > _MAX_SCATTERED_ROW:
+        # Stock's own loop would not let examples with results of different lengths be split.
+        amounts = weights.front() if weights else [None] * self.batch_size
+        rows = [op(*pair, minlength) for pair in zip(self.front(), amounts, strict=True)]
+        agreed_int(Batched(torch.tensor([len(row) for row in rows], device="cpu"), 0), question)
+        return torch.stack(rows)
     places = self.front().long()
     if not self.shape[0]:
         return places.new_zeros(self.batch_size, minlength)
-    if not is_readable(places):
-        _refuse_negative(places)
+    least, name = Batched(places.amin(1), 0), "bincount: least input"
+    require(least.value >= 0, least, name, "none may be negative", RuntimeError, wait=True)
     lengths = Batched((places.amax(1) + 1).clamp(min=minlength), 0)
-    bins = agreed_int(lengths, "the length of bincount's result", if_empty=minlength)
+    bins = agreed_int(lengths, question, if_empty=minlength)
     amounts = places.new_ones(self.shape) if weights is None else weights.front()
     if weights is not None and amounts.dtype != torch.float32:
         amounts = amounts.double()
-    zeros = amounts.new_zeros(()).expand(self.batch_size, bins)
-    try:
-        return zeros.scatter_add(1, places, amounts.expand_as(places))
-    except RuntimeError:
-        _refuse_negative(places)  # the CPU's kernel checks the range, which saves a pass
-        raise
-
-
-def _refuse_negative(places: Tensor) -> None:
-    least, name = Batched(places.amin(1), 0), "bincount: least input"
-    require(least.value >= 0, least, name, "none may be negative", RuntimeError, wait=True)
+    return amounts.new_zeros(self.batch_size, bins).scatter_add(
+        1, places, amounts.expand_as(places)
+    )
 
 
 RULES = {
@@ -212,9 +202,8 @@ RULES = {
     aten.histc.default: histc,
     aten.histogram.bin_ct: histogram,
     aten.histogram.bins_tensor: histogram,
-    aten._histogramdd_bin_edges.default: edges_dd,
-    aten._histogramdd_from_bin_tensors.default: count_dd,
-    aten.histogramdd.default: under_vmap(histogram_dd),
-    aten.histogramdd.int_bins: under_vmap(histogram_dd),
-    **composites(aten.histogramdd.TensorList_bins),
+    **{
+        op: under_vmap(partial(histogram_dd, op))
+        for op in overloads("histogramdd", "default", "int_bins", "TensorList_bins")
+    },
 }

@@ -4,8 +4,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from loop_checks import looped
 from torch.func import vmap
 
+import batchrules
 from batchrules.testing import assert_vmap_matches_loop
 
 T = torch.tensor
@@ -77,6 +79,20 @@ def test_bincount_needs_results_of_one_length():
         vmap(torch.bincount)(T([[0, 1], [-1, 1]]))
     with pytest.raises(RuntimeError, match="negative"):
         vmap(vmap(torch.bincount))(T([[[-2, -1], [-1, -1]]]))
+
+
+@pytest.mark.parametrize("in_dims", [(0, 0), (0, None), (None, 0)], ids=str)
+def test_bincount_of_long_examples_matches_the_loop(in_dims):
+    batches = torch.randint(5, (3, 10_000)), rand(3, 10_000)
+    args = [x if dim == 0 else x[0] for x, dim in zip(batches, in_dims, strict=True)]
+    assert vmap(torch.bincount, in_dims)(*args).equal(looped(torch.bincount, in_dims)(*args))
+
+
+def test_bincount_of_long_examples_splits_the_batch_by_length():
+    xs = torch.randint(5, (2, 3, 10_000))
+    xs[0, 1, 0] = xs[1, 1:, 0] = 7
+    length = lambda x: torch.ones_like(x.bincount()).sum()
+    assert batchrules.vmap(batchrules.vmap(length))(xs).tolist() == [[5, 8, 5], [5, 8, 8]]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.int32])
