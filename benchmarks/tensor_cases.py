@@ -163,7 +163,6 @@ def indexing(batch: int, n: int) -> Cases:
             "nonzero as a tuple": (lambda half: half.nonzero(as_tuple=True), half),
             "unique": (lambda x: (x.unique(), x.unique(dim=0)), order),
             "unique_consecutive": (torch.unique_consecutive, rows),
-            "unique_dim_consecutive": (lambda x: aten.unique_dim_consecutive(x, 0), order),
             "item": (lambda x: x * (x.item() + aten._local_scalar_dense(x)), torch.ones(batch)),
             "equal": (lambda x: x + x.equal(x), x),
             "isin, few": (torch.isin, order, few),

@@ -178,11 +178,6 @@ def unique_dim(self: Batched, dim: int, *_: bool) -> list[Tensor]:
 
 
 @_handling_empty_examples
-def unique_dim_consecutive(self: Batched, dim: int, *_: bool) -> list[Tensor]:
-    return _distinct(self, dim, _runs, True, True)
-
-
-@_handling_empty_examples
 def unique_consecutive(self: Batched, inverse: bool, counts: bool, dim: int | None) -> list[Tensor]:
     if dim is None or (dim == 0 and self.rank == 1):
         return _distinct(self, None, _runs, inverse, counts)
@@ -248,7 +243,6 @@ RULES = {
     aten._unique2.default: unique,
     aten.unique_dim.default: unique_dim,
     aten.unique_consecutive.default: unique_consecutive,
-    aten.unique_dim_consecutive.default: unique_dim_consecutive,
     aten.repeat_interleave.Tensor: repeat_interleave,
     aten.tensor_split.tensor_indices_or_sections: intercept(tensor_split),
     aten.one_hot.default: intercept(one_hot),
