@@ -56,7 +56,7 @@ def survey(worker: Worker, only: re.Pattern[str]) -> Survey:
 
 
 def worst_of_each(findings: list[Finding]) -> list[str]:
-    """An outcome for each transform."""
+    """Returns the worst outcome under each transform."""
     return [worst(x.outcome for x in findings if x.transform == each) for each in TRANSFORMS]
 
 

@@ -63,7 +63,7 @@ class Trial:
         return self.problem.has_tangents and None in dims
 
     def run_and_grow(self) -> tuple[Result, list[str]]:
-        """As `run`, and also returns the ops that were dispatched.
+        """Runs the trial, and also returns the ops that were dispatched.
 
         It runs again on a larger batch. If that dispatches more ops, a rule hides a loop.
         """
@@ -85,7 +85,7 @@ class Trial:
         return result, ops
 
     def check_views(self) -> Result:
-        """After `run`, whether each `view` of the loop's results works on vmap's.
+        """Checks that each `view` of the loop's results works on vmap's. Call `run` first.
 
         Torch's own rules mostly leave a batch dim where it lay in memory, between an example's
         dims. So if one is not first, only the views that stock's vmap allows are required. The
@@ -138,7 +138,7 @@ class Trial:
             return None
         ops: list[str] = []
         with listeners.ops(ops.append):
-            trials = plan(self.problem.afresh(), [self.layout])
+            trials = plan(replace(self.problem), [self.layout])  # a copy has no references yet
         return trials[0] if trials and replaces_derivative(ops, Taken.FORWARD) else None
 
     def _arguments(self, layout: Layout) -> list[Tensor]:
@@ -222,7 +222,7 @@ def plan(problem: Problem, layouts: Iterable[Layout]) -> list[Trial]:
 
 
 def pose(example: Example, transform: str) -> Problem | None:
-    """None if stock torch cannot run the transform on one example. The rules must be off."""
+    """Returns None if stock cannot run the transform on one example. The rules must be off."""
     try:
         problem = TRANSFORMS[transform](example)
     except Exception:
@@ -231,7 +231,7 @@ def pose(example: Example, transform: str) -> Problem | None:
 
 
 def difference(actual: Sequence[Tensor], expected: Sequence[Tensor], slack: float = 0.0) -> str:
-    """Describes the first one, and is empty if there is none.
+    """Describes the first difference, or returns an empty string if there is none.
 
     If all of the differences are of one narrow kind, the text ends by saying so. A ledger entry can
     then excuse that kind and no other. `slack` is the least tolerance for floating-point results.
@@ -248,7 +248,7 @@ def difference(actual: Sequence[Tensor], expected: Sequence[Tensor], slack: floa
 
 
 def _differs(got: Tensor, want: Tensor, slack: float) -> tuple[str, dict[str, bool]] | None:
-    """How one result differs, and whether that is of each narrow kind, the narrowest first."""
+    """Describes how one result differs, and says which narrow kinds fit, the narrowest first."""
     if (got.shape, got.dtype) != (want.shape, want.dtype):
         sizes = itertools.zip_longest(got.shape, want.shape)
         kinds = {
@@ -290,7 +290,7 @@ def mismatches(got: Tensor, want: Tensor, slack: float = 0.0) -> Tensor:
 
 
 def _comparable(tensor: Tensor) -> Tensor:
-    """Few ops take sparse tensors, or the narrow dtypes."""
+    """Makes a tensor dense and wide, since few ops take sparse tensors or the narrow dtypes."""
     tensor = tensor.detach().to_dense().cpu()
     if tensor.is_floating_point():
         return tensor.double()

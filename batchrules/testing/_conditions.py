@@ -10,7 +10,7 @@ from batchrules.testing._layouts import Level
 
 
 def of_options(args: Sequence[Any], kwargs: Mapping[str, Any]) -> frozenset[str]:
-    """A sample's flags and modes, as `sparse=True` or, by position, `args[5]=True`."""
+    """Names a sample's flags and modes, as `sparse=True` or, by position, `args[5]=True`."""
     named = {f"args[{i}]": value for i, value in enumerate(args)} | dict(kwargs)
     return frozenset(f"{k}={v}" for k, v in named.items() if isinstance(v, bool | str))
 

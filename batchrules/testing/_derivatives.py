@@ -22,7 +22,7 @@ _DIRECTIONS = 2
 
 
 def _jvp(fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """The derivative along the first direction."""
+    """Differentiates `fn` along the first direction."""
     return lambda t: jvp(fn, (t,), (torch.eye(_DIRECTIONS, dtype=t.dtype)[0],))[1]
 
 
@@ -85,7 +85,7 @@ class Plane:
         return [torch.view_as_real(y.resolve_conj()) if y.is_complex() else y for y in results]
 
     def value_and_gradient(self, t: Tensor) -> Tensor:
-        """By plain autograd, as one vector."""
+        """Computes the value and the gradient by plain autograd, and joins them in one vector."""
         t = t.clone().requires_grad_()
         value = self(t)
         return torch.cat([value.detach()[None], *torch.autograd.grad(value, t)])
@@ -120,7 +120,7 @@ def _agree(actual: Tensor, expected: Tensor, gradient: Tensor, tolerance: float)
 
 
 def differences(example: Example, tensors: Sequence[Tensor], wrt: list[int]) -> Differences | None:
-    """None unless the function is smooth here and the plain gradient is its derivative.
+    """Takes finite differences, or returns None at a kink or if the plain gradient is wrong.
 
     The rules must be off.
     """
@@ -144,7 +144,7 @@ def differences(example: Example, tensors: Sequence[Tensor], wrt: list[int]) -> 
 
 
 def variants(example: Example, turn: int) -> Iterator[tuple[str, Differences]]:
-    """The example as given, and then with one special value and one argument that varies.
+    """Yields the example as given, and then with one special value and one argument that varies.
 
     `turn` chooses those, so that an entry's samples share them out. The rules must be off.
     """

@@ -51,7 +51,7 @@ class Example:
         self.rows = self._vary(given)
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
-        """The tensors that `fn` returns, then the arguments that it writes to."""
+        """Returns the tensors that `fn` returns, and then the arguments that it writes to."""
         own = [t.clone() if i in self.mutated else t for i, t in enumerate(tensors)]
         return self._run(own) + [own[i] for i in self.mutated]
 
@@ -70,7 +70,7 @@ class Example:
         return [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
 
     def _vary(self, given: list[Tensor]) -> list[Rows]:
-        """For each tensor, the largest variation that `fn` accepts."""
+        """Finds, for each tensor, the largest variation that `fn` accepts."""
         generator = torch.Generator().manual_seed(0)
         # A negative integer may be padding, and another integer tensor may hold the lengths that
         # keep a kernel from reading it. So where there is padding, leave other integers unchanged.
@@ -143,7 +143,7 @@ def _negative(tensor: Tensor) -> Tensor:
 
 
 def _variations(tensor: Tensor, generator: torch.Generator) -> Iterator[Rows]:
-    """Ways to make rows of a tensor, largest change first. Integers stay in their range."""
+    """Yields ways to make rows of a tensor, largest change first. Integers stay in their range."""
 
     def rows(make: Callable[[int], Tensor]) -> Rows:
         return [tensor, *(make(row).to(tensor.dtype) for row in range(1, ROWS))]

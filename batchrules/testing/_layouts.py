@@ -29,12 +29,12 @@ def basic(problem: Problem) -> Layout:
 
 
 def empty(problem: Problem) -> list[Layout]:
-    """The same with no examples."""
+    """Every argument is batched, and the batch has no examples."""
     return [(Level(0, (0,) * len(problem.rows)),)]
 
 
 def harder(problem: Problem) -> list[Layout]:
-    """Other mixes of batched arguments, other batch dims, batch sizes 0 and 1, and nesting."""
+    """Lists other mixes of batched arguments, other batch dims, sizes 0 and 1, and nestings."""
     count = len(problem.rows)
     ranks = [rows[0].dim() for rows in problem.rows]
 
@@ -61,7 +61,7 @@ def harder(problem: Problem) -> list[Layout]:
 
 
 def _mixes(problem: Problem) -> Iterator[set[int]]:
-    """Sets of arguments to batch. The cotangents or tangents go together."""
+    """Yields the sets of arguments to batch. The cotangents or tangents go together."""
     groups = [{i} for i in range(problem.primals)]
     if vectors := set(range(problem.primals, len(problem.rows))):
         groups.append(vectors)
@@ -72,7 +72,7 @@ def _mixes(problem: Problem) -> Iterator[set[int]]:
 
 
 def stack(parts: list[Tensor], size: int, dim: int = 0) -> Tensor:
-    """As `torch.stack`. With `size` 0, the result is an empty batch of `parts[0]`."""
+    """Stacks the parts. With `size` 0, the result is an empty batch of `parts[0]`."""
     return torch.stack(parts, dim) if size else parts[0].unsqueeze(dim).narrow_copy(dim, 0, 0)
 
 

@@ -66,11 +66,11 @@ class Ledger:
         return cls(tuple(document["torch"]), tuple(xfails))
 
     def unknown(self, names: Collection[str], version: str = TORCH) -> list[str]:
-        """Ops that are listed but are not among OpInfo's `names`."""
+        """Returns the ops that are listed but are not among OpInfo's `names`."""
         return sorted({x.op for x in self.xfails if x.holds_on(version)}.difference(names))
 
     def changes(self, op: str, findings: list[Finding], version: str = TORCH) -> list[str]:
-        """Each way in which the findings for an op differ from what is listed."""
+        """Describes each way in which the findings for an op differ from what is listed."""
         stale, new = self._compare(op, findings, version)
         lines = [f"{op}: {x.transform}: no longer {x.outcome}: {x.reason}" for x in stale]
         first: dict[tuple[str, str, str], Finding] = {}
@@ -79,7 +79,7 @@ class Ledger:
         return lines + [f"{op}: {finding}" for finding in first.values()]
 
     def updated(self, results: Mapping[str, list[Finding]], version: str = TORCH) -> Self:
-        """The ledger that these results would pass, leaving other ops and versions as they are."""
+        """Returns a ledger that these results pass. Other ops and versions stay as they are."""
         versions = _sorted({*self.versions, version})
 
         def limited(xfail: Xfail, held: Iterable[str]) -> Xfail:
@@ -120,7 +120,7 @@ class Ledger:
     def _compare(
         self, op: str, findings: list[Finding], version: str
     ) -> tuple[list[Xfail], list[Finding]]:
-        """What is listed but did not happen, and what happened but is not listed."""
+        """Returns what is listed but did not happen, and what happened but is not listed."""
         listed = [xfail for xfail in self.xfails if xfail.op == op and xfail.holds_on(version)]
         failures = [finding for finding in findings if finding.outcome in FAILURES]
         return (

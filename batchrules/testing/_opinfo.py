@@ -69,7 +69,7 @@ def names() -> list[str]:
 
 
 def survey(name: str, transforms: Sequence[str], stock: bool) -> list[Finding]:
-    """A basic check, fair to both stock and our rules: real samples, every tensor batched."""
+    """Checks real samples with every tensor batched, which is fair to stock and to our rules."""
     cases = _survey_cases(name, tuple(transforms))
     with registry.disabled() if stock else contextlib.nullcontext():
         findings = [case.finding(case.trial.run()) for case in cases]
@@ -125,7 +125,7 @@ def _links() -> Iterator[Link]:
 
 @functools.cache
 def _batched_by_us() -> set[str]:
-    """The ops with a rule of ours that depends on which arguments are batched."""
+    """Finds the ops with a rule of ours that depends on which arguments are batched."""
     return {
         link.op
         for link in _links()
@@ -231,7 +231,7 @@ def _examples(
 
 
 def _samples(entry: Any, dtype: torch.dtype) -> list[tuple[int, Any]]:
-    """The small ones, each with its place in `sample_inputs`."""
+    """Lists an entry's small samples, each with its place in `sample_inputs`."""
     uninitialized = versions.is_nondeterministic(entry) or entry.name.startswith("resize_")
     if uninitialized or not entry.supports_dtype(dtype, "cpu"):
         return []
@@ -246,6 +246,6 @@ def _size(sample: Any) -> int:
 
 
 def _random_subset(items: list[T], limit: int) -> list[T]:
-    """Seeded. Every nth sample would be worse: their options cycle, so some would never occur."""
+    """Draws from a fixed seed. Taking every nth sample would miss options, since those cycle."""
     order = torch.randperm(len(items), generator=torch.Generator().manual_seed(0))
     return [items[i] for i in sorted(order[:limit].tolist())]

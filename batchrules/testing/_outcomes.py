@@ -9,7 +9,7 @@ OUTCOMES = ("n/a", "ok", *FAILURES)  # best to worst
 
 
 class Result(NamedTuple):
-    """Of one vmap call."""
+    """The outcome of one vmap call."""
 
     outcome: str
     detail: str = ""

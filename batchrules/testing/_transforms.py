@@ -25,18 +25,14 @@ class Problem:
     rows: list[Rows]
     primals: int
     has_tangents: bool = False
-    _references: dict[tuple[int, ...], Sequence[Tensor]] = field(default_factory=dict)
+    _references: dict[tuple[int, ...], Sequence[Tensor]] = field(default_factory=dict, init=False)
 
     def reference(self, chosen: tuple[int, ...]) -> Sequence[Tensor]:
-        """The results for one row of each argument. The rules must be off."""
+        """Returns the results for one row of each argument. The rules must be off."""
         if chosen not in self._references:
             arguments = (rows[row] for rows, row in zip(self.rows, chosen, strict=True))
             self._references[chosen] = self.build()(*arguments)
         return self._references[chosen]
-
-    def afresh(self) -> "Problem":
-        """Without the references that it has kept."""
-        return Problem(self.example, self.build, self.rows, self.primals, self.has_tangents)
 
 
 def _plain(example: Example) -> Problem:
@@ -85,7 +81,7 @@ TRANSFORMS: dict[str, Callable[[Example], Problem]] = {
 
 
 def _partial(example: Example, wrt: list[int], tensors: Sequence[Tensor]) -> Function:
-    """The example's continuous results, as a function of the tensors at `wrt`."""
+    """Makes the example's continuous results a function of the tensors at `wrt`."""
 
     def fn(*primals: Tensor) -> list[Tensor]:
         given = dict(zip(wrt, primals, strict=True))
@@ -110,7 +106,7 @@ def _jvp(
 def _differentiable(
     example: Example, derive: Callable[[Example, list[int], list[Tensor]], T]
 ) -> tuple[list[int], T]:
-    """The arguments that `derive` accepts (class weights, say, it does not), and what it gives."""
+    """Returns the arguments that `derive` accepts, and its result. It may refuse class weights."""
     attempt = functools.partial(derive, example)
     tensors = [rows[0] for rows in example.rows]
     candidates = [i for i, tensor in enumerate(tensors) if is_continuous(tensor)]

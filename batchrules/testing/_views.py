@@ -10,7 +10,7 @@ Merges = set[tuple[int, int, int]]  # a result's number, and an outer and an inn
 
 
 def merges(results: Sequence[Tensor], batch_dims: int = 0) -> Merges:
-    """Of one example. Dims that are not neighbours count too, as in `x.t().view(-1)`."""
+    """Finds an example's pairs of dims that merge, neighbours or not, as in `x.t().view(-1)`."""
     found = set()
     for number, result in enumerate(results):
         if result.layout != torch.strided or not result.numel():
@@ -26,7 +26,7 @@ def merges(results: Sequence[Tensor], batch_dims: int = 0) -> Merges:
 
 
 def parted_by_batch(lost: Merges, results: Sequence[Tensor], batch_dims: int) -> Merges:
-    """The pairs that only the batch keeps apart: it lies between their two dims in memory."""
+    """Finds the pairs that only the batch keeps apart: it lies between their two dims in memory."""
 
     def is_parted(result: Tensor, outer: int, inner: int) -> bool:
         sizes, strides = result.shape, result.stride()
