@@ -17,8 +17,8 @@ from batchrules.fallbacks._bounds import can_wait_for, require
 from batchrules.fallbacks._composites import under_vmap
 
 _DTYPES = (torch.float32, torch.float64)  # in other dtypes, the kernel's rounding cannot be matched
-# On longer examples, a call of bincount for each beats one scatter for all. The case "bincount,
-# long examples" of benchmarks/rules.py measures this.
+# On longer examples, stock's loop beats one scatter for all. The case "bincount, long examples" of
+# benchmarks/rules.py measures this.
 _MAX_SCATTERED_ROW = 3000
 
 
@@ -145,7 +145,8 @@ def histogram_dd(
     bins = list(map(batch, bins)) if isinstance(bins, list) else [bins] * self.shape[-1]
     if len(bins) != self.shape[-1] or not _valid(batch(self), bins, span, batch(weight)):
         return NotImplemented
-    columns = self.detach().flatten(0, -2).T[:, None].contiguous().unbind()
+    points = self.detach().flatten(0, -2)[None]
+    columns = [x.clone(memory_format=torch.contiguous_format) for x in points.unbind(2)]
     counts, edges = _histogram(op, columns, bins, span, batch(weight), density)
     return counts[0], [each[0] for each in edges]
 
@@ -175,20 +176,15 @@ def bincount(op: OpOverload, self: Batched, weights: Batched | None, minlength: 
         return NotImplemented
     if is_traced() or minlength < 0 or (weights is not None and weights.shape != self.shape):
         return NotImplemented
-    question = "the length of bincount's result"
     if self.value.is_cpu and self.batch_size and self.shape[0] > _MAX_SCATTERED_ROW:
-        # Stock's own loop would not let examples with results of different lengths be split.
-        amounts = weights.front() if weights else [None] * self.batch_size
-        rows = [op(*pair, minlength) for pair in zip(self.front(), amounts, strict=True)]
-        agreed_int(Batched(torch.tensor([len(row) for row in rows], device="cpu"), 0), question)
-        return torch.stack(rows)
+        return NotImplemented
     places = self.front().long()
     if not self.shape[0]:
         return places.new_zeros(self.batch_size, minlength)
     least, name = Batched(places.amin(1), 0), "bincount: least input"
     require(least.value >= 0, least, name, "none may be negative", RuntimeError, wait=True)
     lengths = Batched((places.amax(1) + 1).clamp(min=minlength), 0)
-    bins = agreed_int(lengths, question, if_empty=minlength)
+    bins = agreed_int(lengths, "the length of bincount's result", if_empty=minlength)
     amounts = places.new_ones(self.shape) if weights is None else weights.front()
     if weights is not None and amounts.dtype != torch.float32:
         amounts = amounts.double()

@@ -82,13 +82,16 @@ def test_bincount_needs_results_of_one_length():
 
 
 @pytest.mark.parametrize("in_dims", [(0, 0), (0, None), (None, 0)], ids=str)
-def test_bincount_of_long_examples_matches_the_loop(in_dims):
+def test_bincount_of_long_examples_is_left_to_stocks_loop(in_dims):
     batches = torch.randint(5, (3, 10_000)), rand(3, 10_000)
     args = [x if dim == 0 else x[0] for x, dim in zip(batches, in_dims, strict=True)]
-    assert vmap(torch.bincount, in_dims)(*args).equal(looped(torch.bincount, in_dims)(*args))
+    with batchrules.audit() as report:
+        counts = vmap(torch.bincount, in_dims)(*args)
+    assert counts.equal(looped(torch.bincount, in_dims)(*args))
+    assert list(report.fallbacks) == ["aten::bincount"]
 
 
-def test_bincount_of_long_examples_splits_the_batch_by_length():
+def test_bincounts_of_long_examples_may_differ_in_length():
     xs = torch.randint(5, (2, 3, 10_000))
     xs[0, 1, 0] = xs[1, 1:, 0] = 7
     length = lambda x: torch.ones_like(x.bincount()).sum()
