@@ -9,6 +9,7 @@
 #include <ATen/ops/native_group_norm.h>
 #include <ATen/ops/native_group_norm_backward.h>
 #include <ATen/ops/native_layer_norm_backward.h>
+#include <ATen/ops/ones.h>
 
 #include "core/plumbing.h"
 
@@ -192,7 +193,25 @@ bool contiguous_input_off_the_cpu(const c10::OperatorHandle& op, Stack& stack) {
   return !arguments(op, stack)[0].toTensor().is_cpu() && contiguous_input(op, stack);
 }
 
+// Torch's derivatives expect a weight wherever there is a bias. Without one, the bias's gradient
+// has a derivative of zero, or in group norm cannot be taken at all.
+bool weight_for_lone_bias(const c10::OperatorHandle& op, Stack& stack) {
+  const OpCall call(op, stack);
+  if (is_tensor(call["weight"]) || !is_tensor(call["bias"])) return false;
+  const Tensor bias = call["bias"].toTensor();
+  if (!may_need_gradient(bias)) return false;
+  arguments(op, stack)[*op.schema().argumentIndexWithName("weight")] =
+      at::ones_symint(bias.sym_sizes(), bias.options());
+  op.callBoxed(stack);
+  return true;
+}
+
+constexpr const char* kAffineNorms =
+    "batch_norm group_norm instance_norm layer_norm native_batch_norm native_group_norm "
+    "native_layer_norm";
+
 const Family family("norms", {
+                                 intercept<weight_for_lone_bias>(kAffineNorms),
                                  decompose<contiguous_input_off_the_cpu>("batch_norm"),
                                  batch_rule<batch_norm_rule<false>>("native_batch_norm"),
                                  batch_rule<batch_norm_rule<true>>("_native_batch_norm_legit"),

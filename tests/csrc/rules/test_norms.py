@@ -30,6 +30,18 @@ def test_norm_matches_the_loop(name):
     assert_vmap_matches_loop(NORMS[name], randn(2, 4, 4), randn(4), randn(4))
 
 
+@pytest.mark.parametrize("name", NORMS)
+def test_a_bias_without_a_weight_has_first_and_second_derivatives(name):
+    xs, bias = randn(3, 2, 4, 4), randn(4)
+
+    def derivatives(weight):
+        first = grad(lambda b, x: NORMS[name](x, weight, b).sin().sum())
+        second = grad(lambda b, x: first(b, x).square().sum())
+        return [vmap(each, (None, 0))(bias, xs) for each in (first, second)]
+
+    assert_close(derivatives(None), derivatives(torch.ones_like(bias)))
+
+
 @pytest.mark.parametrize("in_dims", [(0, None, None), (0, 0, None), (0, 0, 0)])
 @pytest.mark.parametrize("name", NORMS)
 def test_a_large_batch_of_norms_has_the_loops_gradients(name, in_dims):
