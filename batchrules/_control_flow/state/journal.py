@@ -31,19 +31,26 @@ class Journal:
 
     def __init__(self) -> None:
         self._values: dict[Hashable, tuple[Tensor, Tensor]] = {}  # Each is a view and its values.
+        self._spares: dict[Hashable, tuple[Tensor, Tensor]] = {}  # These have older values still.
         # The references are weak, because a tensor that dies was a temporary view and no state.
         self._bindings: dict[int, tuple[weakref.ref[Tensor], _Binding]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._bindings)
 
-    def save(self, tensor: Tensor, values: Tensor | None = None) -> None:
-        """Saves its values and its binding. If it has been edited already, pass its old values."""
+    def save(self, tensor: Tensor) -> None:
+        """Saves its values and its binding."""
         with watch.unseen():
             view = tensor.data
             if (place := _place(view)) not in self._values:
-                self._values[place] = view, view.clone() if values is None else values
+                self._values[place] = view, view.clone()
         self.save_binding(tensor)
+
+    def save_spare(self, view: Tensor, values: Tensor) -> None:
+        """Takes the old values of a view that may have been edited without a `save`."""
+        with watch.unseen():
+            self._spares.setdefault(_place(view), (view, values))
+        self.save_binding(view)
 
     def save_binding(self, tensor: Tensor) -> None:
         if id(tensor) not in self._bindings or self._bindings[id(tensor)][0]() is None:
@@ -52,7 +59,8 @@ class Journal:
 
     def has(self, tensor: Tensor) -> bool:
         """Returns whether the tensor, or any part of its storage, has been saved."""
-        shares = (storages.share_memory(tensor, view) for view, _ in self._values.values())
+        saved = (self._values | self._spares).values()
+        shares = (storages.share_memory(tensor, view) for view, _ in saved)
         return id(tensor) in self._bindings or any(shares)
 
     def undo(self) -> list[Edit]:
@@ -68,19 +76,27 @@ class Journal:
                 if _place(new[0]) != _place(old[0]) or new[1] is not old[1]:
                     edits.append(Edit(key, old, new, functools.partial(_bind, tensor, new), tensor))
                     _bind(tensor, old)
-            # A view stands for its own old values, which it holds again after the second loop.
-            for place, (view, _) in self._values.items():
-                now = view.clone()
-                edits.append(Edit(place, view, now, functools.partial(_write, view, now), view))
+            # A view stands for its own old values, which it holds again after the loops below.
+            edits += [_edit_of(place, view) for place, (view, _) in self._values.items()]
+            unsaved = {place: _edit_of(place, view) for place, (view, _) in self._spares.items()}
         for view, values in reversed(self._values.values()):  # The views may overlap.
             if not are_equal(view, values):  # If its op raised, the view may be read-only.
                 _write(view, values)
-        self._values, self._bindings = {}, {}
+        for place, (view, values) in reversed(self._spares.items()):
+            if not are_equal(view, values):  # Otherwise the saved edits were the only ones.
+                _write(view, values)
+                edits.append(unsaved[place])
+        self._values, self._spares, self._bindings = {}, {}, {}
         return edits
 
 
 def _place(view: Tensor) -> Hashable:
     return storages.storage_id(view), view.storage_offset(), view.shape, view.stride(), view.dtype
+
+
+def _edit_of(place: Hashable, view: Tensor) -> Edit:
+    now = view.clone()
+    return Edit(place, view, now, functools.partial(_write, view, now), view)
 
 
 def _bind(tensor: Tensor, binding: _Binding) -> None:

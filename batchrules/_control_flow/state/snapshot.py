@@ -9,7 +9,7 @@ import itertools
 import operator
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -34,6 +34,7 @@ _NO_CONTENTS: dict[type, Any] = {OrderedDict: {}, dict: {}, set: []}
 _TABLES = "_parameters", "_buffers", "_modules"
 
 _Copy = tuple[Any, Any, nn.Module | None]  # This is a holder, its old contents and its module.
+_Spare = tuple[Tensor, Tensor]  # This is a view of a tensor's memory, and its old values.
 
 
 class Snapshot:
@@ -49,7 +50,7 @@ class Snapshot:
         self._views: list[Any] = []
         self._viewless: list[_Copy] = []
         self._empty: list[Any] = []  # Most holders are empty, and need no view.
-        self._spares: list[tuple[Tensor, Tensor | None]] | None = None
+        self._spares: list[tuple[Tensor, _Spare | None]] | None = None
         self._versions: list[int] = []
         self._add_attribute(root, None)
         self._lengths, self._items = self._look()
@@ -152,24 +153,27 @@ class Snapshot:
             _refill(holder, contents)
         return edits
 
-    def keep_spares(self) -> None:
+    def keep_spares(self, is_edited: Callable[[Tensor], bool]) -> None:
         """Prepares for edits that the watch cannot see, which compiled code and NumPy make.
 
-        It notes each tensor's version, and keeps a spare copy of those that are no parameters.
+        It notes each tensor's version, and keeps a spare copy of those that are no parameters. A
+        tensor that has been edited already gets none, since its old values are gone.
         """
         if self._spares is None:
             with watch.unseen():
-                tensors = filter(_has_version, self.tensors)
-                self._spares = [(x, x.data.clone() if _needs_spare(x) else None) for x in tensors]
+                self._spares = [
+                    (x, (x.data, x.data.clone()) if _needs_spare(x) and not is_edited(x) else None)
+                    for x in filter(_has_version, self.tensors)
+                ]
         self._versions = [autograd.version(tensor) for tensor, _ in self._spares]
 
-    def unseen_edits(self) -> Iterator[tuple[Tensor, Tensor | None]]:
+    def unseen_edits(self) -> Iterator[tuple[Tensor, _Spare | None]]:
         """Yields each tensor that was edited since the last look, and its spare if it has one."""
         rows = zip(self._spares or (), self._versions, strict=False)
         for i, ((tensor, spare), before) in enumerate(rows):
             # An edit through NumPy moves no version, but `.numpy()` fixes the storage's size.
-            is_exposed = spare is not None and not tensor.untyped_storage().resizable()
-            if autograd.version(tensor) != before or (is_exposed and not are_equal(tensor, spare)):
+            exposed = spare and not spare[0].untyped_storage().resizable() and not are_equal(*spare)
+            if exposed or autograd.version(tensor) != before:
                 yield tensor, spare
                 self._versions[i] = autograd.version(tensor)
 

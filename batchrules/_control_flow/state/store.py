@@ -57,13 +57,13 @@ class Store:
         if root is not None and id(root) not in self.known:
             snapshots.append(Snapshot(root, self.known))
             if self._is_alone:
-                snapshots[-1].keep_spares()
+                snapshots[-1].keep_spares(self.journal.has)
 
     def begin_pass(self, is_alone: bool) -> None:
         """Backs up the modules' tensors before an example runs alone, since edits may go unseen."""
         if is_alone and not self._is_alone:
             for snapshot in self._lasting + self._recent:
-                snapshot.keep_spares()
+                snapshot.keep_spares(self.journal.has)
         self._is_alone = is_alone
 
     def meet(self, module: nn.Module) -> None:
@@ -87,12 +87,10 @@ class Store:
     def _save_unseen_edits(self) -> None:
         for snapshot in self._lasting + self._recent if self._is_alone else ():
             for tensor, spare in snapshot.unseen_edits():
-                if self.journal.has(tensor):
-                    continue
-                if spare is None:
+                if spare:
+                    self.journal.save_spare(*spare)
+                elif not self.journal.has(tensor):
                     self.lost = tensor
-                else:
-                    self.journal.save(tensor, spare)
 
     def _drop_recent(self) -> None:
         while self._recent:

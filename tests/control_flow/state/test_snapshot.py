@@ -117,3 +117,23 @@ def test_an_error_undoes_an_edit_that_went_through_numpy():
     with pytest.raises(ValueError, match="diverged"):
         clipped_grad(lambda w, x: model(w * x).sum(), 1)(signed(3)[0], signed(3))
     assert not model.held.any()
+
+
+@pytest.mark.parametrize("numpy_first", [False, True])
+@pytest.mark.parametrize(
+    "edit", [lambda x: x.add_(1), lambda x: x[1:].add_(1), lambda x: setattr(x, "data", x + 1)]
+)
+def test_an_op_does_not_hide_an_edit_that_went_through_numpy(edit, numpy_first):
+    def step(held, x):
+        value = x.detach().numpy()[0]
+        if not numpy_first:
+            edit(held)
+        held.numpy()[0] += value
+        if numpy_first:
+            edit(held)
+        return 1
+
+    model = Holder(step, torch.zeros(3, dtype=torch.double))
+    with pytest.raises(RuntimeError, match="an example changes held"):
+        clipped_grad(lambda w, x: model(w * x).sum(), 1)(signed(3)[0], signed(3))
+    assert not model.held.any()
