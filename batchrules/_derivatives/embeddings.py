@@ -18,6 +18,8 @@ def bag(op: OpOverload, table: Tensor, indices: Tensor, offsets: Tensor, *option
     value, bag_of, sizes, winners = constant(op, table, indices, offsets, *options)
     bags, places = len(value), bag_of_each(indices, offsets, offsets[:0]).long()
     used = (places >= 0) & (places < bags) & (indices != padding)
+    if by_freq:  # An index that is not used must not count, so it looks up a spare row.
+        indices, table = indices.where(used, table.shape[0]), F.pad(table, (0, 0, 0, 1))
     rows = F.embedding(indices, table, scale_grad_by_freq=by_freq, sparse=sparse)
     rows = rows if weights is None else rows * weights.unsqueeze(1)
     places = places.where(used, bags).unsqueeze(1).expand_as(rows)

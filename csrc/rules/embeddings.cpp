@@ -95,15 +95,18 @@ bool are_apart(const Batched& table) {
 // Returns the (batch, L, D) rows of (batch, L) indices. The options change only the gradient, which
 // a transform outside this vmap may take.
 Tensor look_up(const Batched& table, const Tensor& indices, const SymInt& padding, bool by_freq,
-               bool sparse) {
+               bool sparse, const Tensor& counted = {}) {
   if (by_freq && !is_constant(table.value)) {
     // Frequencies must be counted within each example. So build a second table with a row for each
     // lookup, in which an example's equal indices all point to the first of their rows.
-    const Tensor in_order = std::get<0>(indices.sort()).contiguous();
-    const Tensor firsts = at::searchsorted(in_order, indices.contiguous());
-    return at::embedding(look_up(table, in_order, padding, false, sparse).flatten(0, 1),
-                         stacked(firsts, indices.sym_size(1)), kNoPadding,
-                         /*scale_grad_by_freq=*/true);
+    // The indices that are not `counted` share a row of their own.
+    const Tensor keys = counted.defined() ? indices.where(counted, -1) : indices;
+    const Tensor in_order = std::get<0>(keys.sort()).contiguous();
+    const Tensor firsts = at::searchsorted(in_order, keys.contiguous());
+    return at::embedding(
+        look_up(table, in_order.clamp_min(0), padding, false, sparse).flatten(0, 1),
+        stacked(firsts, indices.sym_size(1)), kNoPadding,
+        /*scale_grad_by_freq=*/true);
   }
   if (!table.bdim) return at::embedding_symint(table.value, indices, padding, false, sparse);
   Tensor found;
@@ -175,8 +178,9 @@ std::optional<std::tuple<Batched, Batched, Batched, Batched>> bag_rule(
   }
   const SymInt batch = table.batch_size, length = indices.size(0), bags = offsets.size(0);
   check_offsets(offsets, length);
+  Tensor used;
   if (has_last_offset) {  // what follows that offset goes into one more bag, to be dropped
-    const Tensor used = counting(indices.front(), 1).lt(offsets.front().slice(1, -1));
+    used = counting(indices.front(), 1).lt(offsets.front().slice(1, -1));
     indices = {indices.front().where(used, 0), 0, batch};
     if (weights) weights = {weights->front().where(used, 0), 0, batch};
   }
@@ -186,7 +190,8 @@ std::optional<std::tuple<Batched, Batched, Batched, Batched>> bag_rule(
   Tensor rows, places;
   int64_t skipped = padding;  // the kernel skips one row, so all padding must point to it
   if (mode != kMax && (by_freq || are_apart(table))) {
-    rows = look_up(table, own, kNoPadding, by_freq, std::exchange(sparse, false)).flatten(0, 1);
+    rows =
+        look_up(table, own, kNoPadding, by_freq, std::exchange(sparse, false), used).flatten(0, 1);
     rows = at::constant_pad_nd(rows, {0, 0, 1, 0});
     places = counting(rows, 0).slice(0, 1).view_as(own);
     skipped = padding < 0 ? kNoPadding : 0;

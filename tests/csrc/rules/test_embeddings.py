@@ -192,3 +192,14 @@ def test_a_bad_index_does_not_reach_the_next_examples_gradient():
     fn = lambda grad, i: torch.ops.aten.embedding_dense_backward(grad, i, 5, -1, False)
     with pytest.raises(IndexError, match=r"indices\[1, 0\] of example 0 is 5"):
         vmap(fn)(randn(2, 2, 1, 3), tensor([[[0], [5]], [[1], [2]]]))
+
+
+def test_an_index_past_the_last_offset_has_no_frequency():
+    def loss(table, indices):
+        options = {"mode": "sum", "include_last_offset": True, "scale_grad_by_freq": True}
+        return bag(table, indices, tensor([0, 2]), **options).square().sum() / 2
+
+    table, batch = torch.ones(2, 1), tensor([[0, 1, 1]])
+    first = grad(lambda table: vmap(loss, (None, 0))(table, batch).sum())
+    assert_close(first(table), 2 * table)
+    assert_close(torch.func.jvp(first, (table,), (table,)), (2 * table, 2 * table))
