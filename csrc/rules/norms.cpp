@@ -31,8 +31,18 @@ bool fit_channels(const Batched& x, std::initializer_list<Vector> vectors) {
          });
 }
 
+// One channels-last image may have strides that torch does not recognise as such. The CPU's kernel
+// for batch norm then writes the input's gradient in the wrong order.
+Tensor unambiguous(const Tensor& images) {
+  const bool is_doubtful = images.sym_size(0).maybe_as_int() == 1 && !is_symbolic(images) &&
+                           images.suggest_memory_format() == at::MemoryFormat::Contiguous;
+  return is_doubtful ? images.contiguous() : images;
+}
+
 // Folds (batch, N, C, ...) into (N, batch * C, ...), which is a view when N is 1.
-Tensor into_channels(const Batched& x) { return x.front().transpose(0, 1).flatten(1, 2); }
+Tensor into_channels(const Batched& x) {
+  return unambiguous(x.front().transpose(0, 1).flatten(1, 2));
+}
 
 // Folds (batch, C) into (batch * C).
 Tensor per_channel(const Vector& v) { return v ? v->front().flatten().contiguous() : Tensor(); }
@@ -61,8 +71,9 @@ Results batch_norm_rule(Batched x, Vector weight, Vector bias, Vector mean, Vect
   if (training && ((mean && !mean->bdim) || (var && !var->bdim))) return std::nullopt;
   if (!fit_channels(x, {weight, bias, mean, var})) return std::nullopt;
   if (!training && std::ranges::all_of(std::array{weight, bias, mean, var}, is_shared)) {
-    const auto [y, saved_mean, saved_rstd] = op(x.front().flatten(0, 1), value_of(weight),
-                                                value_of(bias), value_of(mean), value_of(var));
+    const auto [y, saved_mean, saved_rstd] =
+        op(unambiguous(x.front().flatten(0, 1)), value_of(weight), value_of(bias), value_of(mean),
+           value_of(var));
     return {{unfold(y, 0, x.batch_size), {saved_mean, std::nullopt}, {saved_rstd, std::nullopt}}};
   }
   const Tensor means = per_channel(mean), vars = per_channel(var);

@@ -126,3 +126,16 @@ def test_a_symbolic_trace_of_a_norms_gradients_serves_other_batch_sizes(name):
     graph = make_fx(lambda *args: fn(*args), tracing_mode="symbolic")(randn(3, 2, 4, 4), *affine)
     xs = randn(5, 2, 4, 4)
     assert_close(graph(xs, *affine), fn(xs, *affine))
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("batch", [1, 3])
+def test_batch_norm_of_one_channels_last_image_has_the_right_gradient(batch, training):
+    def loss(pixels, weight):
+        image = pixels.movedim(-1, 0)[None]
+        statistics = (None, None) if training else (weight.detach(), weight.detach().exp())
+        return (F.batch_norm(image, *statistics, weight, training=training) * scales).sum()
+
+    pixels, weight, scales = randn(2, 3, batch, 2), randn(2), randn(1, 2, 2, 3)
+    batched = lambda pixels: vmap(loss, (2, None))(pixels, weight).sum()
+    assert torch.autograd.gradcheck(batched, pixels.requires_grad_())
