@@ -2,7 +2,7 @@
 
 Whether an example runs alone depends on the others in its batch. If that changed its gradient, one
 example could move a clipped sum by more than its own share. The links for CTC, fused attention,
-convolutions, layer norm, bags and `grid_sample` are in C++.
+convolutions, norms, bags and `grid_sample` are in C++.
 """
 
 from collections.abc import Callable

@@ -188,6 +188,15 @@ bool looped_layer_norm_backward(const c10::OperatorHandle& op, Stack& stack) {
          (mask[1].toBool() || mask[2].toBool()) && as_batch_of_one<layer_norm_backward_rule>(stack);
 }
 
+// The CPU's kernel crashes on channels-last input that needs no gradient, so an example that runs
+// alone takes the rule there.
+bool looped_group_norm_backward(const c10::OperatorHandle& op, Stack& stack) {
+  const OpCall call(op, stack);
+  return !call["output_mask"].toListRef()[0].toBool() &&
+         call["input"].toTensor().suggest_memory_format() != at::MemoryFormat::Contiguous &&
+         as_batch_of_one<group_norm_backward_rule>(stack);
+}
+
 // Torch's definition asks whether a strided input is channels-last, a question that vmap refuses.
 bool contiguous_input(const c10::OperatorHandle& op, Stack& stack) {
   c10::IValue& input = arguments(op, stack)[0];
@@ -217,9 +226,14 @@ bool weight_for_lone_bias(const c10::OperatorHandle& op, Stack& stack) {
   return true;
 }
 
+// `grad` takes group norm apart before vmap sees it, so its input is made contiguous here.
+bool group_norm_arguments(const c10::OperatorHandle& op, Stack& stack) {
+  return weight_for_lone_bias(op, stack) ||
+         (is_batched(arguments(op, stack)[0].toTensor()) && contiguous_input(op, stack));
+}
+
 constexpr const char* kAffineNorms =
-    "batch_norm group_norm instance_norm layer_norm native_batch_norm native_group_norm "
-    "native_layer_norm";
+    "batch_norm instance_norm layer_norm native_batch_norm native_group_norm native_layer_norm";
 
 const Family family("norms", {
                                  intercept<weight_for_lone_bias>(kAffineNorms),
@@ -227,9 +241,11 @@ const Family family("norms", {
                                  batch_rule<batch_norm_rule<false>>("native_batch_norm"),
                                  batch_rule<batch_norm_rule<true>>("_native_batch_norm_legit"),
                                  batch_rule<batch_norm_backward_rule>("native_batch_norm_backward"),
-                                 decompose<contiguous_input>("group_norm"),
+                                 intercept<group_norm_arguments>("group_norm"),
                                  batch_rule<group_norm_rule>("native_group_norm"),
                                  batch_rule<group_norm_backward_rule>("native_group_norm_backward"),
+                                 intercept<looped_group_norm_backward>("native_group_norm_backward",
+                                                                       {Stage::kLooped}),
                                  batch_rule<layer_norm_backward_rule>("native_layer_norm_backward"),
                                  intercept<looped_layer_norm_backward>("native_layer_norm_backward",
                                                                        {Stage::kLooped}),

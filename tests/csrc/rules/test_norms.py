@@ -14,6 +14,7 @@ from torch.func import grad, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
+import batchrules
 from batchrules.testing import assert_vmap_matches_loop
 
 aten = torch.ops.aten
@@ -139,3 +140,22 @@ def test_batch_norm_of_one_channels_last_image_has_the_right_gradient(batch, tra
     pixels, weight, scales = randn(2, 3, batch, 2), randn(2), randn(1, 2, 2, 3)
     batched = lambda pixels: vmap(loss, (2, None))(pixels, weight).sum()
     assert torch.autograd.gradcheck(batched, pixels.requires_grad_())
+
+
+@pytest.mark.parametrize("loops", [False, True])
+@pytest.mark.parametrize("input_varies", [False, True])
+def test_group_norm_of_channels_last_images_has_per_sample_gradients(loops, input_varies):
+    def loss(weight, pixels, layout=torch.channels_last):
+        if loops:
+            pixels.numpy()
+        images = pixels.permute(0, 3, 1, 2).clone(memory_format=layout)
+        images = images * weight[0] if input_varies else images
+        return F.group_norm(images, 2, weight, 2 * weight).sin().sum()
+
+    weight, batch = randn(4).requires_grad_(), randn(3, 2, 5, 5, 4)
+    with batchrules.audit() as report:
+        grads = batchrules.per_sample_grad(loss)(weight, batch)
+    assert bool(report.loops) == loops
+    for pixels, found in zip(batch, grads, strict=True):
+        (expected,) = torch.autograd.grad(loss(weight, pixels, torch.contiguous_format), weight)
+        assert_close(found, expected)
