@@ -260,7 +260,7 @@ struct Split {
   V mantissa, exponent;
 };
 
-// Of a positive x, with the mantissa in [1, 2).
+// x must be positive. The mantissa is in [1, 2).
 template <class V>
 BATCHRULES_INLINE Split<V> frexp(V x) {
   using U = UnsignedBits<V>;

@@ -59,7 +59,7 @@ BATCHRULES_INLINE V load_logits(const simd::Lane<V>* from, int64_t count) {
   return lane < simd::Lane<V>(count) ? simd::load<V>(from, count) : nothing;
 }
 
-// Of a positive, finite x, or of NaN.
+// x must be positive and finite, or NaN.
 template <class V>
 BATCHRULES_INLINE V log(V x) {
   using T = simd::Lane<V>;

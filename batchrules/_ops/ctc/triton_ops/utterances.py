@@ -7,7 +7,7 @@ import triton.language as tl
 
 
 class Utterance(NamedTuple):
-    """Its lengths are in range. If the given ones are not, it is bad: all T frames and no label."""
+    """An utterance whose lengths are out of range is marked bad, and gets T frames and no label."""
 
     bad: tl.tensor
     frames: tl.tensor
