@@ -97,6 +97,12 @@ def block_diag(op: OpOverload, tensors: list[Batched]) -> Any:
     return torch.cat(rows, 1)
 
 
+def view_copy_as_dtype(op: OpOverload, self: Batched, dtype: torch.dtype) -> Any:
+    if self.rank == 0 and dtype.itemsize != self.value.itemsize:
+        return NotImplemented
+    return op(_fresh(self.front()), dtype)
+
+
 def as_strided_(*_: Any) -> Tensor:
     """Stock's loop changes a view of each example, and so returns `self` as it was."""
     raise RuntimeError("vmap cannot change the strides of a batch in place. Use as_strided.")
@@ -121,7 +127,7 @@ RULES = {
     aten.unsqueeze_copy.default: copy_of(torch.unsqueeze),
     aten.view_as_complex_copy.default: decompose(lambda x: torch.view_as_complex(_fresh(x))),
     aten.view_as_real_copy.default: copy_of(torch.view_as_real),
-    aten.view_copy.dtype: decompose(lambda x, dtype: _fresh(x).view(dtype)),
+    aten.view_copy.dtype: view_copy_as_dtype,
     aten.unsafe_split_with_sizes.default: copy_of(aten.split_with_sizes.default),
     aten.squeeze_.default: decompose(squeeze_),
     aten.as_strided_.default: decompose(as_strided_),
