@@ -215,6 +215,19 @@ extern "C" C10_EXPORT void batchrules_isolate_hooks(c10::TensorImpl* root,
   }
 }
 
+void record(Derivatives derivatives, const Primals& primals) {
+  const auto asks = [](const c10::IValue& arg) {
+    return arg.isTensor() && torch::autograd::compute_requires_grad(arg.toTensor());
+  };
+  if (std::ranges::none_of(primals.args, asks)) return;
+  const auto node = attach(std::make_shared<const Derivatives>(std::move(derivatives)), primals);
+  for (size_t i = 0; i < primals.args.size(); ++i) {
+    const Tensor arg = primals.tensor(i);
+    if (arg.defined() && torch::autograd::isDifferentiableType(arg.scalar_type()))
+      node->args[i] = SavedVariable();
+  }
+}
+
 torch::CppFunction autograd_kernel(Derivatives derivatives) {
   return torch::CppFunction::makeFromBoxedFunctor(
       std::make_unique<AutogradKernel>(std::move(derivatives)));

@@ -38,4 +38,8 @@ struct Derivatives {
 // Register the result on the Autograd key. The op must return tensors and take no list of them.
 torch::CppFunction autograd_kernel(Derivatives derivatives);
 
+// Attaches a backward node to outputs that were computed outside the dispatcher, if an argument
+// requires grad. The map must be linear, as `vjp` gets no outputs and no floating-point arguments.
+void record(Derivatives derivatives, const Primals& primals);
+
 }  // namespace batchrules

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "core/autograd.h"
 #include "core/broadcasting.h"
 #include "core/plumbing.h"
 #include "core/tensor_memory.h"
@@ -27,14 +28,14 @@ const T* row(const Tensor& rows, int64_t i) {
   return static_cast<const T*>(rows.const_data_ptr()) + (rows.size(0) == 1 ? 0 : i * rows.size(1));
 }
 
-// The kernels move elements as unsigned words of 2, 4 or 8 bytes.
-bool has_word(const Tensor& tensor) {
-  return tensor.element_size() % 2 == 0 && tensor.element_size() <= 8;
-}
-
-Tensor with_word(const Tensor& tensor, const auto& fn) {
+// Calls fn with a kernel's integer as wide as an element. The result is undefined if there is none.
+template <class Fn>
+Tensor with_word(const Tensor& tensor, const Fn& fn) {
   const auto width = tensor.element_size();
-  return width == 2 ? fn(uint16_t()) : width == 4 ? fn(uint32_t()) : fn(uint64_t());
+  return width == 2   ? fn(uint16_t())
+         : width == 4 ? fn(uint32_t())
+         : width == 8 ? fn(uint64_t())
+                      : Tensor();
 }
 
 int64_t checked_count(const Tensor& mask, int64_t example, int64_t available) {
@@ -46,9 +47,6 @@ int64_t checked_count(const Tensor& mask, int64_t example, int64_t available) {
 
 // Counts, for each element, how many are set up to and including it.
 Tensor checked_places(const Tensor& mask, const SymInt& available) {
-  if (is_readable(mask)) {  // this error names the example
-    for (int64_t i = 0; i < mask.size(0); ++i) checked_count(mask, i, available.expect_int());
-  }
   Tensor places = mask.cumsum(1);
   at::_assert_async(places.slice(1, -1).le(available).all(),
                     "masked_scatter: mask selects more elements than source has");
@@ -60,11 +58,33 @@ void check_mask(const Batched& mask) {
               "masked_scatter only supports boolean masks, but got ", mask.value.scalar_type());
 }
 
-// Does masked_scatter on `count` rows.
+// These do masked_scatter and masked_select on `count` rows, and each is the other's backward. A
+// row of select_rows is padded with zeros to `available` elements.
+Tensor scatter_rows(const Tensor& kept, const Tensor& set, const Tensor& given,
+                    const SymInt& count);
+Tensor select_rows(const Tensor& in, const Tensor& set, const SymInt& available,
+                   const SymInt& count);
+
+std::vector<Tensor> scatter_rows_vjp(const Primals& primals, at::TensorList grads,
+                                     const std::vector<bool>& needed) {
+  const Tensor &grad = grads[0], set = primals.tensor(2);
+  return {needed[0] ? grad.masked_fill(set, 0) : Tensor(),
+          needed[1]
+              ? select_rows(grad.contiguous(), set, primals.args[3].toSymInt(), grad.sym_size(0))
+              : Tensor()};
+}
+
+std::vector<Tensor> select_rows_vjp(const Primals& primals, at::TensorList grads,
+                                    const std::vector<bool>&) {
+  const Tensor &grad = grads[0], set = primals.tensor(1);
+  const Tensor zeros = grad.new_zeros_symint({1, set.sym_size(1)});
+  return {scatter_rows(zeros, set, grad.contiguous(), grad.sym_size(0))};
+}
+
 Tensor scatter_rows(const Tensor& kept, const Tensor& set, const Tensor& given,
                     const SymInt& count) {
-  if (is_plain(kept) && is_plain(set) && is_plain(given) && has_word(kept)) {
-    return with_word(kept, [&]<class Word>(Word) {
+  if (is_readable(kept) && is_readable(set) && is_readable(given)) {
+    const Tensor result = with_word(kept, [&]<class Word>(Word) {
       const auto fill = [&](Word* out, int64_t i) {
         checked_count(set, i, given.size(1));
         row_kernels::masked_scatter(out, row<uint8_t>(set, i), row<Word>(given, i),
@@ -72,6 +92,11 @@ Tensor scatter_rows(const Tensor& kept, const Tensor& set, const Tensor& given,
       };
       return from_rows<Word>({count, set.size(1)}, kept.scalar_type(), count.expect_int(), fill);
     });
+    if (result.defined()) {
+      record({"MaskedScatterBackward", {0}, {}, scatter_rows_vjp, nullptr},
+             {{kept, given, set, given.size(1)}, {result}});
+      return result;
+    }
   }
   // Place 0 is padding, read before the first element that is set.
   const Tensor places = checked_places(set, given.sym_size(1)).expand_symint({count, -1});
@@ -79,11 +104,10 @@ Tensor scatter_rows(const Tensor& kept, const Tensor& set, const Tensor& given,
   return padded.gather(1, places).where(set, kept);
 }
 
-// Does masked_select on `count` rows, and pads each with zeros to `available` elements.
 Tensor select_rows(const Tensor& in, const Tensor& set, const SymInt& available,
                    const SymInt& count) {
-  if (is_plain(in) && is_plain(set) && has_word(in)) {
-    return with_word(in, [&]<class Word>(Word) {
+  if (is_readable(in) && is_readable(set)) {
+    const Tensor result = with_word(in, [&]<class Word>(Word) {
       const int64_t width = available.expect_int();
       const auto fill = [&](Word* out, int64_t i) {
         std::fill(out + checked_count(set, i, width), out + width, Word(0));
@@ -91,6 +115,11 @@ Tensor select_rows(const Tensor& in, const Tensor& set, const SymInt& available,
       };
       return from_rows<Word>({count, available}, in.scalar_type(), count.expect_int(), fill);
     });
+    if (result.defined()) {
+      record({"MaskedScatterBackwardBackward", {0}, {}, select_rows_vjp, nullptr},
+             {{in, set}, {result}});
+      return result;
+    }
   }
   // Place 0 takes the elements that are not set, and is dropped.
   const Tensor places = checked_places(set, available).mul(set).expand_symint({count, -1});
@@ -200,9 +229,9 @@ Batched put_rule(Batched self, Batched index, Batched source, bool accumulate) {
                     " elements, but source has ", given.sym_size(1));
 
   // Copy and write one row at a time, so that the scattered writes find the row in the cache.
-  if (!accumulate && is_plain(kept) && is_plain(places) && is_plain(given) && has_word(kept)) {
+  if (!accumulate && is_plain(kept) && is_plain(places) && is_plain(given)) {
     const int64_t size = kept.size(1), count = places.size(1);
-    return at_front(with_word(kept, [&]<class Word>(Word) {
+    const Tensor result = with_word(kept, [&]<class Word>(Word) {
       return from_rows<Word>(sizes, dtype, sizes[0].expect_int(), [&](Word* out, int64_t i) {
         std::copy_n(row<Word>(kept, i), size, out);
         const int64_t* place = row<int64_t>(places, i);
@@ -210,7 +239,8 @@ Batched put_rule(Batched self, Batched index, Batched source, bool accumulate) {
         TORCH_CHECK_INDEX(done == count, "put: index[", done, "] of example ", i, " is ",
                           place[done], ", but it must be in [", -size, ", ", size, ")");
       });
-    }));
+    });
+    if (result.defined()) return at_front(result);
   }
   const auto all = [&](const Tensor& t) { return t.expand_symint({sizes[0], -1}); };
   const Tensor wrapped = all(places.add(places.lt(0), kept.sym_size(1)));
