@@ -1,7 +1,6 @@
 """Convolutions. Stock's rules are right, so these take only the calls on which they are slow."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +17,8 @@ from batchrules.fallbacks._dims import fold, unfold
 _MAX_DEPTHWISE_REACH = 3
 # oneDNN unrolls a filter's row, so a longer one is too slow: "conv1d, long depthwise".
 _MAX_FILTER_ROW = 2048
+# From this many taps in a row, copying columns tap by tap is quickest: "conv1d, 11 taps".
+_MIN_TAPS_TO_COPY_ALONG = 8
 # A grouped convolution has these costs for each element of its weight and of its data, in units of
 # one copied element: "conv2d, wide" takes columns and "conv2d, large" does not.
 _GROUPED_WEIGHT_COST = 4
@@ -86,25 +87,32 @@ def _by_columns(grad: Tensor, x: Tensor, kernel: tuple[int, ...], geometry: Geom
         zip(kernel, geometry.stride, geometry.dilation, strict=True)
     ):
         windows = windows.unfold(4 + i, (size - 1) * gap + 1, step)[..., ::gap]
+        windows = windows.narrow(4 + i, 0, positions[i])  # output_padding can leave more
     places, taps = range(4, 4 + dims), range(4 + dims, 4 + 2 * dims)
     count, width = n * math.prod(positions), windows.shape[3] * math.prod(kernel)
-    columns = windows.permute(0, 2, 3, *taps, 1, *places).reshape(batch * groups, width, count).mT
+    # The copy is quickest with its inner loop on a long run of adjacent elements.
+    if kernel[-1] >= _MIN_TAPS_TO_COPY_ALONG and geometry.dilation[-1] == 1:
+        columns = windows.permute(0, 2, 1, *places, 3, *taps).reshape(batch * groups, count, width)
+    else:
+        columns = (
+            windows.permute(0, 2, 3, *taps, 1, *places).reshape(batch * groups, width, count).mT
+        )
     rows = grad.movedim(1, 2).reshape(batch * groups, outputs // groups, count)
     return rows.bmm(columns).view(batch, outputs, windows.shape[3], *kernel)
 
 
 def _columns_pay(grad: Batched, x: Batched, weight: Batched, groups: int) -> bool:
-    """Whether copying the input once for each tap beats stock's rule.
+    """Whether copying the input once for each tap beats a convolution with a group per example.
 
-    That is a convolution with a group for each example. It copies its operands and its result to
-    another layout, and the result is the slowest.
+    That convolution copies its operands and its result to another layout, and the result is the
+    slowest.
     """
     if x.value.dtype not in (torch.float32, torch.float64):
         return False
     if math.prod(weight.shape[2:]) == 1:
         return True
     columns = math.prod(grad.shape) // (weight.shape[0] // groups) * math.prod(weight.shape[1:])
-    if grad.shape[-1] <= _MAX_SHORT_ROW:
+    if grad.shape[-1] <= _MAX_SHORT_ROW and weight.shape[-1] < _MIN_TAPS_TO_COPY_ALONG:
         columns *= _SHORT_ROW_COST
     data = math.prod(grad.shape) + math.prod(x.shape)
     cost = _GROUPED_WEIGHT_COST * math.prod(weight.shape) + _GROUPED_DATA_COST_PERCENT * data // 100
@@ -126,16 +134,27 @@ def _by_correlation(grad: Tensor, x: Tensor, kernel: tuple[int, ...], geometry: 
     return taps.unflatten(0, grad.shape[:3]).sum(1).unsqueeze(2)
 
 
-def _quicker_route(
-    grad: Batched, x: Batched, weight: Batched, geometry: Geometry
-) -> Callable[..., Tensor] | None:
-    """Chooses how to compute the weight's gradients, or returns None if stock is as quick."""
-    long_rows = weight.shape[-1] > _MAX_DEPTHWISE_REACH and grad.shape[-1] <= _MAX_FILTER_ROW
+def _by_groups(grad: Tensor, x: Tensor, shape: tuple[int, ...], geometry: Geometry) -> Tensor:
+    """Computes the gradients of a weight of this `shape`, with groups for each example."""
+    batch = x.shape[0]
+    operands = (each.transpose(0, 1).flatten(1, 2) for each in (grad, x))
+    unread = x.new_empty(batch * shape[0], *shape[1:])
+    grouped = geometry._replace(groups=batch * geometry.groups)
+    only_weight = [False, True, False]
+    grads = aten.convolution_backward.default(*operands, unread, None, *grouped, only_weight)[1]
+    return grads.unflatten(0, (batch, shape[0]))
+
+
+def _weight_grads(grad: Batched, x: Batched, weight: Batched, geometry: Geometry) -> Tensor:
+    kernel = weight.shape[2:]
+    long_rows = kernel[-1] > _MAX_DEPTHWISE_REACH and grad.shape[-1] <= _MAX_FILTER_ROW
     if geometry.is_depthwise(weight) and long_rows and x.value.dtype != torch.float64:
-        return _by_correlation
-    if geometry.transposed or not _columns_pay(grad, x, weight, geometry.groups):
-        return None
-    return _by_columns
+        return _by_correlation(grad.front(), x.front(), kernel, geometry)
+    small, large = (x, grad) if geometry.transposed else (grad, x)
+    already_quick = geometry.transposed and x.value.dtype == torch.float32
+    if not already_quick and _columns_pay(small, large, weight, geometry.groups):
+        return _by_columns(small.front(), large.front(), kernel, geometry)
+    return _by_groups(grad.front(), x.front(), weight.shape, geometry)
 
 
 def convolution_backward(
@@ -145,17 +164,14 @@ def convolution_backward(
     geometry, (wants_x, wants_weight, wants_bias) = Geometry(*options[:-1]), options[-1]
     if grad.bdim is None or x.bdim is None or not geometry.is_tuned(x, weight):
         return NotImplemented
-    route = _quicker_route(grad, x, weight, geometry) if wants_weight else None
-    if wants_weight and route is None:
-        return NotImplemented
     if wants_x or wants_weight:  # each would otherwise make its own contiguous copies
         grad, x = (Batched(each.front().contiguous(), 0, x.batch_size) for each in (grad, x))
     grad_x = grad_weight = grad_bias = None
     if wants_x:
         only_x = [True, False, False]
         grad_x = unfold(op(fold(grad), fold(x), weight.value, None, *geometry, only_x)[0], x)
-    if route is not None:
-        grad_weight = route(grad.front(), x.front(), weight.shape[2:], geometry)
+    if wants_weight:
+        grad_weight = _weight_grads(grad, x, weight, geometry)
     if wants_bias:
         grad_bias = grad.front().sum([1, *range(3, grad.rank + 1)])
     return grad_x, grad_weight, grad_bias
