@@ -132,7 +132,6 @@ def indexing(batch: int, n: int) -> Cases:
     values, half = x.flatten(1)[:, : 4 * n], order < n // 2
     fills, few, scalar = ("index_fill", "index_fill_"), rows[:, :4], torch.rand(batch)
     return merged(
-        call("_unique", order),
         call("argwhere", half),
         call("cummaxmin_backward", x, x, x.cummax(1).indices, 0),
         call("index_add", x, 0, rows, x),

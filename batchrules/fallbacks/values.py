@@ -239,7 +239,6 @@ RULES = {
     aten.nonzero.default: nonzero,
     aten.argwhere.default: _if_not_traced(nonzero),
     aten.masked_select.default: masked_select,
-    aten._unique.default: _if_not_traced(unique),
     aten._unique2.default: unique,
     aten.unique_dim.default: unique_dim,
     aten.unique_consecutive.default: unique_consecutive,

@@ -336,7 +336,6 @@ UNIQUES = {
     "unique": lambda x: torch.unique(x, return_inverse=True, return_counts=True),
     "values only": torch.unique,
     "counts only": lambda x: torch.unique(x, return_counts=True),
-    "_unique": lambda x: aten._unique(x, True, True),
     "consecutive": lambda x: torch.unique_consecutive(x.flatten().sort()[0], True, True),
 }
 
